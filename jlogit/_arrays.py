@@ -1,0 +1,128 @@
+"""What every layer needs: pytree records, dtypes, exact products and tests for tracing."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import Tracer
+from numpy.typing import ArrayLike as HostArrayLike
+
+T = TypeVar("T")
+
+# What a caller may pass, and what it is once `as_array` has seen it.
+ArrayLike = Array | HostArrayLike
+AnyArray = Array | np.ndarray
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def record(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
+    """A field of a `record` that is part of its structure and not a leaf."""
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def as_array(name: str, value: Any) -> AnyArray:
+    """`value` as a real array. Host data stays on the host and keeps its precision."""
+    if isinstance(value, Array):
+        array = value
+    elif isinstance(value, list | tuple) and is_traced(value):
+        array = jnp.asarray(value)
+    elif np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; drop or fill them first.")
+    else:
+        try:
+            array = np.asarray(value)
+            if array.dtype == object:
+                array = array.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(f"{name} has dtype {array.dtype}; encode it as real numbers.")
+    return array
+
+
+def as_indices(name: str, value: Any) -> AnyArray:
+    """Like `as_array`, but a 64-bit index cannot wrap into range when JAX narrows it."""
+    array = as_array(name, value)
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize > 4:
+        limit = np.iinfo(np.int32)
+        return array.clip(limit.min, limit.max).astype(np.int32)
+    return array
+
+
+def float_dtype(*arrays: AnyArray | None) -> np.dtype:
+    """The dtype to compute in: the widest float given, at least float32, else the default."""
+    sizes = [
+        array.dtype.itemsize
+        for array in arrays
+        if array is not None and jnp.issubdtype(array.dtype, jnp.floating)
+    ]
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
+
+
+def first_index(flags: Any) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.argwhere(np.asarray(flags))[0])
+
+
+def describe_first(name: str, values: Any, flags: Any) -> str:
+    """The first flagged entry as text, such as ``x[3, 1] is nan``."""
+    index = first_index(flags)
+    return f"{name}{list(index) if index else ''} is {np.asarray(values)[index]}"
+
+
+def matmul(a: Array, b: Array) -> Array:
+    # A GPU's default precision keeps ten bits of each float32 factor.
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def einsum(spec: str, *operands: Array) -> Array:
+    return jnp.einsum(spec, *operands, precision=lax.Precision.HIGHEST)
+
+
+def weighted(weight: Array, value: Array) -> Array:
+    """``weight * value``, except that zero times infinity is zero."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flag: Array) -> Array:
+    """Whether `flag` holds for any entry, looking across enclosing `vmap`s too."""
+    return jnp.any(flag)
+
+
+@anywhere.def_vmap
+def _anywhere_batched(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return anywhere(flag), False
+
+
+def replace_where(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """``compute()`` if the scalar `flag` holds, else `otherwise`.
+
+    Under `vmap` a plain `lax.cond` runs both branches. This skips `compute` unless some member
+    of the batch needs it.
+    """
+    return lax.cond(anywhere(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise)
+
+
+def select(flag: Array, if_true: T, if_false: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), if_true, if_false)
+
+
+def derivative(function: Callable[[Array], Array], order: int = 1) -> Callable[[Array], Array]:
+    """The derivative of a function that acts on each entry separately."""
+    if order == 0:
+        return function
+    lower = derivative(function, order - 1)
+    return lambda x: jax.jvp(lower, (x,), (jnp.ones_like(x),))[1]

@@ -1,0 +1,68 @@
+"""The log-likelihood kernels, for labels that are already in canonical form."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jlogit._arrays import derivative, weighted
+from jlogit.links import Link
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def bernoulli(link: Link, order: int, scores: Array, y: Array) -> Array:
+    """The `order`-th derivative in `scores` of ``y log F + (1 - y) log(1 - F)``.
+
+    Each order masks the unused term afresh. Masking only the value would leave zero times
+    infinity in the derivatives.
+    """
+    positive, negative = _outcomes(link, order, scores)
+    return weighted(y, positive) + weighted(1 - y, negative)
+
+
+def _outcomes(link: Link, order: int, scores: Array) -> tuple[Array, Array]:
+    return derivative(link.log_cdf, order)(scores), derivative(link.log_sf, order)(scores)
+
+
+@partial(bernoulli.defjvp, symbolic_zeros=True)
+def _bernoulli_jvp(
+    link: Link, order: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (scores, y), (d_scores, d_y) = primals, tangents
+    value = bernoulli(link, order, scores, y)
+    tangent = jnp.zeros_like(value)
+    if not isinstance(d_scores, SymbolicZero):
+        tangent += bernoulli(link, order + 1, scores, y) * d_scores
+    if not isinstance(d_y, SymbolicZero):
+        tangent += jnp.subtract(*_outcomes(link, order, scores)) * d_y
+    return value, tangent
+
+
+@jax.custom_jvp
+def log_softmax(scores: Array) -> Array:
+    """Log-probabilities along the last axis, with full relative accuracy near zero."""
+    top = scores.max(-1, keepdims=True)
+    is_top = (scores == top) & (top > -jnp.inf)
+    shifted = jnp.where(is_top, 0, scores - top)
+    ties = is_top.sum(-1, keepdims=True, dtype=scores.dtype) - 1
+    return shifted - jnp.log1p(jnp.where(is_top, 0, jnp.exp(shifted)).sum(-1, keepdims=True) + ties)
+
+
+@log_softmax.defjvp
+def _log_softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    log_probs = log_softmax(*primals)
+    return log_probs, centred(jnp.exp(log_probs), *tangents)
+
+
+def centred(probs: Array, values: Array) -> Array:
+    """`values` minus their mean under `probs`, accurate when one probability is nearly 1."""
+    values = values - jnp.where(probs > 0.5, values, 0).sum(-1, keepdims=True)
+    return values - (probs * values).sum(-1, keepdims=True)
+
+
+def categorical(scores: Array, y: Array) -> Array:
+    """The log-probability of class `y`; NaN where `y` is -1."""
+    is_label = y[..., None] == jnp.arange(scores.shape[-1])
+    return jnp.where(y < 0, jnp.nan, jnp.where(is_label, log_softmax(scores), 0).sum(-1))

@@ -1,0 +1,74 @@
+"""Moving a host matrix to the device without losing the digits that tell its rows apart."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from jlogit._arrays import AnyArray
+
+_ALIGNMENT = 64
+_LARGE = 1 << 21
+_SAMPLE = 15
+
+
+def to_device(
+    x: AnyArray, dtype: np.dtype, *, centre: bool, counted: np.ndarray | None = None
+) -> tuple[AnyArray, np.ndarray]:
+    """`x` minus an origin, ready for a jitted call, and that origin.
+
+    Args:
+        x: Rows along all but the last axis.
+        dtype: The precision of the computation.
+        centre: Whether columns far from zero may be moved to it before a cast that could round.
+        counted: The rows that matter; all by default.
+    """
+    origin = np.zeros(x.shape[-1], dtype)
+    if not isinstance(x, np.ndarray) or x.size == 0 or (x.dtype == dtype and x.size < _LARGE):
+        return x, origin
+    rows = x.reshape(-1, x.shape[-1])
+    if centre and not np.can_cast(x.dtype, dtype):
+        origin = _origin(rows, counted, dtype)
+    moved = _aligned_empty(rows.shape, dtype)
+
+    def fill(part: slice) -> None:
+        # An overflow becomes inf, which the caller reports with its position.
+        with np.errstate(over="ignore", invalid="ignore"):
+            if not origin.any():
+                moved[part] = rows[part]
+            else:
+                np.subtract(
+                    rows[part], origin.astype(np.float64), out=moved[part], casting="unsafe"
+                )
+
+    if x.size < _LARGE:
+        fill(slice(None))
+        return moved.reshape(x.shape), origin
+    # On a CPU, JAX adopts an aligned buffer as it is; its own copy takes several times as long.
+    half = len(rows) // 2
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(fill, [slice(half), slice(half, None)]))
+    return jax.device_put(moved.reshape(x.shape)), origin
+
+
+def _origin(rows: np.ndarray, counted: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+    """A middle value of each column that stays within half of it, else zero."""
+    kept = np.flatnonzero(counted) if counted is not None and counted.any() else slice(None)
+    count = len(rows) if isinstance(kept, slice) else len(kept)
+    picks = (2 * np.arange(_SAMPLE) + 1) * count // (2 * _SAMPLE)
+    sample = np.sort(rows[picks if isinstance(kept, slice) else kept[picks]], axis=0)
+    with np.errstate(over="ignore", invalid="ignore"):
+        low, middle, high = sample[[0, _SAMPLE // 2, -1]].astype(np.float64)
+        middle = middle.astype(dtype)
+        origin = np.zeros_like(middle)
+        for j in np.flatnonzero(high - low < np.abs(middle) / 8):
+            if np.abs(rows[kept, j] - np.float64(middle[j])).max() < abs(middle[j]) / 2:
+                origin[j] = middle[j]
+    return origin
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = int(np.prod(shape)) * dtype.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)

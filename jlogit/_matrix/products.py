@@ -1,0 +1,50 @@
+"""Products of raw rows with a model's coefficients."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float
+
+from jlogit._arrays import matmul
+
+_LONG = 1 << 14
+
+
+@jax.custom_jvp
+def product(x: Float[Array, "*rows features"], coef: Float[Array, "features *classes"]) -> Array:
+    """``x @ coef``, with a gradient that stays accurate over millions of rows."""
+    return matmul(x, coef)
+
+
+@partial(product.defjvp, symbolic_zeros=True)
+def _product_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (x, coef), (d_x, d_coef) = primals, tangents
+    value = product(x, coef)
+    tangent = jnp.zeros_like(value)
+    if not isinstance(d_x, SymbolicZero):
+        tangent += matmul(d_x, coef)
+    if not isinstance(d_coef, SymbolicZero):
+        # Transposed, the first form is a tree of sums over the rows and the second one long sum.
+        is_long = coef.ndim == 1 and value.size > _LONG
+        tangent += (x * d_coef).sum(-1) if is_long else matmul(x, d_coef)
+    return value, tangent
+
+
+def split_product(origin: Float[Array, " features"], coef: Array) -> tuple[Array, Array]:
+    """``origin @ coef`` as a leading part, whose terms are exact, and a small remainder.
+
+    On a column far from zero the leading part nearly cancels the intercept.
+    """
+    info = jnp.finfo(coef.dtype)
+
+    def head(values: Array) -> Array:
+        return lax.reduce_precision(lax.stop_gradient(values), info.nexp, (info.nmant - 1) // 2)
+
+    origin_head, coef_head = head(origin), head(coef)
+    rest = matmul(origin_head, coef - coef_head) + matmul(origin - origin_head, coef)
+    return matmul(origin_head, coef_head), rest

@@ -1,0 +1,75 @@
+"""Derivatives of an optimum from its optimality condition, whatever steps led to it."""
+
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlogit._solvers.cg import conjugate_gradients
+from jlogit._solvers.preconditioners import precondition
+from jlogit._solvers.problem import Problem
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def differentiable(
+    full: bool, problem: Problem, params: Array, value: Array, is_optimum: Array
+) -> tuple[Array, Array]:
+    """`params` and `value`, as functions of `problem`. Off an optimum the derivatives are NaN."""
+    return params, value
+
+
+@differentiable.defjvp
+def _differentiable_jvp(full: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    problem, is_optimum = primals[0], primals[-1]
+    # Going through the function itself makes this rule differentiable in turn.
+    params, value = differentiable(full, *primals)
+
+    def conditions(problem: Problem) -> tuple[Array, Array]:
+        problem = _for_autodiff(problem)
+        scores = problem.scores(params)
+        return problem.gradient(params, scores), problem.value(params, scores)
+
+    _, (d_gradient, d_value) = jax.jvp(conditions, (problem,), (tangents[0],))
+    d_params = -solve_hessian(problem, params, d_gradient, full=full, is_valid=is_optimum)
+    return (params, value), (d_params, d_value)
+
+
+def solve_hessian(
+    problem: Problem, params: Array, rhs: Array, *, full: bool, is_valid: Array
+) -> Array:
+    """``H^-1 rhs`` at `params`, linear in `rhs` and differentiable in everything."""
+    smooth = _for_autodiff(problem)
+    curvature = smooth.loss.curvature(smooth.scores(params))
+    fixed, fixed_curvature = lax.stop_gradient((problem, curvature))
+    preconditioner = precondition(fixed, fixed_curvature, full=full)
+    eps = float(jnp.finfo(params.dtype).eps)
+
+    def multiply(direction: Array) -> Array:
+        direction = smooth.loss.identify(direction)
+        return smooth.hessian_product(curvature, direction, smooth.design.matvec(direction))
+
+    def solve(_: object, b: Array) -> Array:
+        size = jnp.abs(b).max()
+        result = conjugate_gradients(
+            fixed,
+            fixed_curvature,
+            preconditioner,
+            fixed.loss.identify(b / jnp.where(size > 0, size, 1)),
+            reduction=(30 * eps) ** 2 / preconditioner.pivot,
+            noise=0.0,
+            trust=False,
+            max_products=2000,
+        )
+        # A zero right side belongs to a fit that the caller masked out; it must stay harmless.
+        return jnp.where(
+            size == 0, 0, jnp.where(is_valid & result.done, size * result.step, jnp.nan)
+        )
+
+    return lax.custom_linear_solve(multiply, rhs, solve, symmetric=True)
+
+
+def _for_autodiff(problem: Problem) -> Problem:
+    return dataclasses.replace(problem, design=problem.design.for_autodiff())

@@ -1,0 +1,163 @@
+"""Newton's method with conjugate-gradient steps.
+
+The Hessian is factored only when the products spent since the last factoring have cost as much
+as a new one. So small problems take exact Newton steps, while tall ones may finish on a factor
+from a sample of rows.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlogit._arrays import record, replace_where
+from jlogit._solvers import separation
+from jlogit._solvers.cg import conjugate_gradients
+from jlogit._solvers.line_search import backtrack
+from jlogit._solvers.preconditioners import Preconditioner, precondition
+from jlogit._solvers.problem import Problem, dot
+from jlogit._solvers.status import Status
+
+_RUNNING = -1
+_MAX_PRODUCTS = 250
+# Curvature can fall by a factor e in one step, and an old factor would hide that.
+_MAX_AGE = 6
+# Scores that still move by more than this have not settled, however little the loss gains.
+_MAX_MOVE = 2e-3
+
+
+@record
+class Solution:
+    """Where a solver stopped.
+
+    Attributes:
+        escape: A direction along which the loss falls for ever, or zeros.
+    """
+
+    params: Array
+    value: Array
+    status: Array
+    num_steps: Array
+    escape: Array
+
+
+@record
+class Start:
+    """A first iterate with its scores, and a preconditioner that is used only if `is_ready`."""
+
+    params: Array
+    scores: Array
+    preconditioner: Preconditioner
+    is_ready: Array
+
+
+@record
+class _State:
+    params: Array
+    scores: Array
+    losses: Array
+    preconditioner: Preconditioner
+    age: Array
+    spent: Array
+    best_gain: Array
+    num_stalls: Array
+    evidence: separation.Evidence
+    status: Array
+    num_steps: Array
+
+
+def minimise(
+    problem: Problem, start: Start, *, tol: Array, max_steps: Array | int, factor_cost: float
+) -> Solution:
+    """Minimise `problem` from `start`.
+
+    It stops after a step that gains less than `tol` per unit of mean weight and moves no score
+    by more than `tol`, relative to one plus its size.
+
+    Args:
+        factor_cost: The cost of a new preconditioner, in Hessian-vector products.
+    """
+    loss, dtype = problem.loss, start.params.dtype
+    eps = float(jnp.finfo(dtype).eps)
+    counted = (loss.weight > 0).reshape(-1, *[1] * (start.scores.ndim - 1))
+    mean_weight = loss.weight.sum() / counted.sum().astype(dtype)
+    full = start.preconditioner.factor is not None
+
+    def iterate(s: _State) -> _State:
+        gradient = problem.gradient(s.params, s.scores)
+        curvature = loss.curvature(s.scores)
+        renew = (s.spent >= factor_cost) | (s.age >= _MAX_AGE)
+        preconditioner = replace_where(
+            renew, lambda: precondition(problem, curvature, full=full), s.preconditioner
+        )
+        # The gain that rounding in the gradient would suggest along the flattest direction.
+        value = s.losses.sum()
+        noise = 4 * eps**2 * value / preconditioner.pivot
+        solve = conjugate_gradients(
+            problem,
+            curvature,
+            preconditioner,
+            -gradient,
+            reduction=0.01,
+            noise=noise,
+            trust=~preconditioner.is_weak if full else False,
+            max_products=_MAX_PRODUCTS,
+        )
+        step, change = solve.step, solve.change
+        gain = -0.5 * dot(gradient, step)
+        sizes = jnp.where(counted, jnp.abs(change), 0)
+        reach, move = sizes.max(), (sizes / (1 + jnp.abs(s.scores))).max()
+        length, losses = backtrack(problem, s.params, s.scores, s.losses, step, change, gain, reach)
+
+        is_minor = gain <= tol * mean_weight + noise
+        evidence = separation.observe(s.evidence, problem, step, change, reach, is_minor)
+        # Small steps that no longer shrink are rounding noise.
+        is_stalled = (length == 0) | ((move < 5 * _MAX_MOVE) & (gain >= 0.9 * s.best_gain))
+        num_stalls = jnp.where(is_stalled, s.num_stalls + 1, 0)
+        is_settled = is_minor & (move <= jnp.minimum(tol, _MAX_MOVE)) & solve.done
+        at_limit = (num_stalls >= 3) & solve.done & (is_minor | (gain <= 4 * eps * value))
+        status = jnp.select(
+            [
+                ~jnp.isfinite(gradient).all(),
+                evidence.is_conclusive & (is_minor | (num_stalls >= 3)),
+                is_settled | at_limit,
+                (num_stalls >= 10) | jnp.isnan(gain),
+            ],
+            [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
+            _RUNNING,
+        )
+        return _State(
+            jnp.where(length > 0, s.params + length * step, s.params),
+            jnp.where(length > 0, s.scores + length * change, s.scores),
+            losses,
+            preconditioner,
+            jnp.where(renew, 0, s.age) + 1,
+            jnp.where(renew, 0, s.spent) + solve.num_products,
+            jnp.where(move < 5 * _MAX_MOVE, jnp.minimum(gain, s.best_gain), jnp.inf),
+            num_stalls,
+            evidence,
+            status.astype(jnp.int32),
+            s.num_steps + 1,
+        )
+
+    zero = jnp.int32(0)
+    state = _State(
+        start.params,
+        start.scores,
+        loss.values(start.scores),
+        start.preconditioner,
+        jnp.where(start.is_ready, zero, _MAX_AGE),
+        zero,
+        jnp.asarray(jnp.inf, dtype),
+        zero,
+        separation.no_evidence(start.params),
+        jnp.int32(_RUNNING),
+        zero,
+    )
+    end = lax.while_loop(
+        lambda s: (s.status == _RUNNING) & (s.num_steps < max_steps), iterate, state
+    )
+    unfinished = jnp.where(end.evidence.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
+    status = jnp.where(end.status == _RUNNING, unfinished, end.status)
+    escape = jnp.where(status == Status.SEPARATED, end.evidence.direction, 0)
+    value = end.losses.sum() + problem.penalty(end.params)
+    return Solution(end.params, value, status, end.num_steps, escape)

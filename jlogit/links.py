@@ -1,0 +1,271 @@
+"""Links between a score and the probability of the positive class.
+
+A link is a distribution function ``F``: ``P(y = 1) = F(score)``. The first two derivatives of
+``log F`` and ``log(1 - F)`` are written by hand, since automatic ones cancel or overflow in the
+tails.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy import special
+from jaxtyping import Array, Float
+
+from jlogit._arrays import ArrayLike, as_array, derivative, float_dtype
+
+__all__ = ["Link", "cauchit", "cloglog", "from_log_cdf", "logit", "probit"]
+
+_Elementwise = Callable[[Array], Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Link:
+    """A link function. Calling it maps probabilities to scores; `inverse` maps them back.
+
+    Use one of the four given here or `from_log_cdf`. A link is static under `jit`, so build it
+    once and reuse it.
+
+    Example:
+        >>> round(float(logit(0.75)), 4), round(float(logit.inverse(0.0)), 4)
+        (1.0986, 0.5)
+    """
+
+    name: str
+    _log_cdf: _Elementwise
+    _log_sf: _Elementwise
+    _quantile: _Elementwise
+
+    def __call__(self, probability: ArrayLike) -> Float[Array, "..."]:
+        """The score that has this probability."""
+        return self._quantile(_as_float(probability))
+
+    def inverse(self, scores: ArrayLike) -> Float[Array, "..."]:
+        """``F(scores)``, the probability of the positive class."""
+        return jnp.exp(self.log_cdf(scores))
+
+    def log_cdf(self, scores: ArrayLike) -> Float[Array, "..."]:
+        """``log F(scores)``."""
+        return self._log_cdf(_as_float(scores))
+
+    def log_sf(self, scores: ArrayLike) -> Float[Array, "..."]:
+        """``log(1 - F(scores))``."""
+        return self._log_sf(_as_float(scores))
+
+    def __repr__(self) -> str:
+        return f"Link({self.name})"
+
+    def __reduce_ex__(self, protocol: object) -> str | tuple[object, ...]:
+        # The built-in links are compared by identity, so copies and pickles refer to them by name.
+        if globals().get(self.name) is self:
+            return self.name
+        return Link, (self.name, self._log_cdf, self._log_sf, self._quantile)
+
+
+def _as_float(values: ArrayLike) -> Array:
+    array = as_array("a link's argument", values)
+    return jnp.asarray(array, float_dtype(array))
+
+
+def _with_derivatives(function: _Elementwise, *derivatives: _Elementwise) -> _Elementwise:
+    """`function`, differentiated by the given formulas for as many orders as they cover."""
+    if not derivatives:
+        return function
+    slope = _with_derivatives(*derivatives)
+    exact = jax.custom_jvp(function)
+    exact.defjvp(lambda s, ds: (exact(*s), slope(*s) * ds[0]))
+    return exact
+
+
+def _symmetric(name: str, log_cdf: _Elementwise, quantile: _Elementwise) -> Link:
+    return Link(name, log_cdf, lambda s: log_cdf(-s), quantile)
+
+
+def _logit_value(s: Array) -> Array:
+    return jnp.minimum(s, 0) - jnp.log1p(jnp.exp(-jnp.abs(s)))
+
+
+def _logit_slope(s: Array) -> Array:
+    odds = jnp.exp(-jnp.abs(s))
+    return jnp.where(s > 0, odds, 1) / (1 + odds)
+
+
+def _logit_curvature(s: Array) -> Array:
+    odds = jnp.exp(-jnp.abs(s))
+    return -odds / (1 + odds) ** 2
+
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def _probit_terms(s: Array) -> tuple[Array, Array, Array]:
+    start, depth = (5.0, 30) if s.dtype == jnp.float64 else (2.0, 20)
+    in_tail = s < -start
+
+    # Far left, the slope is t + 1/(t + 2/(t + 3/...)) with t = -s. Keeping the part after t
+    # apart gives the curvature without cancellation.
+    t = jnp.where(in_tail, -s, start)
+    rest = jnp.zeros_like(t)
+    for k in range(depth, 1, -1):
+        rest = k / (t + rest)
+    excess = 1 / (t + rest)
+    tail = (
+        -0.5 * t**2 - _LOG_SQRT_2PI - jnp.log(t + excess),
+        t + excess,
+        -(1 / (1 + rest / t) + excess**2),
+    )
+
+    s = jnp.clip(s, -2 * start, 40)
+    small = 0.5 * special.erfc(jnp.abs(s) / math.sqrt(2))
+    slope = jnp.exp(-0.5 * s**2 - _LOG_SQRT_2PI) / jnp.where(s < 0, small, 1 - small)
+    body = (jnp.where(s < 0, jnp.log(small), jnp.log1p(-small)), slope, -slope * (s + slope))
+    return jax.tree.map(lambda a, b: jnp.where(in_tail, a, b), tail, body)
+
+
+def _cloglog_terms(s: Array) -> tuple[Array, Array, Array]:
+    rate = jnp.exp(jnp.minimum(s, 7))  # exp(-rate) is already zero there
+    is_small = rate < 0.1
+    u = jnp.where(is_small, 1, rate)
+    survival, cdf = jnp.exp(-u), -jnp.expm1(-u)
+    # The slope is rate / expm1(rate); near zero, its series gives 1 - slope without cancellation.
+    r = jnp.where(is_small, rate, 0)
+    series = r / 2 - r**2 / 12 + r**4 / 720 - r**6 / 30240 + r**8 / 1209600
+    slope = jnp.where(is_small, 1 - series, u * survival / cdf)
+    value = jnp.where(u < 1, jnp.log(cdf), jnp.log1p(-survival))
+    return (
+        jnp.where(is_small, s - r - jnp.log1p(-series), value),
+        slope,
+        slope * (jnp.where(is_small, series, 1 - slope) - rate),
+    )
+
+
+def _cauchit_terms(s: Array) -> tuple[Array, Array, Array]:
+    small = jnp.arctan2(1, jnp.abs(s)) / math.pi
+    value = jnp.where(s < 0, jnp.log(small), jnp.log1p(-small))
+    is_far = jnp.abs(s) > jnp.finfo(s.dtype).max / 16
+    s = jnp.where(is_far, 0, s)
+    radius = jnp.hypot(1, s)
+    slope = jnp.where(is_far, 0, 1 / (radius * jnp.arctan2(1, -s)) / radius)
+    return value, slope, -slope * (slope + 2 * (s / radius) / radius)
+
+
+def _cauchit_quantile(p: Array) -> Array:
+    size = 1 / jnp.tan(math.pi * jnp.where(p < 0.5, p, 1 - p))
+    central = jnp.tan(math.pi * (p - 0.5))
+    score = jnp.where(jnp.abs(p - 0.5) < 0.25, central, jnp.where(p < 0.5, -size, size))
+    return jnp.where((p < 0) | (p > 1), jnp.nan, score)
+
+
+def _from_terms(terms: Callable[[Array], tuple[Array, Array, Array]]) -> _Elementwise:
+    return _with_derivatives(lambda s: terms(s)[0], lambda s: terms(s)[1], lambda s: terms(s)[2])
+
+
+logit = _symmetric(
+    "logit", _with_derivatives(_logit_value, _logit_slope, _logit_curvature), special.logit
+)
+"""The logistic distribution: a score is the log-odds."""
+
+probit = _symmetric("probit", _from_terms(_probit_terms), special.ndtri)
+"""The standard normal distribution."""
+
+cauchit = _symmetric("cauchit", _from_terms(_cauchit_terms), _cauchit_quantile)
+"""The Cauchy distribution. Its loss is not convex, so a fit is a local optimum."""
+
+cloglog = Link(
+    "cloglog", _from_terms(_cloglog_terms), lambda s: -jnp.exp(s), lambda p: jnp.log(-jnp.log1p(-p))
+)
+"""The complementary log-log link, ``F(s) = 1 - exp(-exp(s))``."""
+
+
+def from_log_cdf(
+    log_cdf: _Elementwise,
+    *,
+    log_sf: _Elementwise | None = None,
+    symmetric: bool = False,
+    name: str = "custom",
+) -> Link:
+    """The link of any continuous distribution on the real line.
+
+    Args:
+        log_cdf: ``log F``, applied to each entry. Its derivatives come from JAX, so the link is
+            as accurate in the tails as this function and its derivatives are.
+        log_sf: ``log(1 - F)``. The default derives it from `log_cdf`, which holds until
+            ``log F`` rounds to zero.
+        symmetric: Whether ``1 - F(s) = F(-s)``, which gives `log_sf` exactly.
+        name: Shown in tables.
+
+    Example:
+        >>> loglog = from_log_cdf(lambda s: -jnp.exp(-s), name="loglog")
+        >>> round(float(loglog(loglog.inverse(1.5))), 4)
+        1.5
+    """
+    if symmetric and log_sf is not None:
+        raise ValueError("give log_sf or symmetric=True, not both.")
+    if log_sf is None:
+        log_sf = (lambda s: log_cdf(-s)) if symmetric else (lambda s: _log1mexp(log_cdf(s)))
+    lower, upper = _with_limits(log_cdf, -1), _with_limits(log_sf, 1)
+    return Link(name, lower, upper, _quantile_by_bisection(lower, upper))
+
+
+@jax.custom_jvp
+def _log1mexp(a: Array) -> Array:
+    return jnp.where(a > -math.log(2), jnp.log(-jnp.expm1(a)), jnp.log1p(-jnp.exp(a)))
+
+
+@_log1mexp.defjvp
+def _log1mexp_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (a,), (da,) = primals, tangents
+    return _log1mexp(a), _ratio(da * jnp.exp(a), jnp.expm1(a))
+
+
+@jax.custom_jvp
+def _ratio(a: Array, b: Array) -> Array:
+    return a / b
+
+
+@_ratio.defjvp
+def _ratio_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # JAX's own rule squares the denominator, which underflows halfway into the tail.
+    (a, b), (da, db) = primals, tangents
+    ratio = _ratio(a, b)
+    return ratio, _ratio(da - ratio * db, b)
+
+
+def _with_limits(log_tail: _Elementwise, impossible_side: int) -> _Elementwise:
+    """`log_tail` with its limits at infinity, and flat where the outcome is certain."""
+
+    def value(s: Array) -> Array:
+        limit = jnp.where(s * impossible_side > 0, -jnp.inf, 0)
+        return jnp.where(jnp.isinf(s), limit, log_tail(s))
+
+    def flat_when_certain(order: int) -> _Elementwise:
+        def formula(s: Array) -> Array:
+            exact = derivative(log_tail, order)(s)
+            return jnp.where(~jnp.isfinite(exact) & (value(s) == 0), 0, exact)
+
+        return formula
+
+    return _with_derivatives(value, flat_when_certain(1), flat_when_certain(2))
+
+
+def _quantile_by_bisection(log_cdf: _Elementwise, log_sf: _Elementwise) -> _Elementwise:
+    def quantile(p: Array) -> Array:
+        def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bracket
+            middle = (low + high) / 2
+            s = jnp.sinh(middle)
+            below = jnp.where(p < 0.5, log_cdf(s) < jnp.log(p), log_sf(s) > jnp.log1p(-p))
+            return jnp.where(below, middle, low), jnp.where(below, high, middle)
+
+        # Bisecting asinh(score) reaches heavy tails in a fixed number of steps.
+        reach = jnp.full_like(p, math.log(jnp.finfo(p.dtype).max))
+        low, high = lax.fori_loop(0, jnp.finfo(p.dtype).bits + 8, halve, (-reach, reach))
+        score = jnp.select([p == 0, p == 1], [-jnp.inf, jnp.inf], jnp.sinh((low + high) / 2))
+        return jnp.where((p >= 0) & (p <= 1), score, jnp.nan)
+
+    exact = jax.custom_jvp(quantile)
+    exact.defjvp(lambda p, dp: (exact(*p), dp[0] / (p[0] * derivative(log_cdf)(exact(*p)))))
+    return jax.jit(exact)

@@ -1,0 +1,189 @@
+"""The traced part of a fit: standardise, solve, and map the optimum back to raw columns."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlogit import _labels
+from jlogit._arrays import AnyArray, record, static
+from jlogit._matrix import split_product, standardise
+from jlogit._solvers import implicit, strategy
+from jlogit._solvers.problem import Problem
+from jlogit._solvers.status import Status
+from jlogit.links import Link
+from jlogit.regression._losses import BinaryLoss, SoftmaxLoss
+from jlogit.regression._model import Logistic, class_shape
+from jlogit.regression._result import Fit
+
+# The most that rounding the raw coefficients may shift the scores of a converged fit.
+_MAX_ROUNDING = 0.1
+
+
+@record
+class Task:
+    """Data of checked shapes, and the kind of model. The raw rows are ``x + origin``."""
+
+    x: AnyArray
+    origin: AnyArray
+    y: AnyArray
+    weight: AnyArray | None
+    offset: AnyArray | None
+    num_classes: int | None = static()
+    link: Link = static()
+    fit_intercept: bool = static()
+
+
+@record
+class Coordinates:
+    """The map between a model and the solver's parameters, whose last row is the intercept."""
+
+    origin: Array
+    centre: Array
+    scale: Array
+    num_classes: int | None = static()
+    link: Link = static()
+    fit_intercept: bool = static()
+
+    def to_model(self, params: Array) -> Logistic:
+        coef = (params[: len(self.scale)].T / self.scale).T
+        intercept = jnp.zeros(params.shape[1:], params.dtype)
+        if self.fit_intercept:
+            leading, rest = self._score_at_centre(coef)
+            intercept = (params[-1] - rest) - leading
+        return Logistic(coef, intercept, link=self.link, num_classes=self.num_classes)
+
+    def to_params(self, model: Logistic) -> Array:
+        coef = model.coef.astype(self.scale.dtype)
+        leading, rest = self._score_at_centre(coef)
+        return self.stack((coef.T * self.scale).T, (model.intercept + leading) + rest)
+
+    def stack(self, coef: Array, intercept: Array | float) -> Array:
+        if not self.fit_intercept:
+            return coef
+        last = jnp.broadcast_to(jnp.asarray(intercept, coef.dtype), (1, *coef.shape[1:]))
+        return jnp.concatenate([coef, last])
+
+    def per_param(self, per_feature: Array) -> Array:
+        """A penalty's strength for each parameter: the feature's, and none for the intercept."""
+        shape = (*class_shape(self.num_classes), len(self.scale))
+        return self.stack(jnp.broadcast_to(per_feature, shape).T, 0.0)
+
+    def rounding(self, model: Logistic) -> Array:
+        """How far rounding `model`'s entries can shift a typical row's score."""
+        distance = jnp.abs(self.origin + self.centre)
+        return jnp.finfo(distance.dtype).eps * (jnp.abs(model.coef.T) * distance).sum(-1).max()
+
+    def _score_at_centre(self, coef: Array) -> tuple[Array, Array]:
+        return split_product(
+            jnp.concatenate([self.origin, self.centre]), jnp.concatenate([coef] * 2)
+        )
+
+
+def _is_non_negative(values: Array) -> Array:
+    return ((values >= 0) & (values < jnp.inf)).all()
+
+
+def _loss(task: Task) -> tuple[BinaryLoss | SoftmaxLoss, Array]:
+    """The task's loss, and whether its labels and weights are valid."""
+    dtype = task.origin.dtype
+    weight = (
+        jnp.ones(task.y.shape, dtype) if task.weight is None else jnp.asarray(task.weight, dtype)
+    )
+    if task.num_classes is None:
+        y = _labels.proportions(task.y, dtype, task.weight)
+        loss = BinaryLoss(y, weight, task.link)
+    else:
+        y = _labels.class_indices(task.y, task.num_classes)
+        loss = SoftmaxLoss(y, weight, task.num_classes)
+    return loss, (y >= 0).all() & _is_non_negative(weight)
+
+
+@partial(jax.jit, static_argnames="solver")
+def estimate(
+    task: Task,
+    l2: AnyArray,
+    init: Logistic | None,
+    tol: AnyArray | None,
+    max_steps: AnyArray,
+    solver: str,
+) -> Fit:
+    dtype, classes = task.origin.dtype, class_shape(task.num_classes)
+    rows, num_features = task.x.shape
+    loss, is_valid = _loss(task)
+    l2 = jnp.asarray(l2, dtype)
+    totals = lax.stop_gradient(loss.class_weights())
+    is_valid &= ((totals > 0).sum() > 1) & _is_non_negative(l2)
+    offset = task.offset
+    if offset is not None:
+        offset = jnp.broadcast_to(jnp.asarray(offset, dtype), (rows, *classes))
+        is_valid &= jnp.isfinite(offset).all()
+    if init is not None:
+        is_valid &= jnp.isfinite(init.coef).all() & jnp.isfinite(init.intercept).all()
+
+    design, centre, scale = standardise(
+        jnp.asarray(task.x),
+        None if task.weight is None else loss.weight,
+        jnp.where(is_valid, jnp.sqrt(l2 / totals.sum()), 0),
+        intercept=task.fit_intercept,
+    )
+    coordinates = Coordinates(
+        jnp.asarray(task.origin), centre, scale, task.num_classes, task.link, task.fit_intercept
+    )
+    problem = Problem(design, loss, offset, coordinates.per_param(l2 / scale / scale))
+    full = strategy.can_factor(problem) if solver == "auto" else solver == "newton"
+
+    fixed = lax.stop_gradient(problem)
+    null, null_scores = _null_model(fixed, lax.stop_gradient(loss), coordinates, is_valid)
+    solution = strategy.solve(
+        fixed,
+        null,
+        null_scores,
+        None if init is None else loss.identify(coordinates.to_params(lax.stop_gradient(init))),
+        full=full,
+        tol=None if tol is None else lax.stop_gradient(jnp.asarray(tol, dtype)),
+        max_steps=jnp.where(is_valid, max_steps, 0),
+    )
+
+    is_valid &= solution.status != Status.INVALID_INPUT
+    is_optimum = is_valid & (solution.status == Status.CONVERGED)
+    params, value = implicit.differentiable(
+        full, problem, solution.params, solution.value, is_optimum
+    )
+    model = coordinates.to_model(params)
+    escape = jnp.abs(solution.escape[:num_features]).reshape(num_features, max(classes, default=1))
+    escape = escape.max(1)
+    status = jnp.select(
+        [
+            ~is_valid,
+            task.fit_intercept & (totals == 0).any(),
+            is_optimum & (coordinates.rounding(model) > _MAX_ROUNDING),
+        ],
+        [Status.INVALID_INPUT, Status.EMPTY_CLASS, Status.IMPRECISE],
+        solution.status,
+    )
+    poison = jnp.where(is_valid, 0, jnp.nan).astype(dtype)
+    return Fit(
+        jax.tree.map(lambda leaf: leaf + poison, model),
+        value + poison,
+        status.astype(jnp.int32),
+        solution.num_steps,
+        escape > 1e-3 * escape.max(initial=0),
+        totals == 0,
+    )
+
+
+def _null_model(
+    problem: Problem, loss: BinaryLoss | SoftmaxLoss, coordinates: Coordinates, is_valid: Array
+) -> tuple[Array, Array]:
+    """Parameters that predict the classes' frequencies, and their scores."""
+    shape = (problem.design.shape[0], *problem.l2.shape[1:])
+    offset = jnp.zeros(shape, problem.l2.dtype) if problem.offset is None else problem.offset
+    zeros = jnp.zeros_like(problem.l2)
+    if not coordinates.fit_intercept:
+        return zeros, offset
+    mean_offset = (offset.T * loss.weight).sum(-1) / loss.weight.sum()
+    intercept = jnp.where(is_valid, loss.identify(loss.null_intercept() - mean_offset), 0)
+    return zeros.at[-1].set(intercept), offset + intercept

@@ -1,0 +1,148 @@
+"""`fit`: argument checks before the traced estimate, and errors or warnings after it."""
+
+import warnings
+
+import numpy as np
+
+from jlogit import _labels, links
+from jlogit._arrays import AnyArray, ArrayLike, as_array, float_dtype, is_traced
+from jlogit._matrix import to_device
+from jlogit._solvers.status import ConvergenceWarning, Status
+from jlogit.regression import _inputs
+from jlogit.regression._estimate import Task, estimate
+from jlogit.regression._model import Logistic
+from jlogit.regression._result import Fit
+
+_SOLVERS = ("auto", "newton", "cg")
+_MAX_STEPS = 200
+MAX_HESSIAN_PARAMS = 20_000
+
+
+def fit(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    num_classes: int | None = None,
+    l2: ArrayLike = 0.0,
+    link: links.Link = links.logit,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    fit_intercept: bool = True,
+    init: Logistic | None = None,
+    solver: str = "auto",
+    tol: float | None = None,
+    max_steps: int | None = None,
+) -> Fit:
+    """Fit a binary or softmax model.
+
+    Minimises ``sum_i sample_weight_i * nll_i + l2/2 * |coef|^2``; the intercept is not
+    penalised. Columns need no scaling. The call works under `jit` and `vmap`, and the result can
+    be differentiated with respect to the data and the penalty.
+
+    Args:
+        x: Shape ``(rows, features)``. Its dtype sets the precision.
+        y: For a binary model bool, 0/1, -1/+1 or proportions; else class indices.
+        num_classes: The number of softmax classes. None means binary. Static.
+        l2: One over the variance of a Gaussian prior, or 1/C in scikit-learn. One number, or one
+            per feature.
+        link: For binary models. Static.
+        sample_weight: Non-negative; a weight of 2 counts a row twice.
+        offset: Added to the scores: shape ``(rows,)``, or ``(rows, classes)`` for softmax.
+        fit_intercept: If false, the intercept is zero. Static.
+        init: A model to start from. It is passed over if predicting the class frequencies is
+            better.
+        solver: "newton" factors the Hessian, "cg" never forms it, "auto" chooses by shape.
+        tol: Stop after a step that gains less than this many nats, per unit of mean weight, and
+            changes no score by more than this, relative to one plus its size.
+        max_steps: The limit on Newton steps; 200 by default.
+
+    Raises:
+        ValueError: For a bad shape or value. Under a trace a bad value gives a NaN model and
+            `Status.INVALID_INPUT`.
+
+    Warns:
+        ConvergenceWarning: With the cause, if the fit did not converge. Under a trace, read
+            ``converged`` or ``status``.
+
+    Example:
+        >>> result = fit([[0], [0], [0], [0], [1], [1], [1], [1]], [1, 0, 0, 0, 1, 1, 1, 0])
+        >>> bool(result.converged), round(float(result.model.coef[0]), 4)
+        (True, 2.1972)
+    """
+    x = _inputs.table(x)
+    task = make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept)
+    l2 = _inputs.penalty("l2", l2, x.shape[1])
+    if init is not None:
+        init = _inputs.model("init", init, x.shape[1])
+        if init.num_classes != task.num_classes:
+            raise ValueError(
+                f"init has num_classes={init.num_classes} but the fit has {task.num_classes}."
+            )
+    result = estimate(task, l2, init, *solver_options(task, solver, tol, max_steps))
+
+    if not is_traced(result.status):
+        status = int(result.status)
+        if status == Status.INVALID_INPUT and not is_traced(result):
+            raise_cause(x, task, l2, init)
+        if status != Status.CONVERGED:
+            warnings.warn(result.explain(), ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def make_task(
+    x: AnyArray,
+    y: ArrayLike,
+    num_classes: int | None,
+    link: links.Link,
+    sample_weight: ArrayLike | None,
+    offset: ArrayLike | None,
+    fit_intercept: bool,
+) -> Task:
+    rows = x.shape[:1]
+    if rows == (0,) or (x.shape[1] == 0 and not fit_intercept):
+        raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
+    num_classes = _labels.checked_num_classes(num_classes)
+    y, weight = _inputs.labels(y, rows), _inputs.weights(sample_weight, rows)
+    offset, link = _inputs.offsets(offset, rows, num_classes), _inputs.link(link, num_classes)
+    counted = None if weight is None or is_traced(weight) else np.asarray(weight) > 0
+    moved, origin = to_device(x, float_dtype(x), centre=fit_intercept, counted=counted)
+    return Task(moved, origin, y, weight, offset, num_classes, link, bool(fit_intercept))
+
+
+def solver_options(
+    task: Task, solver: str, tol: float | None, max_steps: int | None
+) -> tuple[AnyArray | None, AnyArray, str]:
+    if solver not in _SOLVERS:
+        raise ValueError(f"solver is {solver!r}; choose one of {', '.join(map(repr, _SOLVERS))}.")
+    size = (task.x.shape[1] + task.fit_intercept) * (task.num_classes or 1)
+    if solver == "newton" and size > MAX_HESSIAN_PARAMS:
+        raise ValueError(
+            f"solver='newton' would form a Hessian of {size:,} parameters, past the limit of "
+            f"{MAX_HESSIAN_PARAMS:,}; use solver='cg' or 'auto'."
+        )
+    tolerance = None if tol is None else as_array("tol", tol)
+    if tolerance is not None and (tolerance.shape or not (is_traced(tolerance) or tolerance >= 0)):
+        raise ValueError(f"tol is {tol}; give one number that is not negative.")
+    limit = as_array("max_steps", _MAX_STEPS if max_steps is None else max_steps)
+    if limit.shape or not (is_traced(limit) or limit >= 1):
+        raise ValueError(f"max_steps is {max_steps}; give an integer of at least 1.")
+    return tolerance, limit, solver
+
+
+def raise_cause(x: AnyArray, task: Task, l2: AnyArray, init: Logistic | None) -> None:
+    """Find the value behind `Status.INVALID_INPUT`. Searching only then keeps good calls fast."""
+    dtype = task.origin.dtype
+    _inputs.check_rows(x, task.y, task.weight, task.num_classes, dtype)
+    _inputs.check_finite("offset", task.offset, dtype)
+    _inputs.check_non_negative("l2", l2, dtype)
+    if init is not None:
+        _inputs.check_finite("init.coef", init.coef, dtype)
+        _inputs.check_finite("init.intercept", init.intercept, dtype)
+    labels = np.asarray(task.y)
+    seen = np.unique(labels if task.weight is None else labels[np.asarray(task.weight) > 0])
+    if len(seen) == 0:
+        raise ValueError("every sample_weight is zero, so there is nothing to fit.")
+    if len(seen) == 1:
+        where = "" if task.weight is None else " among the rows of positive weight"
+        raise ValueError(f"y holds only one class, {seen[0]}{where}; a fit needs at least two.")
+    raise ValueError(f"the gradient overflows {dtype}; rescale x, offset or sample_weight.")

@@ -1,0 +1,129 @@
+"""Checks of the regression calls' arguments: shapes always, values when they are concrete."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jlogit import _labels, links
+from jlogit._arrays import AnyArray, as_array, as_indices, describe_first, is_traced
+from jlogit.regression._model import Logistic, class_shape
+
+
+def table(x: Any) -> AnyArray:
+    """`x` as a matrix of rows."""
+    x = as_array("x", x)
+    if x.ndim != 2:
+        raise ValueError(
+            f"x has shape {x.shape}; expected (rows, features). For one feature pass x[:, None], "
+            "and for a batch of data sets use vmap."
+        )
+    return x
+
+
+def labels(y: Any, rows: tuple[int, ...]) -> AnyArray:
+    y = as_indices("y", y)
+    if y.shape != rows:
+        remedy = "use y.ravel()" if y.shape == (*rows, 1) else "give one label per row of x"
+        raise ValueError(f"y has shape {y.shape}, expected {rows}; {remedy}.")
+    return y
+
+
+def weights(sample_weight: Any, rows: tuple[int, ...]) -> AnyArray | None:
+    if sample_weight is None:
+        return None
+    weight = _real("sample_weight", sample_weight)
+    if weight.shape != rows:
+        raise ValueError(
+            f"sample_weight has shape {weight.shape}, expected {rows}; give one weight per row."
+        )
+    return weight
+
+
+def offsets(offset: Any, rows: tuple[int, ...], num_classes: int | None) -> AnyArray | None:
+    if offset is None:
+        return None
+    offset = _real("offset", offset)
+    shape = (*rows, *class_shape(num_classes))
+    if offset.shape not in (shape, ()):
+        raise ValueError(
+            f"offset has shape {offset.shape}, expected {shape}; give one offset per score."
+        )
+    return offset
+
+
+def penalty(name: str, value: Any, num_features: int) -> AnyArray:
+    value = _real(name, value)
+    if value.shape not in ((), (num_features,)):
+        raise ValueError(
+            f"{name} has shape {value.shape}; give one number or one per feature, "
+            f"({num_features},)."
+        )
+    return value
+
+
+def _real(name: str, value: Any) -> AnyArray:
+    # One host dtype, so that l2=1 and l2=1.0 share a compilation and large counts do not wrap.
+    array = as_array(name, value)
+    return array.astype(np.float64, copy=False) if isinstance(array, np.ndarray) else array
+
+
+def link(value: Any, num_classes: int | None) -> links.Link:
+    if not isinstance(value, links.Link):
+        raise ValueError(f"link is {value!r}; pass one from jlogit.links, such as links.probit.")
+    if num_classes is not None and value is not links.logit:
+        raise ValueError(f"the {value.name} link is for binary models; leave out num_classes.")
+    return value
+
+
+def model(name: str, value: Any, num_features: int) -> Logistic:
+    """`value` as one model of arrays that fits rows of `num_features`."""
+    if not isinstance(value, Logistic):
+        raise ValueError(
+            f"{name} is a {type(value).__name__}, not a Logistic; from a fit, pass fit.model."
+        )
+    link(value.link, value.num_classes)
+    coef, intercept = as_array("coef", value.coef), as_array("intercept", value.intercept)
+    classes = class_shape(value.num_classes)
+    if coef.ndim != 1 + len(classes) or coef.shape[1:] != classes or intercept.shape != classes:
+        raise ValueError(
+            f"{name} has coef {coef.shape} and intercept {intercept.shape}, expected "
+            f"{(num_features, *classes)} and {classes}; for a stack of models use vmap."
+        )
+    if len(coef) != num_features:
+        raise ValueError(f"x has {num_features} features but {name} has {len(coef)}.")
+    return dataclasses.replace(value, coef=coef, intercept=intercept)
+
+
+def check_finite(name: str, values: AnyArray | None, dtype: np.dtype) -> None:
+    if values is None or is_traced(values):
+        return
+    host = np.asarray(values)
+    bad = ~(np.abs(host) <= jnp.finfo(dtype).max)
+    if bad.any():
+        raise ValueError(
+            f"{describe_first(name, host, bad)}; {name} must be finite in {dtype}, without NaN or "
+            "inf. Drop or replace such values."
+        )
+
+
+def check_non_negative(name: str, values: AnyArray | None, dtype: np.dtype) -> None:
+    check_finite(name, values, dtype)
+    if values is not None and not is_traced(values) and (np.asarray(values) < 0).any():
+        found = describe_first(name, values, np.asarray(values) < 0)
+        raise ValueError(f"{found}; {name} must not be negative.")
+
+
+def check_rows(
+    x: AnyArray,
+    y: AnyArray | None,
+    weight: AnyArray | None,
+    num_classes: int | None,
+    dtype: np.dtype,
+) -> None:
+    """Raise for the first bad value in concrete data."""
+    check_finite("x", x, dtype)
+    check_non_negative("sample_weight", weight, dtype)
+    if y is not None:
+        _labels.check_labels(y, num_classes, weight)
