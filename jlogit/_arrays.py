@@ -96,6 +96,19 @@ def weighted(weight: Array, value: Array) -> Array:
     return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
 
 
+@jax.custom_jvp
+def ratio(a: Array, b: Array) -> Array:
+    """``a / b``. JAX's own derivative squares `b`, which underflows long before `b` does."""
+    return a / b
+
+
+@ratio.defjvp
+def _ratio_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (a, b), (da, db) = primals, tangents
+    value = ratio(a, b)
+    return value, ratio(da - value * db, b)
+
+
 @jax.custom_batching.custom_vmap
 def anywhere(flag: Array) -> Array:
     """Whether `flag` holds for any entry, looking across enclosing `vmap`s too."""

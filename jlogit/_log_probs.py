@@ -40,29 +40,32 @@ def _bernoulli_jvp(
     return value, tangent
 
 
-@jax.custom_jvp
-def log_softmax(scores: Array) -> Array:
-    """Log-probabilities along the last axis, with full relative accuracy near zero."""
-    top = scores.max(-1, keepdims=True)
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def log_softmax(scores: Array, axis: int = -1) -> Array:
+    """Log-probabilities along `axis`, with full relative accuracy near zero."""
+    top = scores.max(axis, keepdims=True)
     is_top = (scores == top) & (top > -jnp.inf)
     shifted = jnp.where(is_top, 0, scores - top)
-    ties = is_top.sum(-1, keepdims=True, dtype=scores.dtype) - 1
-    return shifted - jnp.log1p(jnp.where(is_top, 0, jnp.exp(shifted)).sum(-1, keepdims=True) + ties)
+    ties = is_top.sum(axis, keepdims=True, dtype=scores.dtype) - 1
+    rest = jnp.where(is_top, 0, jnp.exp(shifted)).sum(axis, keepdims=True)
+    return shifted - jnp.log1p(rest + ties)
 
 
 @log_softmax.defjvp
-def _log_softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    log_probs = log_softmax(*primals)
-    return log_probs, centred(jnp.exp(log_probs), *tangents)
+def _log_softmax_jvp(
+    axis: int, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    log_probs = log_softmax(primals[0], axis)
+    return log_probs, centred(jnp.exp(log_probs), tangents[0], axis)
 
 
-def centred(probs: Array, values: Array) -> Array:
+def centred(probs: Array, values: Array, axis: int) -> Array:
     """`values` minus their mean under `probs`, accurate when one probability is nearly 1."""
-    values = values - jnp.where(probs > 0.5, values, 0).sum(-1, keepdims=True)
-    return values - (probs * values).sum(-1, keepdims=True)
+    values = values - jnp.where(probs > 0.5, values, 0).sum(axis, keepdims=True)
+    return values - (probs * values).sum(axis, keepdims=True)
 
 
-def categorical(scores: Array, y: Array) -> Array:
+def categorical(scores: Array, y: Array, axis: int = -1) -> Array:
     """The log-probability of class `y`; NaN where `y` is -1."""
-    is_label = y[..., None] == jnp.arange(scores.shape[-1])
-    return jnp.where(y < 0, jnp.nan, jnp.where(is_label, log_softmax(scores), 0).sum(-1))
+    is_label = jax.nn.one_hot(y, scores.shape[axis], dtype=bool, axis=axis)
+    return jnp.where(y < 0, jnp.nan, jnp.where(is_label, log_softmax(scores, axis), 0).sum(axis))

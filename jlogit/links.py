@@ -15,7 +15,7 @@ from jax import lax
 from jax.scipy import special
 from jaxtyping import Array, Float
 
-from jlogit._arrays import ArrayLike, as_array, derivative, float_dtype
+from jlogit._arrays import ArrayLike, as_array, derivative, float_dtype, ratio
 
 __all__ = ["Link", "cauchit", "cloglog", "from_log_cdf", "logit", "probit"]
 
@@ -218,20 +218,7 @@ def _log1mexp(a: Array) -> Array:
 @_log1mexp.defjvp
 def _log1mexp_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (a,), (da,) = primals, tangents
-    return _log1mexp(a), _ratio(da * jnp.exp(a), jnp.expm1(a))
-
-
-@jax.custom_jvp
-def _ratio(a: Array, b: Array) -> Array:
-    return a / b
-
-
-@_ratio.defjvp
-def _ratio_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # JAX's own rule squares the denominator, which underflows halfway into the tail.
-    (a, b), (da, db) = primals, tangents
-    ratio = _ratio(a, b)
-    return ratio, _ratio(da - ratio * db, b)
+    return _log1mexp(a), ratio(da * jnp.exp(a), jnp.expm1(a))
 
 
 def _with_limits(log_tail: _Elementwise, impossible_side: int) -> _Elementwise:

@@ -6,6 +6,7 @@ short enough that its float32 sum is accurate.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from jlogit._arrays import einsum, matmul, record, static
 _BLOCK_ENTRIES = 1 << 19
 _BLOCK_ROWS = (256, 1 << 14)
 _PROFILE_ROWS = 15
+
+_Mask = Callable[[Array], Array]
 
 
 @record
@@ -35,42 +38,40 @@ class Dense:
         return self.x.shape[0], self.x.shape[1] + self.intercept
 
     def matvec(self, params: Array) -> Array:
-        coef = params[: self.x.shape[1]]
-        size, count = _blocks(*self.x.shape)
-        if count == 1 or not self.in_blocks:
-            product = matmul(self._standardised(self.x), coef)
-        else:
-
-            def write(index: Array, out: Array) -> Array:
-                # The last block overlaps the one before it and rewrites the same values.
-                block = self._standardised(lax.dynamic_slice_in_dim(self.x, index * size, size))
-                return lax.dynamic_update_slice_in_dim(out, matmul(block, coef), index * size, 0)
-
-            out = jnp.zeros((len(self.x), *params.shape[1:]), params.dtype)
-            product = lax.fori_loop(0, count, write, out)
-        return product + params[-1] if self.intercept else product
+        return self._pass(lambda z, _, __: (self._times(z, params), None), None)[0]
 
     def rmatvec(self, values: Array) -> Array:
-        product = self._sum_blocks(lambda z, v: einsum("n...,nd->...d", v, z), values)
-        return self._with_total(product.T, values)
+        return self._pass(lambda z, v, once: (None, self._sum(z, once(v))), values)[1]
+
+    def sweep(
+        self, params: Array, respond: Callable[[Array, Any], Array], per_row: Any
+    ) -> tuple[Array, Array]:
+        def both(z: Array, part: Any, once: _Mask) -> tuple[Array, Array]:
+            scores = self._times(z, params)
+            return scores, self._sum(z, once(respond(scores, part)))
+
+        return self._pass(both, per_row)
 
     def gram_diagonal(self, weights: Array) -> Array:
-        product = self._sum_blocks(lambda z, w: einsum("n...,nd->...d", w, z * z), weights)
-        return self._with_total(product.T, weights)
+        return self._pass(lambda z, w, once: (None, self._sum(z * z, once(w))), weights)[1]
 
     def gram(self, values: Array, to_weights: Callable[[Array], Array]) -> Array:
-        count, columns = jax.eval_shape(to_weights, values).shape[1], self.shape[1]
+        count, columns = jax.eval_shape(to_weights, values).shape[0], self.shape[1]
+        # Multiply out whichever pair of the three factors gives the narrower operand.
+        by_pairs = count > columns / 2 + 1
+        first, second = np.triu_indices(columns if by_pairs else 0)
 
-        def block_gram(z: Array, block_values: Array) -> Array:
-            w = to_weights(block_values)
+        def block_gram(z: Array, part: Array, once: _Mask) -> tuple[None, Array]:
+            w = once(to_weights(part))
             if self.intercept:
                 z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
-            # Expand whichever pair of factors is narrower.
-            if count > columns:
-                return einsum("nq,nde->qde", w, z[:, :, None] * z[:, None, :])
-            return einsum("nqd,ne->qde", w[:, :, None] * z[:, None, :], z)
+            if by_pairs:
+                return None, einsum("qn,pn->qp", w, z.T[first] * z.T[second])
+            return None, einsum("qdn,ne->qde", w[:, None] * z.T, z)
 
-        return self._sum_blocks(block_gram, values, width=columns * min(count, columns))
+        width = len(first) + count if by_pairs else count * columns
+        total = self._pass(block_gram, values, width)[1]
+        return total[:, pair_index(columns, diagonal=True)] if by_pairs else total
 
     def take(self, rows: Int[Array, " sample"]) -> "Dense":
         return Dense(self._standardised(self.x[rows]), None, None, self.intercept)
@@ -84,35 +85,60 @@ class Dense:
             return x
         return (x.astype(self.centre.dtype) - self.centre) * (1 / self.scale)
 
-    def _with_total(self, product: Array, values: Array) -> Array:
+    def _times(self, z: Array, params: Array) -> Array:
+        coef = params[..., : z.shape[1]]
+        product = matmul(z, coef) if coef.ndim == 1 else einsum("kd,nd->kn", coef, z)
+        return product + params[..., -1:] if self.intercept else product
+
+    def _sum(self, z: Array, values: Array) -> Array:
+        product = matmul(values, z)
         if not self.intercept:
             return product
-        return jnp.concatenate([product, values.sum(0, keepdims=True)])
+        return jnp.concatenate([product, values.sum(-1, keepdims=True)], -1)
 
-    def _sum_blocks(
-        self, term: Callable[[Array, Array], Array], values: Array, width: int | None = None
-    ) -> Array:
+    def _pass(
+        self, visit: Callable[[Array, Any, _Mask], Any], per_row: Any, width: int | None = None
+    ) -> tuple[Any, Any]:
+        """Call ``visit(block, its part of per_row, once)`` on each block of standardised rows.
+
+        `visit` returns values for each row, which are joined, and a term, which is summed;
+        either may be None. The last block overlaps the one before, and `once` zeroes the repeats.
+        """
         rows = len(self.x)
         size, count = _blocks(rows, width or self.x.shape[1])
         if count == 1 or not self.in_blocks:
-            return term(self._standardised(self.x), values)
+            return visit(self._standardised(self.x), per_row, lambda values: values)
 
-        def block_term(index: Array) -> Array:
+        def visit_block(index: Array) -> Any:
             start = jnp.minimum(index * size, rows - size)
             is_new = start + jnp.arange(size) >= index * size
             block = self._standardised(lax.dynamic_slice_in_dim(self.x, start, size))
-            part = lax.dynamic_slice_in_dim(values, start, size)
-            return term(block, jnp.where(is_new.reshape(-1, *[1] * (part.ndim - 1)), part, 0))
+            part = jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, start, size, -1), per_row)
+            return visit(block, part, lambda values: jnp.where(is_new, values, 0))
 
-        def add(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        def step(index: Array, carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+            joined, total, lost = carry
+            values, term = visit_block(index)
+            if values is not None:
+                joined = lax.dynamic_update_slice_in_dim(joined, values, index * size, -1)
+            if term is None:
+                return joined, None, None
             # Compensated summation: the error does not grow with the number of blocks.
-            total, lost = carry
-            addend = block_term(index) - lost
-            new_total = total + addend
-            return new_total, (new_total - total) - addend
+            addend = term - lost
+            return joined, total + addend, ((total + addend) - total) - addend
 
-        zero = jnp.zeros_like(jax.eval_shape(block_term, 0))
-        return lax.fori_loop(0, count, add, (zero, zero))[0]
+        values, term = jax.eval_shape(visit_block, 0)
+        joined = None if values is None else jnp.zeros((*values.shape[:-1], rows), values.dtype)
+        zero = None if term is None else jnp.zeros_like(term)
+        return lax.fori_loop(0, count, step, (joined, zero, zero))[:2]
+
+
+def pair_index(size: int, *, diagonal: bool) -> np.ndarray:
+    """The position of each unordered pair in the order of `np.triu_indices`."""
+    first, second = np.triu_indices(size, 0 if diagonal else 1)
+    index = np.zeros((size, size), np.int32)
+    index[first, second] = index[second, first] = np.arange(len(first))
+    return index
 
 
 def _blocks(rows: int, width: int) -> tuple[int, int]:

@@ -1,9 +1,16 @@
-"""What a solver may ask of a design matrix ``Z``."""
+"""What a solver may ask of a design matrix ``Z``.
+
+Classes come first in every array here. Sums over classes then run along whole rows of memory,
+which is several times as fast on a CPU, and per-row or per-column factors broadcast as they are.
+"""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from jaxtyping import Array, Float, Int
+
+Params = Float[Array, "*classes columns"]
+Scores = Float[Array, "*classes rows"]
 
 
 class Design(Protocol):
@@ -12,27 +19,31 @@ class Design(Protocol):
         """Rows and columns, counting the intercept's."""
         ...
 
-    def matvec(self, params: Float[Array, "columns *classes"]) -> Float[Array, "rows *classes"]:
-        """``Z @ params``."""
+    def matvec(self, params: Params) -> Scores:
+        """``params @ Z.T``."""
         ...
 
-    def rmatvec(self, values: Float[Array, "rows *classes"]) -> Float[Array, "columns *classes"]:
-        """``Z.T @ values``."""
+    def rmatvec(self, values: Scores) -> Params:
+        """``values @ Z``."""
         ...
 
-    def gram(
-        self, values: Float[Array, "rows width"], to_weights: Callable[[Array], Array]
-    ) -> Float[Array, "count columns columns"]:
-        """``Z.T @ diag(w) @ Z`` for each column ``w`` of ``to_weights(values)``.
+    def sweep(
+        self, params: Params, respond: Callable[[Scores, Any], Scores], per_row: Any
+    ) -> tuple[Scores, Params]:
+        """``s = matvec(params)`` and ``rmatvec(respond(s, per_row))``, in one pass if possible.
 
-        `to_weights` sees one block of rows at a time and must map a row of zeros to zeros.
+        `respond` may see a block of rows at a time; rows are the last axis of `per_row`'s leaves.
         """
         ...
 
-    def gram_diagonal(
-        self, weights: Float[Array, "rows *classes"]
-    ) -> Float[Array, "columns *classes"]:
-        """``(Z ** 2).T @ weights``."""
+    def gram(
+        self, values: Float[Array, "width rows"], to_weights: Callable[[Array], Array]
+    ) -> Float[Array, "count columns columns"]:
+        """``Z.T @ diag(w) @ Z`` for each row ``w`` of ``to_weights(values)``, a block at a time."""
+        ...
+
+    def gram_diagonal(self, weights: Scores) -> Params:
+        """``weights @ Z**2``."""
         ...
 
     def take(self, rows: Int[Array, " sample"]) -> "Design":

@@ -52,8 +52,8 @@ def conjugate_gradients(
 
     def iterate(s: Solve) -> Solve:
         change = problem.design.matvec(s.direction)
-        bend = dot(change, problem.loss.hessian_product(curvature, change))
-        bend += dot(s.direction, problem.l2 * s.direction)
+        response = problem.loss.hessian_product(curvature, change)
+        bend = dot(change, response) + dot(s.direction, problem.l2 * s.direction)
         is_first = s.num_products == 0
         # Noise along a flat direction would be amplified without limit, and a loss that is not
         # convex can bend down. The preconditioned gradient still descends in both cases.
@@ -63,7 +63,7 @@ def conjugate_gradients(
         done = is_flat | is_trusted | jnp.isnan(length)
 
         def advance() -> tuple[Array, Array, Array]:
-            residual = s.residual - length * problem.hessian_product(curvature, s.direction, change)
+            residual = s.residual - length * problem.pull_back(response, s.direction)
             descent = precondition(residual)
             size = dot(residual, descent)
             return residual, descent + size / s.size * s.direction, size
@@ -82,7 +82,7 @@ def conjugate_gradients(
     direction = precondition(rhs)
     size = dot(rhs, direction)
     target = jnp.maximum(reduction * size, noise)
-    change = jnp.zeros((problem.design.shape[0], *rhs.shape[1:]), rhs.dtype)
+    change = jnp.zeros((*rhs.shape[:-1], problem.design.shape[0]), rhs.dtype)
     start = Solve(jnp.zeros_like(rhs), change, rhs, direction, size, jnp.int32(0), jnp.bool_(False))
     end = lax.while_loop(lambda s: ~s.done & (s.num_products < max_products), iterate, start)
     return dataclasses.replace(end, step=problem.loss.identify(end.step))

@@ -49,7 +49,8 @@ def solve_hessian(
 
     def multiply(direction: Array) -> Array:
         direction = smooth.loss.identify(direction)
-        return smooth.hessian_product(curvature, direction, smooth.design.matvec(direction))
+        response = smooth.loss.hessian_product(curvature, smooth.design.matvec(direction))
+        return smooth.pull_back(response, direction)
 
     def solve(_: object, b: Array) -> Array:
         size = jnp.abs(b).max()

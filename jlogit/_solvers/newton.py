@@ -22,7 +22,7 @@ _MAX_PRODUCTS = 250
 # Curvature can fall by a factor e in one step, and an old factor would hide that.
 _MAX_AGE = 6
 # Scores that still move by more than this have not settled, however little the loss gains.
-_MAX_MOVE = 2e-3
+_MAX_MOVE = 5e-3
 
 
 @record
@@ -42,10 +42,11 @@ class Solution:
 
 @record
 class Start:
-    """A first iterate with its scores, and a preconditioner that is used only if `is_ready`."""
+    """A first iterate with its scores. The gradient and preconditioner count if `is_ready`."""
 
     params: Array
     scores: Array
+    gradient: Array | None
     preconditioner: Preconditioner
     is_ready: Array
 
@@ -78,12 +79,18 @@ def minimise(
     """
     loss, dtype = problem.loss, start.params.dtype
     eps = float(jnp.finfo(dtype).eps)
-    counted = (loss.weight > 0).reshape(-1, *[1] * (start.scores.ndim - 1))
+    counted = loss.weight > 0
     mean_weight = loss.weight.sum() / counted.sum().astype(dtype)
     full = start.preconditioner.factor is not None
 
     def iterate(s: _State) -> _State:
-        gradient = problem.gradient(s.params, s.scores)
+        if start.gradient is None:
+            gradient = problem.gradient(s.params, s.scores)
+        else:
+            is_known = (s.num_steps == 0) & start.is_ready
+            gradient = replace_where(
+                ~is_known, lambda: problem.gradient(s.params, s.scores), start.gradient
+            )
         curvature = loss.curvature(s.scores)
         renew = (s.spent >= factor_cost) | (s.age >= _MAX_AGE)
         preconditioner = replace_where(
@@ -111,7 +118,7 @@ def minimise(
         is_minor = gain <= tol * mean_weight + noise
         evidence = separation.observe(s.evidence, problem, step, change, reach, is_minor)
         # Small steps that no longer shrink are rounding noise.
-        is_stalled = (length == 0) | ((move < 5 * _MAX_MOVE) & (gain >= 0.9 * s.best_gain))
+        is_stalled = (length == 0) | ((move < 2 * _MAX_MOVE) & (gain >= 0.9 * s.best_gain))
         num_stalls = jnp.where(is_stalled, s.num_stalls + 1, 0)
         is_settled = is_minor & (move <= jnp.minimum(tol, _MAX_MOVE)) & solve.done
         at_limit = (num_stalls >= 3) & solve.done & (is_minor | (gain <= 4 * eps * value))
@@ -132,7 +139,7 @@ def minimise(
             preconditioner,
             jnp.where(renew, 0, s.age) + 1,
             jnp.where(renew, 0, s.spent) + solve.num_products,
-            jnp.where(move < 5 * _MAX_MOVE, jnp.minimum(gain, s.best_gain), jnp.inf),
+            jnp.where(move < 2 * _MAX_MOVE, jnp.minimum(gain, s.best_gain), jnp.inf),
             num_stalls,
             evidence,
             status.astype(jnp.int32),

@@ -21,7 +21,7 @@ class Preconditioner:
         pivot: Its smallest squared pivot, a measure of how nearly singular the Hessian is.
     """
 
-    scale: Float[Array, "columns *classes"]
+    scale: Float[Array, "*classes columns"]
     factor: Float[Array, "params params"] | None
     pivot: Float[Array, ""]
 

@@ -1,7 +1,9 @@
 """The problem every solver takes: ``sum_i loss_i(offset_i + z_i @ params) + l2/2 |params|^2``."""
 
-from typing import Protocol, Self
+import dataclasses
+from typing import Any, ClassVar, Protocol
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -10,20 +12,22 @@ from jlogit._matrix import Design
 
 
 class RowLoss(Protocol):
-    """A weighted loss for each row, as a function of that row's scores."""
+    """A weighted loss of each row's scores: a pytree whose leaves have rows as the last axis."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     @property
     def weight(self) -> Float[Array, " rows"]: ...
 
     def values(self, scores: Array) -> Float[Array, " rows"]: ...
 
-    def gradient(self, scores: Array) -> Float[Array, "rows *classes"]: ...
+    def gradient(self, scores: Array) -> Float[Array, "*classes rows"]: ...
 
     def curvature(self, scores: Array) -> Array:
         """Whatever the next three methods need to know of the second derivatives."""
         ...
 
-    def hessian_product(self, curvature: Array, change: Array) -> Float[Array, "rows *classes"]: ...
+    def hessian_product(self, curvature: Array, change: Array) -> Float[Array, "*classes rows"]: ...
 
     def hessian(self, curvature: Array, design: Design, l2: Array) -> Float[Array, "params params"]:
         """A positive semi-definite stand-in for the penalised Hessian, parameters flattened."""
@@ -39,21 +43,16 @@ class RowLoss(Protocol):
         """How far a change of scores moves each row in a direction where its loss is unbounded."""
         ...
 
-    def take(self, rows: Int[Array, " sample"], factor: float) -> Self:
-        """The loss of some rows, with weights multiplied by `factor`."""
-        ...
-
 
 @record
 class Problem:
     design: Design
     loss: RowLoss
-    offset: Float[Array, "rows *classes"] | None
-    l2: Float[Array, "columns *classes"]
+    offset: Float[Array, "*classes rows"] | None
+    l2: Float[Array, "*classes columns"]
 
     def scores(self, params: Array) -> Array:
-        product = self.design.matvec(params)
-        return product if self.offset is None else product + self.offset
+        return _shifted(self.design.matvec(params), self.offset)
 
     def penalty(self, params: Array) -> Array:
         return 0.5 * jnp.sum(self.l2 * params**2)
@@ -62,20 +61,34 @@ class Problem:
         return self.loss.values(scores).sum() + self.penalty(params)
 
     def gradient(self, params: Array, scores: Array) -> Array:
-        return self._pull_back(self.loss.gradient(scores), params)
+        return self.pull_back(self.loss.gradient(scores), params)
 
-    def hessian_product(self, curvature: Array, direction: Array, change: Array) -> Array:
-        """The Hessian times `direction`, given the `change` of scores along it."""
-        return self._pull_back(self.loss.hessian_product(curvature, change), direction)
+    def scores_and_gradient(self, params: Array) -> tuple[Array, Array]:
+        """Both, in one pass over the data."""
+
+        def respond(product: Array, part: tuple[RowLoss, Array | None]) -> Array:
+            loss, offset = part
+            return loss.gradient(_shifted(product, offset))
+
+        product, total = self.design.sweep(params, respond, (self.loss, self.offset))
+        return _shifted(product, self.offset), self._penalised(total, params)
+
+    def pull_back(self, row_terms: Array, params: Array) -> Array:
+        """Carry the rows' first or second derivatives to the parameters and add the penalty's."""
+        return self._penalised(self.design.rmatvec(row_terms), params)
 
     def take(self, rows: Int[Array, " sample"]) -> "Problem":
         """An estimate of the whole problem from some of its rows."""
-        loss = self.loss.take(rows, self.design.shape[0] / len(rows))
-        offset = None if self.offset is None else self.offset[rows]
+        loss, offset = jax.tree.map(lambda leaf: leaf[..., rows], (self.loss, self.offset))
+        loss = dataclasses.replace(loss, weight=loss.weight * (self.design.shape[0] / len(rows)))
         return Problem(self.design.take(rows), loss, offset, self.l2)
 
-    def _pull_back(self, row_terms: Array, params: Array) -> Array:
-        return self.loss.identify(self.design.rmatvec(row_terms) + self.l2 * params)
+    def _penalised(self, total: Array, params: Array) -> Array:
+        return self.loss.identify(total + self.l2 * params)
+
+
+def _shifted(product: Array, offset: Array | None) -> Array:
+    return product if offset is None else product + offset
 
 
 def dot(a: Array, b: Array) -> Array:

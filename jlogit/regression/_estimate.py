@@ -38,7 +38,7 @@ class Task:
 
 @record
 class Coordinates:
-    """The map between a model and the solver's parameters, whose last row is the intercept."""
+    """The map between a model and the solver's parameters, whose last column is the intercept."""
 
     origin: Array
     centre: Array
@@ -48,28 +48,26 @@ class Coordinates:
     fit_intercept: bool = static()
 
     def to_model(self, params: Array) -> Logistic:
-        coef = (params[: len(self.scale)].T / self.scale).T
-        intercept = jnp.zeros(params.shape[1:], params.dtype)
+        coef = (params[..., : len(self.scale)] / self.scale).T
+        intercept = jnp.zeros(params.shape[:-1], params.dtype)
         if self.fit_intercept:
             leading, rest = self._score_at_centre(coef)
-            intercept = (params[-1] - rest) - leading
+            intercept = (params[..., -1] - rest) - leading
         return Logistic(coef, intercept, link=self.link, num_classes=self.num_classes)
 
     def to_params(self, model: Logistic) -> Array:
         coef = model.coef.astype(self.scale.dtype)
         leading, rest = self._score_at_centre(coef)
-        return self.stack((coef.T * self.scale).T, (model.intercept + leading) + rest)
+        return self.stack(coef.T * self.scale, (model.intercept + leading) + rest)
 
-    def stack(self, coef: Array, intercept: Array | float) -> Array:
+    def stack(self, per_feature: Array, intercept: Array | float = 0.0) -> Array:
+        """Values for the features and for the intercept, in the shape of the parameters."""
+        classes = class_shape(self.num_classes)
+        values = jnp.broadcast_to(per_feature, (*classes, len(self.scale)))
         if not self.fit_intercept:
-            return coef
-        last = jnp.broadcast_to(jnp.asarray(intercept, coef.dtype), (1, *coef.shape[1:]))
-        return jnp.concatenate([coef, last])
-
-    def per_param(self, per_feature: Array) -> Array:
-        """A penalty's strength for each parameter: the feature's, and none for the intercept."""
-        shape = (*class_shape(self.num_classes), len(self.scale))
-        return self.stack(jnp.broadcast_to(per_feature, shape).T, 0.0)
+            return values
+        last = jnp.broadcast_to(jnp.asarray(intercept, values.dtype), classes)
+        return jnp.concatenate([values, last[..., None]], -1)
 
     def rounding(self, model: Logistic) -> Array:
         """How far rounding `model`'s entries can shift a typical row's score."""
@@ -118,7 +116,7 @@ def estimate(
     is_valid &= ((totals > 0).sum() > 1) & _is_non_negative(l2)
     offset = task.offset
     if offset is not None:
-        offset = jnp.broadcast_to(jnp.asarray(offset, dtype), (rows, *classes))
+        offset = jnp.broadcast_to(jnp.asarray(offset, dtype), (rows, *classes)).T
         is_valid &= jnp.isfinite(offset).all()
     if init is not None:
         is_valid &= jnp.isfinite(init.coef).all() & jnp.isfinite(init.intercept).all()
@@ -132,7 +130,7 @@ def estimate(
     coordinates = Coordinates(
         jnp.asarray(task.origin), centre, scale, task.num_classes, task.link, task.fit_intercept
     )
-    problem = Problem(design, loss, offset, coordinates.per_param(l2 / scale / scale))
+    problem = Problem(design, loss, offset, coordinates.stack(l2 / scale / scale))
     full = strategy.can_factor(problem) if solver == "auto" else solver == "newton"
 
     fixed = lax.stop_gradient(problem)
@@ -153,8 +151,7 @@ def estimate(
         full, problem, solution.params, solution.value, is_optimum
     )
     model = coordinates.to_model(params)
-    escape = jnp.abs(solution.escape[:num_features]).reshape(num_features, max(classes, default=1))
-    escape = escape.max(1)
+    escape = jnp.abs(jnp.atleast_2d(solution.escape)).max(0)[:num_features]
     status = jnp.select(
         [
             ~is_valid,
@@ -179,11 +176,11 @@ def _null_model(
     problem: Problem, loss: BinaryLoss | SoftmaxLoss, coordinates: Coordinates, is_valid: Array
 ) -> tuple[Array, Array]:
     """Parameters that predict the classes' frequencies, and their scores."""
-    shape = (problem.design.shape[0], *problem.l2.shape[1:])
+    shape = (*problem.l2.shape[:-1], problem.design.shape[0])
     offset = jnp.zeros(shape, problem.l2.dtype) if problem.offset is None else problem.offset
     zeros = jnp.zeros_like(problem.l2)
     if not coordinates.fit_intercept:
         return zeros, offset
-    mean_offset = (offset.T * loss.weight).sum(-1) / loss.weight.sum()
+    mean_offset = (offset * loss.weight).sum(-1) / loss.weight.sum()
     intercept = jnp.where(is_valid, loss.identify(loss.null_intercept() - mean_offset), 0)
-    return zeros.at[-1].set(intercept), offset + intercept
+    return zeros.at[..., -1].set(intercept), offset + intercept[..., None]

@@ -1,12 +1,13 @@
 """The binary and softmax losses in the form that the solvers take."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jlogit import _log_probs
 from jlogit._arrays import record, static, weighted
-from jlogit._matrix import Design
+from jlogit._matrix import Design, pair_index
 from jlogit.links import Link
 
 
@@ -37,7 +38,7 @@ class BinaryLoss:
         return curvature * change
 
     def hessian(self, curvature: Array, design: Design, l2: Array) -> Array:
-        return design.gram(jnp.abs(curvature)[:, None], lambda w: w)[0] + jnp.diag(l2)
+        return design.gram(jnp.abs(curvature)[None], lambda w: w)[0] + jnp.diag(l2)
 
     def hessian_diagonal(self, curvature: Array, design: Design) -> Array:
         return design.gram_diagonal(jnp.abs(curvature))
@@ -47,9 +48,6 @@ class BinaryLoss:
 
     def retreat(self, change: Array) -> Array:
         return jnp.maximum(jnp.where(self.y > 0, -change, 0), jnp.where(self.y < 1, change, 0))
-
-    def take(self, rows: Array, factor: float) -> "BinaryLoss":
-        return BinaryLoss(self.y[rows], self.weight[rows] * factor, self.link)
 
     def class_weights(self) -> Float[Array, "2"]:
         return jnp.stack([jnp.sum(self.weight * (1 - self.y)), jnp.sum(self.weight * self.y)])
@@ -64,40 +62,37 @@ class BinaryLoss:
 
 @record
 class SoftmaxLoss:
-    """The curvature is the matrix of class probabilities."""
+    """Scores have shape ``(classes, rows)``, and the curvature is their probabilities."""
 
     y: Int[Array, " rows"]
     weight: Float[Array, " rows"]
     num_classes: int = static()
 
     def values(self, scores: Array) -> Array:
-        return weighted(self.weight, -_log_probs.categorical(scores, self.y))
+        return weighted(self.weight, -_log_probs.categorical(scores, self.y, axis=0))
 
     def gradient(self, scores: Array) -> Array:
         # The label's entry is minus the sum of the others: p - 1 would cancel.
         is_label = self._is_label()
-        others = jnp.where(is_label, 0, self._probs(scores))
-        return self.weight[:, None] * jnp.where(is_label, -others.sum(1, keepdims=True), others)
+        others = jnp.where(is_label, 0, jax.nn.softmax(scores, axis=0))
+        return self.weight * jnp.where(is_label, -others.sum(0), others)
 
     def curvature(self, scores: Array) -> Array:
-        probs = self._probs(scores)
+        probs = jax.nn.softmax(scores, axis=0)
         return jnp.where(self._is_label(), jnp.maximum(probs, _min_curvature(scores)), probs)
 
     def hessian_product(self, curvature: Array, change: Array) -> Array:
-        return self.weight[:, None] * curvature * _log_probs.centred(curvature, change)
+        return self.weight * curvature * _log_probs.centred(curvature, change, axis=0)
 
     def hessian(self, curvature: Array, design: Design, l2: Array) -> Array:
         # The block of two classes is minus their Gram matrix under weights p_k p_l, and each row
         # of blocks sums to zero. That halves the work and avoids the cancellation in p (1 - p).
-        classes, columns = self.num_classes, design.shape[1]
+        classes, columns = l2.shape
         first, second = np.triu_indices(classes, 1)
-        roots = jnp.sqrt(self.weight)[:, None] * curvature
-        grams = design.gram(roots, lambda r: (r.T[first] * r.T[second]).T)
-        grams += jnp.diag(l2.mean(1) / classes)
-        pair = np.zeros((classes, classes), np.int32)
-        pair[first, second] = pair[second, first] = np.arange(len(first))
+        grams = design.gram(jnp.sqrt(self.weight) * curvature, lambda r: r[first] * r[second])
+        grams += jnp.diag(l2[0] / classes)
         same = np.eye(classes, dtype=bool)[:, :, None, None]
-        blocks = jnp.where(same, 0, grams[pair])
+        blocks = jnp.where(same, 0, grams[pair_index(classes, diagonal=False)])
         own = blocks.sum(1, keepdims=True)
         # A shift of all classes changes nothing. Curvature along it makes the matrix invertible
         # and, spread in proportion to the diagonal, keeps rare classes resolved.
@@ -105,34 +100,25 @@ class SoftmaxLoss:
         share = spread / jnp.where(spread.sum(0) > 0, spread.sum(0), 1)
         shift = (spread[:, None] * share)[..., None] * jnp.eye(columns, dtype=l2.dtype)
         blocks = jnp.where(same, own, -blocks) + shift
-        return blocks.transpose(2, 0, 3, 1).reshape(l2.size, l2.size)
+        return blocks.transpose(0, 2, 1, 3).reshape(l2.size, l2.size)
 
     def hessian_diagonal(self, curvature: Array, design: Design) -> Array:
         is_top = curvature > 0.5
-        rest = jnp.where(
-            is_top, jnp.where(is_top, 0, curvature).sum(1, keepdims=True), 1 - curvature
-        )
-        return design.gram_diagonal(self.weight[:, None] * curvature * rest)
+        rest = jnp.where(is_top, jnp.where(is_top, 0, curvature).sum(0), 1 - curvature)
+        return design.gram_diagonal(self.weight * curvature * rest)
 
     def identify(self, params: Array) -> Array:
-        return params - params.mean(-1, keepdims=True)
+        return params - params.mean(0)
 
     def retreat(self, change: Array) -> Array:
-        return change.max(1) - jnp.where(self._is_label(), change, 0).sum(1)
-
-    def take(self, rows: Array, factor: float) -> "SoftmaxLoss":
-        return SoftmaxLoss(self.y[rows], self.weight[rows] * factor, self.num_classes)
+        return change.max(0) - jnp.where(self._is_label(), change, 0).sum(0)
 
     def class_weights(self) -> Float[Array, " classes"]:
-        return jnp.where(self._is_label(), self.weight[:, None], 0).sum(0)
+        return jnp.where(self._is_label(), self.weight, 0).sum(1)
 
     def null_intercept(self) -> Array:
         totals = self.class_weights()
-        return self.identify(jnp.log(jnp.where(totals > 0, totals, 1e-3 * self.weight.mean())))
+        return jnp.log(jnp.where(totals > 0, totals, 1e-3 * self.weight.mean()))
 
     def _is_label(self) -> Array:
-        return self.y[:, None] == jnp.arange(self.num_classes)
-
-    def _probs(self, scores: Array) -> Array:
-        odds = jnp.exp(scores - scores.max(1, keepdims=True))
-        return odds / odds.sum(1, keepdims=True)
+        return self.y == jnp.arange(self.num_classes)[:, None]

@@ -1,0 +1,214 @@
+"""A chain of scores, its checks, and its form for one sequence."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jlogit._arrays import AnyArray, ArrayLike, as_array, describe_first, float_dtype, record
+
+T = TypeVar("T")
+
+
+@record
+class Chain:
+    """A distribution over tag sequences, proportional to the exponential of a path's score.
+
+    Leading axes are batch axes and broadcast together. ``-inf`` forbids a tag or a pair.
+
+    Attributes:
+        emissions: ``(..., time, tags)``, the score of each tag at each position.
+        transitions: ``(..., tags, tags)``; entry ``[i, j]`` scores tag ``i`` followed by ``j``.
+        start: ``(..., tags)``, added for the first tag.
+        end: ``(..., tags)``, added for the last tag.
+        mask: ``(..., time)``, bool or 0/1. A false position is skipped wherever it stands and
+            whatever it holds, so its neighbours become adjacent.
+        edges: ``(..., time - 1, tags, tags)``, pair scores added to `transitions`. Entry ``t``
+            scores the step into position ``t + 1`` from the last unmasked position before it.
+    """
+
+    emissions: ArrayLike
+    transitions: ArrayLike
+    start: ArrayLike | None = None
+    end: ArrayLike | None = None
+    mask: ArrayLike | None = None
+    edges: ArrayLike | None = None
+
+
+# The number of trailing axes of each field that belong to one sequence.
+_RANKS = {"emissions": 2, "transitions": 2, "start": 1, "end": 1, "mask": 1, "edges": 3}
+
+
+@record
+class Position:
+    """What a step of a scan sees of a `Lattice`."""
+
+    emissions: Float[Array, " tags"]
+    edges: Float[Array, "tags tags"] | None
+    is_used: Bool[Array, ""]
+    is_linked: Bool[Array, ""]
+    is_followed: Bool[Array, ""]
+
+
+@record
+class Lattice:
+    """One sequence. Only `emissions` may hold bad values, and only where masked.
+
+    Attributes:
+        edges: Entry ``t`` scores the step into position ``t``.
+        is_linked: Whether a position follows another, and so takes a transition.
+        is_followed: Whether a position precedes another.
+    """
+
+    emissions: Float[Array, "time tags"]
+    transitions: Float[Array, "tags tags"]
+    start: Float[Array, " tags"]
+    end: Float[Array, " tags"]
+    edges: Float[Array, "time tags tags"] | None
+    mask: Bool[Array, " time"]
+    is_linked: Bool[Array, " time"]
+    is_followed: Bool[Array, " time"]
+
+    def positions(self) -> Position:
+        return Position(self.emissions, self.edges, self.mask, self.is_linked, self.is_followed)
+
+    def pair_scores(self, here: Position) -> Array:
+        return self.transitions if here.edges is None else self.transitions + here.edges
+
+
+def checked(chain: Any, name: str = "chain") -> Chain:
+    """`chain` with arrays for fields, if their shapes agree."""
+    if not isinstance(chain, Chain):
+        raise ValueError(f"{name} is a {type(chain).__name__}; wrap the scores in a crf.Chain.")
+    fields = {key: as_array(key, value) for key, value in _fields(chain).items()}
+    if "emissions" not in fields or "transitions" not in fields:
+        raise ValueError("a Chain needs both emissions and transitions.")
+    shape = fields["emissions"].shape
+    if len(shape) < 2 or shape[-1] == 0:
+        raise ValueError(f"emissions has shape {shape}; expected (..., time, tags).")
+    time, tags = shape[-2:]
+    trailing = {
+        "transitions": (tags, tags),
+        "start": (tags,),
+        "end": (tags,),
+        "mask": (time,),
+        "edges": (max(time - 1, 0), tags, tags),
+    }
+    for key, expected in trailing.items():
+        if key in fields and fields[key].shape[-len(expected) :] != expected:
+            raise ValueError(
+                f"{key} has shape {fields[key].shape}, expected (..., "
+                f"{', '.join(map(str, expected))}) for emissions {shape}, whose last two axes "
+                "must be time and tags."
+            )
+    result = Chain(**fields)
+    batch_shape(result)
+    return result
+
+
+def _fields(chain: Chain) -> dict[str, Any]:
+    return {key: getattr(chain, key) for key in _RANKS if getattr(chain, key) is not None}
+
+
+def sizes(chain: Chain) -> tuple[int, int]:
+    """The numbers of positions and of tags."""
+    *_, time, tags = np.shape(chain.emissions)
+    return time, tags
+
+
+def batch_shape(chain: Chain, **others: tuple[int, ...]) -> tuple[int, ...]:
+    shapes = {key: value.shape[: -_RANKS[key]] for key, value in _fields(chain).items()} | others
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = ", ".join(f"{key} {shape}" for key, shape in shapes.items() if shape)
+        raise ValueError(f"the batch axes do not broadcast together: {listed}.") from None
+
+
+def over_batch(
+    function: Callable[..., T], chain: Chain, *extras: tuple[AnyArray, int]
+) -> tuple[T, Array]:
+    """Map ``function(lattice, *extras)`` over the batch, and flag the sequences with bad values.
+
+    Each extra comes with the number of its axes that belong to one sequence. What has no batch
+    axes stays shared, which turns a step of the whole batch into one matrix product.
+    """
+    fields = _fields(chain)
+    arrays = [(value, _RANKS[key]) for key, value in fields.items()] + list(extras)
+    batch = np.broadcast_shapes(*(value.shape[:-rank] for value, rank in arrays))
+
+    def one(*values: Array) -> tuple[T, Array]:
+        lattice, is_bad = _lattice(dict(zip(fields, values, strict=False)))
+        return function(lattice, *values[len(fields) :]), is_bad
+
+    def flattened(value: Array, rank: int) -> Array:
+        own = value.shape[-rank:]
+        if value.ndim == rank:
+            return value
+        return jnp.broadcast_to(value, batch + own).reshape(math.prod(batch), *own)
+
+    values = [flattened(jnp.asarray(value), rank) for value, rank in arrays]
+    if not batch:
+        return one(*values)
+    axes = [0 if value.ndim > rank else None for value, rank in arrays]
+    result = jax.vmap(one, axes)(*values)
+    return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), result)
+
+
+def _lattice(fields: dict[str, Array]) -> tuple[Lattice, Array]:
+    """One sequence's lattice, and whether it holds a bad value.
+
+    Bad values are masked or replaced, which keeps NaN out of the gradients of parameters that
+    other sequences share.
+    """
+    given = fields.pop("mask", None)
+    dtype = float_dtype(*fields.values())
+    fields = {key: value.astype(dtype) for key, value in fields.items()}
+    emissions = fields.pop("emissions")
+    time, tags = emissions.shape
+
+    is_sound = emissions.sum(-1) < jnp.inf
+    mask = is_sound if given is None else is_sound & (given == 1)
+    is_bad = ~(mask if given is None else mask | (given == 0)).all()
+    position = jnp.arange(time)
+    is_linked = mask & (position > jnp.where(mask, position, time).min(initial=time))
+    is_followed = mask & (position < jnp.where(mask, position, -1).max(initial=-1))
+
+    if "edges" in fields:
+        entering = jnp.pad(fields["edges"], ((min(time, 1), 0), (0, 0), (0, 0)))
+        fields["edges"] = jnp.where(is_linked[:, None, None], entering, 0)
+    for key, value in fields.items():
+        is_bad |= ~(value < jnp.inf).all()
+        fields[key] = jnp.where(value < jnp.inf, value, 0)
+    start, end = (fields.get(key, jnp.zeros(tags, dtype)) for key in ("start", "end"))
+    transitions, edges = fields["transitions"], fields.get("edges")
+    return Lattice(emissions, transitions, start, end, edges, mask, is_linked, is_followed), is_bad
+
+
+def spoil(values: Array, is_bad: Array) -> Array:
+    """`values`, with NaN, or -1 if they are tags, for the flagged sequences."""
+    marker = jnp.nan if jnp.issubdtype(values.dtype, jnp.floating) else -1
+    return jnp.where(lax.expand_dims(is_bad, range(is_bad.ndim, values.ndim)), marker, values)
+
+
+def check_values(chain: Chain) -> None:
+    """Raise for the first bad value that a concrete chain uses."""
+    fields = {key: np.asarray(value) for key, value in _fields(chain).items()}
+    mask = fields.pop("mask", np.ones(sizes(chain)[0], bool))
+    if not np.isin(mask, (0, 1)).all():
+        found = describe_first("mask", mask, ~np.isin(mask, (0, 1)))
+        raise ValueError(f"{found}; a mask is bool or 0/1. From lengths, use arange(time) < lengths[:, None].")
+    mask = mask != 0
+    linked = mask & (mask.cumsum(-1) > 1)
+    used = {"emissions": mask[..., None], "edges": linked[..., 1:, None, None]}
+    largest = jnp.finfo(float_dtype(*fields.values())).max
+    for key, value in fields.items():
+        bad = ~(value <= largest) & used.get(key, True)
+        if bad.any():
+            found = describe_first(key, np.broadcast_to(value, bad.shape), bad)
+            raise ValueError(f"{found}; a score is finite, or -inf to forbid. Fix it or mask it.")

@@ -1,0 +1,98 @@
+"""The forward-backward algorithm on log-space messages: tags² exponentials a step, at any range."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jlogit._arrays import record
+from jlogit.crf._chain import Lattice, Position
+
+
+@record
+class Posterior:
+    """What both passes yield for one sequence.
+
+    ``log Z`` is the sum of `peaks` and `residuals`. A path's large scores are compared with the
+    peaks position by position, so they never meet the small residuals in one rounded sum.
+
+    Attributes:
+        pairs: The expected number of each transition or, with edges, its probability at each step.
+    """
+
+    peaks: Float[Array, " time"]
+    residuals: Float[Array, " time"]
+    marginals: Float[Array, "time tags"]
+    pairs: Float[Array, "*time tags tags"]
+
+
+def finite_max(values: Array, axis: int | None = -1) -> Array:
+    """A shift for exponentials: the maximum, or zero if all is forbidden. It has no derivative."""
+    top = lax.stop_gradient(values).max(axis, keepdims=True)
+    return jnp.where(top > -jnp.inf, top, 0)
+
+
+def arrive(lattice: Lattice, here: Position, arriving: Array) -> tuple[Array, Array]:
+    """A position's scores less their peak, and that peak, given what arrives by transitions.
+
+    The peak comes off the emissions first: adding the other scores to large ones would round them.
+    """
+    others = jnp.where(here.is_linked, arriving, lattice.start)
+    others += jnp.where(here.is_followed, 0, lattice.end)
+    emissions = jnp.where(here.is_used, here.emissions, 0)
+    peak = finite_max(emissions + others)
+    return (emissions - peak) + others, peak[0]
+
+
+def normalise(scores: Array, axis: int = -1) -> tuple[Array, Array]:
+    """Softmax and logsumexp. Where all is forbidden: zeros and ``-inf``, with zero derivatives."""
+    top = finite_max(scores, axis)
+    odds = jnp.exp(scores - top)
+    total = odds.sum(axis, keepdims=True)
+    safe = jnp.where(total > 0, total, 1)
+    return odds / safe, jnp.where(total > 0, jnp.log(safe) + top, -jnp.inf).squeeze(axis)
+
+
+def forward(lattice: Lattice) -> tuple[Array, Array, Array]:
+    """The normalised message that enters each position and, last, the final one; peaks; residuals.
+
+    ``message'[j] = logsumexp_i(message[i] + pair[i, j]) + emission[j] - normaliser``
+    """
+
+    # Recomputing a step in reverse mode keeps tags² numbers per position out of memory.
+    @jax.checkpoint
+    def step(message: Array, here: Position) -> tuple[Array, tuple[Array, Array, Array]]:
+        arriving = normalise(message[:, None] + lattice.pair_scores(here), 0)[1]
+        scores, peak = arrive(lattice, here, arriving)
+        residual = normalise(scores)[1]
+        scores = scores - jnp.where(residual > -jnp.inf, residual, 0)
+        terms = jnp.where(here.is_used, peak, 0), jnp.where(here.is_used, residual, 0)
+        return jnp.where(here.is_used, scores, message), (message, *terms)
+
+    start = jnp.zeros_like(lattice.start)
+    last, (messages, peaks, residuals) = lax.scan(step, start, lattice.positions())
+    return jnp.concatenate([messages, last[None]]), peaks, residuals
+
+
+def predecessors(lattice: Lattice, message: Array, here: Position) -> Array:
+    """``P(previous tag i | this tag j)``, given the message that enters this position."""
+    return normalise(message[:, None] + lattice.pair_scores(here), 0)[0]
+
+
+def posterior(lattice: Lattice) -> Posterior:
+    """Marginals flow backward through `predecessors`, so they need no message that could round."""
+    messages, peaks, residuals = forward(lattice)
+
+    @jax.checkpoint
+    def step(carry: tuple[Array, Array], given: tuple) -> tuple[tuple[Array, Array], tuple]:
+        (marginal, counts), (message, here) = carry, given
+        pairs = jnp.where(here.is_linked, predecessors(lattice, message, here) * marginal, 0)
+        earlier = jnp.where(here.is_linked, pairs.sum(1), marginal)
+        total = earlier.sum()
+        carry = earlier / jnp.where(total > 0, total, 1), counts + pairs
+        return carry, (jnp.where(here.is_used, marginal, 0), None if here.edges is None else pairs)
+
+    start = normalise(messages[-1])[0], jnp.zeros_like(lattice.transitions)
+    steps = messages[:-1], lattice.positions()
+    (_, counts), (marginals, pairs) = lax.scan(step, start, steps, reverse=True)
+    return Posterior(peaks, residuals, marginals, counts if pairs is None else pairs)

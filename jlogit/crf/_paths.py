@@ -1,0 +1,54 @@
+"""Single paths through a lattice: their scores, and the best one."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jlogit.crf._chain import Lattice, Position
+from jlogit.crf._exact import arrive
+
+
+def path_terms(
+    lattice: Lattice, tags: Int[Array, " time"]
+) -> tuple[Float[Array, " time"], Float[Array, " time"]]:
+    """A path's emission at each position and, apart, its other scores there."""
+    position = jnp.arange(len(tags))
+    tags = jnp.where(lattice.mask, tags, 0).clip(0)
+    previous = jnp.roll(tags[lax.cummax(jnp.where(lattice.mask, position, 0))], 1)
+    others = lattice.transitions[previous, tags]
+    if lattice.edges is not None:
+        others += lattice.edges[position, previous, tags]
+    others = jnp.where(lattice.is_linked, others, lattice.start[tags])
+    others += jnp.where(lattice.is_followed, 0, lattice.end[tags])
+    terms = lattice.emissions[position, tags], others
+    return jnp.where(lattice.mask, terms[0], 0), jnp.where(lattice.mask, terms[1], 0)
+
+
+def path_score(lattice: Lattice, tags: Int[Array, " time"]) -> Float[Array, ""]:
+    return jnp.add(*path_terms(lattice, tags)).sum()
+
+
+def best_path(lattice: Lattice) -> Int[Array, " time"]:
+    """Viterbi's algorithm; -1 where masked, and throughout if no path is legal.
+
+    The forward pass keeps only maxima. Finding one argmax per position on the way back is far
+    cheaper than finding one per tag on the way out.
+    """
+    lattice = lax.stop_gradient(lattice)
+
+    def forward(message: Array, here: Position) -> tuple[Array, Array]:
+        # message'[j] = max_i(message[i] + pair[i, j]) + emission[j] - peak
+        scores, _ = arrive(lattice, here, (message[:, None] + lattice.pair_scores(here)).max(0))
+        return jnp.where(here.is_used, scores, message), message
+
+    last, messages = lax.scan(forward, jnp.zeros_like(lattice.start), lattice.positions())
+    incoming = lattice.transitions.T
+
+    def backward(tag: Array, given: tuple[Array, Position]) -> tuple[Array, Array]:
+        message, here = given
+        pair = incoming[tag] if here.edges is None else incoming[tag] + here.edges[:, tag]
+        return jnp.where(here.is_linked, lax.argmax(message + pair, 0, jnp.int32), tag), tag
+
+    steps = messages, lattice.positions()
+    _, tags = lax.scan(backward, lax.argmax(last, 0, jnp.int32), steps, reverse=True)
+    return jnp.where(lattice.mask & (last.max() > -jnp.inf), tags, -1)

@@ -1,0 +1,72 @@
+"""The guarded choice between the two forward-backward algorithms, and its derivatives."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array
+
+from jlogit._arrays import anywhere, matmul, replace_where
+from jlogit.crf import _exact, _scaled
+from jlogit.crf._chain import Lattice
+from jlogit.crf._exact import Posterior
+
+
+@jax.custom_jvp
+def posterior(lattice: Lattice) -> Posterior:
+    if lattice.edges is not None:
+        return _exact.posterior(lattice)
+    fast, is_safe = _scaled.posterior(lattice)
+    return replace_where(~is_safe, lambda: _exact.posterior(lattice), fast)
+
+
+@posterior.defjvp
+def _posterior_jvp(primals: tuple[Lattice], tangents: tuple[Lattice]) -> tuple[Posterior, Posterior]:
+    # A failed fast pass holds infinities, which a select would leak into derivatives as NaN. So
+    # differentiate only the algorithm that serves the whole batch.
+    def either(lattice: Lattice) -> Posterior:
+        if lattice.edges is not None:
+            return _exact.posterior(lattice)
+        is_safe = _scaled.posterior(lax.stop_gradient(lattice))[1]
+        return lax.cond(
+            anywhere(~is_safe), _exact.posterior, lambda given: _scaled.posterior(given)[0], lattice
+        )
+
+    return jax.jvp(either, primals, tangents)
+
+
+@jax.custom_jvp
+def normaliser(lattice: Lattice) -> tuple[Array, Array, Array]:
+    """``log Z`` in three parts that sum to it: peaks, residuals and a zero with its derivative."""
+    return _parts(posterior(lattice))
+
+
+def _parts(result: Posterior) -> tuple[Array, Array, Array]:
+    total = result.residuals.sum()
+    total = jnp.where(total > -jnp.inf, total, 0)
+    return result.peaks, lax.stop_gradient(result.residuals), total - lax.stop_gradient(total)
+
+
+@partial(normaliser.defjvp, symbolic_zeros=True)
+def _normaliser_jvp(primals: tuple[Lattice], tangents: tuple[Lattice]) -> tuple[tuple, tuple]:
+    # The derivative of log Z in any score is that score's expected count.
+    (lattice,), (tangent,) = primals, tangents
+    result = posterior(lattice)
+    marginals, pairs = result.marginals, result.pairs
+    ends = ~jnp.stack([lattice.is_linked, lattice.is_followed])
+    first, last = matmul(ends.astype(marginals.dtype), marginals)
+    counts = [
+        (tangent.emissions, marginals),
+        (tangent.start, first),
+        (tangent.end, last),
+        (tangent.transitions, pairs if tangent.edges is None else pairs.sum(0)),
+        (tangent.edges, pairs),
+    ]
+    change = jnp.zeros((), pairs.dtype)
+    for d_score, count in counts:
+        if d_score is not None and not isinstance(d_score, SymbolicZero):
+            change += jnp.sum(d_score * count)
+    zeros = jnp.zeros_like(result.peaks)
+    return _parts(result), (zeros, zeros, change)

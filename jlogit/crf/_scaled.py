@@ -1,0 +1,78 @@
+"""The fast forward-backward step: one matrix product, with a guard against underflow.
+
+A message is held as a logarithmic normaliser and the exponential of the rest, so a position costs
+one exponential per tag. Underflow drops at most the smallest normal number from an entry. That
+matters only if the two passes disagree so sharply that their overlap is tiny as well, which is
+what the guard measures. A forbidden pair is an exact zero and does no harm.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlogit._arrays import einsum, matmul, ratio
+from jlogit.crf._chain import Lattice
+from jlogit.crf._exact import Posterior, finite_max
+
+
+def posterior(lattice: Lattice) -> tuple[Posterior, Array]:
+    """The posterior of a lattice without edges, and whether it can be trusted."""
+    info = jnp.finfo(lattice.emissions.dtype)
+    mask, is_linked, is_followed = lattice.mask, lattice.is_linked, lattice.is_followed
+    tags = len(lattice.transitions)
+    dropped = 4 * tags * float(info.tiny)
+    peaks = finite_max(lattice.emissions)
+    odds = jnp.exp(jnp.where(mask[:, None], lattice.emissions - peaks, 0))
+    kernel, shift = _exponentiate(lattice.transitions)
+    start, start_shift = _exponentiate(lattice.start)
+    end, end_shift = _exponentiate(lattice.end)
+
+    messages, _ = _sweep(odds, kernel, start, mask, is_linked, 0.0, reverse=False)
+    # The backward pass adds back all that underflow can drop, so it bounds the truth from above.
+    # A path that both passes lose would otherwise stay hidden, however much it gains in between.
+    _, futures = _sweep(odds, kernel.T, end + dropped, mask, is_followed, dropped, reverse=True)
+
+    totals = messages.sum(-1)
+    overlaps = jnp.where(mask, (messages * futures).sum(-1), 1)
+    divisors = overlaps * jnp.where(is_linked, jnp.roll(totals, 1), 1)
+    damage = lax.stop_gradient((tags * dropped / divisors).sum())
+
+    marginals = ratio(messages * futures, overlaps[:, None])
+    entering = jnp.where(is_linked[:, None], ratio(odds * futures, divisors[:, None]), 0)
+    pairs = kernel * einsum("ti,tj->ij", messages, jnp.roll(entering, -1, 0))
+    residuals = jnp.log(jnp.where(is_followed, totals, overlaps))
+    residuals += jnp.where(is_linked, shift, start_shift) + jnp.where(is_followed, 0, end_shift)
+    # What lies below the bound on the damage is noise, and may stand for an impossible tag.
+    result = Posterior(
+        jnp.where(mask, peaks[:, 0], 0),
+        jnp.where(mask, residuals, 0),
+        jnp.where(mask[:, None] & (marginals > 2 * damage), marginals, 0),
+        jnp.where(pairs > 2 * damage, pairs, 0),
+    )
+    return result, damage < float(info.eps) / 16
+
+
+def _exponentiate(scores: Array) -> tuple[Array, Array]:
+    shift = finite_max(scores, None)
+    return jnp.exp(scores - shift), shift.reshape(())
+
+
+def _sweep(
+    odds: Array, kernel: Array, first: Array, mask: Array, is_linked: Array, floor: float, *, reverse: bool
+) -> tuple[Array, Array]:
+    """Each position's message, and the factor in it that came from its neighbour.
+
+    ``message'[j] = odds[j] * (sum_i message[i] kernel[i, j] + floor) / sum_i message[i]``
+    """
+    # A column of ones yields the normaliser from the same product. With few tags the number of
+    # operations in a step decides its time.
+    extended = jnp.pad(kernel, ((0, 0), (0, 1)), constant_values=1)
+
+    def step(message: Array, here: tuple) -> tuple[Array, tuple[Array, Array]]:
+        odds, is_used, is_linked = here
+        product = matmul(message, extended)
+        arriving = jnp.where(is_linked, ratio(product[:-1] + floor, product[-1]), first)
+        message = jnp.where(is_used, arriving * odds, message)
+        return message, (message, arriving)
+
+    return lax.scan(step, jnp.ones_like(first), (odds, mask, is_linked), reverse=reverse)[1]
