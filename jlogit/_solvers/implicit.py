@@ -53,7 +53,7 @@ def solve_hessian(
         return smooth.pull_back(response, direction)
 
     def solve(_: object, b: Array) -> Array:
-        size = jnp.abs(b).max()
+        size = jnp.abs(b).sum()
         result = conjugate_gradients(
             fixed,
             fixed_curvature,

@@ -52,7 +52,12 @@ def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, t
 
     zeros = jnp.zeros_like(params)
     no_scores = jnp.zeros((*params.shape[:-1], problem.design.shape[0]), params.dtype)
-    start = 0, jnp.bool_(True), zeros, (params, no_scores, zeros, jnp.full((), jnp.inf, zeros.dtype))
+    start = (
+        0,
+        jnp.bool_(True),
+        zeros,
+        (params, no_scores, zeros, jnp.full((), jnp.inf, zeros.dtype)),
+    )
     *_, (params, scores, gradient, _) = lax.while_loop(
         lambda carry: carry[1] & (carry[0] < _MAX_PASSES), advance, start
     )

@@ -79,5 +79,3 @@ def _factor_cost(problem: Problem, full: bool) -> float:
     rows, columns = problem.design.shape
     size = problem.l2.size
     return size / 20 + size**2 * columns / (100 * rows * (columns + 20))
-
-

@@ -202,7 +202,9 @@ def check_values(chain: Chain) -> None:
     mask = fields.pop("mask", np.ones(sizes(chain)[0], bool))
     if not np.isin(mask, (0, 1)).all():
         found = describe_first("mask", mask, ~np.isin(mask, (0, 1)))
-        raise ValueError(f"{found}; a mask is bool or 0/1. From lengths, use arange(time) < lengths[:, None].")
+        raise ValueError(
+            f"{found}; a mask is bool or 0/1. From lengths, use arange(time) < lengths[:, None]."
+        )
     mask = mask != 0
     linked = mask & (mask.cumsum(-1) > 1)
     used = {"emissions": mask[..., None], "edges": linked[..., 1:, None, None]}

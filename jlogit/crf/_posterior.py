@@ -23,7 +23,9 @@ def posterior(lattice: Lattice) -> Posterior:
 
 
 @posterior.defjvp
-def _posterior_jvp(primals: tuple[Lattice], tangents: tuple[Lattice]) -> tuple[Posterior, Posterior]:
+def _posterior_jvp(
+    primals: tuple[Lattice], tangents: tuple[Lattice]
+) -> tuple[Posterior, Posterior]:
     # A failed fast pass holds infinities, which a select would leak into derivatives as NaN. So
     # differentiate only the algorithm that serves the whole batch.
     def either(lattice: Lattice) -> Posterior:

@@ -58,20 +58,24 @@ def _exponentiate(scores: Array) -> tuple[Array, Array]:
 
 
 def _sweep(
-    odds: Array, kernel: Array, first: Array, mask: Array, is_linked: Array, floor: float, *, reverse: bool
+    odds: Array,
+    kernel: Array,
+    first: Array,
+    mask: Array,
+    is_linked: Array,
+    floor: float,
+    *,
+    reverse: bool,
 ) -> tuple[Array, Array]:
     """Each position's message, and the factor in it that came from its neighbour.
 
     ``message'[j] = odds[j] * (sum_i message[i] kernel[i, j] + floor) / sum_i message[i]``
     """
-    # A column of ones yields the normaliser from the same product. With few tags the number of
-    # operations in a step decides its time.
-    extended = jnp.pad(kernel, ((0, 0), (0, 1)), constant_values=1)
 
     def step(message: Array, here: tuple) -> tuple[Array, tuple[Array, Array]]:
         odds, is_used, is_linked = here
-        product = matmul(message, extended)
-        arriving = jnp.where(is_linked, ratio(product[:-1] + floor, product[-1]), first)
+        arriving = ratio(matmul(message, kernel) + floor, message.sum())
+        arriving = jnp.where(is_linked, arriving, first)
         message = jnp.where(is_used, arriving * odds, message)
         return message, (message, arriving)
 

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from jlogit import _labels, links
-from jlogit._arrays import AnyArray, ArrayLike, as_array, float_dtype, is_traced
+from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced
 from jlogit._matrix import to_device
 from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import _inputs
@@ -120,13 +120,7 @@ def solver_options(
             f"solver='newton' would form a Hessian of {size:,} parameters, past the limit of "
             f"{MAX_HESSIAN_PARAMS:,}; use solver='cg' or 'auto'."
         )
-    tolerance = None if tol is None else as_array("tol", tol)
-    if tolerance is not None and (tolerance.shape or not (is_traced(tolerance) or tolerance >= 0)):
-        raise ValueError(f"tol is {tol}; give one number that is not negative.")
-    limit = as_array("max_steps", _MAX_STEPS if max_steps is None else max_steps)
-    if limit.shape or not (is_traced(limit) or limit >= 1):
-        raise ValueError(f"max_steps is {max_steps}; give an integer of at least 1.")
-    return tolerance, limit, solver
+    return *_inputs.stopping(tol, max_steps, _MAX_STEPS), solver
 
 
 def raise_cause(x: AnyArray, task: Task, l2: AnyArray, init: Logistic | None) -> None:

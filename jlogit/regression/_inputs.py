@@ -22,6 +22,14 @@ def table(x: Any) -> AnyArray:
     return x
 
 
+def rows(x: Any) -> AnyArray:
+    """`x` as one row or any array of rows."""
+    x = as_array("x", x)
+    if x.ndim == 0:
+        raise ValueError("x is a scalar; expected (rows, features) or one row, (features,).")
+    return x
+
+
 def labels(y: Any, rows: tuple[int, ...]) -> AnyArray:
     y = as_indices("y", y)
     if y.shape != rows:
@@ -94,6 +102,17 @@ def model(name: str, value: Any, num_features: int) -> Logistic:
     if len(coef) != num_features:
         raise ValueError(f"x has {num_features} features but {name} has {len(coef)}.")
     return dataclasses.replace(value, coef=coef, intercept=intercept)
+
+
+def stopping(tol: Any, max_steps: Any, default_steps: int) -> tuple[AnyArray | None, AnyArray]:
+    """A solver's options as arrays, so that changing them does not compile again."""
+    tolerance = None if tol is None else _real("tol", tol)
+    if tolerance is not None and (tolerance.shape or not (is_traced(tolerance) or tolerance >= 0)):
+        raise ValueError(f"tol is {tol}; give one number that is not negative.")
+    limit = as_indices("max_steps", default_steps if max_steps is None else max_steps)
+    if limit.shape or not (is_traced(limit) or limit >= 1):
+        raise ValueError(f"max_steps is {max_steps}; give an integer of at least 1.")
+    return tolerance, limit
 
 
 def check_finite(name: str, values: AnyArray | None, dtype: np.dtype) -> None:

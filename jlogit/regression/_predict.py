@@ -17,7 +17,6 @@ from jlogit import _labels, _log_probs
 from jlogit._arrays import (
     AnyArray,
     ArrayLike,
-    as_array,
     describe_first,
     float_dtype,
     is_traced,
@@ -118,7 +117,8 @@ def _most_probable(model: Logistic, scores: Array, extras: _Extras) -> Array:
     if model.num_classes is None:
         best = scores > model.link(jnp.asarray(0.5, scores.dtype))
         return jnp.where(jnp.isnan(scores), -1, best.astype(jnp.int32))
-    return jnp.where(scores.max(-1) > -jnp.inf, scores.argmax(-1).astype(jnp.int32), -1)
+    is_defined = (scores > -jnp.inf).any(-1) & ~jnp.isnan(scores).any(-1)
+    return jnp.where(is_defined, scores.argmax(-1).astype(jnp.int32), -1)
 
 
 def _log_likelihood(model: Logistic, scores: Array, extras: _Extras) -> Array:
@@ -156,9 +156,7 @@ def _call(
     l2: ArrayLike | None = None,
     l1: ArrayLike | None = None,
 ) -> Array:
-    x = as_array("x", x)
-    if x.ndim == 0:
-        raise ValueError("x is a scalar; expected (rows, features) or one row, (features,).")
+    x = _inputs.rows(x)
     rows, num_features = x.shape[:-1], x.shape[-1]
     model = _inputs.model("model", model, num_features)
     offset = _inputs.offsets(offset, rows, model.num_classes)

@@ -1,0 +1,1 @@
+"""jlogit beside its peers, at equal accuracy. Run ``python -m benchmarks``."""

@@ -1,0 +1,107 @@
+"""Run the benchmarks on JAX's default device, print a table, and save it with its JSON."""
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import jax
+
+from benchmarks import chains, data, dense, harness, streams
+from benchmarks.harness import Row
+
+_GROUPS = {"chains": chains, "dense": dense, "streams": streams}
+_PACKAGES = ("jlogit", "jax", "numpy", "scikit-learn", "torch", "pytorch-crf")
+_COLUMNS = (
+    "work",
+    "jlogit",
+    "against",
+    "its time",
+    "ratio",
+    "target",
+    "compile",
+    "scratch",
+    "accuracy",
+)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def _line(row: Row) -> str:
+    is_missed = row.target is not None and row.ratio is not None and row.ratio < row.target
+    cells = (
+        row.work,
+        _duration(row.seconds),
+        row.peer or "",
+        _duration(row.peer_seconds),
+        "" if row.ratio is None else f"{row.ratio:.3g}x",
+        "" if row.target is None else f"{row.target}x{' MISSED' if is_missed else ''}",
+        f"{row.compile_seconds:.1f} s",
+        "" if row.temporary_bytes is None else f"{row.temporary_bytes / 1e6:.1f} MB",
+        row.accuracy,
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def _machine() -> dict[str, str]:
+    installed = {dist.name: dist.version for dist in metadata.distributions()}
+    return {
+        "device": jax.devices()[0].device_kind,
+        "host": f"{platform.machine()}, {os.cpu_count()} cores",
+        "python": platform.python_version(),
+        **{name: installed[name] for name in _PACKAGES if name in installed},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(_GROUPS), default=list(_GROUPS))
+    parser.add_argument("--data", help=f"the folder of public data sets (default: ${data.SETTING})")
+    parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
+    args = parser.parse_args()
+    if args.data:
+        os.environ[data.SETTING] = args.data
+    args.output.mkdir(parents=True, exist_ok=True)
+
+    text: list[str] = []
+
+    def say(line: str) -> None:
+        text.append(line)
+        print(line, flush=True)
+
+    machine, rows, skipped = _machine(), [], []
+    say("; ".join(f"{name} {value}" for name, value in machine.items()) + "\n")
+    say(f"| {' | '.join(_COLUMNS)} |\n|{'---|' * len(_COLUMNS)}")
+    for case in (case for group in args.only for case in _GROUPS[group].CASES):
+        try:
+            for row in case():
+                rows.append(dataclasses.asdict(row))
+                say(_line(row))
+        except data.UnavailableError as error:
+            skipped.append(str(error))
+    for reason in dict.fromkeys(skipped):
+        say(f"\nSkipped: {reason}.")
+    if harness.missing:
+        names = ", ".join(sorted(harness.missing))
+        say(f'\nCould not import {names}. Install the peers with: pip install ".[benchmarks]"')
+
+    report = {
+        "machine": machine,
+        "rows": rows,
+        "skipped": skipped,
+        "missing": sorted(harness.missing),
+    }
+    (args.output / "results.json").write_text(json.dumps(report, indent=2) + "\n")
+    (args.output / "results.md").write_text("\n".join(text) + "\n")
+    print(f"\nSaved results.json and results.md in {args.output}")
+
+
+if __name__ == "__main__":
+    main()

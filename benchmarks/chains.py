@@ -1,0 +1,144 @@
+"""CRF loss with its gradient, and Viterbi, against pytorch-crf and a textbook scan."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from benchmarks import harness
+from benchmarks.harness import Peer, Row
+from jlogit import crf
+
+_TEXTBOOK_TARGETS = {(32, 128, 9): 2, (64, 128, 32): 7, (32, 128, 128): 12}
+
+
+def _inputs(shape: tuple[int, int, int]) -> tuple[tuple, np.ndarray, np.ndarray]:
+    """Emissions, transitions, start and end; a mask of lengths from half to full; tags."""
+    batch, time, tags = shape
+    rng = np.random.default_rng(0)
+    shapes = shape, (tags, tags), (tags,), (tags,)
+    scores = tuple(rng.normal(size=size).astype(np.float32) for size in shapes)
+    mask = np.arange(time) < rng.integers(time // 2, time + 1, (batch, 1))
+    return scores, mask, rng.integers(tags, size=(batch, time))
+
+
+def _loss(scores: tuple, mask: Any, tags: Any) -> Any:
+    return -crf.log_prob(crf.Chain(*scores, mask=mask), tags).sum()
+
+
+def _textbook_loss(scores: tuple, mask: Any, tags: Any) -> Any:
+    emissions, transitions, start, end = scores
+
+    def step(alpha: Any, here: tuple) -> tuple:
+        emission, is_used = here
+        moved = jax.nn.logsumexp(alpha[:, :, None] + transitions, 1) + emission
+        return jnp.where(is_used[:, None], moved, alpha), None
+
+    alpha, _ = lax.scan(step, start + emissions[:, 0], (emissions.swapaxes(0, 1)[1:], mask.T[1:]))
+    gold = (jnp.take_along_axis(emissions, tags[..., None], -1)[..., 0] * mask).sum()
+    gold += (transitions[tags[:, :-1], tags[:, 1:]] * mask[:, 1:]).sum()
+    gold += start[tags[:, 0]].sum() + end[tags[jnp.arange(len(tags)), mask.sum(1) - 1]].sum()
+    return jax.nn.logsumexp(alpha + end, 1).sum() - gold
+
+
+def _pytorch_crf(
+    scores: tuple, mask: np.ndarray, tags: np.ndarray
+) -> tuple[Callable, Callable] | None:
+    """Its loss with gradient, and its decoding."""
+    torch, torchcrf = (
+        harness.import_peer("torch", "torch"),
+        harness.import_peer("torchcrf", "pytorch-crf"),
+    )
+    if torchcrf is None:
+        return None
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        harness.missing.add("torch with CUDA")
+        return None
+    model = torchcrf.CRF(len(scores[1]), batch_first=True).to(device)
+    emissions, *rest = (torch.tensor(values, device=device) for values in scores)
+    names = "transitions", "start_transitions", "end_transitions"
+    model.load_state_dict(dict(zip(names, rest, strict=True)))
+    used, gold = torch.tensor(mask, device=device), torch.tensor(tags, device=device)
+    emissions.requires_grad_()
+
+    def loss() -> float:
+        value = -model(emissions, gold, used)
+        torch.autograd.grad(value, [emissions, *model.parameters()])
+        return value.item()
+
+    return loss, torch.no_grad()(lambda: model.decode(emissions, used))
+
+
+def loss_and_gradient(shape: tuple[int, int, int], *, bio: bool = False) -> list[Row]:
+    scores, mask, tags = _inputs(shape)
+    peer = None if bio else _pytorch_crf(scores, mask, tags)
+    ours = jax.jit(jax.value_and_grad(_loss))
+    free = jax.device_put((scores, mask, tags))
+    if bio:
+        # Tag 0 is O; odd tags begin a chunk and the even tag after each continues it.
+        previous, following = np.indices(scores[1].shape)
+        is_inside = (following > 0) & (following % 2 == 0)
+        scores[1][is_inside & (previous != following) & (previous != following - 1)] = -np.inf
+        scores[2][is_inside[0]] = -np.inf
+        tags = np.where(tags % 2 == 0, 0, tags)
+        free = jax.device_put((_inputs(shape)[0], mask, tags))
+    args = jax.device_put((scores, mask, tags))
+    cold, (value, gradient) = harness.first_call(lambda: ours(*args))
+
+    with jax.enable_x64():
+        # exp(-1e4) is zero in float64, and unlike -inf leaves the textbook's gradient finite.
+        wide = tuple(np.maximum(part.astype(np.float64), -1e4) for part in scores)
+        right_value, right = jax.device_get(
+            jax.jit(jax.value_and_grad(_textbook_loss))(wide, mask, tags)
+        )
+    pairs = zip(jax.device_get(gradient), right, strict=True)
+    error = max(np.abs(got - want).max() / np.abs(want).max() for got, want in pairs)
+    harness.require(error < 1e-4 and np.isclose(value, right_value, rtol=1e-5), "wrong CRF loss")
+
+    if bio:
+        peers = [Peer("jlogit without constraints", lambda: ours(*free))]
+    else:
+        textbook = jax.jit(jax.value_and_grad(_textbook_loss))
+        peers = [Peer("textbook scan", lambda: textbook(*args), _TEXTBOOK_TARGETS[shape])]
+    if peer:
+        harness.require(np.isclose(peer[0](), right_value, rtol=1e-4), "pytorch-crf disagrees")
+        peers.insert(0, Peer("pytorch-crf", peer[0], 12))
+    return harness.compare(
+        f"CRF loss and gradient {shape}{', BIO' if bio else ''}",
+        lambda: ours(*args),
+        peers,
+        cold_seconds=cold,
+        memory=harness.temporary_bytes(ours, *args),
+        accuracy=f"gradient {error:.0e} from float64",
+    )
+
+
+def viterbi(shape: tuple[int, int, int]) -> list[Row]:
+    scores, mask, tags = _inputs(shape)
+    chain = jax.device_put(crf.Chain(*scores, mask=mask))
+    cold, (decoded, _) = harness.first_call(lambda: crf.viterbi(chain))
+    peer, accuracy = _pytorch_crf(scores, mask, tags), "not compared"
+    if peer:
+        agreement = np.mean(np.asarray(decoded)[mask] == np.concatenate(peer[1]()))
+        harness.require(agreement > 0.999, "pytorch-crf decodes other paths")
+        accuracy = f"{agreement:.2%} of tags agree"
+    return harness.compare(
+        f"Viterbi {shape}",
+        lambda: crf.viterbi(chain),
+        [Peer("pytorch-crf", peer[1], 6)] if peer else [],
+        cold_seconds=cold,
+        memory=harness.temporary_bytes(crf.viterbi, chain),
+        accuracy=accuracy,
+    )
+
+
+CASES = [
+    *(partial(loss_and_gradient, shape) for shape in _TEXTBOOK_TARGETS),
+    partial(loss_and_gradient, (32, 128, 9), bio=True),
+    *(partial(viterbi, shape) for shape in _TEXTBOOK_TARGETS),
+]

@@ -1,0 +1,87 @@
+"""Finding a peer's fastest setting that comes close enough to the best objective."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from benchmarks import harness, references
+from benchmarks.harness import Peer
+
+GAP = 1e-5
+_TOLERANCES = [step * 10.0**-power for power in range(1, 10) for step in (5, 3, 2, 1)]
+
+Weights = tuple[np.ndarray, np.ndarray]
+
+
+def quietly(call: Callable[[], Any]) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return call()
+
+
+def fastest(
+    settings: Iterable[tuple[str, Callable[[float], Any]]],
+    gap: Callable[[Any], float],
+    target: float | None,
+) -> list[Peer]:
+    """The fastest of the named settings, each at its loosest tolerance whose `gap` is small enough.
+
+    A setting is dropped once a run takes much longer than the best so far.
+    """
+    best_seconds, best = np.inf, []
+    for name, solve in settings:
+        for tol in _TOLERANCES:
+
+            def call(solve: Callable = solve, tol: float = tol) -> Any:
+                return quietly(lambda: solve(tol))
+
+            seconds, result = harness.timed(call)
+            if seconds > 1.5 * best_seconds:
+                break
+            if gap(result) <= GAP:
+                seconds = min(seconds, *(harness.timed(call)[0] for _ in range(2)))
+                if seconds < best_seconds:
+                    best_seconds, best = seconds, [Peer(f"{name}, tol {tol:.0e}", call, target)]
+                break
+    return best
+
+
+def scikit_learn(
+    x: Any, y: np.ndarray, l2: float, l1: float = 0.0, solvers: Iterable[str] = ()
+) -> list[tuple[str, Callable[[float], Weights]]]:
+    """Its solvers on float64 and float32 input. The conversion is not timed."""
+    linear_model = harness.import_peer("sklearn.linear_model", "scikit-learn")
+    if linear_model is None:
+        return []
+
+    def setting(solver: str, x: Any) -> tuple[str, Callable[[float], Weights]]:
+        def solve(tol: float) -> Weights:
+            # liblinear penalises the intercept unless its column is scaled up.
+            model = linear_model.LogisticRegression(
+                C=1 / (l1 + l2),
+                l1_ratio=l1 / (l1 + l2),
+                solver=solver,
+                tol=tol,
+                max_iter=1000,
+                intercept_scaling=100,
+                random_state=0,
+            ).fit(x, y)
+            if len(model.coef_) == 1:
+                return model.coef_[0], model.intercept_[0]
+            return model.coef_.T, model.intercept_
+
+        return f"scikit-learn {solver}, {x.dtype}", solve
+
+    copies = x.astype(np.float64), x.astype(np.float32)
+    return [setting(solver, copy) for solver in solvers for copy in copies]
+
+
+def gap_to_best(
+    x: Any, y: np.ndarray, l2: float, l1: float, candidates: Iterable[Weights]
+) -> Callable[[Weights], float]:
+    """The relative distance, in float64, from the least objective of `candidates`."""
+    wide = x.astype(np.float64)
+    best = min(references.objective(*weights, wide, y, l2, l1) for weights in candidates)
+    return lambda weights: references.objective(*weights, wide, y, l2, l1) / best - 1

@@ -1,0 +1,99 @@
+"""Integrals of a link's log-likelihood against a normal score, at any width.
+
+A binary likelihood depends on the weights through one score, so every expectation is
+one-dimensional. The link bends within a few units of zero while the normal may be thousands wide,
+which defeats Gauss-Hermite. The trapezoid rule in ``asinh(score)`` resolves both scales.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlogit import _log_probs
+from jlogit._arrays import ratio, weighted
+from jlogit.links import Link
+
+_NODES = 64
+_REACH = 6.5
+_BEND = 2.0
+_ROWS_AT_ONCE = 4096
+
+
+def standard_deviation(loadings: Array) -> Array:
+    """The norm of the last axis, with a finite derivative at zero."""
+    variance = (loadings**2).sum(-1)
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
+def over_rows(function: Callable[..., Any], *per_row: Array) -> Any:
+    """Map a function of scalars over rows, holding only some rows' nodes in memory."""
+    if len(per_row[0]) <= _ROWS_AT_ONCE:
+        return jax.vmap(function)(*per_row)
+    return lax.map(lambda row: function(*row), per_row, batch_size=_ROWS_AT_ONCE)
+
+
+def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Array]:
+    """Nodes and log-weights for a standard normal ``e``, where the score is ``mean + sd * e``.
+
+    The nodes cover the neighbourhood of ``e = focus``.
+    """
+    mean, sd, focus = lax.stop_gradient((mean, sd, focus))
+    grid = jnp.linspace(-1, 1, _NODES, dtype=mean.dtype)
+    middle = mean + sd * focus
+    is_wide = (sd > 1) & (jnp.abs(middle) < 2 * _REACH * sd)
+    low, high = (jnp.arcsinh((middle + side * _REACH * sd) / _BEND) for side in (-1, 1))
+    growth = jnp.exp((high + low) / 2 + (high - low) / 2 * grid)
+    stretched = (_BEND * (growth - 1 / growth) / 2 - mean) / sd
+    nodes = jnp.where(is_wide, stretched, focus + _REACH * grid)
+    stretch = _BEND * (growth + 1 / growth) / 2 / sd * (high - low) / 2
+    spacing = jnp.where(is_wide, stretch, _REACH) * (2 / (_NODES - 1))
+    return nodes, jnp.log(spacing * (2 * jnp.pi) ** -0.5) - nodes**2 / 2
+
+
+def expected_log_likelihood(
+    link: Link, orders: int, mean: Array, sd: Array, y: Array
+) -> list[Array]:
+    """The mean of one row's log-likelihood and of its derivatives below order `orders`."""
+    nodes, log_weights = _rule(mean, sd)
+    weights, scores = jax.nn.softmax(log_weights), mean + sd * nodes
+    return [(weights * _log_probs.bernoulli(link, k, scores, y)).sum() for k in range(orders)]
+
+
+def _tilted(link: Link, mean: Array, sd: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+    """Nodes, and the log-mass at each, of the standard normal times one row's likelihood."""
+
+    def log_likelihood(nodes: Array) -> Array:
+        return weighted(weight, _log_probs.bernoulli(link, 0, mean + sd * nodes, y))
+
+    # A surprising label moves the mass many standard deviations toward a score of zero.
+    farthest = jnp.where(sd > 0, jnp.clip(ratio(-mean, sd), -256, 256), 0)
+    candidates = lax.stop_gradient(farthest) * jnp.linspace(0, 1, _NODES, dtype=mean.dtype) ** 2
+    focus = candidates[jnp.argmax(log_likelihood(candidates) - candidates**2 / 2)]
+    nodes, log_weights = _rule(mean, sd, focus)
+    return nodes, log_weights + log_likelihood(nodes)
+
+
+def log_predictive(link: Link, mean: Array, sd: Array) -> tuple[Array, Array]:
+    """``log E F(score)`` and ``log E (1 - F(score))``, each accurate when it is tiny."""
+    # Integrate the less likely label; the other follows without cancellation.
+    is_positive = link.log_cdf(mean) < link.log_sf(mean)
+    log_mass = _tilted(link, mean, sd, is_positive.astype(mean.dtype), jnp.ones_like(mean))[1]
+    lesser = jax.nn.logsumexp(log_mass)
+    greater = jnp.log1p(-jnp.exp(lesser))
+    return jnp.where(is_positive, lesser, greater), jnp.where(is_positive, greater, lesser)
+
+
+def tilted_moments(
+    link: Link, mean: Array, sd: Array, y: Array, weight: Array
+) -> tuple[Array, Array]:
+    """The mean and standard deviation of the standardised score after seeing one row."""
+    nodes, log_mass = _tilted(link, mean, sd, y, weight)
+    mass = jax.nn.softmax(log_mass)
+    shift = (mass * nodes).sum()
+    variance = (mass * (nodes - shift) ** 2).sum()
+    # A very heavy row is narrower than the nodes. Unit curvature bounds what it can teach.
+    return shift, jnp.sqrt(jnp.maximum(variance, 1 / (1 + weight * sd**2)))
