@@ -1,4 +1,4 @@
-"""Per-example log-likelihoods of scores, with derivatives that hold at 0, far out and at infinity."""
+"""Per-example log-likelihoods, with derivatives that hold at 0, far out and at infinity."""
 
 from functools import partial
 

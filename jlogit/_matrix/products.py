@@ -14,7 +14,7 @@ _LONG = 1 << 14
 
 
 @jax.custom_jvp
-def product(x: Float[Array, "*rows features"], coef: Float[Array, "features *classes"]) -> Array:
+def product(x: Float[Array, "*rows features"], coef: Float[Array, " features *classes"]) -> Array:
     """``x @ coef``, with a gradient that stays accurate over millions of rows."""
     return matmul(x, coef)
 

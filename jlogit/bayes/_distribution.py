@@ -13,7 +13,7 @@ from jlogit.links import Link
 
 
 class Bernoulli(Distribution):
-    """Unlike NumPyro's, it takes any link, weights and proportions, and is exact at a zero score."""
+    """Unlike NumPyro's, it takes any link, weights and proportions, and is exact at zero."""
 
     pytree_data_fields = ("scores", "weight")
     pytree_aux_fields = ("link",)

@@ -27,7 +27,7 @@ class Logistic:
         3
     """
 
-    coef: Float[Array, "features *classes"]
+    coef: Float[Array, " features *classes"]
     intercept: Float[Array, " *classes"]
     link: links.Link = static(links.logit, kw_only=True)
     num_classes: int | None = static(_FROM_COEF, kw_only=True)

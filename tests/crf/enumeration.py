@@ -1,0 +1,54 @@
+"""Every path of a small chain, in float64."""
+
+import itertools
+
+import numpy as np
+from scipy import special
+
+from jlogit import crf
+
+TIME, TAGS = 5, 3
+
+
+def random_chain(seed, scale, forbidden, *, edges=False):
+    """A chain with random holes in its mask, NaN under them, and some scores at -inf."""
+    rng = np.random.default_rng(seed)
+
+    def scores(*shape, share=forbidden):
+        values = rng.normal(0, scale if rng.random() < 0.7 else 1, shape)
+        return np.where(rng.random(shape) < share, -np.inf, values).astype(np.float32)
+
+    mask = rng.random(TIME) < 0.8
+    emissions = np.where(mask[:, None], scores(TIME, TAGS, share=forbidden / 3), np.nan)
+    pairs = scores(TIME - 1, TAGS, TAGS, share=forbidden / 3) if edges else None
+    return crf.Chain(emissions, scores(TAGS, TAGS), scores(TAGS), scores(TAGS), mask, pairs)
+
+
+class Enumeration:
+    def __init__(self, chain):
+        time, tags = chain.emissions.shape
+        self.chain = chain
+        self.used = np.arange(time) if chain.mask is None else np.flatnonzero(chain.mask)
+        self.paths = np.full((tags ** len(self.used), time), -1)
+        self.paths[:, self.used] = list(itertools.product(range(tags), repeat=len(self.used)))
+        self.scores = np.array([self.score(path) for path in self.paths])
+        self.log_partition = np.logaddexp.reduce(self.scores)
+        self.is_legal = self.log_partition > -np.inf
+        self.probs = special.softmax(self.scores) if self.is_legal else np.zeros(len(self.paths))
+        self.one_hot = self.paths[..., None] == np.arange(tags)
+        self.marginals = np.einsum("p,ptk->tk", self.probs, self.one_hot)
+        self.pairs = np.zeros((time - 1, tags, tags))
+        for before, after in itertools.pairwise(self.used):
+            both = self.one_hot[:, before], self.one_hot[:, after]
+            self.pairs[after - 1] = np.einsum("p,pi,pj->ij", self.probs, *both)
+
+    def score(self, path):
+        chain, used = self.chain, self.used
+        terms = [chain.emissions[t, path[t]] for t in used]
+        for before, after in itertools.pairwise(used):
+            terms.append(chain.transitions[path[before], path[after]])
+            if chain.edges is not None:
+                terms.append(chain.edges[after - 1, path[before], path[after]])
+        if len(used) and chain.start is not None:
+            terms += [chain.start[path[used[0]]], chain.end[path[used[-1]]]]
+        return np.sum(terms, dtype=np.float64)

@@ -1,0 +1,52 @@
+"""Derivatives of a fit against finite differences in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import jlogit
+from tests.cases import DX, DY
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_known_slope_in_the_penalty(warm):
+    init = jlogit.fit(DX, DY, l2=1.0).model if warm else None
+    slope = jax.grad(lambda l2: jlogit.fit(DX, DY, l2=l2, init=init).model.coef[0])(1.0)
+    assert slope == pytest.approx(-0.449928, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_classes": 3}, {"link": jlogit.links.probit, "solver": "cg"}], ids=str
+)
+def test_two_orders_in_every_argument(options):
+    rng, classes = np.random.default_rng(0), options.get("num_classes")
+    labels = rng.integers(3, size=30)
+
+    @jax.jit
+    def outputs(x, y, weight, offset, l2):
+        y = labels if classes else y
+        fit = jlogit.fit(x, y, l2=l2, sample_weight=weight, offset=offset, tol=1e-12, **options)
+        return fit.model.coef, fit.model.intercept, fit.objective
+
+    offset = rng.normal(size=(30, 3) if classes else 30)
+    args = (
+        rng.normal(2, 3, (30, 2)),
+        rng.uniform(0.1, 0.9, 30),
+        rng.uniform(1, 2, 30),
+        offset,
+        np.array([0.5, 2]),
+    )
+    with jax.enable_x64():
+        check_grads(outputs, args, order=1, modes=["fwd"], eps=1e-5)
+        check_grads(outputs, args, order=2, modes=["rev"], eps=1e-5)
+
+
+def test_a_failed_fit_has_nan_derivatives_that_spare_the_batch():
+    def slopes(l2):
+        return jax.vmap(lambda y: jlogit.fit(DX, y, l2=l2).model.coef[0])(jnp.array([DY, DY + 1]))
+
+    jacobian = jax.jacrev(slopes)(1.0)
+    assert jacobian[0] == pytest.approx(-0.449928, abs=1e-5)
+    assert np.isnan(jacobian[1])

@@ -1,0 +1,54 @@
+"""Imports, the bundled data and the demo."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sklearn import datasets as peer
+
+from jlogit import datasets
+
+
+def python(*args, cwd):
+    return subprocess.run(
+        [sys.executable, *args], cwd=cwd, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def test_importing_changes_no_setting_and_loads_nothing_heavy(request):
+    code = """
+import sys, jax
+before = dict(jax.config.values)
+import jlogit
+print([key for key in before if jax.config.values[key] != before[key]])
+print([name for name in ("numpyro", "matplotlib", "sklearn") if name in sys.modules])
+"""
+    assert python("-c", code, cwd=request.config.rootpath).split() == ["[]", "[]"]
+
+
+def test_the_demo_beats_every_baseline(request):
+    output = python("-m", "jlogit", cwd=request.config.rootpath)
+    scores = re.findall(r"(\w+) +([\d.]+) +baseline ([\d.]+)", output)
+    assert "device:" in output
+    assert len(scores) == 6
+    for measure, value, baseline in scores:
+        assert float(value) < float(baseline) / 2 if measure == "loss" else float(value) > 0.9
+
+
+@pytest.mark.parametrize("name", ["breast_cancer", "digits"])
+def test_tables_equal_scikit_learns_copies(name):
+    table, right = getattr(datasets, name)(), getattr(peer, f"load_{name}")()
+    np.testing.assert_array_equal(table.x, right.data)
+    assert [table.class_names[k] for k in table.y] == [
+        str(right.target_names[k]) for k in right.target
+    ]
+
+
+def test_word_boundaries_restore_real_text():
+    data = datasets.word_boundaries()
+    pairs = zip(data.tokens[data.mask], data.tags[data.mask], strict=True)
+    text = "".join(" " * int(data.tag_names[tag] == "B") + chr(code) for code, tag in pairs)
+    assert "the following" in text
+    assert "thefollowing" not in text
