@@ -15,16 +15,13 @@ from jlogit.links import Link
 class Bernoulli(Distribution):
     """Unlike NumPyro's, it takes any link, weights and proportions, and is exact at zero."""
 
+    support = constraints.boolean  # pyright: ignore[reportAssignmentType]
     pytree_data_fields = ("scores", "weight")
     pytree_aux_fields = ("link",)
 
     def __init__(self, scores: Array, weight: AnyArray | None, link: Link) -> None:
         self.scores, self.weight, self.link = scores, weight, link
         super().__init__(batch_shape=jnp.shape(scores), validate_args=False)
-
-    @constraints.dependent_property(is_discrete=True, event_dim=0)
-    def support(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return constraints.boolean
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         shape = (*sample_shape, *self.batch_shape)

@@ -97,8 +97,8 @@ def check_key(key: Any) -> None:
 def _svi(
     prior: Belief, rows: _rows.Rows, tol: Array | None, max_steps: AnyArray
 ) -> tuple[Approximation, Array]:
-    rows, is_skipped = _rows.cleaned(rows, prior.loc.dtype)
-    evidence = _rows.evidence(prior, rows)
+    clean, is_skipped = _rows.cleaned(rows, prior.loc.dtype)
+    evidence = _rows.evidence(prior, clean)
     guide, elbo, converged, steps = _variational.maximise(
         evidence, None, tol=tol, max_steps=max_steps
     )

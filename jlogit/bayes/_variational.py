@@ -15,7 +15,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Float
 
-from jlogit._arrays import einsum, matmul, record, select, static, weighted
+from jlogit._arrays import AnyArray, einsum, matmul, record, select, static, weighted
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._quadrature import expected_log_likelihood, over_rows, standard_deviation
 from jlogit.links import Link
@@ -116,7 +116,7 @@ def absorb(evidence: Evidence, guide: Guide) -> Guide:
 
 
 def maximise(
-    evidence: Evidence, guess: Guide | None, *, tol: Array | None, max_steps: Array | int
+    evidence: Evidence, guess: Guide | None, *, tol: AnyArray | None, max_steps: AnyArray
 ) -> tuple[Guide, Array, Array, Array]:
     """The best guide, its ELBO, whether it converged and the number of steps."""
     fixed, guess = lax.stop_gradient((evidence, guess))

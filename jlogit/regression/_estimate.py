@@ -169,6 +169,10 @@ def estimate(
         solution.num_steps,
         escape > 1e-3 * escape.max(initial=0),
         totals == 0,
+        jnp.broadcast_to(l2, num_features),
+        None,
+        task.fit_intercept,
+        False,
     )
 
 

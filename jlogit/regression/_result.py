@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._arrays import record
+from jlogit._arrays import record, static
 from jlogit._solvers.status import Status
 from jlogit.regression._model import Logistic
 
@@ -21,6 +21,8 @@ class Fit:
         num_steps: Newton steps taken on the whole data.
         separating_features: The columns whose coefficients diverge, if the data is separated.
         empty_classes: The classes without a row of positive weight.
+        l2: The L2 strength of each feature.
+        l1: The L1 strength of each feature, or None.
     """
 
     model: Logistic
@@ -29,6 +31,10 @@ class Fit:
     num_steps: Int[Array, ""]
     separating_features: Bool[Array, " features"]
     empty_classes: Bool[Array, " classes"]
+    l2: Float[Array, " features"]
+    l1: Float[Array, " features"] | None
+    fit_intercept: bool = static()
+    firth: bool = static()
 
     @property
     def converged(self) -> Bool[Array, ""]:
@@ -72,6 +78,8 @@ class Fit:
 
 
 def _listed(one: str, many: str, flags: Array, names: Sequence[str] | None) -> str:
-    found = [str(i) if names is None else repr(str(names[i])) for i in np.flatnonzero(flags)]
+    found = [
+        str(i) if names is None else repr(str(names[i])) for i in np.flatnonzero(flags).tolist()
+    ]
     more = f" and {len(found) - 12} more" if len(found) > 12 else ""
     return f"{one if len(found) == 1 else many} {', '.join(found[:12])}{more}"
