@@ -11,13 +11,18 @@ from jlogit.regression._predict import (
     predict_proba,
     scores,
 )
+from jlogit.regression._reference import with_reference_class, without_reference_class
 from jlogit.regression._result import Fit
+from jlogit.regression._summary import summary
+from jlogit.regression._table import MarginalEffects, Summary
 
 __all__ = [
     "ConvergenceWarning",
     "Fit",
     "Logistic",
+    "MarginalEffects",
     "Status",
+    "Summary",
     "fit",
     "log_likelihood",
     "objective",
@@ -25,4 +30,7 @@ __all__ = [
     "predict_log_proba",
     "predict_proba",
     "scores",
+    "summary",
+    "with_reference_class",
+    "without_reference_class",
 ]

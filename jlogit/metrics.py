@@ -1,0 +1,297 @@
+"""Losses of margins and of probabilities, calibration, and the plug-in regret bound.
+
+Everything works under `jit`, `vmap` and `grad`, and losses come back unreduced. A bad value raises
+`ValueError` when it is concrete, and gives NaN for that example under a trace.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jlogit import _labels, links
+from jlogit._arrays import (
+    AnyArray,
+    ArrayLike,
+    as_array,
+    as_indices,
+    describe_first,
+    float_dtype,
+    is_traced,
+    record,
+)
+
+__all__ = [
+    "Calibration",
+    "brier_score",
+    "calibration_curve",
+    "excess_risk",
+    "log_loss",
+    "logistic_loss",
+    "regret_bound",
+    "zero_one_loss",
+]
+
+_NATS_PER_UNIT = {"nats": 1.0, "bits": math.log(2)}
+_PROBABILITY = "probabilities lie between 0 and 1; for scores, apply the link's inverse first."
+
+
+def logistic_loss(margins: ArrayLike, *, unit: str = "nats") -> Float[Array, "..."]:
+    """``log(1 + exp(-margin))``, where a margin is the score times a label of -1 or +1.
+
+    With ``unit="bits"`` it is an upper bound on `zero_one_loss`.
+
+    Example:
+        >>> float(logistic_loss(0.0, unit="bits"))
+        1.0
+    """
+    return _logistic_loss(_margins(margins), _nats_per(unit))
+
+
+def zero_one_loss(margins: ArrayLike) -> Float[Array, "..."]:
+    """1 where the margin is not positive, else 0. A margin of exactly zero is an error.
+
+    Example:
+        >>> zero_one_loss([-1.0, 0.0, 2.0]).tolist()
+        [1.0, 1.0, 0.0]
+    """
+    values = _margins(margins)
+    return jnp.where(jnp.isnan(values), values, values <= 0)
+
+
+def log_loss(
+    probs: ArrayLike, y: ArrayLike, *, num_classes: int | None = None, unit: str = "nats"
+) -> Float[Array, "..."]:
+    """Minus the log of the probability given to each label; infinite if that is zero.
+
+    Args:
+        probs: Of the positive class, shaped like `y`; with `num_classes`, ``(..., classes)``.
+        y: Bool, 0/1, -1/+1 or proportions; with `num_classes`, class indices.
+        num_classes: None means binary. Static.
+        unit: "nats" or "bits".
+
+    Example:
+        >>> log_loss([0.5, 0.75], [1, 0], unit="bits").round(4).tolist()
+        [1.0, 2.0]
+    """
+    return _log_loss(*_forecasts(probs, y, num_classes), num_classes, _nats_per(unit))
+
+
+def brier_score(
+    probs: ArrayLike, y: ArrayLike, *, num_classes: int | None = None
+) -> Float[Array, "..."]:
+    """The squared error of each forecast. The arguments are those of `log_loss`.
+
+    A binary score is ``(p - y)**2``, between 0 and 1. With `num_classes` it is summed over the
+    classes, and lies between 0 and 2.
+
+    Example:
+        >>> brier_score([0.5, 0.75], [1, 0]).tolist()
+        [0.25, 0.5625]
+    """
+    return _brier_score(*_forecasts(probs, y, num_classes), num_classes)
+
+
+@record
+class Calibration:
+    """Forecasts against outcomes, bin by bin. An empty bin has NaN means and zero weight.
+
+    Attributes:
+        predicted: The mean forecast.
+        observed: The share of positives.
+        weight: The number of rows, or their summed weight.
+        edges: Bin i holds ``edges[i] < p <= edges[i + 1]``; the first holds its left edge too.
+    """
+
+    predicted: Float[Array, " bins"]
+    observed: Float[Array, " bins"]
+    weight: Float[Array, " bins"]
+    edges: Float[Array, " bins+1"]
+
+
+def calibration_curve(
+    probs: ArrayLike,
+    y: ArrayLike,
+    *,
+    num_bins: int = 10,
+    strategy: str = "uniform",
+    sample_weight: ArrayLike | None = None,
+) -> Calibration:
+    """Bin binary forecasts, and compare each bin's mean with its share of positives.
+
+    Args:
+        probs: Of the positive class, shape ``(rows,)``. For class k of a softmax model, pass
+            ``probs[:, k]`` and ``y == k``.
+        y: Bool, 0/1, -1/+1 or proportions.
+        num_bins: Static.
+        strategy: "uniform" for bins of equal width, "quantile" for bins of equal weight. Equal
+            forecasts share a bin, so ties can leave quantile bins empty. Static.
+        sample_weight: Non-negative; a weight of 2 counts a row twice.
+
+    Raises:
+        ValueError: For a bad shape or value. Under a trace a bad value makes the curve NaN.
+
+    Example:
+        >>> calibration_curve([0.1, 0.3, 0.8], [0, 1, 1], num_bins=2).observed.tolist()
+        [0.5, 1.0]
+    """
+    if strategy not in ("uniform", "quantile"):
+        raise ValueError(f"strategy is {strategy!r}; choose 'uniform' or 'quantile'.")
+    if not isinstance(num_bins, int | np.integer) or num_bins < 1:
+        raise ValueError(f"num_bins is {num_bins!r}; give a static integer of at least 1.")
+    weight = None if sample_weight is None else as_array("sample_weight", sample_weight)
+    if weight is not None:
+        _check("sample_weight", weight, 0, np.finfo(float).max, "weights are finite, 0 or more.")
+    probs, y = _forecasts(probs, y, None, weight)
+    if probs.ndim != 1 or probs.size == 0:
+        raise ValueError(f"probs has shape {probs.shape}; expected (rows,), with at least one.")
+    weight = np.ones(probs.shape) if weight is None else weight
+    return _calibration(probs, y, jnp.asarray(weight, probs.dtype), int(num_bins), strategy)
+
+
+def regret_bound(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]:
+    """``2 |probs - true_probs|``, which bounds `excess_risk` at each point and so in the mean.
+
+    Example:
+        >>> float(regret_bound(0.375, 0.75)), float(excess_risk(0.375, 0.75))
+        (0.75, 0.5)
+    """
+    estimate, truth = _pair(probs, true_probs)
+    return 2 * jnp.abs(estimate - truth)
+
+
+def excess_risk(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]:
+    """How much likelier the rule ``probs > 0.5`` is to err at each point than the Bayes rule."""
+    estimate, truth = _pair(probs, true_probs)
+    excess = ((estimate > 0.5) != (truth > 0.5)) * jnp.abs(2 * truth - 1)
+    return jnp.where(jnp.isnan(estimate + truth), jnp.nan, excess)
+
+
+def _nats_per(unit: str) -> float:
+    if unit not in _NATS_PER_UNIT:
+        raise ValueError(f"unit is {unit!r}; choose 'nats' or 'bits'.")
+    return _NATS_PER_UNIT[unit]
+
+
+def _check(name: str, values: AnyArray, low: float, high: float, remedy: str) -> None:
+    if not is_traced(values):
+        host = np.asarray(values, float)
+        bad = ~((host >= low) & (host <= high))
+        if bad.any():
+            raise ValueError(f"{describe_first(name, values, bad)}; {remedy}")
+
+
+def _margins(margins: ArrayLike) -> Array:
+    values = as_array("margins", margins)
+    _check("margins", values, -np.inf, np.inf, "remove the NaN.")
+    return jnp.asarray(values, float_dtype(values))
+
+
+def _probabilities(name: str, probs: ArrayLike) -> Array:
+    values = as_array(name, probs)
+    _check(name, values, 0, 1, _PROBABILITY)
+    return _nan_outside_unit_interval(jnp.asarray(values, float_dtype(values)))
+
+
+def _pair(probs: ArrayLike, true_probs: ArrayLike) -> tuple[Array, Array]:
+    estimate, truth = _probabilities("probs", probs), _probabilities("true_probs", true_probs)
+    if estimate.shape != truth.shape and estimate.shape and truth.shape:
+        raise ValueError(
+            f"probs has shape {estimate.shape} and true_probs {truth.shape}; give one of each "
+            "per point."
+        )
+    return estimate, truth
+
+
+def _forecasts(
+    probs: ArrayLike, y: ArrayLike, num_classes: int | None, weight: AnyArray | None = None
+) -> tuple[Array, AnyArray]:
+    num_classes = _labels.checked_num_classes(num_classes)
+    given, y = as_array("probs", probs), as_indices("y", y)
+    shape = y.shape if num_classes is None else (*y.shape, num_classes)
+    if given.shape != shape:
+        raise ValueError(
+            f"probs has shape {given.shape}, expected {shape} for y of shape {y.shape}; give the "
+            "positive class's probability, or pass num_classes and one column per class."
+        )
+    if weight is not None and weight.shape != y.shape:
+        raise ValueError(f"sample_weight has shape {weight.shape}, expected {y.shape}.")
+    values = _probabilities("probs", given)
+    if not is_traced(y, weight):
+        with jax.ensure_compile_time_eval():
+            _labels.check_labels(y, num_classes, weight)
+    if num_classes is not None:
+        # Wide enough for probabilities that were rounded to half precision.
+        slack = 1e-2 if given.dtype.itemsize < 4 else 1e-3
+        totals = values.sum(-1) if is_traced(given) else np.asarray(given, float).sum(-1)
+        _check("probs.sum(-1)", totals, 1 - slack, 1 + slack, "the classes must sum to 1.")
+        values = jnp.where(jnp.abs(totals - 1)[..., None] <= slack, values, jnp.nan)
+    return values, y
+
+
+@jax.jit
+def _nan_outside_unit_interval(values: Array) -> Array:
+    return jnp.where((values >= 0) & (values <= 1), values, jnp.nan)
+
+
+@jax.jit
+def _logistic_loss(margins: Array, unit: float) -> Array:
+    return -links.logit.log_cdf(margins) / unit
+
+
+def _targets(y: AnyArray, num_classes: int | None, dtype: np.dtype) -> Array:
+    """Proportions or one-hot rows, with NaN for a bad label."""
+    if num_classes is None:
+        return _labels.proportions(y, dtype)
+    index = _labels.class_indices(y, num_classes)
+    return jnp.where(index[..., None] < 0, jnp.nan, jax.nn.one_hot(index, num_classes, dtype=dtype))
+
+
+@partial(jax.jit, static_argnames="num_classes")
+def _log_loss(probs: Array, y: AnyArray, num_classes: int | None, unit: float) -> Array:
+    target = _targets(y, num_classes, probs.dtype)
+    # An outcome that neither happened nor could have adds nothing, to the gradient either.
+    loss = -target * jnp.log(jnp.where((target == 0) & (probs == 0), 1, probs))
+    if num_classes is not None:
+        return loss.sum(-1) / unit
+    rest = jnp.log1p(-jnp.where((target == 1) & (probs == 1), 0, probs))
+    return (loss - (1 - target) * rest) / unit
+
+
+@partial(jax.jit, static_argnames="num_classes")
+def _brier_score(probs: Array, y: AnyArray, num_classes: int | None) -> Array:
+    squares = (probs - _targets(y, num_classes, probs.dtype)) ** 2
+    return squares if num_classes is None else squares.sum(-1)
+
+
+@partial(jax.jit, static_argnames=("num_bins", "strategy"))
+def _calibration(
+    probs: Array, y: AnyArray, weight: Array, num_bins: int, strategy: str
+) -> Calibration:
+    target = _labels.proportions(y, probs.dtype, weight)
+    edges = jnp.asarray(np.arange(num_bins + 1) / num_bins, probs.dtype)
+    if strategy == "quantile":
+        order = jnp.argsort(probs)
+        reached = jnp.cumsum(weight[order])
+        # Comparing products, not quotients, is exact for whole weights.
+        wanted = jnp.arange(1, num_bins) * reached[-1]
+        edges = edges.at[1:-1].set(probs[order][jnp.searchsorted(reached * num_bins, wanted)])
+    bins = jnp.searchsorted(edges[1:-1], probs)
+
+    def totals(index: Array) -> Array:
+        # One sum per bin, because a scatter loses accuracy over millions of float32 terms.
+        share = jnp.where(bins == index, weight, 0)
+        return jnp.stack([(share * probs).sum(), (share * target).sum(), share.sum()])
+
+    is_valid = jnp.isfinite(probs + target + weight).all() & (weight >= 0).all()
+    predicted, observed, total = jnp.where(
+        is_valid, jax.lax.map(totals, jnp.arange(num_bins)).T, jnp.nan
+    )
+
+    def mean(values: Array) -> Array:
+        return jnp.where(total > 0, values / jnp.where(total > 0, total, 1), jnp.nan)
+
+    return Calibration(mean(predicted), mean(observed), total, edges)

@@ -1,0 +1,65 @@
+"""The two ways to pin down a softmax model, whose scores matter only up to a shared shift."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jlogit._arrays import ArrayLike, as_indices, float_dtype, is_traced
+from jlogit.regression import _inputs
+from jlogit.regression._model import Logistic
+
+
+def with_reference_class(model: Logistic, k: ArrayLike) -> Logistic:
+    """The same probabilities from a model whose class `k` has zero coefficients and intercept.
+
+    Every other class then holds its log-odds against class `k`. Shapes do not change.
+
+    Raises:
+        ValueError: For a binary model, or a `k` that is not a class. A traced `k` out of range
+            gives a NaN model.
+
+    Example:
+        >>> model = Logistic(jnp.array([[1.0, 2.0, -3.0]]), jnp.zeros(3))
+        >>> with_reference_class(model, 1).coef.tolist()
+        [[-1.0, 0.0, -5.0]]
+    """
+    model = _softmax(model)
+    count = model.coef.shape[1]
+    index = as_indices("k", k)
+    is_valid = (index >= 0) & (index < count)
+    if index.shape or index.dtype.kind not in "iu" or not (is_traced(is_valid) or is_valid):
+        raise ValueError(f"k is {k}; give one class index, an integer from 0 to {count - 1}.")
+    return _shifted(model, lambda values: jnp.where(is_valid, values[..., index], jnp.nan))
+
+
+def without_reference_class(model: Logistic) -> Logistic:
+    """The same probabilities from a model whose parameters sum to zero over the classes.
+
+    This is the form that `fit` returns without an L1 penalty.
+
+    Example:
+        >>> model = Logistic(jnp.array([[-1.0, 0.0, -5.0]]), jnp.zeros(3))
+        >>> without_reference_class(model).coef.tolist()
+        [[1.0, 2.0, -3.0]]
+    """
+    return _shifted(_softmax(model), lambda values: values.mean(-1))
+
+
+def _softmax(model: Logistic) -> Logistic:
+    if isinstance(model, Logistic) and model.num_classes is None:
+        raise ValueError(
+            "model is binary, so its negative class is already the reference; only a softmax "
+            "model has a choice."
+        )
+    shape = jnp.shape(model.coef) if isinstance(model, Logistic) else ()
+    return _inputs.model("model", model, shape[-2] if len(shape) > 1 else 0)
+
+
+def _shifted(model: Logistic, shift: Callable[[Array], Array]) -> Logistic:
+    dtype = float_dtype(model.coef, model.intercept)
+    coef, intercept = jnp.asarray(model.coef, dtype), jnp.asarray(model.intercept, dtype)
+    return dataclasses.replace(
+        model, coef=coef - shift(coef)[:, None], intercept=intercept - shift(intercept)
+    )

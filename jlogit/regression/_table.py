@@ -1,0 +1,176 @@
+"""What `summary` returns, and how it prints."""
+
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from jlogit._arrays import record, static
+from jlogit.regression._model import Logistic
+
+SEPARATED, NOT_IDENTIFIED, DROPPED = "separated", "not identified", "zero under L1"
+_WIDTH = 88
+
+
+@record
+class MarginalEffects:
+    """The change in probability per unit of each feature, averaged over the rows.
+
+    Each array is shaped like ``coef``; a softmax model has a column for every class. Standard
+    errors come from the delta method. A 0/1 column is treated as continuous.
+    """
+
+    estimate: Float[np.ndarray, " features *classes"]
+    std_err: Float[np.ndarray, " features *classes"]
+    z: Float[np.ndarray, " features *classes"]
+    p_value: Float[np.ndarray, " features *classes"]
+    lower: Float[np.ndarray, " features *classes"]
+    upper: Float[np.ndarray, " features *classes"]
+    feature_names: tuple[str, ...] = static()
+    class_names: tuple[str, ...] = static()
+    level: float = static()
+    notes: tuple[str, ...] = static()
+
+    def __repr__(self) -> str:
+        fields = (self.estimate, self.std_err, self.z, self.p_value, self.lower, self.upper)
+        classes = self.class_names if self.estimate.ndim == 2 else self.class_names[1:]
+        values = np.stack(fields, -1).reshape(len(self.estimate), len(classes), len(fields))
+        rows = []
+        for k, label in enumerate(classes):
+            rows += [[], [f"P(y = {label})", *_headings("effect", self.level), ""]]
+            rows += [[name, *_cells(values[j, k]), ""] for j, name in enumerate(self.feature_names)]
+        title = "Average marginal effects: the change in probability per unit of a feature"
+        return "\n".join([title, *_aligned(rows), *_wrapped(self.notes)])
+
+
+@record
+class Summary:
+    """Wald inference for a fit, in float64 NumPy arrays. Print it for a table.
+
+    The first seven fields are shaped like the model. A parameter that is fixed at zero, not
+    identified or without a finite estimate has NaN for its standard error and all that follows
+    from it.
+
+    Attributes:
+        estimate: The model; for softmax, in reference-class form.
+        p_value: Two-sided, from the normal distribution.
+        lower, upper: The ends of the confidence interval of coverage `level`.
+        odds_ratio: ``exp(estimate)``, or None unless the link is logit.
+        covariance: Of the parameters in `parameter_names`, which is the order of the table.
+        log_likelihood: Weighted and summed, without the penalty or binomial coefficients.
+        deviance: Twice the log-likelihood's distance from that of the saturated model.
+        null_deviance: The deviance of the intercept and the offset alone.
+        degrees_of_freedom: The number of identified parameters, which an L2 penalty shrinks.
+        num_observations: The sum of the weights.
+        marks: For each of `parameter_names`, why it has no standard error, or "".
+        notes: The cautions printed below the table.
+    """
+
+    estimate: Logistic
+    std_err: Logistic
+    z: Logistic
+    p_value: Logistic
+    lower: Logistic
+    upper: Logistic
+    odds_ratio: Logistic | None
+    covariance: Float[np.ndarray, "parameters parameters"]
+    marginal_effects: MarginalEffects
+    log_likelihood: float
+    deviance: float
+    null_deviance: float
+    aic: float
+    bic: float
+    degrees_of_freedom: float
+    num_observations: float
+    converged: bool = static()
+    covariance_kind: str = static()
+    num_groups: int | None = static()
+    level: float = static()
+    fit_intercept: bool = static()
+    reference_class: int = static()
+    feature_names: tuple[str, ...] = static()
+    class_names: tuple[str, ...] = static()
+    marks: tuple[str, ...] = static()
+    notes: tuple[str, ...] = static()
+
+    @property
+    def parameter_names(self) -> tuple[str, ...]:
+        """The rows of the table; for softmax each is ``"class: feature"``."""
+        if self.estimate.num_classes is None:
+            return self._row_names()
+        return tuple(
+            f"{label}: {name}"
+            for k, label in enumerate(self.class_names)
+            if k != self.reference_class
+            for name in self._row_names()
+        )
+
+    def _row_names(self) -> tuple[str, ...]:
+        return ("intercept",) * self.fit_intercept + self.feature_names
+
+    def __repr__(self) -> str:
+        is_binary, reference = self.estimate.num_classes is None, self.reference_class
+        fields = (self.estimate, self.std_err, self.z, self.p_value, self.lower, self.upper)
+        values = np.stack([np.concatenate([f.intercept[None], f.coef]) for f in fields], -1)
+        values = values.reshape(len(values), -1, len(fields))[int(not self.fit_intercept) :]
+        headings = _headings("estimate", self.level)
+        if self.odds_ratio is not None:
+            headings += ["odds ratio", *headings[-2:]]
+            with np.errstate(over="ignore"):
+                values = np.concatenate([values, np.exp(values[..., [0, 4, 5]])], -1)
+        rows, marks = [], iter(self.marks)
+        for k in [0] if is_binary else np.delete(range(len(self.class_names)), reference):
+            title = "" if is_binary else f"{self.class_names[k]} vs {self.class_names[reference]}"
+            rows += [[], [title, *headings, ""]]
+            for j, name in enumerate(self._row_names()):
+                rows.append([name, *_cells(values[j, k]), next(marks)])
+        return "\n".join([*self._header(), *_aligned(rows), *_wrapped(self.notes)])
+
+    def _header(self) -> list[str]:
+        if self.estimate.num_classes is None:
+            model = f"Binary regression, {self.estimate.link.name} link"
+            model += f", positive class: {self.class_names[1]}"
+        else:
+            model = f"Softmax regression (multinomial logit), {len(self.class_names)} classes"
+            model += f", reference class: {self.class_names[self.reference_class]}"
+        kind = {
+            "model": "model-based",
+            "robust": "robust (sandwich, HC0)",
+            "cluster": f"clustered (sandwich, {self.num_groups} groups)",
+        }[self.covariance_kind]
+        return [
+            model + ("" if self.converged else " (DID NOT CONVERGE)"),
+            f"Observations: {self.num_observations:,.10g}   "
+            f"Parameters: {self.degrees_of_freedom:.4g}   Covariance: {kind}",
+            f"Log-likelihood: {self.log_likelihood:.2f}   Deviance: {self.deviance:.2f}   "
+            f"Null deviance: {self.null_deviance:.2f}   AIC: {self.aic:.2f}   BIC: {self.bic:.2f}",
+        ]
+
+
+def _headings(first: str, level: float) -> list[str]:
+    return [first, "std err", "z", "p", f"[{50 * (1 - level):g}%", f"{50 * (1 + level):g}%]"]
+
+
+def _cells(values: np.ndarray) -> list[str]:
+    cells = [f"{value:#.4g}".rstrip(".") for value in values]
+    if np.isnan(values[1]):
+        return [cells[0], *"-" * (len(cells) - 1)]
+    cells[2:4] = f"{values[2]:.2f}", "<0.0001" if values[3] < 1e-4 else f"{values[3]:.4f}"
+    return cells
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """Names to the left, numbers to the right, then a mark. An empty row is a blank line."""
+    widths = [max(map(len, column)) for column in zip(*filter(None, rows), strict=True)]
+
+    def line(row: list[str]) -> str:
+        numbers = map(str.rjust, row[1:-1], widths[1:-1])
+        return "  ".join([row[0].ljust(widths[0]), *numbers, row[-1]]).rstrip()
+
+    return [line(row) if row else "" for row in rows]
+
+
+def _wrapped(notes: Sequence[str]) -> list[str]:
+    lines = [textwrap.fill(f"Note: {note}", _WIDTH, subsequent_indent="  ") for note in notes]
+    return ["", *lines] if lines else []

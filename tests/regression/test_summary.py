@@ -1,0 +1,262 @@
+"""`summary` against statsmodels and known answers, and the reference-class form."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from scipy import sparse, special
+
+import jlogit
+from jlogit import links
+from tests.cases import DX, DY, gaussian
+
+X, Y = gaussian()
+ONES_X = sm.add_constant(X)
+RNG = np.random.default_rng(1)
+GROUPS, WEIGHT, OFFSET = RNG.integers(40, size=1000), RNG.integers(3, size=1000), RNG.random(1000)
+CLASSES = (X @ RNG.normal(size=(3, 3)) + RNG.gumbel(size=(1000, 3))).argmax(1)
+KINDS = {
+    "model": ({}, {}),
+    "robust": ({"covariance": "robust"}, {"cov_type": "HC0"}),
+    "cluster": ({"groups": GROUPS}, {"cov_type": "cluster", "cov_kwds": {"groups": GROUPS}}),
+}
+
+
+def flat(model):
+    return np.concatenate([model.intercept[None], model.coef])
+
+
+def summarise(x, y, **options):
+    data = {key: options[key] for key in ("sample_weight", "offset") if key in options}
+    return jlogit.summary(jlogit.fit(x, y, **options), x, y, **data)
+
+
+def close(got, right, rtol=2e-4):
+    assert_allclose(got, right, rtol=rtol, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["logit", "probit", "softmax"])
+def test_equals_statsmodels(name, kind):
+    peer, y, options = {
+        "logit": (sm.Logit, Y, {}),
+        "probit": (sm.Probit, Y, {"link": links.probit}),
+        "softmax": (sm.MNLogit, CLASSES, {"num_classes": 3}),
+    }[name]
+    ours, theirs = KINDS[kind]
+    got = jlogit.summary(jlogit.fit(X, y, **options), X, y, level=0.9, **ours)
+    right = peer(y.astype(int), ONES_X).fit(disp=0, **theirs)
+    shown = np.s_[:, 1:] if name == "softmax" else np.s_[:]
+    close(flat(got.estimate)[shown], right.params)
+    # statsmodels leaves the other classes' parameters out of its small-sample factor.
+    close(flat(got.std_err)[shown], right.bse, 3e-3 if name == "softmax" else 2e-4)
+    close(flat(got.p_value)[shown], right.pvalues, 5e-2 if name == "softmax" else 2e-3)
+    close([got.log_likelihood, got.aic, got.bic], [right.llf, right.aic, right.bic], 1e-6)
+    close(got.null_deviance, -2 * right.llnull)
+    effects = right.get_margeff()
+    close(got.marginal_effects.estimate, effects.margeff)
+    close(got.marginal_effects.std_err, effects.margeff_se, 3e-3)
+    assert (got.odds_ratio is None) == (name == "probit")
+    if name != "softmax":
+        close(got.covariance, right.cov_params())
+        close(np.column_stack([flat(got.lower), flat(got.upper)]), right.conf_int(0.1))
+
+
+@pytest.mark.parametrize(("name", "peer"), [("cloglog", "CLogLog"), ("cauchit", "Cauchy")])
+def test_binomial_counts_with_an_offset_equal_a_glm(name, peer):
+    link, trials = getattr(links, name), WEIGHT + 2
+    probs = np.asarray(link.inverse(X[:, 0] / 3 - OFFSET))
+    y = np.random.default_rng(2).binomial(trials, probs) / trials
+    data = {"sample_weight": trials, "offset": -OFFSET}
+    fit = jlogit.fit(X, y, link=link, **data)
+    got = jlogit.summary(fit, X, y, information="expected", **data)
+    family = sm.families.Binomial(getattr(sm.families.links, peer)())
+    right = sm.GLM(y, ONES_X, family, var_weights=trials, offset=-OFFSET).fit()
+    close(flat(got.std_err), right.bse)
+    close([got.deviance, got.null_deviance], [right.deviance, right.null_deviance], 1e-6)
+    assert "groups=" in str(jlogit.summary(fit, X, y, covariance="robust", **data))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_weight_is_a_repeated_row(kind):
+    fit, rows = jlogit.fit(X, Y, sample_weight=WEIGHT), np.repeat(np.arange(1000), WEIGHT)
+    options = KINDS[kind][0]
+    got = jlogit.summary(fit, X, Y, sample_weight=WEIGHT, **options)
+    options = {"groups": GROUPS[rows].astype(str)} if kind == "cluster" else options
+    right = jlogit.summary(fit, X[rows], Y[rows], **options)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(right), strict=True):
+        assert_allclose(a, b, rtol=1e-8)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sparse_equals_dense(kind):
+    x = np.column_stack([X[:, 0] + 1e3, X[:, 1] > 1, np.zeros(1000)])
+    fit = jlogit.fit(x, CLASSES, num_classes=3)
+    got, right = (
+        jlogit.summary(fit, m, CLASSES, **KINDS[kind][0]) for m in (sparse.coo_array(x), x)
+    )
+    assert_allclose(got.covariance, right.covariance, rtol=1e-6)
+    assert_allclose(got.marginal_effects.std_err, right.marginal_effects.std_err, rtol=1e-6)
+    assert got.marks == ("", "", "", "not identified") * 2
+
+
+def test_without_an_intercept():
+    got, right = summarise(X, Y, fit_intercept=False), sm.Logit(Y, X).fit(disp=0)
+    close(got.covariance, right.cov_params())
+    close(got.null_deviance, 2000 * np.log(2))
+    assert np.isnan(got.std_err.intercept)
+    assert "intercept" not in str(got)
+
+
+@pytest.mark.parametrize(("y", "name"), [(DY, "1"), (DY > 0, "True"), (2 * DY - 1, "+1")])
+def test_two_groups_and_the_positive_class(y, name):
+    got = jlogit.summary(jlogit.fit(DX, DY), DX, y)
+    close(flat(got.std_err), [1.154701, 1.632993])
+    close(got.odds_ratio.coef, [9])
+    assert f"logit link, positive class: {name}\n" in str(got)
+    assert "model-based" in repr(got)
+    assert got.notes == ()
+
+
+def test_names():
+    frame = pd.DataFrame(X, columns=["age", "dose", "mass"])
+    got = jlogit.summary(jlogit.fit(X, Y), frame, pd.Series(Y), class_names=["no", "yes"])
+    assert got.parameter_names == ("intercept", "age", "dose", "mass")
+    assert "positive class: yes" in str(got)
+    assert "P(y = yes)" in str(got.marginal_effects)
+
+
+def test_unix_time():
+    x = X * [86400, 1, 1] + [1.7e9, 0, 0]
+    got, right = summarise(x, Y), summarise(X, Y)
+    close(got.std_err.coef * [86400, 1, 1], right.std_err.coef, 1e-3)
+    close(got.marginal_effects.z, right.marginal_effects.z, 1e-3)
+    assert got.degrees_of_freedom == 4
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("column", "lost"), [(X[:, 0] + X[:, 1], [1, 2, 4]), (np.full(1000, 0.1), [0, 4])]
+)
+def test_redundant_columns_are_marked(column, lost, dtype):
+    got, right = summarise(np.column_stack([X, column]).astype(dtype), Y), summarise(X, Y)
+    errors = np.append(flat(right.std_err), 0)
+    errors[lost] = np.nan
+    close(flat(got.std_err), errors)
+    close([got.aic, -got.log_likelihood], [right.aic, 532.668])
+    assert [i for i, mark in enumerate(got.marks) if mark == "not identified"] == lost
+    assert np.isnan(got.marginal_effects.std_err[-1])
+
+
+@pytest.mark.parametrize(
+    ("y", "errors"),
+    [
+        ([0, 1, 0, 1, 1, 1, 1, 1], [1, np.nan]),
+        ([1, 1, 1, 1, 0, 1, 0, 1], [np.nan, np.nan]),
+        ([0, 0, 0, 0, 1, 1, 1, 1], [np.nan, np.nan]),
+    ],
+)
+def test_separation_is_named_and_gets_no_standard_error(y, errors):
+    with pytest.warns(jlogit.ConvergenceWarning):
+        fit = jlogit.fit(DX, np.array(y))
+    got = jlogit.summary(fit, DX, y, feature_names=["dose"])
+    close(flat(got.std_err), errors)
+    assert got.marks[1] == "separated"
+    assert got.degrees_of_freedom == 2
+    assert "DID NOT CONVERGE" in str(got)
+    assert "'dose'" in got.notes[0]
+
+
+def test_an_empty_class_leaves_the_others_their_errors():
+    with pytest.warns(jlogit.ConvergenceWarning):
+        got = summarise(X, Y.astype(int), num_classes=3)
+    close(flat(got.std_err)[:, 1], flat(summarise(X, Y).std_err), 1e-3)
+    assert np.isnan(flat(got.std_err)[:, 2]).all()
+
+
+def test_an_unfinished_fit_gets_no_standard_errors():
+    with pytest.warns(jlogit.ConvergenceWarning):
+        got = summarise(X, Y, max_steps=1)
+    assert np.isnan(got.covariance).all()
+    assert "max_steps" in str(got)
+
+
+def test_l2_uses_the_penalised_curvature_and_says_so():
+    got = summarise(X, Y, l2=30.0)
+    p = special.expit(ONES_X @ flat(got.estimate))
+    hessian = (ONES_X.T * p * (1 - p)) @ ONES_X
+    close(got.covariance, np.linalg.inv(hessian + np.diag([0, 30, 30, 30])))
+    close(got.degrees_of_freedom, np.trace(got.covariance @ hessian))
+    assert "not valid" in got.notes[0]
+    # Two softmax classes share the difference, and so halve its penalty.
+    close(summarise(X, Y.astype(int), num_classes=2, l2=60.0).covariance, got.covariance)
+
+
+def test_l1_zeros_get_no_standard_error():
+    got = summarise(X, Y, l1=np.array([0, 0, 1e3]))
+    right = sm.Logit(Y, ONES_X[:, :3]).fit(disp=0)
+    close(flat(got.std_err), [*right.bse, np.nan], 1e-3)
+    assert got.marks[-1] == "zero under L1"
+    assert got.degrees_of_freedom == 3
+
+
+def test_another_reference_class():
+    fit = jlogit.fit(X, CLASSES, num_classes=3)
+    got, first = (jlogit.summary(fit, X, CLASSES, reference_class=k) for k in (2, 0))
+    close(flat(got.estimate), flat(jlogit.with_reference_class(fit.model, 2)))
+    close(flat(got.z)[:, 0], -flat(first.z)[:, 2])
+    assert got.parameter_names[4] == "1: intercept"
+    assert "1 vs 2" in str(got)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": ~Y}, "not the data"),
+        ({"x": X * 1.1}, "not the data"),
+        ({"sample_weight": WEIGHT * 2}, "not the data"),
+        ({"offset": OFFSET}, "not the data"),
+        ({"x": X[:, :2]}, "2 features"),
+        ({"x": X * np.nan}, "finite"),
+        ({"covariance": "HC3"}, "choose"),
+        ({"covariance": "cluster"}, "needs groups"),
+        ({"covariance": "robust", "groups": GROUPS}, "ignore groups"),
+        ({"groups": np.zeros(1000)}, "at least two"),
+        ({"groups": np.where(Y, np.nan, GROUPS)}, "missing"),
+        ({"feature_names": ["a"]}, "3 names"),
+        ({"level": 95}, "between 0 and 1"),
+        ({"reference_class": 1}, "binary"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        jlogit.summary(jlogit.fit(X, Y), **{"x": X, "y": Y} | change)
+
+
+def test_traces_stacks_and_huge_models_are_refused():
+    fit = jlogit.fit(X, Y)
+    with pytest.raises(ValueError, match="outside jit"):
+        jax.jit(lambda fit: jlogit.summary(fit, X, Y))(fit)
+    with pytest.raises(ValueError, match="stack"):
+        jlogit.summary(jax.tree.map(lambda leaf: leaf[None], fit), X, Y)
+    wide = dataclasses.replace(fit, model=jlogit.Logistic(np.zeros(10**6), np.zeros(())))
+    with pytest.raises(ValueError, match="5,000"):
+        jlogit.summary(wide, sparse.csr_array((1000, 10**6)), Y)
+
+
+def test_reference_class_forms():
+    model = jlogit.Logistic(X[:3] - X[:3].mean(1, keepdims=True), np.array([1.0, 2, -3]))
+    pinned = jax.jit(jlogit.with_reference_class)(model, 1)
+    assert not flat(pinned)[:, 1].any()
+    close(jlogit.predict_proba(pinned, X), jlogit.predict_proba(model, X))
+    close(flat(jlogit.without_reference_class(pinned)), flat(model))
+    assert np.isnan(jax.jit(jlogit.with_reference_class)(model, 3).coef).all()
+    for k in (3, -1, 1.0, [0]):
+        with pytest.raises(ValueError, match="0 to 2"):
+            jlogit.with_reference_class(model, k)
+    with pytest.raises(ValueError, match="binary"):
+        jlogit.with_reference_class(jlogit.Logistic(np.zeros(3), np.zeros(())), 0)
