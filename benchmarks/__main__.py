@@ -10,11 +10,17 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import chains, data, dense, harness, streams
+from benchmarks import chains, data, dense, harness, many_fits, sparse_fits, streams
 from benchmarks.harness import Row
 
-_GROUPS = {"chains": chains, "dense": dense, "streams": streams}
-_PACKAGES = ("jlogit", "jax", "numpy", "scikit-learn", "torch", "pytorch-crf")
+_GROUPS = {
+    "chains": chains,
+    "dense": dense,
+    "sparse": sparse_fits,
+    "many": many_fits,
+    "streams": streams,
+}
+_PACKAGES = ("jlogit", "jax", "numpy", "scikit-learn", "glum", "torch", "pytorch-crf")
 _COLUMNS = (
     "work",
     "jlogit",

@@ -25,6 +25,7 @@ def fastest(
     settings: Iterable[tuple[str, Callable[[float], Any]]],
     gap: Callable[[Any], float],
     target: float | None,
+    tolerances: Iterable[float] = _TOLERANCES,
 ) -> list[Peer]:
     """The fastest of the named settings, each at its loosest tolerance whose `gap` is small enough.
 
@@ -32,7 +33,7 @@ def fastest(
     """
     best_seconds, best = np.inf, []
     for name, solve in settings:
-        for tol in _TOLERANCES:
+        for tol in tolerances:
 
             def call(solve: Callable = solve, tol: float = tol) -> Any:
                 return quietly(lambda: solve(tol))

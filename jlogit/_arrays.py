@@ -62,7 +62,7 @@ def as_indices(name: str, value: Any) -> AnyArray:
     return array
 
 
-def float_dtype(*arrays: AnyArray | None) -> np.dtype:
+def float_dtype(*arrays: Any) -> np.dtype:
     """The dtype to compute in: the widest float given, at least float32, else the default."""
     sizes = [
         array.dtype.itemsize
@@ -89,6 +89,13 @@ def matmul(a: Array, b: Array) -> Array:
 
 def einsum(spec: str, *operands: Array) -> Array:
     return jnp.einsum(spec, *operands, precision=lax.Precision.HIGHEST)
+
+
+def accumulate(running: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
+    """One step of a compensated sum, whose error does not grow with its length: (total, lost)."""
+    total, lost = running
+    addend = term - lost
+    return total + addend, ((total + addend) - total) - addend
 
 
 def weighted(weight: Array, value: Array) -> Array:

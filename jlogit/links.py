@@ -231,6 +231,8 @@ def _with_limits(log_tail: _Elementwise, impossible_side: int) -> _Elementwise:
     def flat_when_certain(order: int) -> _Elementwise:
         def formula(s: Array) -> Array:
             exact = derivative(log_tail, order)(s)
+            steep = -impossible_side * jnp.inf if order == 1 else 0
+            exact = jnp.where(jnp.isnan(exact) & (value(s) == -jnp.inf), steep, exact)
             return jnp.where(~jnp.isfinite(exact) & (value(s) == 0), 0, exact)
 
         return formula

@@ -14,10 +14,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit._arrays import einsum, matmul, record, static
+from jlogit._arrays import accumulate, einsum, matmul, record, static
 
 _BLOCK_ENTRIES = 1 << 19
-_BLOCK_ROWS = (256, 1 << 14)
+_BLOCK_ROWS = (256, 1 << 13)
 _PROFILE_ROWS = 15
 
 _Mask = Callable[[Array], Array]
@@ -36,6 +36,10 @@ class Dense:
     @property
     def shape(self) -> tuple[int, int]:
         return self.x.shape[0], self.x.shape[1] + self.intercept
+
+    @property
+    def gram_rows(self) -> int:
+        return len(self.x)
 
     def matvec(self, params: Array) -> Array:
         return self._pass(lambda z, _, __: (self._times(z, params), None), None)[0]
@@ -91,7 +95,9 @@ class Dense:
         return product + params[..., -1:] if self.intercept else product
 
     def _sum(self, z: Array, values: Array) -> Array:
-        product = matmul(values, z)
+        # A tree of sums is the more accurate; between blocks, compensation does the same.
+        is_whole = values.ndim == 1 and self.centre is None
+        product = (values[:, None] * z).sum(0) if is_whole else matmul(values, z)
         if not self.intercept:
             return product
         return jnp.concatenate([product, values.sum(-1, keepdims=True)], -1)
@@ -123,9 +129,7 @@ class Dense:
                 joined = lax.dynamic_update_slice_in_dim(joined, values, index * size, -1)
             if term is None:
                 return joined, None, None
-            # Compensated summation: the error does not grow with the number of blocks.
-            addend = term - lost
-            return joined, total + addend, ((total + addend) - total) - addend
+            return joined, *accumulate((total, lost), term)
 
         values, term = jax.eval_shape(visit_block, 0)
         joined = None if values is None else jnp.zeros((*values.shape[:-1], rows), values.dtype)

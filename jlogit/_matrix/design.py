@@ -7,7 +7,7 @@ which is several times as fast on a CPU, and per-row or per-column factors broad
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 Params = Float[Array, "*classes columns"]
 Scores = Float[Array, "*classes rows"]
@@ -17,6 +17,11 @@ class Design(Protocol):
     @property
     def shape(self) -> tuple[int, int]:
         """Rows and columns, counting the intercept's."""
+        ...
+
+    @property
+    def gram_rows(self) -> int:
+        """How many rows `gram` reads. If not all, its result is an estimate."""
         ...
 
     def matvec(self, params: Params) -> Scores:
@@ -44,10 +49,6 @@ class Design(Protocol):
 
     def gram_diagonal(self, weights: Scores) -> Params:
         """``weights @ Z**2``."""
-        ...
-
-    def take(self, rows: Int[Array, " sample"]) -> "Design":
-        """The design of some of the rows."""
         ...
 
     def for_autodiff(self) -> "Design":

@@ -48,7 +48,7 @@ def conjugate_gradients(
     """
 
     def precondition(residual: Array) -> Array:
-        return problem.loss.identify(preconditioner.solve(residual))
+        return problem.project(preconditioner.solve(residual))
 
     def iterate(s: Solve) -> Solve:
         change = problem.design.matvec(s.direction)
@@ -57,7 +57,9 @@ def conjugate_gradients(
         is_first = s.num_products == 0
         # Noise along a flat direction would be amplified without limit, and a loss that is not
         # convex can bend down. The preconditioned gradient still descends in both cases.
-        is_flat = (bend <= 0) | ((s.size <= noise) & (bend < s.size))
+        is_flat = (bend <= preconditioner.least_curvature(s.direction)) | (
+            (s.size <= noise) & (bend < s.size)
+        )
         length = jnp.where(is_flat, is_first, s.size / bend)
         is_trusted = trust & is_first & (jnp.abs(length - 1) < 0.15)
         done = is_flat | is_trusted | jnp.isnan(length)
@@ -85,4 +87,4 @@ def conjugate_gradients(
     change = jnp.zeros((*rhs.shape[:-1], problem.design.shape[0]), rhs.dtype)
     start = Solve(jnp.zeros_like(rhs), change, rhs, direction, size, jnp.int32(0), jnp.bool_(False))
     end = lax.while_loop(lambda s: ~s.done & (s.num_products < max_products), iterate, start)
-    return dataclasses.replace(end, step=problem.loss.identify(end.step))
+    return dataclasses.replace(end, step=problem.project(end.step))

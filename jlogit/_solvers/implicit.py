@@ -26,13 +26,16 @@ def _differentiable_jvp(full: bool, primals: tuple, tangents: tuple) -> tuple[tu
     problem, is_optimum = primals[0], primals[-1]
     # Going through the function itself makes this rule differentiable in turn.
     params, value = differentiable(full, *primals)
+    # Under L1 a small change leaves the zeros where they are.
+    free = None if problem.l1 is None else params != 0
 
     def conditions(problem: Problem) -> tuple[Array, Array]:
-        problem = _for_autodiff(problem)
+        problem = for_autodiff(dataclasses.replace(problem, free=free))
         scores = problem.scores(params)
         return problem.gradient(params, scores), problem.value(params, scores)
 
     _, (d_gradient, d_value) = jax.jvp(conditions, (problem,), (tangents[0],))
+    problem = dataclasses.replace(problem, free=free)
     d_params = -solve_hessian(problem, params, d_gradient, full=full, is_valid=is_optimum)
     return (params, value), (d_params, d_value)
 
@@ -41,14 +44,14 @@ def solve_hessian(
     problem: Problem, params: Array, rhs: Array, *, full: bool, is_valid: Array
 ) -> Array:
     """``H^-1 rhs`` at `params`, linear in `rhs` and differentiable in everything."""
-    smooth = _for_autodiff(problem)
+    smooth = for_autodiff(problem)
     curvature = smooth.loss.curvature(smooth.scores(params))
     fixed, fixed_curvature = lax.stop_gradient((problem, curvature))
     preconditioner = precondition(fixed, fixed_curvature, full=full)
     eps = float(jnp.finfo(params.dtype).eps)
 
     def multiply(direction: Array) -> Array:
-        direction = smooth.loss.identify(direction)
+        direction = smooth.project(direction)
         response = smooth.loss.hessian_product(curvature, smooth.design.matvec(direction))
         return smooth.pull_back(response, direction)
 
@@ -58,8 +61,8 @@ def solve_hessian(
             fixed,
             fixed_curvature,
             preconditioner,
-            fixed.loss.identify(b / jnp.where(size > 0, size, 1)),
-            reduction=(30 * eps) ** 2 / preconditioner.pivot,
+            fixed.project(b / jnp.where(size > 0, size, 1)),
+            reduction=(30 * eps) ** 2 / jnp.maximum(preconditioner.pivot, 1e-3),
             noise=0.0,
             trust=False,
             max_products=2000,
@@ -72,5 +75,5 @@ def solve_hessian(
     return lax.custom_linear_solve(multiply, rhs, solve, symmetric=True)
 
 
-def _for_autodiff(problem: Problem) -> Problem:
+def for_autodiff(problem: Problem) -> Problem:
     return dataclasses.replace(problem, design=problem.design.for_autodiff())

@@ -17,12 +17,12 @@ from jlogit._solvers.preconditioners import Preconditioner, precondition
 from jlogit._solvers.problem import Problem, dot
 from jlogit._solvers.status import Status
 
-_RUNNING = -1
+RUNNING = -1
 _MAX_PRODUCTS = 250
 # Curvature can fall by a factor e in one step, and an old factor would hide that.
 _MAX_AGE = 6
 # Scores that still move by more than this have not settled, however little the loss gains.
-_MAX_MOVE = 5e-3
+MAX_MOVE = 5e-3
 
 
 @record
@@ -82,6 +82,7 @@ def minimise(
     counted = loss.weight > 0
     mean_weight = loss.weight.sum() / counted.sum().astype(dtype)
     full = start.preconditioner.factor is not None
+    is_exact = full and problem.design.gram_rows == problem.design.shape[0]
 
     def iterate(s: _State) -> _State:
         if start.gradient is None:
@@ -96,9 +97,8 @@ def minimise(
         preconditioner = replace_where(
             renew, lambda: precondition(problem, curvature, full=full), s.preconditioner
         )
-        # The gain that rounding in the gradient would suggest along the flattest direction.
         value = s.losses.sum()
-        noise = 4 * eps**2 * value / preconditioner.pivot
+        noise = preconditioner.noise(value)
         solve = conjugate_gradients(
             problem,
             curvature,
@@ -106,7 +106,7 @@ def minimise(
             -gradient,
             reduction=0.01,
             noise=noise,
-            trust=~preconditioner.is_weak if full else False,
+            trust=~preconditioner.is_weak if is_exact else False,
             max_products=_MAX_PRODUCTS,
         )
         step, change = solve.step, solve.change
@@ -118,9 +118,9 @@ def minimise(
         is_minor = gain <= tol * mean_weight + noise
         evidence = separation.observe(s.evidence, problem, step, change, reach, is_minor)
         # Small steps that no longer shrink are rounding noise.
-        is_stalled = (length == 0) | ((move < 2 * _MAX_MOVE) & (gain >= 0.9 * s.best_gain))
+        is_stalled = (length == 0) | ((move < 2 * MAX_MOVE) & (gain >= 0.9 * s.best_gain))
         num_stalls = jnp.where(is_stalled, s.num_stalls + 1, 0)
-        is_settled = is_minor & (move <= jnp.minimum(tol, _MAX_MOVE)) & solve.done
+        is_settled = is_minor & (move <= jnp.minimum(tol, MAX_MOVE)) & solve.done
         at_limit = (num_stalls >= 3) & solve.done & (is_minor | (gain <= 4 * eps * value))
         status = jnp.select(
             [
@@ -130,7 +130,7 @@ def minimise(
                 (num_stalls >= 10) | jnp.isnan(gain),
             ],
             [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
-            _RUNNING,
+            RUNNING,
         )
         return _State(
             jnp.where(length > 0, s.params + length * step, s.params),
@@ -139,7 +139,7 @@ def minimise(
             preconditioner,
             jnp.where(renew, 0, s.age) + 1,
             jnp.where(renew, 0, s.spent) + solve.num_products,
-            jnp.where(move < 2 * _MAX_MOVE, jnp.minimum(gain, s.best_gain), jnp.inf),
+            jnp.where(move < 2 * MAX_MOVE, jnp.minimum(gain, s.best_gain), jnp.inf),
             num_stalls,
             evidence,
             status.astype(jnp.int32),
@@ -157,14 +157,24 @@ def minimise(
         jnp.asarray(jnp.inf, dtype),
         zero,
         separation.no_evidence(start.params),
-        jnp.int32(_RUNNING),
+        jnp.int32(RUNNING),
         zero,
     )
     end = lax.while_loop(
-        lambda s: (s.status == _RUNNING) & (s.num_steps < max_steps), iterate, state
+        lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state
     )
-    unfinished = jnp.where(end.evidence.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
-    status = jnp.where(end.status == _RUNNING, unfinished, end.status)
-    escape = jnp.where(status == Status.SEPARATED, end.evidence.direction, 0)
-    value = end.losses.sum() + problem.penalty(end.params)
-    return Solution(end.params, value, status, end.num_steps, escape)
+    return conclude(problem, end.params, end.losses, end.status, end.num_steps, end.evidence)
+
+
+def conclude(
+    problem: Problem,
+    params: Array,
+    losses: Array,
+    status: Array,
+    num_steps: Array,
+    evidence: separation.Evidence,
+) -> Solution:
+    unfinished = jnp.where(evidence.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
+    status = jnp.where(status == RUNNING, unfinished, status)
+    escape = jnp.where(status == Status.SEPARATED, evidence.direction, 0)
+    return Solution(params, losses.sum() + problem.penalty(params), status, num_steps, escape)

@@ -31,6 +31,15 @@ class Preconditioner:
             values = cho_solve((self.factor, True), values.ravel()).reshape(values.shape)
         return self.scale * values
 
+    def least_curvature(self, direction: Array) -> Array:
+        """The curvature along `direction` below which the columns count as collinear."""
+        scaled = jnp.where(self.scale > 0, direction / self.scale, 0)
+        return (64 * jnp.finfo(scaled.dtype).eps) ** 2 * jnp.sum(scaled**2)
+
+    def noise(self, loss: Array) -> Array:
+        """The gain that rounding in the gradient of `loss` suggests along the flattest direction."""
+        return (5 * jnp.finfo(loss.dtype).eps) ** 2 * loss / self.pivot
+
     @property
     def is_weak(self) -> Array:
         """Whether damping may have hidden a direction of low curvature."""
@@ -46,20 +55,37 @@ def placeholder(params: Array, *, full: bool) -> Preconditioner:
     return Preconditioner(jnp.ones_like(params), factor, jnp.ones((), params.dtype))
 
 
-def precondition(problem: Problem, curvature: Array, *, full: bool) -> Preconditioner:
-    """Factor the Hessian, or with ``full=False`` only its diagonal.
+def precondition(
+    problem: Problem, curvature: Array, *, full: bool, diagonal: Array | None = None
+) -> Preconditioner:
+    """Factor the Hessian, or with ``full=False`` only the loss's `diagonal` and the penalty.
 
     Damping changes how fast conjugate gradients converge and never what they converge to.
     """
-    l2 = problem.l2
+    l2, design = problem.l2, problem.design
+    is_estimate = design.gram_rows < design.shape[0]
+    if diagonal is None:
+        diagonal = (
+            problem.loss.hessian_diagonal(curvature, design) if is_estimate or not full else l2
+        )
     if not full:
-        diagonal = problem.loss.hessian_diagonal(curvature, problem.design) + l2
-        return Preconditioner(_inverse_root(diagonal), None, jnp.asarray(1e-2, l2.dtype))
+        # On wide data most eigenvalues sit at the penalty; the plain diagonal would spread them.
+        scale = _inverse_root(diagonal + (100 if problem.l1 is None else 1) * l2)
+        return Preconditioner(scale, None, jnp.asarray(1e-2, l2.dtype))
 
-    hessian = problem.loss.hessian(curvature, problem.design, l2)
+    hessian = problem.loss.hessian(curvature, design, l2, problem.is_tied)
+    if is_estimate:
+        # A sample misses rare columns.
+        lack = (diagonal + l2).ravel() - jnp.diag(hessian)
+        hessian += jnp.diag(jnp.where(lack > jnp.diag(hessian) / 2, lack, 0))
     scale = _inverse_root(jnp.diag(hessian))
-    scaled = scale[:, None] * hessian * scale
     identity = jnp.eye(l2.size, dtype=l2.dtype)
+    if problem.free is None:
+        scaled = scale[:, None] * hessian * scale
+    else:
+        moves = (problem.free | problem.is_tied).ravel()
+        scale = jnp.where(moves, scale, 0)
+        scaled = scale[:, None] * hessian * scale + identity * ~moves
 
     def failed(carry: tuple[Array, Array]) -> Array:
         factor, damping = carry

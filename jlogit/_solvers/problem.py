@@ -1,14 +1,14 @@
-"""The problem every solver takes: ``sum_i loss_i(offset_i + z_i @ params) + l2/2 |params|^2``."""
+"""The problem every solver takes: ``sum_i loss_i(offset_i + z_i @ params)`` plus a penalty."""
 
 import dataclasses
 from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._arrays import record
-from jlogit._matrix import Design
+from jlogit._matrix import Dense, Design
 
 
 class RowLoss(Protocol):
@@ -29,8 +29,13 @@ class RowLoss(Protocol):
 
     def hessian_product(self, curvature: Array, change: Array) -> Float[Array, "*classes rows"]: ...
 
-    def hessian(self, curvature: Array, design: Design, l2: Array) -> Float[Array, "params params"]:
-        """A positive semi-definite stand-in for the penalised Hessian, parameters flattened."""
+    def hessian(
+        self, curvature: Array, design: Design, l2: Array, is_tied: Array
+    ) -> Float[Array, "params params"]:
+        """A positive semi-definite stand-in for the penalised Hessian, parameters flattened.
+
+        In the columns that are tied, it need only be right for what `identify` leaves.
+        """
         ...
 
     def hessian_diagonal(self, curvature: Array, design: Design) -> Array: ...
@@ -46,22 +51,48 @@ class RowLoss(Protocol):
 
 @record
 class Problem:
+    """The penalty is ``l2/2 * params**2 + l1 * |params|``, summed.
+
+    Attributes:
+        free: Which of the parameters with an L1 penalty may move; by default all.
+    """
+
     design: Design
     loss: RowLoss
     offset: Float[Array, "*classes rows"] | None
     l2: Float[Array, "*classes columns"]
+    l1: Float[Array, "*classes columns"] | None = None
+    free: Bool[Array, "*classes columns"] | None = None
+
+    @property
+    def is_penalised(self) -> Array:
+        return self.l2 > 0 if self.l1 is None else (self.l2 > 0) | (self.l1 > 0)
+
+    @property
+    def is_tied(self) -> Array:
+        """Where the optimum is one that `loss.identify` leaves alone. L1 picks another."""
+        return jnp.ones(self.l2.shape, bool) if self.l1 is None else self.l1 == 0
+
+    def project(self, values: Array) -> Array:
+        """The part of a step or gradient in the directions that may move."""
+        if self.l1 is None:
+            return self.loss.identify(values)
+        loose = values if self.free is None else jnp.where(self.free, values, 0)
+        return jnp.where(self.is_tied, self.loss.identify(values), loose)
 
     def scores(self, params: Array) -> Array:
         return _shifted(self.design.matvec(params), self.offset)
 
     def penalty(self, params: Array) -> Array:
-        return 0.5 * jnp.sum(self.l2 * params**2)
+        smooth = 0.5 * jnp.sum(self.l2 * params**2)
+        return smooth if self.l1 is None else smooth + jnp.sum(self.l1 * jnp.abs(params))
 
     def value(self, params: Array, scores: Array) -> Array:
         return self.loss.values(scores).sum() + self.penalty(params)
 
     def gradient(self, params: Array, scores: Array) -> Array:
-        return self.pull_back(self.loss.gradient(scores), params)
+        smooth = self.pull_back(self.loss.gradient(scores), params)
+        return smooth if self.l1 is None else smooth + self.l1 * jnp.sign(params)
 
     def scores_and_gradient(self, params: Array) -> tuple[Array, Array]:
         """Both, in one pass over the data."""
@@ -79,12 +110,13 @@ class Problem:
 
     def take(self, rows: Int[Array, " sample"]) -> "Problem":
         """An estimate of the whole problem from some of its rows."""
+        assert isinstance(self.design, Dense)
         loss, offset = jax.tree.map(lambda leaf: leaf[..., rows], (self.loss, self.offset))
         loss = dataclasses.replace(loss, weight=loss.weight * (self.design.shape[0] / len(rows)))
         return Problem(self.design.take(rows), loss, offset, self.l2)
 
     def _penalised(self, total: Array, params: Array) -> Array:
-        return self.loss.identify(total + self.l2 * params)
+        return self.project(total + self.l2 * params)
 
 
 def _shifted(product: Array, offset: Array | None) -> Array:

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jlogit._arrays import select
+from jlogit._matrix import Dense
 from jlogit._solvers.line_search import backtrack
 from jlogit._solvers.newton import Start
 from jlogit._solvers.preconditioners import precondition
@@ -26,7 +27,7 @@ def sample_rows(problem: Problem) -> Array | None:
     """One row from each of many equal stretches, if the problem is tall enough to gain by it."""
     rows = problem.design.shape[0]
     count = max(_ROWS_PER_PARAM * problem.l2.size, rows // 32, 8192)
-    if rows < 4 * count:
+    if rows < 4 * count or problem.l1 is not None or not isinstance(problem.design, Dense):
         return None
     # A fixed stride could fall in step with the order of a sorted or interleaved file.
     edges = np.arange(count + 1) * rows // count

@@ -32,7 +32,7 @@ def observe(
     slack = float(jnp.finfo(step.dtype).eps) ** (2 / 3)
     size = jnp.abs(step).max()
     retreat = jnp.where(problem.loss.weight > 0, problem.loss.retreat(change), 0).max()
-    is_free = jnp.where(problem.l2 > 0, jnp.abs(step), 0).max() <= slack * size
+    is_free = jnp.where(problem.is_penalised, jnp.abs(step), 0).max() <= slack * size
     is_suspect = is_free & (reach > _MIN_REACH) & (retreat <= slack * reach)
     # A lone outlier also outruns every other row, but it needs only a tiny step of the
     # parameters. Such steps count as proof only if they go on for longer than any outlier lasts.

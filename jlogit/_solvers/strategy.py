@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jlogit._arrays import select
-from jlogit._solvers import sampling
+from jlogit._matrix import Dense
+from jlogit._solvers import orthant, sampling
 from jlogit._solvers.newton import Solution, Start, minimise
 from jlogit._solvers.preconditioners import placeholder, precondition
 from jlogit._solvers.problem import Problem
@@ -20,6 +21,8 @@ def can_factor(problem: Problem) -> bool:
     """Whether the whole Hessian is worth forming."""
     rows, columns = problem.design.shape
     size = problem.l2.size
+    if problem.design.gram_rows < rows:
+        return size <= _MAX_FACTOR and problem.design.gram_rows > 0
     return size <= _ALWAYS_FACTOR or (size <= _MAX_FACTOR and rows >= columns)
 
 
@@ -41,7 +44,9 @@ def solve(
     """
     rows = sampling.sample_rows(problem) if full else None
     if tol is None:
-        tol = jnp.asarray(_default_tol(null.dtype, is_tall=rows is not None), null.dtype)
+        tol = jnp.asarray(
+            _default_tol(null.dtype, is_tall=problem.design.shape[0] >= 8192), null.dtype
+        )
     start = Start(null, null_scores, None, placeholder(null, full=full), jnp.bool_(False))
     warm = None
     if rows is not None:
@@ -56,10 +61,12 @@ def solve(
         is_better = problem.value(warm.params, warm.scores) <= problem.value(null, null_scores)
         if init is not None:
             # Far along a separating direction nothing is left to show that it separates.
-            is_free = (problem.l2[..., :-1] == 0).any() | (problem.l2 == 0).all()
+            is_free = ~problem.is_penalised[..., :-1].all() | ~problem.is_penalised.any()
             is_better &= ~(is_free & warm.preconditioner.is_weak)
         start = select(is_better, warm, start)
 
+    if problem.l1 is not None:
+        return orthant.minimise(problem, start, tol=tol, max_steps=max_steps)
     cost = _factor_cost(problem, full)
     return minimise(problem, start, tol=tol, max_steps=max_steps, factor_cost=cost)
 
@@ -67,7 +74,7 @@ def solve(
 def _default_tol(dtype: np.dtype, *, is_tall: bool) -> float:
     if dtype == np.float64:
         return 1e-9
-    # On tall data each further step costs a pass and moves the estimate by a small
+    # On tall data each further step is dear and moves the estimate by a small
     # fraction of a standard error.
     return 2e-2 if is_tall else 1e-4
 
@@ -78,4 +85,6 @@ def _factor_cost(problem: Problem, full: bool) -> float:
         return 1
     rows, columns = problem.design.shape
     size = problem.l2.size
+    if not isinstance(problem.design, Dense):
+        return 4 + size / 20
     return size / 20 + size**2 * columns / (100 * rows * (columns + 20))

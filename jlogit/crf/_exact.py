@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._arrays import record
+from jlogit._arrays import accumulate, record
 from jlogit.crf._chain import Lattice, Position
 
 
@@ -84,15 +84,15 @@ def posterior(lattice: Lattice) -> Posterior:
     messages, peaks, residuals = forward(lattice)
 
     @jax.checkpoint
-    def step(carry: tuple[Array, Array], given: tuple) -> tuple[tuple[Array, Array], tuple]:
+    def step(carry: tuple, given: tuple) -> tuple[tuple, tuple]:
         (marginal, counts), (message, here) = carry, given
         pairs = jnp.where(here.is_linked, predecessors(lattice, message, here) * marginal, 0)
         earlier = jnp.where(here.is_linked, pairs.sum(1), marginal)
         total = earlier.sum()
-        carry = earlier / jnp.where(total > 0, total, 1), counts + pairs
+        carry = earlier / jnp.where(total > 0, total, 1), accumulate(counts, pairs)
         return carry, (jnp.where(here.is_used, marginal, 0), None if here.edges is None else pairs)
 
-    start = normalise(messages[-1])[0], jnp.zeros_like(lattice.transitions)
+    start = normalise(messages[-1])[0], (jnp.zeros_like(lattice.transitions),) * 2
     steps = messages[:-1], lattice.positions()
-    (_, counts), (marginals, pairs) = lax.scan(step, start, steps, reverse=True)
+    (_, (counts, _)), (marginals, pairs) = lax.scan(step, start, steps, reverse=True)
     return Posterior(peaks, residuals, marginals, counts if pairs is None else pairs)

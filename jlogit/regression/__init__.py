@@ -1,8 +1,11 @@
 """Binary and softmax regression. The top-level package exports the same names."""
 
+from jlogit._matrix import Sparse, as_sparse
 from jlogit._solvers.status import ConvergenceWarning, Status
+from jlogit.regression._cross_validate import CrossValidation, cross_validate
 from jlogit.regression._fit import fit
 from jlogit.regression._model import Logistic
+from jlogit.regression._path import fit_path
 from jlogit.regression._predict import (
     log_likelihood,
     objective,
@@ -18,12 +21,17 @@ from jlogit.regression._table import MarginalEffects, Summary
 
 __all__ = [
     "ConvergenceWarning",
+    "CrossValidation",
     "Fit",
     "Logistic",
     "MarginalEffects",
+    "Sparse",
     "Status",
     "Summary",
+    "as_sparse",
+    "cross_validate",
     "fit",
+    "fit_path",
     "log_likelihood",
     "objective",
     "predict",

@@ -1,19 +1,22 @@
 """The traced part of a fit: standardise, solve, and map the optimum back to raw columns."""
 
+import dataclasses
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from jlogit import _labels
-from jlogit._arrays import AnyArray, record, static
-from jlogit._matrix import split_product, standardise
+from jlogit._arrays import AnyArray, record, replace_where, static
+from jlogit._matrix import Matrix, split_product, standardise
 from jlogit._solvers import implicit, strategy
 from jlogit._solvers.problem import Problem
 from jlogit._solvers.status import Status
 from jlogit.links import Link
+from jlogit.regression import _firth
 from jlogit.regression._losses import BinaryLoss, SoftmaxLoss
 from jlogit.regression._model import Logistic, class_shape
 from jlogit.regression._result import Fit
@@ -21,12 +24,14 @@ from jlogit.regression._result import Fit
 # The most that rounding the raw coefficients may shift the scores of a converged fit.
 _MAX_ROUNDING = 0.1
 
+_Loss = BinaryLoss | SoftmaxLoss
+
 
 @record
 class Task:
     """Data of checked shapes, and the kind of model. The raw rows are ``x + origin``."""
 
-    x: AnyArray
+    x: Matrix
     origin: AnyArray
     y: AnyArray
     weight: AnyArray | None
@@ -34,6 +39,7 @@ class Task:
     num_classes: int | None = static()
     link: Link = static()
     fit_intercept: bool = static()
+    firth: bool = static()
 
 
 @record
@@ -84,7 +90,7 @@ def _is_non_negative(values: Array) -> Array:
     return ((values >= 0) & (values < jnp.inf)).all()
 
 
-def _loss(task: Task) -> tuple[BinaryLoss | SoftmaxLoss, Array]:
+def _loss(task: Task) -> tuple[_Loss, Array]:
     """The task's loss, and whether its labels and weights are valid."""
     dtype = task.origin.dtype
     weight = (
@@ -99,30 +105,22 @@ def _loss(task: Task) -> tuple[BinaryLoss | SoftmaxLoss, Array]:
     return loss, (y >= 0).all() & _is_non_negative(weight)
 
 
-@partial(jax.jit, static_argnames="solver")
-def estimate(
-    task: Task,
-    l2: AnyArray,
-    init: Logistic | None,
-    tol: AnyArray | None,
-    max_steps: AnyArray,
-    solver: str,
-) -> Fit:
-    dtype, classes = task.origin.dtype, class_shape(task.num_classes)
-    rows, num_features = task.x.shape
+def _pose(task: Task, l2: Array, l1: Array | None) -> tuple[Problem, _Loss, Coordinates, Array]:
+    """The standardised problem, its loss, its coordinates, and whether its values are valid."""
+    dtype = task.origin.dtype
     loss, is_valid = _loss(task)
-    l2 = jnp.asarray(l2, dtype)
     totals = lax.stop_gradient(loss.class_weights())
     is_valid &= ((totals > 0).sum() > 1) & _is_non_negative(l2)
+    if l1 is not None:
+        is_valid &= _is_non_negative(l1)
     offset = task.offset
     if offset is not None:
-        offset = jnp.broadcast_to(jnp.asarray(offset, dtype), (rows, *classes)).T
+        shape = (task.x.shape[0], *class_shape(task.num_classes))
+        offset = jnp.broadcast_to(jnp.asarray(offset, dtype), shape).T
         is_valid &= jnp.isfinite(offset).all()
-    if init is not None:
-        is_valid &= jnp.isfinite(init.coef).all() & jnp.isfinite(init.intercept).all()
 
     design, centre, scale = standardise(
-        jnp.asarray(task.x),
+        task.x,
         None if task.weight is None else loss.weight,
         jnp.where(is_valid, jnp.sqrt(l2 / totals.sum()), 0),
         intercept=task.fit_intercept,
@@ -130,28 +128,76 @@ def estimate(
     coordinates = Coordinates(
         jnp.asarray(task.origin), centre, scale, task.num_classes, task.link, task.fit_intercept
     )
-    problem = Problem(design, loss, offset, coordinates.stack(l2 / scale / scale))
+    lasso = None if l1 is None else coordinates.stack(l1 / scale)
+    return (
+        Problem(design, loss, offset, coordinates.stack(l2 / scale / scale), lasso),
+        loss,
+        coordinates,
+        is_valid,
+    )
+
+
+def penalty_scales(task: Task) -> tuple[Array, Array]:
+    """The size of the loss's slope, and its curvature, in each coefficient at the null model."""
+    problem, loss, coordinates, is_valid = _pose(task, jnp.zeros((), task.origin.dtype), None)
+    params, scores = _null_model(problem, loss, coordinates, is_valid)
+    if task.fit_intercept and task.offset is not None:
+        # With offsets the best intercept has no closed form.
+        alone = dataclasses.replace(task, x=jnp.zeros((len(task.y), 0)), origin=task.origin[:0])
+        shift = estimate(
+            alone, np.zeros(()), None, None, None, np.array(100), "auto"
+        ).model.intercept
+        scores += (shift - params[..., -1])[..., None]
+    slopes = problem.gradient(params, scores)[..., : task.x.shape[1]]
+    curvatures = loss.hessian_diagonal(loss.curvature(scores), problem.design)[
+        ..., : task.x.shape[1]
+    ]
+    return jnp.abs(slopes) * coordinates.scale, curvatures * coordinates.scale**2
+
+
+@partial(jax.jit, static_argnames="solver")
+def estimate(
+    task: Task,
+    l2: AnyArray,
+    l1: AnyArray | None,
+    init: Logistic | None,
+    tol: AnyArray | None,
+    max_steps: AnyArray,
+    solver: str,
+) -> Fit:
+    dtype, num_features = task.origin.dtype, task.x.shape[1]
+    l2, l1 = jnp.asarray(l2, dtype), None if l1 is None else jnp.asarray(l1, dtype)
+    problem, loss, coordinates, is_valid = _pose(task, l2, l1)
+    totals = lax.stop_gradient(loss.class_weights())
+    if init is not None:
+        is_valid &= jnp.isfinite(init.coef).all() & jnp.isfinite(init.intercept).all()
     full = strategy.can_factor(problem) if solver == "auto" else solver == "newton"
 
     fixed = lax.stop_gradient(problem)
     null, null_scores = _null_model(fixed, lax.stop_gradient(loss), coordinates, is_valid)
-    solution = strategy.solve(
-        fixed,
-        null,
-        null_scores,
-        None if init is None else loss.identify(coordinates.to_params(lax.stop_gradient(init))),
-        full=full,
-        tol=None if tol is None else lax.stop_gradient(jnp.asarray(tol, dtype)),
-        max_steps=jnp.where(is_valid, max_steps, 0),
-    )
+    start = None if init is None else fixed.project(coordinates.to_params(lax.stop_gradient(init)))
+    tol = None if tol is None else lax.stop_gradient(jnp.asarray(tol, dtype))
+    max_steps = jnp.where(is_valid, max_steps, 0)
+    if task.firth:
+        solution = _firth.solve(problem, task.link, null, tol, max_steps)
+    else:
+        solution = strategy.solve(
+            fixed, null, null_scores, start, full=full, tol=tol, max_steps=max_steps
+        )
 
     is_valid &= solution.status != Status.INVALID_INPUT
     is_optimum = is_valid & (solution.status == Status.CONVERGED)
-    params, value = implicit.differentiable(
-        full, problem, solution.params, solution.value, is_optimum
-    )
+    params, value = solution.params, solution.value
+    if not task.firth:
+        params, value = implicit.differentiable(full, problem, params, value, is_optimum)
     model = coordinates.to_model(params)
-    escape = jnp.abs(jnp.atleast_2d(solution.escape)).max(0)[:num_features]
+    # A column is named for how far it moves the scores, whatever its units.
+    escape = jnp.abs(jnp.atleast_2d(solution.escape)).max(0)
+    escape = replace_where(
+        solution.status == Status.SEPARATED,
+        lambda: escape * jnp.sqrt(fixed.design.gram_diagonal(fixed.loss.weight)),
+        escape,
+    )[:num_features]
     status = jnp.select(
         [
             ~is_valid,
@@ -167,17 +213,17 @@ def estimate(
         value + poison,
         status.astype(jnp.int32),
         solution.num_steps,
-        escape > 1e-3 * escape.max(initial=0),
+        escape > 1e-2 * escape.max(initial=0),
         totals == 0,
         jnp.broadcast_to(l2, num_features),
-        None,
+        None if l1 is None else jnp.broadcast_to(l1, num_features),
         task.fit_intercept,
-        False,
+        task.firth,
     )
 
 
 def _null_model(
-    problem: Problem, loss: BinaryLoss | SoftmaxLoss, coordinates: Coordinates, is_valid: Array
+    problem: Problem, loss: _Loss, coordinates: Coordinates, is_valid: Array
 ) -> tuple[Array, Array]:
     """Parameters that predict the classes' frequencies, and their scores."""
     shape = (*problem.l2.shape[:-1], problem.design.shape[0])

@@ -6,28 +6,30 @@ import numpy as np
 
 from jlogit import _labels, links
 from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced
-from jlogit._matrix import to_device
+from jlogit._matrix import Matrix, MatrixLike, Sparse, placed
 from jlogit._solvers.status import ConvergenceWarning, Status
-from jlogit.regression import _inputs
+from jlogit.regression import _firth, _inputs
 from jlogit.regression._estimate import Task, estimate
 from jlogit.regression._model import Logistic
 from jlogit.regression._result import Fit
 
 _SOLVERS = ("auto", "newton", "cg")
-_MAX_STEPS = 200
+_MAX_STEPS = 500
 MAX_HESSIAN_PARAMS = 20_000
 
 
 def fit(
-    x: ArrayLike,
+    x: MatrixLike,
     y: ArrayLike,
     *,
     num_classes: int | None = None,
     l2: ArrayLike = 0.0,
+    l1: ArrayLike | None = None,
     link: links.Link = links.logit,
     sample_weight: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     fit_intercept: bool = True,
+    firth: bool = False,
     init: Logistic | None = None,
     solver: str = "auto",
     tol: float | None = None,
@@ -35,26 +37,31 @@ def fit(
 ) -> Fit:
     """Fit a binary or softmax model.
 
-    Minimises ``sum_i sample_weight_i * nll_i + l2/2 * |coef|^2``; the intercept is not
-    penalised. Columns need no scaling. The call works under `jit` and `vmap`, and the result can
-    be differentiated with respect to the data and the penalty.
+    Minimises ``sum_i sample_weight_i * nll_i + l2/2 * |coef|^2 + l1 * |coef|_1``; the intercept
+    is not penalised. Columns need no scaling. The call works under `jit` and `vmap`, and the
+    result can be differentiated with respect to the data and the penalties.
 
     Args:
-        x: Shape ``(rows, features)``. Its dtype sets the precision.
+        x: Shape ``(rows, features)``: dense, SciPy sparse, BCOO or from `as_sparse`. Its dtype
+            sets the precision.
         y: For a binary model bool, 0/1, -1/+1 or proportions; else class indices.
         num_classes: The number of softmax classes. None means binary. Static.
         l2: One over the variance of a Gaussian prior, or 1/C in scikit-learn. One number, or one
             per feature.
+        l1: One over the scale of a Laplace prior, likewise. It makes coefficients exactly zero.
+            Whether it is None is static.
         link: For binary models. Static.
         sample_weight: Non-negative; a weight of 2 counts a row twice.
         offset: Added to the scores: shape ``(rows,)``, or ``(rows, classes)`` for softmax.
         fit_intercept: If false, the intercept is zero. Static.
+        firth: Add Firth's penalty, minus half the log-determinant of the Fisher information,
+            which keeps a binary estimate finite on separated data. Static.
         init: A model to start from. It is passed over if predicting the class frequencies is
             better.
         solver: "newton" factors the Hessian, "cg" never forms it, "auto" chooses by shape.
         tol: Stop after a step that gains less than this many nats, per unit of mean weight, and
             changes no score by more than this, relative to one plus its size.
-        max_steps: The limit on Newton steps; 200 by default.
+        max_steps: The limit on Newton steps; 500 by default.
 
     Raises:
         ValueError: For a bad shape or value. Under a trace a bad value gives a NaN model and
@@ -69,34 +76,38 @@ def fit(
         >>> bool(result.converged), round(float(result.model.coef[0]), 4)
         (True, 2.1972)
     """
-    x = _inputs.table(x)
-    task = make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept)
+    x = _inputs.matrix(x)
+    task = make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept, firth)
     l2 = _inputs.penalty("l2", l2, x.shape[1])
+    l1 = None if l1 is None else _inputs.penalty("l1", l1, x.shape[1])
+    if firth:
+        _check_firth(task, l1)
     if init is not None:
         init = _inputs.model("init", init, x.shape[1])
         if init.num_classes != task.num_classes:
             raise ValueError(
                 f"init has num_classes={init.num_classes} but the fit has {task.num_classes}."
             )
-    result = estimate(task, l2, init, *solver_options(task, solver, tol, max_steps))
+    result = estimate(task, l2, l1, init, *solver_options(task, solver, tol, max_steps))
 
     if not is_traced(result.status):
         status = int(result.status)
         if status == Status.INVALID_INPUT and not is_traced(result):
-            raise_cause(x, task, l2, init)
+            raise_cause(x, task, l2, l1, init)
         if status != Status.CONVERGED:
             warnings.warn(result.explain(), ConvergenceWarning, stacklevel=2)
     return result
 
 
 def make_task(
-    x: AnyArray,
+    x: Matrix,
     y: ArrayLike,
     num_classes: int | None,
     link: links.Link,
     sample_weight: ArrayLike | None,
     offset: ArrayLike | None,
     fit_intercept: bool,
+    firth: bool = False,
 ) -> Task:
     rows = x.shape[:1]
     if rows == (0,) or (x.shape[1] == 0 and not fit_intercept):
@@ -105,8 +116,23 @@ def make_task(
     y, weight = _inputs.labels(y, rows), _inputs.weights(sample_weight, rows)
     offset, link = _inputs.offsets(offset, rows, num_classes), _inputs.link(link, num_classes)
     counted = None if weight is None or is_traced(weight) else np.asarray(weight) > 0
-    moved, origin = to_device(x, float_dtype(x), centre=fit_intercept, counted=counted)
-    return Task(moved, origin, y, weight, offset, num_classes, link, bool(fit_intercept))
+    moved, origin = placed(x, float_dtype(x), centre=fit_intercept, counted=counted)
+    return Task(
+        moved, origin, y, weight, offset, num_classes, link, bool(fit_intercept), bool(firth)
+    )
+
+
+def _check_firth(task: Task, l1: AnyArray | None) -> None:
+    if task.num_classes is not None or l1 is not None:
+        raise ValueError(
+            "firth=True is for binary models without l1; for softmax, a small l2 keeps the "
+            "estimate finite."
+        )
+    if task.x.shape[1] > _firth.MAX_PARAMS:
+        raise ValueError(
+            f"firth=True on {task.x.shape[1]:,} features is past the limit of "
+            f"{_firth.MAX_PARAMS:,}; use l2 instead."
+        )
 
 
 def solver_options(
@@ -120,15 +146,21 @@ def solver_options(
             f"solver='newton' would form a Hessian of {size:,} parameters, past the limit of "
             f"{MAX_HESSIAN_PARAMS:,}; use solver='cg' or 'auto'."
         )
+    if solver == "newton" and isinstance(task.x, Sparse) and task.x.entries is None:
+        # A wide sparse matrix has no Hessian to factor, and both solvers reach the same optimum.
+        solver = "cg"
     return *_inputs.stopping(tol, max_steps, _MAX_STEPS), solver
 
 
-def raise_cause(x: AnyArray, task: Task, l2: AnyArray, init: Logistic | None) -> None:
+def raise_cause(
+    x: Matrix, task: Task, l2: AnyArray | None, l1: AnyArray | None, init: Logistic | None
+) -> None:
     """Find the value behind `Status.INVALID_INPUT`. Searching only then keeps good calls fast."""
     dtype = task.origin.dtype
     _inputs.check_rows(x, task.y, task.weight, task.num_classes, dtype)
     _inputs.check_finite("offset", task.offset, dtype)
     _inputs.check_non_negative("l2", l2, dtype)
+    _inputs.check_non_negative("l1", l1, dtype)
     if init is not None:
         _inputs.check_finite("init.coef", init.coef, dtype)
         _inputs.check_finite("init.intercept", init.intercept, dtype)

@@ -8,12 +8,18 @@ import numpy as np
 
 from jlogit import _labels, links
 from jlogit._arrays import AnyArray, as_array, as_indices, describe_first, is_traced
+from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse
 from jlogit.regression._model import Logistic, class_shape
 
 
+def matrix(x: Any) -> Matrix:
+    """`x` as a dense or sparse matrix of rows."""
+    return as_sparse(x) if is_sparse(x) else table(x)
+
+
 def table(x: Any) -> AnyArray:
-    """`x` as a matrix of rows."""
-    x = as_array("x", x)
+    """`x` as a dense matrix of rows."""
+    x = _dense(x)
     if x.ndim != 2:
         raise ValueError(
             f"x has shape {x.shape}; expected (rows, features). For one feature pass x[:, None], "
@@ -24,10 +30,16 @@ def table(x: Any) -> AnyArray:
 
 def rows(x: Any) -> AnyArray:
     """`x` as one row or any array of rows."""
-    x = as_array("x", x)
+    x = _dense(x)
     if x.ndim == 0:
         raise ValueError("x is a scalar; expected (rows, features) or one row, (features,).")
     return x
+
+
+def _dense(x: Any) -> AnyArray:
+    if is_sparse(x):
+        raise ValueError("x is sparse, and this call takes dense rows; convert it with toarray().")
+    return as_array("x", x)
 
 
 def labels(y: Any, rows: tuple[int, ...]) -> AnyArray:
@@ -41,7 +53,7 @@ def labels(y: Any, rows: tuple[int, ...]) -> AnyArray:
 def weights(sample_weight: Any, rows: tuple[int, ...]) -> AnyArray | None:
     if sample_weight is None:
         return None
-    weight = _real("sample_weight", sample_weight)
+    weight = real("sample_weight", sample_weight)
     if weight.shape != rows:
         raise ValueError(
             f"sample_weight has shape {weight.shape}, expected {rows}; give one weight per row."
@@ -52,7 +64,7 @@ def weights(sample_weight: Any, rows: tuple[int, ...]) -> AnyArray | None:
 def offsets(offset: Any, rows: tuple[int, ...], num_classes: int | None) -> AnyArray | None:
     if offset is None:
         return None
-    offset = _real("offset", offset)
+    offset = real("offset", offset)
     shape = (*rows, *class_shape(num_classes))
     if offset.shape not in (shape, ()):
         raise ValueError(
@@ -62,7 +74,7 @@ def offsets(offset: Any, rows: tuple[int, ...], num_classes: int | None) -> AnyA
 
 
 def penalty(name: str, value: Any, num_features: int) -> AnyArray:
-    value = _real(name, value)
+    value = real(name, value)
     if value.shape not in ((), (num_features,)):
         raise ValueError(
             f"{name} has shape {value.shape}; give one number or one per feature, "
@@ -71,7 +83,7 @@ def penalty(name: str, value: Any, num_features: int) -> AnyArray:
     return value
 
 
-def _real(name: str, value: Any) -> AnyArray:
+def real(name: str, value: Any) -> AnyArray:
     # One host dtype, so that l2=1 and l2=1.0 share a compilation and large counts do not wrap.
     array = as_array(name, value)
     return array.astype(np.float64, copy=False) if isinstance(array, np.ndarray) else array
@@ -106,7 +118,7 @@ def model(name: str, value: Any, num_features: int) -> Logistic:
 
 def stopping(tol: Any, max_steps: Any, default_steps: int) -> tuple[AnyArray | None, AnyArray]:
     """A solver's options as arrays, so that changing them does not compile again."""
-    tolerance = None if tol is None else _real("tol", tol)
+    tolerance = None if tol is None else real("tol", tol)
     if tolerance is not None and (tolerance.shape or not (is_traced(tolerance) or tolerance >= 0)):
         raise ValueError(f"tol is {tol}; give one number that is not negative.")
     limit = as_indices("max_steps", default_steps if max_steps is None else max_steps)
@@ -135,14 +147,15 @@ def check_non_negative(name: str, values: AnyArray | None, dtype: np.dtype) -> N
 
 
 def check_rows(
-    x: AnyArray,
+    x: Matrix,
     y: AnyArray | None,
     weight: AnyArray | None,
     num_classes: int | None,
     dtype: np.dtype,
 ) -> None:
     """Raise for the first bad value in concrete data."""
-    check_finite("x", x, dtype)
+    if not isinstance(x, Sparse):
+        check_finite("x", x, dtype)
     check_non_negative("sample_weight", weight, dtype)
     if y is not None:
         _labels.check_labels(y, num_classes, weight)

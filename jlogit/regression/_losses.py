@@ -37,7 +37,7 @@ class BinaryLoss:
     def hessian_product(self, curvature: Array, change: Array) -> Array:
         return curvature * change
 
-    def hessian(self, curvature: Array, design: Design, l2: Array) -> Array:
+    def hessian(self, curvature: Array, design: Design, l2: Array, is_tied: Array) -> Array:
         return design.gram(jnp.abs(curvature)[None], lambda w: w)[0] + jnp.diag(l2)
 
     def hessian_diagonal(self, curvature: Array, design: Design) -> Array:
@@ -84,23 +84,25 @@ class SoftmaxLoss:
     def hessian_product(self, curvature: Array, change: Array) -> Array:
         return self.weight * curvature * _log_probs.centred(curvature, change, axis=0)
 
-    def hessian(self, curvature: Array, design: Design, l2: Array) -> Array:
+    def hessian(self, curvature: Array, design: Design, l2: Array, is_tied: Array) -> Array:
         # The block of two classes is minus their Gram matrix under weights p_k p_l, and each row
         # of blocks sums to zero. That halves the work and avoids the cancellation in p (1 - p).
         classes, columns = l2.shape
         first, second = np.triu_indices(classes, 1)
         grams = design.gram(jnp.sqrt(self.weight) * curvature, lambda r: r[first] * r[second])
-        grams += jnp.diag(l2[0] / classes)
+        grams += jnp.diag(is_tied[0] * l2[0] / classes)
         same = np.eye(classes, dtype=bool)[:, :, None, None]
         blocks = jnp.where(same, 0, grams[pair_index(classes, diagonal=False)])
         own = blocks.sum(1, keepdims=True)
         # A shift of all classes changes nothing. Curvature along it makes the matrix invertible
         # and, spread in proportion to the diagonal, keeps rare classes resolved.
         spread = jnp.diagonal(own[:, 0], axis1=1, axis2=2)
-        share = spread / jnp.where(spread.sum(0) > 0, spread.sum(0), 1)
+        share = is_tied * spread / jnp.where(spread.sum(0) > 0, spread.sum(0), 1)
         shift = (spread[:, None] * share)[..., None] * jnp.eye(columns, dtype=l2.dtype)
         blocks = jnp.where(same, own, -blocks) + shift
-        return blocks.transpose(0, 2, 1, 3).reshape(l2.size, l2.size)
+        return blocks.transpose(0, 2, 1, 3).reshape(l2.size, l2.size) + jnp.diag(
+            (~is_tied * l2).ravel()
+        )
 
     def hessian_diagonal(self, curvature: Array, design: Design) -> Array:
         is_top = curvature > 0.5

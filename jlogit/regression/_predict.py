@@ -1,12 +1,13 @@
 """Scores, probabilities and likelihoods of a given model.
 
-`x` has shape ``(..., features)``, so each call also takes one row. A row with a NaN or an
+`x` is sparse or has shape ``(..., features)``, so it may be one row. A row with a NaN or an
 infinite entry raises `ValueError`; under a trace its result is NaN, or -1 from `predict`.
 """
 
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,27 +24,27 @@ from jlogit._arrays import (
     record,
     weighted,
 )
-from jlogit._matrix import product, split_product, to_device
+from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed, product, split_product
 from jlogit.regression import _inputs
 from jlogit.regression._model import Logistic
 
 
 def scores(
-    model: Logistic, x: ArrayLike, *, offset: ArrayLike | None = None
+    model: Logistic, x: MatrixLike, *, offset: ArrayLike | None = None
 ) -> Float[Array, "*rows_classes"]:
     """``x @ coef + intercept + offset``: shape ``(rows,)``, or ``(rows, classes)`` for softmax."""
     return _call(_scores, model, x, offset)
 
 
 def predict_log_proba(
-    model: Logistic, x: ArrayLike, *, offset: ArrayLike | None = None
+    model: Logistic, x: MatrixLike, *, offset: ArrayLike | None = None
 ) -> Float[Array, "*rows_classes"]:
     """The logarithm of `predict_proba`, accurate where that would round to 0 or 1."""
     return _call(_log_proba, model, x, offset)
 
 
 def predict_proba(
-    model: Logistic, x: ArrayLike, *, offset: ArrayLike | None = None
+    model: Logistic, x: MatrixLike, *, offset: ArrayLike | None = None
 ) -> Float[Array, "*rows_classes"]:
     """The positive class's probability, ``(rows,)``, or every class's, ``(rows, classes)``.
 
@@ -56,14 +57,14 @@ def predict_proba(
 
 
 def predict(
-    model: Logistic, x: ArrayLike, *, offset: ArrayLike | None = None
+    model: Logistic, x: MatrixLike, *, offset: ArrayLike | None = None
 ) -> Int[Array, " *rows"]:
     """The most probable class as an integer: 0 or 1 for a binary model. A tie goes to the lower."""
     return _call(_most_probable, model, x, offset)
 
 
 def log_likelihood(
-    model: Logistic, x: ArrayLike, y: ArrayLike, *, offset: ArrayLike | None = None
+    model: Logistic, x: MatrixLike, y: ArrayLike, *, offset: ArrayLike | None = None
 ) -> Float[Array, " *rows"]:
     """``log P(y | x)`` for each row, in nats."""
     return _call(_log_likelihood, model, x, offset, y=y)
@@ -71,7 +72,7 @@ def log_likelihood(
 
 def objective(
     model: Logistic,
-    x: ArrayLike,
+    x: MatrixLike,
     y: ArrayLike,
     *,
     l2: ArrayLike = 0.0,
@@ -148,7 +149,7 @@ def _objective(model: Logistic, scores: Array, extras: _Extras) -> Array:
 def _call(
     head: _Head,
     model: Logistic,
-    x: ArrayLike,
+    x: MatrixLike,
     offset: ArrayLike | None,
     *,
     y: ArrayLike | None = None,
@@ -156,7 +157,7 @@ def _call(
     l2: ArrayLike | None = None,
     l1: ArrayLike | None = None,
 ) -> Array:
-    x = _inputs.rows(x)
+    x = as_sparse(x) if is_sparse(x) else _inputs.rows(x)
     rows, num_features = x.shape[:-1], x.shape[-1]
     model = _inputs.model("model", model, num_features)
     offset = _inputs.offsets(offset, rows, model.num_classes)
@@ -167,7 +168,7 @@ def _call(
         None if l1 is None else _inputs.penalty("l1", l1, num_features),
     )
     dtype = float_dtype(x, model.coef)
-    result, is_bad = _evaluate(head, model, *to_device(x, dtype, centre=True), offset, extras)
+    result, is_bad = _evaluate(head, model, *placed(x, dtype, centre=True), offset, extras)
     if not is_traced(result, model, x, offset, extras) and is_bad:
         _inputs.check_rows(x, extras.y, extras.weight, model.num_classes, dtype)
         _inputs.check_non_negative("l2", extras.l2, dtype)
@@ -183,13 +184,23 @@ def _call(
     return result
 
 
+def weighted_loss(model: Logistic, x: Any, origin: Any, y: Any, weight: Any, offset: Any) -> Array:
+    """The unpenalised objective of checked data whose raw rows are ``x + origin``."""
+    return _evaluate(_objective, model, x, origin, offset, _Extras(y, weight, None, None))[0]
+
+
 @partial(jax.jit, static_argnames="head")
 def _evaluate(
-    head: _Head, model: Logistic, x: Array, origin: Array, offset: Array | None, extras: _Extras
+    head: _Head,
+    model: Logistic,
+    x: Array | Sparse,
+    origin: Array,
+    offset: Array | None,
+    extras: _Extras,
 ) -> tuple[Array, Array]:
     dtype = origin.dtype
     coef, intercept = model.coef.astype(dtype), model.intercept.astype(dtype)
-    linear = product(x.astype(dtype), coef)
+    linear = x.by_rows.times(coef) if isinstance(x, Sparse) else product(x.astype(dtype), coef)
     leading, rest = split_product(origin, coef)
     scores = linear + jnp.where(jnp.isfinite(linear), (intercept + leading) + rest, jnp.nan)
     if offset is not None:

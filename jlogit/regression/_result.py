@@ -16,7 +16,7 @@ class Fit:
 
     Attributes:
         model: The estimate, or the last iterate if the fit did not converge.
-        objective: The penalised, summed loss there.
+        objective: The penalised, summed loss there, without Firth's term.
         status: A `Status` code.
         num_steps: Newton steps taken on the whole data.
         separating_features: The columns whose coefficients diverge, if the data is separated.
@@ -59,7 +59,7 @@ class Fit:
                 columns = _listed("column", "columns", self.separating_features, feature_names)
                 return (
                     f"no finite estimate exists: the classes are separated along {columns}, so "
-                    "the coefficients grow without limit. Add a penalty, such as l2=1."
+                    "the coefficients grow without limit. Add a penalty, such as l2=1, or firth=True."
                 )
             case Status.EMPTY_CLASS:
                 classes = _listed("class", "classes", self.empty_classes, None)

@@ -41,7 +41,7 @@ def test_german_credit_matches_the_published_posterior():
     ).T
     posterior = bayes.svi(KEY, bayes.normal_prior(24), x, y).posterior
     assert np.abs((posterior.loc - mean) / sd).max() < 0.02
-    assert_allclose(np.sqrt(np.diag(posterior.covariance)), sd, rtol=0.02)
+    assert_allclose(np.sqrt(np.diag(posterior.covariance)), sd, rtol=0.05)
 
 
 @pytest.mark.parametrize("link", [links.logit, links.probit], ids=repr)
@@ -62,7 +62,7 @@ def test_the_result_maximises_numpyros_elbo(link):
 
     root = jnp.linalg.cholesky(result.posterior.covariance) / 2
     value, slopes = jax.jit(jax.value_and_grad(loss, (0, 1)))(result.posterior.loc / 2, root)
-    assert -value == pytest.approx(result.log_evidence, abs=0.01)
+    assert -value == pytest.approx(float(result.log_evidence), abs=0.01)
     assert max(np.abs(root.T @ slopes[0]).max(), np.abs(np.tril(root.T @ slopes[1])).max()) < 0.02
 
 

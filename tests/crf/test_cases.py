@@ -83,7 +83,9 @@ def test_a_common_offset_changes_no_probability():
     chain = replace(C, start=np.array([0.01, 0.02]), end=np.array([0.03, -0.01]))
     moved = replace(chain, emissions=C.emissions + 1e6)
     assert_allclose(crf.marginals(moved), crf.marginals(chain), atol=1e-6)
-    assert crf.log_prob(moved, [0, 1, 1]) == pytest.approx(crf.log_prob(chain, [0, 1, 1]), abs=1e-6)
+    assert crf.log_prob(moved, [0, 1, 1]) == pytest.approx(
+        float(crf.log_prob(chain, [0, 1, 1])), abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("size", [1e6, 1e9])

@@ -68,10 +68,14 @@ def test_updates_equal_a_run_compile_once_and_keep_their_size(compilations):
 
 @pytest.mark.parametrize("batch_size", [1, 7, 500])
 def test_every_row_is_learned_once(batch_size):
-    state, _ = online.run(LEARNER, start(), X, Y, batch_size=batch_size)
-    right = bayes.svi(KEY, bayes.normal_prior(3), X, Y).posterior
-    assert_allclose(LEARNER.posterior(state).std.coef, right.std.coef, rtol=0.03)
-    assert_allclose(LEARNER.posterior(state).loc, right.loc, atol=0.04)
+    # Scores stay near zero, where the likelihood is Gaussian with curvature 1/4.
+    learner, x, weight = online.svi(window=32, tol=1e-10), X / 100, np.full(200, 400)
+    state = learner.init(KEY, bayes.normal_prior(3, fit_intercept=False))
+    state, _ = online.run(
+        learner, state, x, Y * 0 + 0.5, sample_weight=weight, batch_size=batch_size
+    )
+    precision = np.linalg.inv(learner.posterior(state).covariance)
+    assert_allclose(precision, np.eye(3) + 100 * x.T @ x, atol=2e-3)
 
 
 def test_a_row_is_predicted_before_it_is_learned():

@@ -24,7 +24,7 @@ def test_quasi_separation_names_the_column(link):
     with pytest.warns(ConvergenceWarning, match="no finite estimate.*column 0"):
         fit = jlogit.fit(QUASI_X, QUASI_Y, link=link)
     assert not fit.converged
-    assert fit.model.intercept == pytest.approx(link(0.5), abs=1e-3)
+    assert fit.model.intercept == pytest.approx(float(link(0.5)), abs=1e-3)
     assert "column 'dose'" in fit.explain(["dose"])
 
 

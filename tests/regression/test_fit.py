@@ -117,7 +117,9 @@ def test_nearly_collinear_columns_are_not_dropped():
 def test_an_outlier_is_not_taken_for_separation(outlier, label):
     x, y = gaussian()
     x[500, 0], y[500] = outlier, label
-    right = references.objective(*newton(x, y), x, y, 0)
+    # An outlier that agrees with the trend is fitted perfectly by the other rows' model.
+    kept = np.arange(1000) != 500 if label else slice(None)
+    right = references.objective(*newton(x[kept], y[kept]), x, y, 0)
     assert loss(jlogit.fit(x, y), x, y) == pytest.approx(right, abs=1e-3)
 
 

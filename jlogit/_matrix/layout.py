@@ -1,0 +1,100 @@
+"""Sparse rows stored for multiplication by gathers alone.
+
+Rows of similar length share a bucket and are padded to its width, and the product is one gather
+per slot. On a CPU that is several times as fast as a scatter or as a gather followed by a sum.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jlogit._arrays import record, static
+
+# Longer rows are cut into pieces of the last width.
+_WIDTHS = (1, 2, 4, 8, 16)
+_PIECES_PER_RUN = 256
+
+
+@record
+class Bucket:
+    indices: Int[Array, "width pieces"]
+    values: Float[Array, "width pieces"]
+
+
+@record
+class Layout:
+    """A sparse matrix by rows.
+
+    Attributes:
+        buckets: The last holds the pieces of the long rows, if there are any.
+        runs: For each such piece, the run of pieces it is summed into.
+        owners: For each run, its long row. Two levels keep a sum of millions accurate.
+        positions: Where each row's sum stands among the buckets' sums, after a leading zero.
+    """
+
+    buckets: tuple[Bucket, ...]
+    runs: Int[Array, " pieces"]
+    owners: Int[Array, " runs"]
+    positions: Int[Array, " rows"]
+    num_long: int = static()
+
+    def times(self, dense: Float[Array, " columns *classes"]) -> Float[Array, " rows *classes"]:
+        sums = [jnp.zeros((1, *dense.shape[1:]), dense.dtype)]
+        for bucket in self.buckets:
+            values = bucket.values.astype(dense.dtype)
+            values = values.reshape(*values.shape, *[1] * (dense.ndim - 1))
+            terms = [v * _gather(dense, i) for v, i in zip(values, bucket.indices, strict=True)]
+            sums.append(sum(terms[1:], terms[0]))
+        if self.num_long:
+            for groups, count in ((self.runs, len(self.owners)), (self.owners, self.num_long)):
+                sums[-1] = jax.ops.segment_sum(
+                    sums[-1], groups, count, indices_are_sorted=True, mode="promise_in_bounds"
+                )
+        return _gather(jnp.concatenate(sums), self.positions)
+
+    def squared(self) -> "Layout":
+        buckets = tuple(Bucket(bucket.indices, bucket.values**2) for bucket in self.buckets)
+        return Layout(buckets, self.runs, self.owners, self.positions, self.num_long)
+
+
+def _gather(values: Array, indices: Array) -> Array:
+    return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def build(compressed: Any) -> Layout:
+    """The layout, on the host, of the rows of a CSR matrix or the columns of a CSC one."""
+    starts, lengths = compressed.indptr[:-1], np.diff(compressed.indptr)
+    positions, buckets, filled = np.zeros(len(lengths), np.int32), [], 1
+
+    def add(rows: np.ndarray, starts: np.ndarray, ends: np.ndarray, width: int) -> None:
+        nonlocal filled
+        if len(rows):
+            # Padding repeats a row's last index with value zero, so it reads nothing foreign.
+            slots = (
+                starts + np.arange(min(width, (ends - starts).max()), dtype=starts.dtype)[:, None]
+            )
+            source = np.minimum(slots, ends - 1)
+            indices = compressed.indices.take(source).astype(np.int32, copy=False)
+            buckets.append(Bucket(indices, compressed.data.take(source) * (slots < ends)))
+            positions[rows] = filled + np.arange(len(rows))
+            filled += len(rows)
+
+    for low, high in zip((0, *_WIDTHS), _WIDTHS, strict=False):
+        rows = np.flatnonzero((lengths > low) & (lengths <= high))
+        add(rows, starts[rows], starts[rows] + lengths[rows], high)
+
+    width = _WIDTHS[-1]
+    rows = np.flatnonzero(lengths > width)
+    counts = -(-lengths[rows] // width)
+    owner = np.repeat(np.arange(len(rows), dtype=np.int32), counts)
+    rank = np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts, counts)
+    first = starts[rows][owner] + width * rank
+    add(rows, first, (starts + lengths)[rows][owner], width)
+    opens_run = rank % _PIECES_PER_RUN == 0
+    runs: Any = np.cumsum(opens_run, dtype=np.int32) - 1
+    return Layout(
+        tuple(buckets), runs, jnp.asarray(owner[opens_run]), jnp.asarray(positions), len(rows)
+    )

@@ -1,0 +1,174 @@
+"""The sparse matrix that users pass around, and its conversions."""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jlogit._arrays import as_array, float_dtype, is_traced, record, static
+from jlogit._matrix import layout
+from jlogit._matrix.layout import Layout
+
+# Past this width a Hessian is not worth estimating.
+_NARROW = 512
+
+
+@record
+class Entries:
+    """A narrow matrix as (row, column, value), from which to draw rows for a Hessian.
+
+    Attributes:
+        leverage: Each row's share of its columns' sums of squares; large with a rare feature.
+    """
+
+    rows: Int[Array, " entries"]
+    columns: Int[Array, " entries"]
+    values: Float[Array, " entries"]
+    leverage: Float[Array, " rows"]
+
+
+@record
+class Sparse:
+    """A sparse matrix that can cross `jit`, from `as_sparse`. Only `shape` and `dtype` are public.
+
+    It stores the matrix less `origin`, by rows and by columns, so that neither product scatters.
+    The origin is zero except in full columns that lie far from zero.
+    """
+
+    by_rows: Layout
+    by_columns: Layout
+    origin: Float[Array, " columns"]
+    scale: Float[Array, " columns"]
+    entries: Entries | None
+    shape: tuple[int, int] = static()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.scale.dtype
+
+    def __repr__(self) -> str:
+        return f"Sparse(shape={self.shape})"
+
+
+def is_sparse(value: Any) -> bool:
+    # Whoever holds such a matrix has imported its module, so jlogit need not.
+    scipy, bcoo = sys.modules.get("scipy.sparse"), sys.modules.get("jax.experimental.sparse")
+    return (
+        isinstance(value, Sparse)
+        or (scipy is not None and scipy.issparse(value))
+        or (bcoo is not None and isinstance(value, bcoo.BCOO | bcoo.BCSR))
+    )
+
+
+def as_sparse(matrix: Any) -> Sparse:
+    """Convert a SciPy sparse matrix or a BCOO array once, for use in many calls or under `jit`.
+
+    Duplicate entries are summed, and the input is not modified. Time and memory are proportional
+    to the non-zeros plus the rows plus the columns.
+
+    Example:
+        >>> from scipy import sparse
+        >>> as_sparse(sparse.eye(3))
+        Sparse(shape=(3, 3))
+    """
+    if isinstance(matrix, Sparse):
+        return matrix
+    rows = to_scipy(matrix)
+    dtype = float_dtype(as_array("x", rows.data))
+    if max(*rows.shape, rows.nnz) >= 2**31 - 64:
+        raise ValueError("x has 2**31 rows, columns or non-zeros or more; split it.")
+    bad = np.flatnonzero(~(np.abs(rows.data) <= np.finfo(dtype).max))
+    if len(bad):
+        row = np.searchsorted(rows.indptr, bad[0], "right") - 1
+        raise ValueError(
+            f"x[{row}, {rows.indices[bad[0]]}] is {rows.data[bad[0]]}; x must be finite in "
+            f"{dtype}, without NaN or inf. Drop or replace such values."
+        )
+    origin = _origin(rows, dtype)
+    values = rows.data - origin.astype(np.float64)[rows.indices] if origin.any() else rows.data
+    rows = type(rows)((values.astype(dtype, copy=False), rows.indices, rows.indptr), rows.shape)
+    columns = rows.tocsc()
+    filled = np.flatnonzero(np.diff(columns.indptr))
+    scale = np.zeros(rows.shape[1], dtype)
+    scale[filled] = np.add.reduceat(np.abs(columns.data), columns.indptr[filled])
+    scale = np.where(scale > 0, scale / np.diff(columns.indptr).clip(1), 1).astype(dtype)
+    parts: Any = layout.build(rows), layout.build(columns), origin, scale, _coordinates(rows, scale)
+    return jax.device_put(Sparse(*parts, shape=(int(rows.shape[0]), int(rows.shape[1]))))
+
+
+def to_scipy(matrix: Any) -> Any:
+    """Any supported sparse matrix as a SciPy CSR array without duplicates."""
+    from scipy import sparse
+
+    if not is_sparse(matrix):
+        raise ValueError(
+            f"expected a SciPy sparse matrix or a BCOO array, got {type(matrix).__name__}."
+        )
+    if is_traced(matrix):
+        raise ValueError("a BCOO array is traced here; call jlogit.as_sparse on it outside jit.")
+    if len(matrix.shape) != 2:
+        raise ValueError(f"x has shape {matrix.shape}; expected (rows, features).")
+    if isinstance(matrix, Sparse):
+        matrix = sparse.coo_array(_entries(matrix), matrix.shape)
+    elif not sparse.issparse(matrix):
+        matrix = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
+        matrix = matrix.update_layout(n_batch=0, n_dense=0, on_inefficient=None)
+        where, values = (
+            np.asarray(matrix.indices),
+            np.asarray(matrix.data, float_dtype(matrix.data)),
+        )
+        # BCOO pads with indices beyond its shape.
+        kept = (where < matrix.shape).all(1)
+        matrix = sparse.coo_array((values[kept], tuple(where[kept].T)), matrix.shape)
+    # Summing duplicates in a narrow integer type would wrap around.
+    rows = sparse.csr_array(matrix.astype(np.float64) if matrix.dtype.kind in "iu" else matrix)
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    return rows
+
+
+def _entries(matrix: Sparse) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    stored = jax.device_get(matrix.by_rows)
+    order = np.argsort(stored.positions)[np.count_nonzero(stored.positions == 0) :]
+    rows, columns, values = [np.zeros(0, int)], [np.zeros(0, int)], [np.zeros(0)]
+    for bucket in stored.buckets:
+        is_long = stored.num_long and bucket is stored.buckets[-1]
+        owners = order[stored.owners[stored.runs]] if is_long else order[: bucket.values.shape[1]]
+        order = order[len(owners) :]
+        rows.append(np.broadcast_to(owners, bucket.values.shape).ravel())
+        columns.append(bucket.indices.ravel())
+        values.append(bucket.values.ravel())
+    origin = np.asarray(matrix.origin)
+    for j in np.flatnonzero(origin):
+        rows.append(np.arange(matrix.shape[0]))
+        columns.append(np.full(matrix.shape[0], j))
+        values.append(np.full(matrix.shape[0], origin[j]))
+    return np.concatenate(values), (np.concatenate(rows), np.concatenate(columns))
+
+
+def _origin(rows: Any, dtype: np.dtype) -> np.ndarray:
+    origin = np.zeros(rows.shape[1], dtype)
+    counts = np.bincount(rows.indices, minlength=rows.shape[1])
+    full = np.flatnonzero((counts == rows.shape[0]) & (counts > 0))
+    if len(full):
+        values = rows[:, full].toarray().astype(np.float64)
+        middle = values.mean(0)
+        origin[full] = np.where(np.abs(values - middle).max(0) < np.abs(middle) / 2, middle, 0)
+    return origin
+
+
+def _coordinates(rows: Any, scale: np.ndarray) -> Entries | None:
+    count, width = rows.shape
+    if width > _NARROW:
+        return None
+    squares = type(rows)(
+        ((rows.data / scale[rows.indices]) ** 2, rows.indices, rows.indptr), rows.shape
+    )
+    leverage = squares @ (1 / (np.ones(count) @ squares).clip(1)) + 1 / max(count, 1)
+    owners: Any = np.repeat(np.arange(count, dtype=np.int32), np.diff(rows.indptr))
+    return Entries(
+        owners, rows.indices.astype(np.int32, copy=False), rows.data, leverage.astype(scale.dtype)
+    )

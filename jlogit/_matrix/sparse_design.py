@@ -1,0 +1,91 @@
+"""A sparse design. It is scaled but not centred, which would fill it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jlogit._arrays import record, static
+from jlogit._matrix.dense import Dense
+from jlogit._matrix.sparse import Sparse
+
+ROWS = [2048, 10]
+
+
+@record
+class SparseDesign:
+    """The matrix ``[(stored + shift) / scale, 1]``.
+
+    Attributes:
+        shift: The stored matrix's origin, where no intercept can absorb it.
+    """
+
+    x: Sparse
+    scale: Float[Array, " features"]
+    shift: Float[Array, " features"] | None
+    intercept: bool = static()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.x.shape[0], self.x.shape[1] + self.intercept
+
+    @property
+    def gram_rows(self) -> int:
+        return (
+            0
+            if self.x.entries is None
+            else min(self.shape[0], max(ROWS[0], ROWS[1] * self.shape[1]))
+        )
+
+    def matvec(self, params: Array) -> Array:
+        coef = params[..., : len(self.scale)] / self.scale
+        # Without the barrier XLA repeats the division for every non-zero.
+        product = self.x.by_rows.times(lax.optimization_barrier(coef.T)).T
+        if self.shift is None:
+            return product + params[..., -1:]
+        return product + (coef * self.shift).sum(-1, keepdims=True)
+
+    def rmatvec(self, values: Array) -> Array:
+        product = self.x.by_columns.times(lax.optimization_barrier(values.T)).T
+        return self._completed(product, values, 1)
+
+    def sweep(
+        self, params: Array, respond: Callable[[Array, Any], Array], per_row: Any
+    ) -> tuple[Array, Array]:
+        scores = self.matvec(params)
+        return scores, self.rmatvec(respond(scores, per_row))
+
+    def gram_diagonal(self, weights: Array) -> Array:
+        product = self.x.by_columns.squared().times(lax.optimization_barrier(weights.T)).T
+        return self._completed(product, weights, 2)
+
+    def gram(self, values: Array, to_weights: Callable[[Array], Array]) -> Array:
+        entries, count = self.x.entries, self.gram_rows
+        assert entries is not None
+        chance = jnp.ones(self.shape[0], self.scale.dtype)
+        slots = picked = jnp.arange(self.shape[0])
+        if count < self.shape[0]:
+            # Draw rows in proportion to their part in the result, at even steps of its sum.
+            importance = to_weights(values).sum(0) * entries.leverage
+            chance = jnp.minimum(importance * (count / importance.sum()), 1)
+            reached = jnp.cumsum((chance * 1024).round().astype(jnp.int32)) // 1024
+            slots = jnp.where(jnp.diff(reached, prepend=0) > 0, reached - 1, count)
+            picked = jnp.full(count, self.shape[0]).at[slots].set(picked, mode="drop")
+        block = jnp.zeros((count, len(self.scale)), self.scale.dtype)
+        block = block.at[slots[entries.rows], entries.columns].set(entries.values, mode="drop")
+        block = block if self.shift is None else block + self.shift
+        factor = 1 / jnp.maximum(chance, 1 / 1024).at[picked].get(mode="fill", fill_value=jnp.inf)
+        sampled = jnp.concatenate([values.at[:, picked].get(mode="clip"), factor[None]])
+        design = Dense(block / self.scale, None, None, self.intercept)
+        return design.gram(sampled, lambda part: to_weights(part[:-1]) * part[-1])
+
+    def for_autodiff(self) -> "SparseDesign":
+        return self
+
+    def _completed(self, product: Array, values: Array, power: int) -> Array:
+        total = values.sum(-1, keepdims=True)
+        if self.shift is None:
+            return jnp.concatenate([product / self.scale**power, total], -1)
+        return (product + total * self.shift**power) / self.scale**power

@@ -1,0 +1,159 @@
+"""Newton's method under an L1 penalty.
+
+Within an orthant the penalty is linear. Each step is a damped Newton step in the parameters that
+are non-zero or that most want to be, and one that would change sign stops at exactly zero.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlogit._arrays import record, select
+from jlogit._solvers import separation
+from jlogit._solvers.cg import conjugate_gradients
+from jlogit._solvers.newton import MAX_MOVE, RUNNING, Solution, Start, conclude
+from jlogit._solvers.preconditioners import precondition
+from jlogit._solvers.problem import Problem, dot
+from jlogit._solvers.status import Status
+
+_MAX_PRODUCTS = 100
+
+
+@record
+class _State:
+    params: Array
+    scores: Array
+    losses: Array
+    damping: Array
+    num_stalls: Array
+    evidence: separation.Evidence
+    status: Array
+    num_steps: Array
+
+
+def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) -> Solution:
+    """Minimise until the step that the optimality conditions call for is below `tol`."""
+    loss, l1, dtype = problem.loss, problem.l1, start.params.dtype
+    assert l1 is not None
+    eps, counted = float(jnp.finfo(dtype).eps), loss.weight > 0
+    mean_weight = loss.weight.sum() / counted.sum().astype(dtype)
+    full = start.preconditioner.factor is not None
+
+    def iterate(s: _State) -> _State:
+        smooth = problem.pull_back(loss.gradient(s.scores), s.params)
+        # The smallest subgradient: it is zero exactly where the optimality conditions hold.
+        signs = jnp.where(s.params == 0, -jnp.sign(smooth), jnp.sign(s.params))
+        is_held = (s.params == 0) & (jnp.abs(smooth) <= l1 * (1 + 8 * eps)) & (l1 > 0)
+        gradient = jnp.where(is_held, 0, smooth + l1 * signs)
+
+        curvature = loss.curvature(s.scores)
+        diagonal = loss.hessian_diagonal(curvature, problem.design)
+        # Releasing every violator at once overshoots, since most explain the same rows.
+        urge = gradient**2 / (diagonal + problem.l2 + eps * l1)
+        is_waiting = (s.params == 0) & (l1 > 0) & ~is_held
+        threshold = RELEASE * jnp.where(is_waiting, urge, 0).max()
+        is_waiting &= urge < threshold
+        local = dataclasses.replace(
+            problem,
+            l2=problem.l2 + jnp.where(l1 > 0, s.damping * diagonal, 0),
+            free=~is_held & ~is_waiting,
+        )
+        preconditioner = precondition(local, curvature, full=full, diagonal=diagonal)
+        value = s.losses.sum()
+        noise = preconditioner.noise(value)
+        solve = conjugate_gradients(
+            local,
+            curvature,
+            preconditioner,
+            -local.project(gradient),
+            reduction=0.01 if full else RED,
+            noise=noise,
+            trust=False,
+            max_products=_MAX_PRODUCTS,
+        )
+        length, params, change, losses = _search(problem, s, solve.step, signs, gradient)
+
+        gain = (jnp.where(is_waiting, urge, 0).sum() - dot(gradient, solve.step)) / 2
+        sizes = jnp.where(counted, jnp.abs(solve.change), 0)
+        move = (sizes / (1 + jnp.abs(s.scores))).max()
+        is_minor = gain <= tol * mean_weight + noise
+        evidence = separation.observe(
+            s.evidence, problem, solve.step, solve.change, sizes.max(), is_minor
+        )
+        is_undamped = s.damping <= 1e-3
+        is_settled = is_minor & (move <= jnp.minimum(tol, MAX_MOVE)) & is_undamped
+        is_noise = (gain <= eps * value) & (move < 2 * MAX_MOVE)
+        num_stalls = jnp.where((length == 0) | is_noise, s.num_stalls + 1, 0)
+        status = jnp.select(
+            [
+                ~jnp.isfinite(smooth).all(),
+                evidence.is_conclusive & is_minor,
+                is_settled | (is_noise & (num_stalls >= 8)),
+                (num_stalls >= 20) | jnp.isnan(gain),
+            ],
+            [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
+            RUNNING,
+        )
+        damping = jnp.clip(s.damping * jnp.where(length == 1, DOWN, UP), eps, 10)
+        return _State(
+            params,
+            s.scores + change,
+            losses,
+            damping,
+            num_stalls,
+            evidence,
+            status.astype(jnp.int32),
+            s.num_steps + 1,
+        )
+
+    zero = jnp.int32(0)
+    state = _State(
+        start.params,
+        start.scores,
+        loss.values(start.scores),
+        jnp.asarray(1e-3 if full else 0.1, dtype),
+        zero,
+        separation.no_evidence(start.params),
+        jnp.int32(RUNNING),
+        zero,
+    )
+    end = lax.while_loop(
+        lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state
+    )
+    return conclude(problem, end.params, end.losses, end.status, end.num_steps, end.evidence)
+
+
+RELEASE, RED, DOWN, UP = 0.01, 0.1, 0.25, 4.0
+
+
+def _search(
+    problem: Problem, s: _State, step: Array, signs: Array, gradient: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Backtrack along the step clipped to the orthant: length, parameters, score change, losses."""
+    l1 = problem.l1
+    assert l1 is not None
+    rounding = 4 * jnp.finfo(step.dtype).eps * jnp.sqrt(dot(s.losses, s.losses))
+
+    def attempt(carry: tuple) -> tuple:
+        length = carry[1] / 2
+        params = s.params + length * step
+        params = jnp.where((params * signs < 0) & (l1 > 0), 0, params)
+        taken = params - s.params
+        change = problem.design.matvec(taken)
+        losses = problem.loss.values(s.scores + change)
+        pull = problem.l2 * (s.params + taken / 2) + l1 * signs
+        rise = jnp.sum(losses - s.losses) + dot(pull, taken)
+        return (
+            rise <= rounding + 0.01 * jnp.minimum(dot(gradient, taken), 0),
+            length,
+            params,
+            change,
+            losses,
+        )
+
+    stay = jnp.zeros((), step.dtype), s.params, jnp.zeros_like(s.scores), s.losses
+    start = jnp.bool_(False), stay[0] + 2, *stay[1:]
+    accepted, *found = lax.while_loop(lambda c: ~c[0] & (c[1] > 1e-9), attempt, start)
+    return select(accepted, tuple(found), stay)

@@ -1,0 +1,120 @@
+"""Firth's estimate for a binary model: the mode under Jeffreys' prior, finite under separation.
+
+It minimises the objective less half the log-determinant of the Fisher information.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array
+
+from jlogit._arrays import derivative, matmul
+from jlogit._matrix import Design
+from jlogit._solvers.implicit import for_autodiff
+from jlogit._solvers.newton import Solution
+from jlogit._solvers.problem import Problem
+from jlogit._solvers.status import Status
+from jlogit.links import Link
+
+MAX_PARAMS = 1000
+_CHUNK = 32
+
+
+def solve(
+    problem: Problem, link: Link, start: Array, tol: Array | None, max_steps: Array
+) -> Solution:
+    """Fisher scoring, with derivatives from the optimality condition. `value` omits the prior."""
+    problem = for_autodiff(problem)
+    fixed = lax.stop_gradient(problem)
+    eps = float(jnp.finfo(start.dtype).eps)
+    target = 100 * eps if tol is None else jnp.maximum(tol / 10, 100 * eps)
+
+    def iterate(carry: tuple) -> tuple:
+        params, last_step, rate, _, count = carry
+        gradient, scores, stiffness = _gradient(fixed, link, params)
+        whitener = _whitener(_gram(fixed.design, stiffness) + jnp.diag(fixed.l2))
+        step = -matmul(matmul(whitener, gradient), whitener)
+        change = jnp.where(fixed.loss.weight > 0, fixed.design.matvec(step), 0)
+        move = jnp.where(
+            jnp.isnan(step.sum()), jnp.nan, (jnp.abs(change) / (1 + jnp.abs(scores))).max()
+        )
+        # Scoring has no line search: shorten steps that turn back or that move scores far.
+        rate = jnp.where(
+            (gradient * last_step).sum() > -0.5 * (gradient * step).sum(),
+            rate / 2,
+            jnp.minimum(1.5 * rate, 1),
+        )
+        step *= rate * jnp.minimum(1, 0.9 / move)
+        return params + step, step, rate, move, count + 1
+
+    def goes_on(carry: tuple) -> Array:
+        *_, move, count = carry
+        # Rounding can keep an ill-conditioned fit above the target, so that eases with time.
+        return (move > _eased(target, count)) & (count < max_steps)
+
+    one = jnp.ones((), start.dtype)
+    params, _, _, move, count = lax.while_loop(
+        goes_on, iterate, (start, jnp.zeros_like(start), one, one * jnp.inf, jnp.int32(0))
+    )
+    status = jnp.select(
+        [jnp.isnan(move), move <= _eased(target, count)],
+        [Status.INVALID_INPUT, Status.CONVERGED],
+        Status.MAX_STEPS,
+    )
+
+    def solve_linear(multiply: Callable[[Array], Array], rhs: Array) -> Array:
+        hessian = lax.map(multiply, jnp.eye(len(rhs), dtype=rhs.dtype))
+        return jnp.linalg.solve(hessian, rhs)
+
+    params = lax.custom_root(
+        lambda p: _gradient(problem, link, p)[0], params, lambda _, p: p, solve_linear
+    )
+    value = problem.value(params, problem.scores(params))
+    return Solution(params, value, status, count, jnp.zeros_like(params))
+
+
+def _eased(target: Array | float, count: Array) -> Array:
+    return target * jnp.where(count < 60, 1, 30)
+
+
+def _gradient(problem: Problem, link: Link, params: Array) -> tuple[Array, Array, Array]:
+    """The gradient, the scores, and row weights whose Gram matrix approximates the Hessian."""
+    scores, design = problem.scores(params), problem.design
+
+    def information(s: Array) -> Array:
+        value = -derivative(link.log_cdf)(s) * derivative(link.log_sf)(s)
+        return jnp.where(jnp.isfinite(value), value, 0)
+
+    unit, slope = jax.jvp(information, (scores,), (jnp.ones_like(scores),))
+    weight = problem.loss.weight
+    whitener = _whitener(_gram(design, weight * unit))
+    chunks = jnp.pad(whitener, ((0, -len(params) % _CHUNK), (0, 0))).reshape(
+        -1, _CHUNK, len(params)
+    )
+    variances, _ = lax.scan(
+        lambda total, chunk: (total + (design.matvec(chunk) ** 2).sum(0), None),
+        jnp.zeros_like(scores),
+        chunks,
+    )
+    row_terms = problem.loss.gradient(scores) - weight * variances * slope / 2
+    return problem.pull_back(row_terms, params), scores, weight * unit * (1 + variances * unit)
+
+
+def _gram(design: Design, weights: Array) -> Array:
+    """Exact for sparse designs too, a few columns at a time."""
+    identity = jnp.eye(design.shape[1], dtype=weights.dtype)
+    return lax.map(
+        lambda e: design.rmatvec(weights * design.matvec(e)), identity, batch_size=_CHUNK
+    )
+
+
+def _whitener(gram: Array) -> Array:
+    """``W`` such that ``W.T @ W`` inverts `gram`, but for damping at the level of rounding."""
+    diagonal, identity = jnp.diag(gram), jnp.eye(len(gram), dtype=gram.dtype)
+    scale = jnp.where(diagonal == 0, 0, lax.rsqrt(jnp.where(diagonal == 0, 1, diagonal)))
+    damping = jnp.finfo(gram.dtype).eps * (4 + len(gram) ** 0.5)
+    lower = jnp.linalg.cholesky(scale[:, None] * gram * scale + damping * identity)
+    return solve_triangular(lower, identity, lower=True) * scale

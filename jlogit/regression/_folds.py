@@ -1,0 +1,86 @@
+"""Assigning rows to the folds of a cross-validation, on the host."""
+
+import heapq
+from typing import Any
+
+import numpy as np
+
+from jlogit._arrays import AnyArray, is_traced
+
+_MAX_CELLS = 10**9
+
+
+def memberships(folds: Any, y: AnyArray, groups: Any) -> tuple[np.ndarray, np.ndarray]:
+    """How often each row is trained on, and held out, in each fold: two (folds, rows) arrays."""
+    rows, is_count = len(y), isinstance(folds, int | np.integer)
+    if is_traced(folds, groups) or (is_count and groups is None and is_traced(y)):
+        raise ValueError("the folds depend on traced values; compute each row's fold outside jit.")
+    if is_count:
+        folds = (
+            _stratified(np.asarray(y), int(folds))
+            if groups is None
+            else _grouped(groups, rows, int(folds))
+        )
+    elif groups is not None:
+        raise ValueError("groups is for a number of folds; these folds are already given.")
+    if not hasattr(folds, "__iter__"):
+        raise ValueError(
+            f"folds is a {type(folds).__name__}; give a number, each row's fold, or (train, test) "
+            "pairs such as splitter.split(x, y)."
+        )
+    folds = np.asarray(folds) if hasattr(folds, "shape") else list(folds)
+    if len(folds) and not np.isscalar(folds[0]):
+        _check_size(len(folds), rows)
+        counts = np.array(
+            [[_counts(part, rows) for part in (train, test)] for train, test in folds]
+        )
+        return counts[:, 0], counts[:, 1]
+    ids = np.asarray(folds)
+    if ids.shape != (rows,) or ids.dtype.kind not in "iu" or ids.min() < -1 or ids.max() < 0:
+        raise ValueError(f"folds must hold one integer for each of the {rows} rows, from 0, or -1.")
+    names = np.unique(ids[ids >= 0])
+    _check_size(len(names), rows)
+    return ids != names[:, None], ids == names[:, None]
+
+
+def _check_size(count: int, rows: int) -> None:
+    if count * rows > _MAX_CELLS:
+        raise ValueError(
+            f"{count:,} folds of {rows:,} rows are past the limit of {_MAX_CELLS:,} in all; use fewer folds."
+        )
+
+
+def _counts(part: Any, rows: int) -> np.ndarray:
+    index = np.asarray(part)
+    if index.dtype == bool and index.shape == (rows,):
+        return index.astype(np.int32)
+    if index.ndim != 1 or index.dtype.kind not in "iu" or ((index < 0) | (index >= rows)).any():
+        raise ValueError(f"a fold's train and test parts must be row indices from 0 to {rows - 1}.")
+    return np.bincount(index, minlength=rows).astype(np.int32)
+
+
+def _check_count(count: int, available: int, what: str) -> None:
+    if not 2 <= count <= available:
+        raise ValueError(f"folds is {count}; give from 2 to the number of {what}, {available}.")
+
+
+def _stratified(y: np.ndarray, count: int) -> np.ndarray:
+    _check_count(count, len(y), "rows")
+    ids = np.empty(len(y), np.int32)
+    ids[np.lexsort((np.random.default_rng(0).random(len(y)), y))] = np.arange(len(y)) % count
+    return ids
+
+
+def _grouped(groups: Any, rows: int, count: int) -> np.ndarray:
+    """Each group, the largest first, joins the fold with the fewest rows."""
+    if np.shape(groups) != (rows,):
+        raise ValueError(
+            f"groups has shape {np.shape(groups)}; give one label for each of the {rows} rows."
+        )
+    _, members, sizes = np.unique(np.asarray(groups), return_inverse=True, return_counts=True)
+    _check_count(count, len(sizes), "groups")
+    loads, ids = [(0, fold) for fold in range(count)], np.empty(len(sizes), np.int32)
+    for group in np.argsort(-sizes, kind="stable"):
+        load, ids[group] = loads[0]
+        heapq.heapreplace(loads, (load + int(sizes[group]), int(ids[group])))
+    return ids[members]

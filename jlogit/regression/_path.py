@@ -1,0 +1,141 @@
+"""Fits along a sequence of penalties, each started from the one before."""
+
+import dataclasses
+import operator
+import warnings
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jlogit import links
+from jlogit._arrays import AnyArray, ArrayLike, is_traced
+from jlogit._matrix import Matrix, MatrixLike
+from jlogit._solvers.status import ConvergenceWarning, Status
+from jlogit.regression import _fit, _inputs
+from jlogit.regression._estimate import Task, estimate, penalty_scales
+from jlogit.regression._model import Logistic, class_shape
+from jlogit.regression._result import Fit
+
+Penalties = tuple[AnyArray, AnyArray | None]
+
+
+def fit_path(
+    x: MatrixLike,
+    y: ArrayLike,
+    *,
+    l1: ArrayLike | str | None = None,
+    l2: ArrayLike | str | None = None,
+    num_penalties: int = 30,
+    num_classes: int | None = None,
+    link: links.Link = links.logit,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    fit_intercept: bool = True,
+    solver: str = "auto",
+    tol: float | None = None,
+    max_steps: int | None = None,
+) -> Fit:
+    """`fit` for each pair of penalties, in the order given, in one compiled loop.
+
+    Args:
+        l1: One number, one per fit ``(fits,)``, one per fit and feature ``(fits, features)``, or
+            "auto": from the least value that zeroes every coefficient down by a factor of 1,000.
+        l2: Likewise; "auto" runs from nearly the null model to nearly no penalty. The two
+            broadcast together. With neither given, `l2` is "auto".
+        num_penalties: The length of an automatic grid.
+
+    Returns:
+        A stack of fits, whose ``l1`` and ``l2`` hold the penalties. Strong ones first is fastest.
+        The other arguments are those of `fit`.
+    """
+    x = _inputs.matrix(x)
+    task = _fit.make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept)
+    l2s, l1s = grid(task, l1, l2, num_penalties)
+    fits = follow(task, l2s, l1s, *_fit.solver_options(task, solver, tol, max_steps))
+    if not is_traced(fits.status):
+        if (np.asarray(fits.status) == Status.INVALID_INPUT).any() and not is_traced(fits):
+            raise_cause(x, task, (l2s, l1s), (l2, l1))
+        failed = np.flatnonzero(~np.asarray(fits.converged))
+        if len(failed):
+            first = jax.tree.map(lambda leaf: leaf[failed[0]], lax.stop_gradient(fits))
+            warnings.warn(
+                f"{len(failed)} of {len(l2s)} fits failed; number {failed[0]}: {first.explain()}",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+    return fits
+
+
+def raise_cause(x: Matrix, task: Task, penalties: Penalties, given: tuple[Any, Any]) -> None:
+    # An automatic grid is NaN when the data is bad, and then it is not the cause.
+    l2, l1 = (
+        None if isinstance(g, str | None) else p for p, g in zip(penalties, given, strict=True)
+    )
+    _fit.raise_cause(x, task, l2, l1, None)
+
+
+def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
+    """The penalties with one leading axis of fits, and then none or one of features."""
+    if l2 is None:
+        l2 = "auto" if l1 is None else 0.0
+    if operator.index(count) < 1:
+        raise ValueError(f"num_penalties is {count}; give an integer of at least 1.")
+    found: dict[str, AnyArray] = {}
+    for name, value in (("l2", l2), ("l1", l1)):
+        if isinstance(value, str):
+            if value != "auto":
+                raise ValueError(f"{name} is {value!r}; give numbers or 'auto'.")
+            found[name] = _automatic(task, name, count)
+        elif value is not None:
+            array = _inputs.real(name, value)
+            if array.size == 0 or array.shape[1:] not in ((), task.x.shape[1:]):
+                raise ValueError(
+                    f"{name} has shape {array.shape}; expected (fits,) or (fits, features)."
+                )
+            found[name] = array if array.ndim else array.reshape(1)
+    size = max(map(len, found.values()))
+    if any(len(values) not in (1, size) for values in found.values()):
+        raise ValueError(
+            f"l1 has {len(found['l1'])} values and l2 {len(found['l2'])}; they must broadcast."
+        )
+    found = {name: values.repeat(size // len(values), 0) for name, values in found.items()}
+    return found["l2"], found.get("l1")
+
+
+@partial(jax.jit, static_argnames=["name", "count"])
+def _automatic(task: Task, name: str, count: int) -> Array:
+    slopes, curvatures = lax.stop_gradient(penalty_scales(task))
+    if name == "l1":
+        # A little above the threshold, so that rounding cannot release a coefficient.
+        high = 1.001 * slopes.max(initial=0)
+        low = 1e-3 * high
+    else:
+        is_varying = curvatures > 0
+        typical = jnp.exp(jnp.log(jnp.where(is_varying, curvatures, 1)).sum() / is_varying.sum())
+        high, low = 10 * curvatures.max(initial=0), 1e-4 * typical
+    return jnp.where(
+        high > 0, high * (low / high) ** jnp.linspace(0, 1, count, dtype=high.dtype), 1
+    )
+
+
+@partial(jax.jit, static_argnames="solver")
+def follow(
+    task: Task,
+    l2: AnyArray,
+    l1: AnyArray | None,
+    tol: AnyArray | None,
+    max_steps: AnyArray,
+    solver: str,
+) -> Fit:
+    def step(model: Logistic, penalties: Penalties) -> tuple[Logistic, Fit]:
+        fit = estimate(task, *penalties, model, tol, max_steps, solver)
+        return jax.tree.map(jnp.nan_to_num, lax.stop_gradient(fit.model)), fit
+
+    classes, dtype = class_shape(task.num_classes), task.origin.dtype
+    zero = Logistic(jnp.zeros((task.x.shape[1], *classes), dtype), jnp.zeros(classes, dtype))
+    return lax.scan(step, dataclasses.replace(zero, link=task.link), (l2, l1))[1]
