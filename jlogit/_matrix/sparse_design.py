@@ -11,7 +11,8 @@ from jlogit._arrays import record, static
 from jlogit._matrix.dense import Dense
 from jlogit._matrix.sparse import Sparse
 
-ROWS = [2048, 10]
+_MIN_SAMPLE = 2048
+_SAMPLE_PER_COLUMN = 10
 
 
 @record
@@ -36,7 +37,7 @@ class SparseDesign:
         return (
             0
             if self.x.entries is None
-            else min(self.shape[0], max(ROWS[0], ROWS[1] * self.shape[1]))
+            else min(self.shape[0], max(_MIN_SAMPLE, _SAMPLE_PER_COLUMN * self.shape[1]))
         )
 
     def matvec(self, params: Array) -> Array:

@@ -53,7 +53,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         # Releasing every violator at once overshoots, since most explain the same rows.
         urge = gradient**2 / (diagonal + problem.l2 + eps * l1)
         is_waiting = (s.params == 0) & (l1 > 0) & ~is_held
-        threshold = RELEASE * jnp.where(is_waiting, urge, 0).max()
+        threshold = 0.1 * jnp.where(is_waiting, urge, 0).max()
         is_waiting &= urge < threshold
         local = dataclasses.replace(
             problem,
@@ -68,7 +68,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             curvature,
             preconditioner,
             -local.project(gradient),
-            reduction=0.01 if full else RED,
+            reduction=0.01 if full else 0.1,
             noise=noise,
             trust=False,
             max_products=_MAX_PRODUCTS,
@@ -96,7 +96,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
             RUNNING,
         )
-        damping = jnp.clip(s.damping * jnp.where(length == 1, DOWN, UP), eps, 10)
+        damping = jnp.clip(s.damping * jnp.where(length == 1, 0.25, 4), eps, 10)
         return _State(
             params,
             s.scores + change,
@@ -123,9 +123,6 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state
     )
     return conclude(problem, end.params, end.losses, end.status, end.num_steps, end.evidence)
-
-
-RELEASE, RED, DOWN, UP = 0.01, 0.1, 0.25, 4.0
 
 
 def _search(

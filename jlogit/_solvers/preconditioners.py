@@ -37,7 +37,7 @@ class Preconditioner:
         return (64 * jnp.finfo(scaled.dtype).eps) ** 2 * jnp.sum(scaled**2)
 
     def noise(self, loss: Array) -> Array:
-        """The gain that rounding in the gradient of `loss` suggests along the flattest direction."""
+        """The gain that rounding in the gradient suggests along the flattest direction."""
         return (5 * jnp.finfo(loss.dtype).eps) ** 2 * loss / self.pivot
 
     @property

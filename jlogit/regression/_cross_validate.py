@@ -112,7 +112,7 @@ def cross_validate(
         fold, index = np.argwhere(status)[0]
         warnings.warn(
             f"{np.count_nonzero(status)} of {status.size} fits failed, the first in fold {fold} at "
-            f"penalty {index} with status {Status(status[fold, index]).name}; see the result's status.",
+            f"penalty {index} with status {Status(status[fold, index]).name}.",
             ConvergenceWarning,
             stacklevel=2,
         )

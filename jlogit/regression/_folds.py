@@ -46,7 +46,7 @@ def memberships(folds: Any, y: AnyArray, groups: Any) -> tuple[np.ndarray, np.nd
 def _check_size(count: int, rows: int) -> None:
     if count * rows > _MAX_CELLS:
         raise ValueError(
-            f"{count:,} folds of {rows:,} rows are past the limit of {_MAX_CELLS:,} in all; use fewer folds."
+            f"{count:,} folds x {rows:,} rows is past the limit of {_MAX_CELLS:,}; use fewer folds."
         )
 
 

@@ -57,9 +57,10 @@ class Fit:
                 )
             case Status.SEPARATED:
                 columns = _listed("column", "columns", self.separating_features, feature_names)
+                firth = ", or firth=True" if self.model.num_classes is None else ""
                 return (
                     f"no finite estimate exists: the classes are separated along {columns}, so "
-                    "the coefficients grow without limit. Add a penalty, such as l2=1, or firth=True."
+                    f"the coefficients grow without limit. Add a penalty, such as l2=1{firth}."
                 )
             case Status.EMPTY_CLASS:
                 classes = _listed("class", "classes", self.empty_classes, None)

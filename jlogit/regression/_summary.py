@@ -9,6 +9,7 @@ from scipy import special
 
 from jlogit import links
 from jlogit._arrays import ArrayLike, is_traced
+from jlogit._matrix import is_sparse, to_scipy
 from jlogit._solvers.status import Status
 from jlogit.regression import _sample
 from jlogit.regression._covariance import Information, Parameters, average_effects
@@ -66,7 +67,7 @@ def summary(
     kind = _covariance_kind(covariance, groups)
     _check_options(fit.model, information, reference_class, level)
     columns = getattr(x, "columns", None) if feature_names is None else feature_names
-    sample = _sample.read(fit, x, y, sample_weight, offset, groups)
+    sample = _sample.read(fit, to_scipy(x) if is_sparse(x) else x, y, sample_weight, offset, groups)
     model, weight, link = fit.model, sample.weight, fit.model.link
     num_features, outputs = sample.x.shape[1], model.num_classes or 1
     features = _sample.names("feature_names", columns, [f"x{j}" for j in range(num_features)])
