@@ -85,7 +85,15 @@ def _symmetric(name: str, log_cdf: _Elementwise, quantile: _Elementwise) -> Link
 
 
 def _logit_value(s: Array) -> Array:
-    return jnp.minimum(s, 0) - jnp.log1p(jnp.exp(-jnp.abs(s)))
+    odds = jnp.exp(-jnp.abs(s))
+    if s.dtype == jnp.float64:
+        return jnp.minimum(s, 0) - jnp.log1p(odds)
+    # log1p(u) = 2 atanh(u / (2 + u)). The series is exact in float32 and, unlike log1p, vectorises.
+    z = odds / (2 + odds)
+    series = jnp.zeros_like(z)
+    for k in range(15, 0, -2):
+        series = series * z**2 + 2 / k
+    return jnp.minimum(s, 0) - z * series
 
 
 def _logit_slope(s: Array) -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jlogit._arrays import record, static
@@ -53,7 +54,11 @@ class Layout:
                 sums[-1] = jax.ops.segment_sum(
                     sums[-1], groups, count, indices_are_sorted=True, mode="promise_in_bounds"
                 )
-        return _gather(jnp.concatenate(sums), self.positions)
+        # XLA would fuse a concatenation into the gather, with a branch for each element.
+        joined, start = jnp.zeros((sum(map(len, sums)), *dense.shape[1:]), dense.dtype), 0
+        for part in sums:
+            joined, start = lax.dynamic_update_slice_in_dim(joined, part, start, 0), start + len(part)
+        return _gather(joined, self.positions)
 
     def squared(self) -> "Layout":
         buckets = tuple(Bucket(bucket.indices, bucket.values**2) for bucket in self.buckets)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlogit._arrays import select
 from jlogit._solvers.problem import Problem, dot
 
 # The quadratic model holds over so small a change of scores, while a difference of losses
@@ -28,16 +29,23 @@ def backtrack(
         reach: The largest change of a score.
     """
     rounding = 4 * jnp.finfo(params.dtype).eps * jnp.sqrt(dot(losses, losses))
+    stretch_above = problem.loss.weight.mean()
     pull = problem.l2 * step
 
-    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        length = carry[0] / 2
+    def attempt(carry: tuple) -> tuple:
+        length, _, best, best_rise, best_losses = carry
         trial = problem.loss.values(scores + length * change)
         rise = jnp.sum(trial - losses) + length * dot(pull, params + length / 2 * step)
-        accepted = (rise <= rounding - 0.2 * length * gain) | (length * reach <= _SAFE_REACH)
-        return length, trial, accepted
+        is_enough = (rise <= rounding - 0.2 * length * gain) | (length * reach <= _SAFE_REACH)
+        accepted = jnp.where(length > 1, rise < best_rise, is_enough)
+        # Curvature that fades along the step yields more than expected, and more lies beyond.
+        surplus = (-rise - rounding) / gain - 1
+        goes_further = accepted & (length == 1) & (surplus > 0.08) & (gain > stretch_above)
+        following = jnp.where(goes_further, 1 + 3 * jnp.minimum(surplus, 0.3), length / 2)
+        done = (accepted | (length > 1)) & ~goes_further
+        return following, done, *select(accepted, (length, rise, trial), (best, best_rise, best_losses))
 
-    is_usable = jnp.isfinite(reach) & jnp.isfinite(gain)
-    start = jnp.asarray(2, params.dtype), losses, ~is_usable
-    length, trial, _ = lax.while_loop(lambda carry: ~carry[2], attempt, start)
-    return jnp.where(is_usable, length, 0), trial
+    zero = jnp.zeros((), params.dtype)
+    start = zero + 1, ~(jnp.isfinite(reach) & jnp.isfinite(gain)), zero, zero, losses
+    _, _, length, _, trial = lax.while_loop(lambda carry: ~carry[1], attempt, start)
+    return length, trial

@@ -59,6 +59,7 @@ class _State:
     preconditioner: Preconditioner
     age: Array
     spent: Array
+    move: Array
     best_gain: Array
     num_stalls: Array
     evidence: separation.Evidence
@@ -104,7 +105,8 @@ def minimise(
             curvature,
             preconditioner,
             -gradient,
-            reduction=0.01,
+            # While scores move far, the quadratic model is not worth solving closely.
+            reduction=jnp.clip(s.move / 4, 0.01, 0.15),
             noise=noise,
             trust=~preconditioner.is_weak if is_exact else False,
             max_products=_MAX_PRODUCTS,
@@ -139,6 +141,7 @@ def minimise(
             preconditioner,
             jnp.where(renew, 0, s.age) + 1,
             jnp.where(renew, 0, s.spent) + solve.num_products,
+            move,
             jnp.where(move < 2 * MAX_MOVE, jnp.minimum(gain, s.best_gain), jnp.inf),
             num_stalls,
             evidence,
@@ -154,6 +157,7 @@ def minimise(
         start.preconditioner,
         jnp.where(start.is_ready, zero, _MAX_AGE),
         zero,
+        jnp.where(start.is_ready, 0, jnp.inf).astype(dtype),
         jnp.asarray(jnp.inf, dtype),
         zero,
         separation.no_evidence(start.params),

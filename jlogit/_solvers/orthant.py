@@ -83,7 +83,12 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             s.evidence, problem, solve.step, solve.change, sizes.max(), is_minor
         )
         is_undamped = s.damping <= 1e-3
-        is_settled = is_minor & (move <= jnp.minimum(tol, MAX_MOVE)) & is_undamped
+        is_still = move <= jnp.minimum(tol, MAX_MOVE)
+        if not full:
+            # On wide data the optimum is nearly flat, and scores drift long after the objective
+            # has settled. A loose `tol` accepts that, unless a row is still running down a tail.
+            is_still |= (length == 1) & (sizes.max() <= jnp.minimum(10 * tol, 0.5) * loss.tail_step)
+        is_settled = is_minor & is_still & is_undamped
         is_noise = (gain <= eps * value) & (move < 2 * MAX_MOVE)
         num_stalls = jnp.where((length == 0) | is_noise, s.num_stalls + 1, 0)
         status = jnp.select(

@@ -86,5 +86,5 @@ def _factor_cost(problem: Problem, full: bool) -> float:
     rows, columns = problem.design.shape
     size = problem.l2.size
     if not isinstance(problem.design, Dense):
-        return 4 + size / 20
+        return 3 + size / 50
     return size / 20 + size**2 * columns / (100 * rows * (columns + 20))

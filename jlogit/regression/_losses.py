@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from jlogit import _log_probs
 from jlogit._arrays import record, static, weighted
 from jlogit._matrix import Design, pair_index
-from jlogit.links import Link
+from jlogit.links import Link, logit
 
 
 def _min_curvature(scores: Array) -> float:
@@ -22,6 +22,10 @@ class BinaryLoss:
     y: Float[Array, " rows"]
     weight: Float[Array, " rows"]
     link: Link = static()
+
+    @property
+    def tail_step(self) -> float:
+        return 1.0 if self.link is logit else 0.03
 
     def values(self, scores: Array) -> Array:
         return self._derivative(0, scores)
@@ -67,6 +71,10 @@ class SoftmaxLoss:
     y: Int[Array, " rows"]
     weight: Float[Array, " rows"]
     num_classes: int = static()
+
+    @property
+    def tail_step(self) -> float:
+        return 1.0
 
     def values(self, scores: Array) -> Array:
         return weighted(self.weight, -_log_probs.categorical(scores, self.y, axis=0))
