@@ -57,7 +57,10 @@ class Layout:
         # XLA would fuse a concatenation into the gather, with a branch for each element.
         joined, start = jnp.zeros((sum(map(len, sums)), *dense.shape[1:]), dense.dtype), 0
         for part in sums:
-            joined, start = lax.dynamic_update_slice_in_dim(joined, part, start, 0), start + len(part)
+            joined, start = (
+                lax.dynamic_update_slice_in_dim(joined, part, start, 0),
+                start + len(part),
+            )
         return _gather(joined, self.positions)
 
     def squared(self) -> "Layout":

@@ -43,7 +43,11 @@ def backtrack(
         goes_further = accepted & (length == 1) & (surplus > 0.08) & (gain > stretch_above)
         following = jnp.where(goes_further, 1 + 3 * jnp.minimum(surplus, 0.3), length / 2)
         done = (accepted | (length > 1)) & ~goes_further
-        return following, done, *select(accepted, (length, rise, trial), (best, best_rise, best_losses))
+        return (
+            following,
+            done,
+            *select(accepted, (length, rise, trial), (best, best_rise, best_losses)),
+        )
 
     zero = jnp.zeros((), params.dtype)
     start = zero + 1, ~(jnp.isfinite(reach) & jnp.isfinite(gain)), zero, zero, losses

@@ -15,6 +15,8 @@ from jlogit._solvers.problem import Problem
 
 _ALWAYS_FACTOR = 512
 _MAX_FACTOR = 2048
+# Sparse products are so cheap that a wider sampled Hessian costs more than it saves.
+_MAX_SAMPLED_FACTOR = 200
 
 
 def can_factor(problem: Problem) -> bool:
@@ -22,7 +24,7 @@ def can_factor(problem: Problem) -> bool:
     rows, columns = problem.design.shape
     size = problem.l2.size
     if problem.design.gram_rows < rows:
-        return size <= _MAX_FACTOR and problem.design.gram_rows > 0
+        return size <= _MAX_SAMPLED_FACTOR
     return size <= _ALWAYS_FACTOR or (size <= _MAX_FACTOR and rows >= columns)
 
 

@@ -21,16 +21,31 @@ def violation(model, x, y, l1, l2):
     coef = np.asarray(model.coef, float).reshape(x.shape[1], -1)
     scores = x @ coef + np.asarray(model.intercept, float)
     classes = model.num_classes
-    errors = special.softmax(scores, 1) - np.eye(classes)[y] if classes else special.expit(scores) - y[:, None]
+    errors = (
+        special.softmax(scores, 1) - np.eye(classes)[y]
+        if classes
+        else special.expit(scores) - y[:, None]
+    )
     l1, centred = np.broadcast_to(l1, len(coef))[:, None], x - x.mean(0)
     slopes = centred.T @ errors + l2 * coef
     breach = np.where(coef == 0, np.maximum(np.abs(slopes) - l1, 0), slopes + l1 * np.sign(coef))
-    return max(np.abs(breach / np.linalg.norm(centred, axis=0)[:, None]).max(), np.abs(errors.sum(0)).max() / len(x) ** 0.5)
+    return max(
+        np.abs(breach / np.linalg.norm(centred, axis=0)[:, None]).max(),
+        np.abs(errors.sum(0)).max() / len(x) ** 0.5,
+    )
 
 
-@pytest.mark.parametrize(("classes", "solver", "features"), [(None, "newton", 12), (None, "cg", 150), (4, "newton", 12), (3, "cg", 12)])
+@pytest.mark.parametrize(
+    ("classes", "solver", "features"),
+    [(None, "newton", 12), (None, "cg", 150), (4, "newton", 12), (3, "cg", 12)],
+)
 @settings(max_examples=40)
-@given(seed=st.integers(0, 10**6), l1=st.sampled_from([0.05, 1, 10]), l2=st.sampled_from([0, 0.5]), mixing=st.sampled_from([0, 3]))
+@given(
+    seed=st.integers(0, 10**6),
+    l1=st.sampled_from([0.05, 1, 10]),
+    l2=st.sampled_from([0, 0.5]),
+    mixing=st.sampled_from([0, 3]),
+)
 def test_l1_meets_its_optimality_conditions(classes, solver, features, seed, l1, l2, mixing):
     rng, count = np.random.default_rng(seed), classes or 2
     x = rng.normal(size=(100, features)) + mixing * rng.normal(size=(100, 1))
@@ -45,7 +60,14 @@ def test_l1_meets_its_optimality_conditions(classes, solver, features, seed, l1,
 def test_l1_on_raw_breast_cancer_has_liblinears_zeros():
     table = datasets.breast_cancer()
     x = table.x - table.x.mean(0)
-    peer = LogisticRegression(l1_ratio=1, solver="liblinear", tol=1e-9, intercept_scaling=1e3, max_iter=10**4, random_state=0).fit(x, table.y)
+    peer = LogisticRegression(
+        l1_ratio=1,
+        solver="liblinear",
+        tol=1e-9,
+        intercept_scaling=1e3,
+        max_iter=10**4,
+        random_state=0,
+    ).fit(x, table.y)
     fit = jlogit.fit(table.x, table.y, l1=1)
     assert np.flatnonzero(fit.model.coef).tolist() == np.flatnonzero(peer.coef_).tolist()
     right = references.objective(peer.coef_[0], peer.intercept_[0], x, table.y, 0, 1)
@@ -63,7 +85,9 @@ def test_l1_per_feature_and_of_zero():
         jlogit.fit(x, y, l1=[0, 1, 1])
 
 
-@pytest.mark.parametrize("options", [{"l1": 4.0}, {"l1": 3.0, "num_classes": 3}, {"firth": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"l1": 4.0}, {"l1": 3.0, "num_classes": 3}, {"firth": True}], ids=str
+)
 def test_derivatives_match_finite_differences(options):
     x, y = gaussian(60)
     y = y + 1 * (x[:, 0] > 1) if "num_classes" in options else y
@@ -76,31 +100,55 @@ def test_derivatives_match_finite_differences(options):
 
     with jax.enable_x64():
         assert (outputs(x, 1.0)[0] == 0).any() == ("l1" in options)
-        check_grads(outputs, (x, 1.0), order=1 if "num_classes" in options else 2, modes=["rev"], eps=1e-5, rtol=1e-4)
+        check_grads(
+            outputs,
+            (x, 1.0),
+            order=1 if "num_classes" in options else 2,
+            modes=["rev"],
+            eps=1e-5,
+            rtol=1e-4,
+        )
 
 
 def test_firth_adds_a_half_to_each_cell():
-    assert_allclose(pair(jlogit.fit(DX[:6], [0, 1, 0, 1, 1, 1], firth=True)), (0, 1.609438), atol=1e-4)
-    assert_allclose(pair(jlogit.fit(DX[:6], DX[:6, 0], firth=True)), (-np.log(9), np.log(45)), atol=1e-4)
+    assert_allclose(
+        pair(jlogit.fit(DX[:6], [0, 1, 0, 1, 1, 1], firth=True)), (0, 1.609438), atol=1e-4
+    )
+    assert_allclose(
+        pair(jlogit.fit(DX[:6], DX[:6, 0], firth=True)), (-np.log(9), np.log(45)), atol=1e-4
+    )
 
 
-@pytest.mark.parametrize(("link", "distribution"), [(links.logit, stats.logistic), (links.probit, stats.norm)])
+@pytest.mark.parametrize(
+    ("link", "distribution"), [(links.logit, stats.logistic), (links.probit, stats.norm)]
+)
 def test_firth_maximises_the_penalised_likelihood_of_separated_data(link, distribution):
     x = gaussian(30)[0]
     y, z = x[:, 0] > x[:, 1], np.column_stack([x, np.ones(30)])
 
     def loss(w):
         s = z @ w
-        information = np.exp(2 * distribution.logpdf(s) - distribution.logcdf(s) - distribution.logsf(s))
-        return -distribution.logcdf(np.where(y, s, -s)).sum() - np.linalg.slogdet((z.T * information) @ z)[1] / 2
+        information = np.exp(
+            2 * distribution.logpdf(s) - distribution.logcdf(s) - distribution.logsf(s)
+        )
+        return (
+            -distribution.logcdf(np.where(y, s, -s)).sum()
+            - np.linalg.slogdet((z.T * information) @ z)[1] / 2
+        )
 
     model = jlogit.fit(x, y, firth=True, link=link).model
-    assert_allclose([*model.coef, model.intercept], optimize.minimize(loss, np.zeros(4), tol=1e-8).x, atol=2e-3)
+    assert_allclose(
+        [*model.coef, model.intercept], optimize.minimize(loss, np.zeros(4), tol=1e-8).x, atol=2e-3
+    )
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"l1": -1}, "l1 must not be negative"), ({"firth": True, "l1": 1}, "without l1"), ({"firth": True, "num_classes": 2}, "binary")],
+    [
+        ({"l1": -1}, "l1 must not be negative"),
+        ({"firth": True, "l1": 1}, "without l1"),
+        ({"firth": True, "num_classes": 2}, "binary"),
+    ],
 )
 def test_bad_input_names_the_cause(options, message):
     with pytest.raises(ValueError, match=message):

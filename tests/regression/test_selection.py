@@ -23,7 +23,9 @@ def test_a_path_equals_separate_fits_and_compiles_once(compilations):
     assert not compiled
 
 
-@pytest.mark.parametrize("options", [{}, {"offset": 3 * X[:, 0] ** 2}, {"num_classes": 2}], ids=list)
+@pytest.mark.parametrize(
+    "options", [{}, {"offset": 3 * X[:, 0] ** 2}, {"num_classes": 2}], ids=list
+)
 def test_the_automatic_l1_grid_starts_where_the_first_coefficient_enters(options):
     path = jlogit.fit_path(10 * X + 50, Y, l1="auto", num_penalties=100, **options)
     counts = (np.asarray(path.model.coef) != 0).reshape(100, 3, -1).any(2).sum(1)
@@ -53,7 +55,9 @@ def test_held_out_losses_match_refits():
     assert_allclose(result.mean_log_loss, right.sum(0) / weight.sum(), rtol=1e-5)
     assert result.best_l2 == pytest.approx(L2[right.sum(0).argmin()])
     pairs = ((np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(4))
-    assert_allclose(jlogit.cross_validate(X, Y, pairs, l2=L2, sample_weight=weight).log_loss, result.log_loss)
+    assert_allclose(
+        jlogit.cross_validate(X, Y, pairs, l2=L2, sample_weight=weight).log_loss, result.log_loss
+    )
 
 
 def test_stratified_folds_share_a_rare_class_and_groups_stay_whole():

@@ -16,7 +16,9 @@ from tests.cases import gaussian
 
 RNG = np.random.default_rng(0)
 # Short rows, a few long ones, an empty row and an empty column.
-X = RNG.normal(size=(300, 40)) * (RNG.random((300, 40)) < RNG.choice([0.05, 0.2, 1], (300, 1), p=[0.6, 0.37, 0.03]))
+X = RNG.normal(size=(300, 40)) * (
+    RNG.random((300, 40)) < RNG.choice([0.05, 0.2, 1], (300, 1), p=[0.6, 0.37, 0.03])
+)
 X[5], X[:, 7] = 0, 0
 Y = RNG.random(300) < special.expit(X @ RNG.normal(size=40))
 CONVERTED = jlogit.as_sparse(sparse.csr_array(X))
@@ -32,7 +34,14 @@ def untidy(x):
 
 @pytest.mark.parametrize(
     "convert",
-    [untidy, sparse.csc_matrix, sparse.coo_array, sparse.lil_array, lambda x: BCOO.fromdense(x, nse=5000), lambda x: BCOO.fromdense(x, n_batch=1)],
+    [
+        untidy,
+        sparse.csc_matrix,
+        sparse.coo_array,
+        sparse.lil_array,
+        lambda x: BCOO.fromdense(x, nse=5000),
+        lambda x: BCOO.fromdense(x, n_batch=1),
+    ],
 )
 def test_every_format_gives_the_same_scores(convert):
     model, matrix = jlogit.Logistic(RNG.normal(size=(40, 3)), np.ones(3)), convert(X)
@@ -44,12 +53,21 @@ def test_every_format_gives_the_same_scores(convert):
 
 @pytest.mark.parametrize(
     "options",
-    [{"l2": 1}, {"l2": 1, "solver": "cg", "fit_intercept": False}, {"l1": 1}, {"l2": 1, "num_classes": 2}, {"firth": True}],
+    [
+        {"l2": 1},
+        {"l2": 1, "solver": "cg", "fit_intercept": False},
+        {"l1": 1},
+        {"l2": 1, "num_classes": 2},
+        {"firth": True},
+    ],
     ids=str,
 )
 def test_fits_match_dense_ones(options):
     options = {"sample_weight": 1 + np.arange(300) % 3, **options}
-    got, right = jax.jit(lambda x: jlogit.fit(x, Y, **options))(CONVERTED), jlogit.fit(X, Y, **options)
+    got, right = (
+        jax.jit(lambda x: jlogit.fit(x, Y, **options))(CONVERTED),
+        jlogit.fit(X, Y, **options),
+    )
     assert got.converged
     assert_allclose(got.model.coef, right.model.coef, atol=5e-4)
 
@@ -60,7 +78,11 @@ def test_summary_and_derivatives_match_dense_ones():
 
     assert_allclose(slope(CONVERTED), slope(X), rtol=1e-4)
     fit = jlogit.fit(X, Y, l2=1)
-    assert_allclose(jlogit.summary(fit, CONVERTED, Y).std_err.coef, jlogit.summary(fit, X, Y).std_err.coef, rtol=1e-4)
+    assert_allclose(
+        jlogit.summary(fit, CONVERTED, Y).std_err.coef,
+        jlogit.summary(fit, X, Y).std_err.coef,
+        rtol=1e-4,
+    )
 
 
 def test_a_full_column_of_unix_time():
@@ -90,17 +112,23 @@ def test_memory_follows_the_non_zeros():
     matrix[0, :100_000] = 1
     converted, y = jlogit.as_sparse(matrix), jnp.zeros(200_000, bool)
     memory = jax.jit(lambda x: jlogit.fit(x, y, l2=1)).lower(converted).compile().memory_analysis()
-    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 100 * (matrix.nnz + sum(matrix.shape))
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 100 * (
+        matrix.nnz + sum(matrix.shape)
+    )
 
 
 @pytest.mark.parametrize(
-    ("load", "solver"), [(lambda: data.libsvm("w8a.gz", 300), "newton-cholesky"), (data.polarity, "newton-cg")], ids=["w8a", "polarity"]
+    ("load", "solver"),
+    [(lambda: data.libsvm("w8a.gz", 300), "newton-cholesky"), (data.polarity, "newton-cg")],
+    ids=["w8a", "polarity"],
 )
 def test_public_sets_match_scikit_learn(load, solver):
     x, y = load()
     fit, peer = jlogit.fit(x, y, l2=1), LogisticRegression(solver=solver, tol=1e-9).fit(x, y)
     right = references.objective(peer.coef_[0], peer.intercept_[0], x, y, 1)
-    assert references.objective(fit.model.coef, fit.model.intercept, x, y, 1) == pytest.approx(right, rel=1e-6)
+    assert references.objective(fit.model.coef, fit.model.intercept, x, y, 1) == pytest.approx(
+        right, rel=1e-6
+    )
 
 
 def test_bad_input_names_the_cause():
