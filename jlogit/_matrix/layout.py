@@ -4,6 +4,7 @@ Rows of similar length share a bucket and are padded to its width, and the produ
 per slot. On a CPU that is several times as fast as a scatter or as a gather followed by a sum.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -48,7 +49,7 @@ class Layout:
             values = bucket.values.astype(dense.dtype)
             values = values.reshape(*values.shape, *[1] * (dense.ndim - 1))
             terms = [v * _gather(dense, i) for v, i in zip(values, bucket.indices, strict=True)]
-            sums.append(sum(terms[1:], terms[0]))
+            sums.append(functools.reduce(jnp.add, terms))
         if self.num_long:
             for groups, count in ((self.runs, len(self.owners)), (self.owners, self.num_long)):
                 sums[-1] = jax.ops.segment_sum(

@@ -27,6 +27,7 @@ class _State:
     scores: Array
     losses: Array
     damping: Array
+    was_cut: Array
     num_stalls: Array
     evidence: separation.Evidence
     status: Array
@@ -40,6 +41,8 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
     eps, counted = float(jnp.finfo(dtype).eps), loss.weight > 0
     mean_weight = loss.weight.sum() / counted.sum().astype(dtype)
     full = start.preconditioner.factor is not None
+    # Shifting all classes of a feature can leave both loss and penalty flat.
+    least_damping = eps if start.params.ndim == 1 else eps**0.75
 
     def iterate(s: _State) -> _State:
         smooth = problem.pull_back(loss.gradient(s.scores), s.params)
@@ -54,10 +57,13 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         urge = gradient**2 / (diagonal + problem.l2 + eps * l1)
         is_waiting = (s.params == 0) & (l1 > 0) & ~is_held
         threshold = 0.1 * jnp.where(is_waiting, urge, 0).max()
-        is_waiting &= urge < threshold
+        # After a step was cut short, settle the present set first, or it would keep changing.
+        is_waiting &= (urge < threshold) | s.was_cut
+        # Where the rows are predicted perfectly the loss has no curvature, yet the penalty pulls.
+        shortfall = jnp.maximum(l1 / (4 + 4 * jnp.abs(s.params)) - diagonal - problem.l2, 0)
         local = dataclasses.replace(
             problem,
-            l2=problem.l2 + jnp.where(l1 > 0, s.damping * diagonal, 0),
+            l2=problem.l2 + jnp.where(l1 > 0, s.damping * diagonal + shortfall, 0),
             free=~is_held & ~is_waiting,
         )
         preconditioner = precondition(local, curvature, full=full, diagonal=diagonal)
@@ -76,7 +82,9 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         length, params, change, losses = _search(problem, s, solve.step, signs, gradient)
 
         gain = (jnp.where(is_waiting, urge, 0).sum() - dot(gradient, solve.step)) / 2
-        sizes = jnp.where(counted, jnp.abs(solve.change), 0)
+        # Clipping can turn a step that changes no probability into one that does.
+        sizes = jnp.maximum(jnp.abs(loss.identify(solve.change)), jnp.abs(loss.identify(change)))
+        sizes = jnp.where(counted, sizes, 0)
         move = (sizes / (1 + jnp.abs(s.scores))).max()
         is_minor = gain <= tol * mean_weight + noise
         evidence = separation.observe(
@@ -88,8 +96,9 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             # On wide data the optimum is nearly flat, and scores drift long after the objective
             # has settled. A loose `tol` accepts that, unless a row is still running down a tail.
             is_still |= (length == 1) & (sizes.max() <= jnp.minimum(10 * tol, 0.5) * loss.tail_step)
-        is_settled = is_minor & is_still & is_undamped
-        is_noise = (gain <= eps * value) & (move < 2 * MAX_MOVE)
+        is_optimal = urge.max() <= (2 * tol) ** 2 * mean_weight
+        is_settled = is_optimal & is_minor & is_still & is_undamped & ~s.was_cut
+        is_noise = (gain + urge.max() <= 4 * eps * value) & (move < 2 * MAX_MOVE)
         num_stalls = jnp.where((length == 0) | is_noise, s.num_stalls + 1, 0)
         status = jnp.select(
             [
@@ -101,12 +110,13 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
             RUNNING,
         )
-        damping = jnp.clip(s.damping * jnp.where(length == 1, 0.25, 4), eps, 10)
+        damping = jnp.clip(s.damping * jnp.where(length == 1, 0.25, 4), least_damping, 10)
         return _State(
             params,
             s.scores + change,
             losses,
             damping,
+            length < 1,
             num_stalls,
             evidence,
             status.astype(jnp.int32),
@@ -119,6 +129,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         start.scores,
         loss.values(start.scores),
         jnp.asarray(1e-3 if full else 0.1, dtype),
+        jnp.bool_(False),
         zero,
         separation.no_evidence(start.params),
         jnp.int32(RUNNING),
@@ -132,16 +143,22 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
 
 def _search(
     problem: Problem, s: _State, step: Array, signs: Array, gradient: Array
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, ...]:
     """Backtrack along the step clipped to the orthant: length, parameters, score change, losses."""
     l1 = problem.l1
     assert l1 is not None
     rounding = 4 * jnp.finfo(step.dtype).eps * jnp.sqrt(dot(s.losses, s.losses))
+    crossings = jnp.where((step * signs < 0) & (l1 > 0), jnp.abs(s.params / step), jnp.inf)
+    first = jnp.where(crossings > 0, crossings, jnp.inf).min()
 
     def attempt(carry: tuple) -> tuple:
-        length = carry[1] / 2
-        params = s.params + length * step
-        params = jnp.where((params * signs < 0) & (l1 > 0), 0, params)
+        # A shortened step ends where a parameter reaches zero. Merely approaching zero would
+        # cut every later step short too.
+        longer = carry[1]
+        below_half = jnp.where(crossings <= longer / 2, crossings, 0).max()
+        length = jnp.where(below_half > 0, below_half, jnp.where(first < longer, first, longer / 2))
+        length = jnp.where(longer > 1, 1, length)
+        params = jnp.where(crossings <= length, 0, s.params + length * step)
         taken = params - s.params
         change = problem.design.matvec(taken)
         losses = problem.loss.values(s.scores + change)
@@ -157,5 +174,5 @@ def _search(
 
     stay = jnp.zeros((), step.dtype), s.params, jnp.zeros_like(s.scores), s.losses
     start = jnp.bool_(False), stay[0] + 2, *stay[1:]
-    accepted, *found = lax.while_loop(lambda c: ~c[0] & (c[1] > 1e-9), attempt, start)
+    accepted, *found = lax.while_loop(lambda c: ~c[0] & (c[1] > 1e-12), attempt, start)
     return select(accepted, tuple(found), stay)

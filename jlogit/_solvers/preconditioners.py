@@ -87,18 +87,24 @@ def precondition(
         scale = jnp.where(moves, scale, 0)
         scaled = scale[:, None] * hessian * scale + identity * ~moves
 
+    factor, _ = damped_cholesky(scaled)
+    return Preconditioner(scale.reshape(l2.shape), factor, jnp.diag(factor).min() ** 2)
+
+
+def damped_cholesky(scaled: Array) -> tuple[Array, Array]:
+    """The factor of a unit-diagonal matrix under the least damping that works, and that."""
+    identity = jnp.eye(len(scaled), dtype=scaled.dtype)
+
     def failed(carry: tuple[Array, Array]) -> Array:
         factor, damping = carry
-        return jnp.isnan(factor[-1, -1]) & (damping < 1)
+        return jnp.isnan(factor[-1, -1]) & (damping < 0.1)
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        damping = carry[1]
-        factor = lax.linalg.cholesky(scaled + damping * identity, symmetrize_input=False)
-        return factor, 10 * damping
+        damping = 10 * carry[1]
+        return lax.linalg.cholesky(scaled + damping * identity, symmetrize_input=False), damping
 
-    start = jnp.full_like(scaled, jnp.nan), jnp.asarray(_damping(l2), l2.dtype)
-    factor, _ = lax.while_loop(failed, attempt, start)
-    return Preconditioner(scale.reshape(l2.shape), factor, jnp.diag(factor).min() ** 2)
+    start = jnp.full_like(scaled, jnp.nan), jnp.asarray(_damping(scaled[0]) / 10, scaled.dtype)
+    return lax.while_loop(failed, attempt, start)
 
 
 def _inverse_root(diagonal: Array) -> Array:

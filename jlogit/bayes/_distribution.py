@@ -15,7 +15,7 @@ from jlogit.links import Link
 class Bernoulli(Distribution):
     """Unlike NumPyro's, it takes any link, weights and proportions, and is exact at zero."""
 
-    support = constraints.boolean  # pyright: ignore[reportAssignmentType]
+    support = constraints.boolean  # pyright: ignore[reportAssignmentType, reportIncompatibleMethodOverride]
     pytree_data_fields = ("scores", "weight")
     pytree_aux_fields = ("link",)
 

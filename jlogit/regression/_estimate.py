@@ -179,11 +179,13 @@ def estimate(
     tol = None if tol is None else lax.stop_gradient(jnp.asarray(tol, dtype))
     max_steps = jnp.where(is_valid, max_steps, 0)
     if task.firth:
-        solution = _firth.solve(problem, task.link, null, tol, max_steps)
-    else:
-        solution = strategy.solve(
-            fixed, null, null_scores, start, full=full, tol=tol, max_steps=max_steps
-        )
+        # Firth's objective can have a poor local optimum, so start from a lightly ridged fit.
+        fixed = dataclasses.replace(fixed, l2=fixed.l2 + 0.1 * fixed.loss.weight.mean())
+    solution = strategy.solve(
+        fixed, null, null_scores, start, full=full, tol=tol, max_steps=max_steps
+    )
+    if task.firth:
+        solution = _firth.solve(problem, task.link, solution.params, tol, max_steps)
 
     is_valid &= solution.status != Status.INVALID_INPUT
     is_optimum = is_valid & (solution.status == Status.CONVERGED)

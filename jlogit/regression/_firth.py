@@ -15,6 +15,7 @@ from jlogit._arrays import derivative, matmul
 from jlogit._matrix import Design
 from jlogit._solvers.implicit import for_autodiff
 from jlogit._solvers.newton import Solution
+from jlogit._solvers.preconditioners import damped_cholesky
 from jlogit._solvers.problem import Problem
 from jlogit._solvers.status import Status
 from jlogit.links import Link
@@ -115,6 +116,6 @@ def _whitener(gram: Array) -> Array:
     """``W`` such that ``W.T @ W`` inverts `gram`, but for damping at the level of rounding."""
     diagonal, identity = jnp.diag(gram), jnp.eye(len(gram), dtype=gram.dtype)
     scale = jnp.where(diagonal == 0, 0, lax.rsqrt(jnp.where(diagonal == 0, 1, diagonal)))
-    damping = jnp.finfo(gram.dtype).eps * (4 + len(gram) ** 0.5)
-    lower = jnp.linalg.cholesky(scale[:, None] * gram * scale + damping * identity)
+    scaled = scale[:, None] * gram * scale
+    lower = jnp.linalg.cholesky(scaled + damped_cholesky(lax.stop_gradient(scaled))[1] * identity)
     return solve_triangular(lower, identity, lower=True) * scale

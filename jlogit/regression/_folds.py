@@ -1,9 +1,12 @@
 """Assigning rows to the folds of a cross-validation, on the host."""
 
 import heapq
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from jax import Array
+from jax.core import Tracer
 
 from jlogit._arrays import AnyArray, is_traced
 
@@ -13,7 +16,9 @@ _MAX_CELLS = 10**9
 def memberships(folds: Any, y: AnyArray, groups: Any) -> tuple[np.ndarray, np.ndarray]:
     """How often each row is trained on, and held out, in each fold: two (folds, rows) arrays."""
     rows, is_count = len(y), isinstance(folds, int | np.integer)
-    if is_traced(folds, groups) or (is_count and groups is None and is_traced(y)):
+    folds = list(folds) if isinstance(folds, Iterator) else folds
+    traced_folds = isinstance(folds, Array | list | tuple) and is_traced(folds)
+    if traced_folds or isinstance(groups, Tracer) or (is_count and groups is None and is_traced(y)):
         raise ValueError("the folds depend on traced values; compute each row's fold outside jit.")
     if is_count:
         folds = (

@@ -74,6 +74,13 @@ def test_l1_on_raw_breast_cancer_has_liblinears_zeros():
     assert fit.objective == pytest.approx(right, rel=1e-5)
 
 
+def test_l1_shrinks_a_coefficient_whose_rows_are_predicted_perfectly():
+    table = datasets.digits()
+    x = table.x[:, table.x.std(0) > 0]
+    fit = jlogit.fit(x, table.y, num_classes=10, l1=0.1)
+    assert violation(fit.model, x, table.y, 0.1, 0) < 2e-4
+
+
 def test_l1_per_feature_and_of_zero():
     x, y = gaussian()
     fit = jlogit.fit(x, y, l1=[0, 1e4, 20])
@@ -108,6 +115,16 @@ def test_derivatives_match_finite_differences(options):
             eps=1e-5,
             rtol=1e-4,
         )
+
+
+def test_firth_copes_with_an_outlier_and_with_a_redundant_column():
+    x, y = gaussian()
+    right = jlogit.fit(x, y, firth=True).objective
+    assert_allclose(
+        jlogit.fit(np.column_stack([x, x.sum(1)]), y, firth=True).objective, right, atol=1e-3
+    )
+    x[np.argmax(x[:, 0] * y), 0] = 1e6
+    assert_allclose(jlogit.fit(x, y, firth=True).objective, right, atol=1)
 
 
 def test_firth_adds_a_half_to_each_cell():
