@@ -97,7 +97,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             # has settled. A loose `tol` accepts that, unless a row is still running down a tail.
             is_still |= (length == 1) & (sizes.max() <= jnp.minimum(10 * tol, 0.5) * loss.tail_step)
         is_optimal = urge.max() <= (2 * tol) ** 2 * mean_weight
-        is_settled = is_optimal & is_minor & is_still & is_undamped & ~s.was_cut
+        is_settled = is_optimal & is_minor & is_still & is_undamped
         is_noise = (gain + urge.max() <= 4 * eps * value) & (move < 2 * MAX_MOVE)
         num_stalls = jnp.where((length == 0) | is_noise, s.num_stalls + 1, 0)
         status = jnp.select(
