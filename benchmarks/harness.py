@@ -77,9 +77,8 @@ def compare(
     """Median times over several rounds, so that a slow spell of the machine hits everyone."""
     calls = [call, *(peer.call for peer in peers)]
     times: list[list[float]] = [[] for _ in calls]
-    for contender in calls:
-        timed(contender)
-    for _ in range(_ROUNDS):
+    slowest = max(timed(contender)[0] for contender in calls)
+    for _ in range(_ROUNDS if slowest < 2 else 3):
         for contender, record in zip(calls, times, strict=True):
             # Let the last contender's worker threads stop spinning.
             time.sleep(0.15)

@@ -110,9 +110,7 @@ def search() -> list[Row]:
             (f"LogisticRegressionCV {s}", setting(s))
             for s in ("newton-cholesky", "lbfgs", "newton-cg")
         ]
-        peers = tuning.fastest(
-            settings, gap, 2, tolerances=(1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7)
-        )
+        peers = tuning.fastest(settings, gap, 2, loosest=1e-4)
     return harness.compare(
         "5 folds x 30 penalties, a9a",
         ours,

@@ -1,5 +1,6 @@
 """Finding a peer's fastest setting that comes close enough to the best objective."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +11,6 @@ from benchmarks import harness, references
 from benchmarks.harness import Peer
 
 GAP = 1e-5
-_TOLERANCES = [step * 10.0**-power for power in range(1, 10) for step in (5, 3, 2, 1)]
 
 Weights = tuple[np.ndarray, np.ndarray]
 
@@ -25,24 +25,33 @@ def fastest(
     settings: Iterable[tuple[str, Callable[[float], Any]]],
     gap: Callable[[Any], float],
     target: float | None,
-    tolerances: Iterable[float] = _TOLERANCES,
+    loosest: float = 0.1,
 ) -> list[Peer]:
     """The fastest of the named settings, each at its loosest tolerance whose `gap` is small enough.
 
-    A setting is dropped once a run takes much longer than the best so far.
+    Tolerances fall by decades, and the last decade is then searched finely. A setting is dropped
+    once a run takes much longer than the best so far.
     """
     best_seconds, best = np.inf, []
     for name, solve in settings:
-        for tol in tolerances:
 
-            def call(solve: Callable = solve, tol: float = tol) -> Any:
-                return quietly(lambda: solve(tol))
+        @functools.cache
+        def trial(tol: float, solve: Callable = solve) -> tuple[float, bool]:
+            seconds, result = harness.timed(lambda: quietly(lambda: solve(tol)))
+            return seconds, gap(result) <= GAP
 
-            seconds, result = harness.timed(call)
+        decade = loosest
+        while decade > 1e-9 and not trial(decade)[1] and trial(decade)[0] <= 1.5 * best_seconds:
+            decade /= 10
+        if trial(decade)[0] > 5 * best_seconds:
+            continue
+        for tol in (5 * decade, 3 * decade, 2 * decade, decade):
+            seconds, is_accurate = trial(tol)
             if seconds > 1.5 * best_seconds:
                 break
-            if gap(result) <= GAP:
-                seconds = min(seconds, *(harness.timed(call)[0] for _ in range(2)))
+            if is_accurate:
+                call = functools.partial(quietly, functools.partial(solve, tol))
+                seconds = min(seconds, harness.timed(call)[0])
                 if seconds < best_seconds:
                     best_seconds, best = seconds, [Peer(f"{name}, tol {tol:.0e}", call, target)]
                 break
