@@ -20,7 +20,7 @@ def memberships(folds: Any, y: AnyArray, groups: Any) -> tuple[np.ndarray, np.nd
     traced_folds = isinstance(folds, Array | list | tuple) and is_traced(folds)
     if traced_folds or isinstance(groups, Tracer) or (is_count and groups is None and is_traced(y)):
         raise ValueError("the folds depend on traced values; compute each row's fold outside jit.")
-    if is_count:
+    if isinstance(folds, int | np.integer):
         folds = (
             _stratified(np.asarray(y), int(folds))
             if groups is None
