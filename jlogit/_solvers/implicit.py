@@ -21,23 +21,48 @@ def differentiable(
     return params, value
 
 
-@differentiable.defjvp
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable_again(
+    full: bool, problem: Problem, params: Array, value: Array, is_optimum: Array
+) -> tuple[Array, Array]:
+    """`differentiable`, for use in its own rule.
+
+    Linearising a `scan` replaces a custom function by its body. This body, a Newton step of
+    length zero, then still has the right first derivative, and so the fit the right second one.
+    """
+    free = None if problem.l1 is None else params != 0
+    problem = dataclasses.replace(problem, free=free)
+    gradient, total = _conditions(problem, params)
+    gradient, total = (
+        jnp.where(is_optimum, v - lax.stop_gradient(v), 0) for v in (gradient, total)
+    )
+    step = solve_hessian(problem, params, gradient, full=full, is_valid=is_optimum)
+    return params - step, value + total
+
+
+def _conditions(problem: Problem, params: Array) -> tuple[Array, Array]:
+    problem = for_autodiff(problem)
+    scores = problem.scores(params)
+    return problem.gradient(params, scores), problem.value(params, scores)
+
+
 def _differentiable_jvp(full: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     problem, is_optimum = primals[0], primals[-1]
-    # Going through the function itself makes this rule differentiable in turn.
-    params, value = differentiable(full, *primals)
+    params, value = _differentiable_again(full, *primals)
     # Under L1 a small change leaves the zeros where they are.
     free = None if problem.l1 is None else params != 0
 
     def conditions(problem: Problem) -> tuple[Array, Array]:
-        problem = for_autodiff(dataclasses.replace(problem, free=free))
-        scores = problem.scores(params)
-        return problem.gradient(params, scores), problem.value(params, scores)
+        return _conditions(dataclasses.replace(problem, free=free), params)
 
     _, (d_gradient, d_value) = jax.jvp(conditions, (problem,), (tangents[0],))
     problem = dataclasses.replace(problem, free=free)
     d_params = -solve_hessian(problem, params, d_gradient, full=full, is_valid=is_optimum)
     return (params, value), (d_params, d_value)
+
+
+differentiable.defjvp(_differentiable_jvp)
+_differentiable_again.defjvp(_differentiable_jvp)
 
 
 def solve_hessian(
