@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 import os
 import platform
@@ -10,16 +11,16 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import chains, data, dense, harness, many_fits, sparse_fits, streams
+from benchmarks import data, harness
 from benchmarks.harness import Row
 
-_GROUPS = {
-    "chains": chains,
-    "dense": dense,
-    "sparse": sparse_fits,
-    "many": many_fits,
-    "streams": streams,
-}
+_GROUPS = (
+    "chains",
+    "dense",
+    "sparse_fits",
+    "many_fits",
+    "streams",
+)
 _PACKAGES = ("jlogit", "jax", "numpy", "scikit-learn", "glum", "torch", "pytorch-crf")
 _COLUMNS = (
     "work",
@@ -68,7 +69,7 @@ def _machine() -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(_GROUPS), default=list(_GROUPS))
+    parser.add_argument("--only", nargs="+", choices=_GROUPS, default=_GROUPS)
     parser.add_argument("--data", help=f"the folder of public data sets (default: ${data.SETTING})")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
     args = parser.parse_args()
@@ -85,7 +86,8 @@ def main() -> None:
     machine, rows, skipped = _machine(), [], []
     say("; ".join(f"{name} {value}" for name, value in machine.items()) + "\n")
     say(f"| {' | '.join(_COLUMNS)} |\n|{'---|' * len(_COLUMNS)}")
-    for case in (case for group in args.only for case in _GROUPS[group].CASES):
+    groups = [importlib.import_module(f"benchmarks.{name}") for name in args.only]
+    for case in (case for group in groups for case in group.CASES):
         try:
             for row in case():
                 rows.append(dataclasses.asdict(row))

@@ -16,14 +16,18 @@ class UnavailableError(Exception):
     """A data set or a peer is not on this machine."""
 
 
-def lines(name: str) -> list[str]:
+def path(name: str) -> Path:
     folder = os.environ.get(SETTING)
     if not folder:
         raise UnavailableError(f"{SETTING} is not set; it names the folder that holds {name}")
-    path = Path(folder) / name
-    if not path.is_file():
+    file = Path(folder) / name
+    if not file.is_file():
         raise UnavailableError(f"{name} is not in the folder that {SETTING} names")
-    return gzip.decompress(path.read_bytes()).decode().removesuffix("\n").split("\n")
+    return file
+
+
+def lines(name: str) -> list[str]:
+    return gzip.decompress(path(name).read_bytes()).decode().removesuffix("\n").split("\n")
 
 
 def letter() -> tuple[np.ndarray, np.ndarray]:

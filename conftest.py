@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import jax
 import pytest
@@ -14,6 +15,25 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Compiling is most of a test's time. These settings make it four times as fast, at the price of
+# slower programs. `--optimise` and the `optimised` mark ask for the compiler that users get.
+_QUICK_FLAG = "--xla_cpu_use_fusion_emitters=false"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimise", action="store_true", help="compile as JAX does by default")
+
+
+def pytest_configure(config):
+    # JAX 0.11 dropped the flag, and XLA aborts on one that it does not know.
+    if not config.getoption("--optimise") and jax.__version_info__ < (0, 11):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_QUICK_FLAG}".strip()
+
+
+def pytest_runtest_setup(item):
+    is_optimised = item.config.getoption("--optimise") or item.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", not is_optimised)
 
 
 @pytest.hookimpl(wrapper=True)
