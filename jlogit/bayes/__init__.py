@@ -1,8 +1,8 @@
 """Bayesian logistic regression with Gaussian beliefs."""
 
-from jlogit.bayes._belief import Belief, normal_prior, sample
+from jlogit.bayes._belief import Belief, normal_prior
 from jlogit.bayes._model import numpyro_model
-from jlogit.bayes._predict import predict_proba
+from jlogit.bayes._predict import predict_proba, sample
 from jlogit.bayes._svi import Approximation, svi
 
 __all__ = [

@@ -1,17 +1,18 @@
 """A Gaussian belief about a logistic model's weights."""
 
+import math
 import operator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import links
+from jlogit import _labels, links
 from jlogit._arrays import ArrayLike, as_array, float_dtype, is_traced, matmul, record, static
 from jlogit._matrix import product
 from jlogit.regression import Logistic, _inputs
+from jlogit.regression._model import class_shape
 
 MAX_WEIGHTS = 20_000
 
@@ -20,18 +21,22 @@ MAX_WEIGHTS = 20_000
 class Belief:
     """``weights ~ N(loc, root @ root.T)``, where the weights are `coef` and then the intercept.
 
-    It serves as prior and as posterior. Build one with `normal_prior`.
+    It serves as prior and as posterior. Build one with `normal_prior`. A softmax model's weights
+    are its ``(features + intercept, classes)`` matrix, row by row.
 
     Attributes:
         loc: The mean.
         root: A square root of the covariance, not necessarily triangular. Unlike the covariance
-            it stays accurate in float32 over long streams.
+            it stays accurate in float32 over long streams. If `is_diagonal`, it is the vector of
+            standard deviations.
     """
 
     loc: Float[Array, " weights"]
-    root: Float[Array, "weights weights"]
+    root: Float[Array, "weights weights"] | Float[Array, " weights"]
     link: links.Link = static(links.logit, kw_only=True)
     fit_intercept: bool = static(True, kw_only=True)
+    num_classes: int | None = static(None, kw_only=True)
+    is_diagonal: bool = static(False, kw_only=True)
 
     @property
     def mean(self) -> Logistic:
@@ -41,11 +46,14 @@ class Belief:
     @property
     def std(self) -> Logistic:
         """The standard deviation of each weight."""
-        return to_model(self, jnp.linalg.norm(self.root, axis=-1))
+        return to_model(self, marginal_sds(self))
 
     @property
     def covariance(self) -> Float[Array, "weights weights"]:
-        return matmul(self.root, jnp.swapaxes(self.root, -1, -2))
+        if not self.is_diagonal:
+            return matmul(self.root, jnp.swapaxes(self.root, -1, -2))
+        _check_size(self.root.shape[-1], "use .std")
+        return self.root[..., None] ** 2 * jnp.eye(self.root.shape[-1], dtype=self.root.dtype)
 
 
 def normal_prior(
@@ -54,16 +62,23 @@ def normal_prior(
     scale: ArrayLike = 1.0,
     intercept_scale: ArrayLike | None = None,
     fit_intercept: bool = True,
+    num_classes: int | None = None,
     link: links.Link = links.logit,
+    covariance: str = "full",
+    mean: Logistic | None = None,
 ) -> Belief:
-    """Independent normal weights of mean zero, for a binary model on `d` features.
+    """Independent normal weights for a model on `d` features.
 
     Args:
         d: The number of features; 0 leaves only the intercept.
         scale: The standard deviation of the coefficients: one number or one per feature.
         intercept_scale: That of the intercept. The default is `scale`, if that is one number.
         fit_intercept: If false, the intercept is zero.
-        link: The model's link.
+        num_classes: None for a binary model, else the number of softmax classes.
+        link: A binary model's link.
+        covariance: What Gaussian posteriors keep: ``"full"``, or ``"diagonal"``, which needs
+            memory only in proportion to the weights and ignores their correlations.
+        mean: The model to centre the prior on; zero by default.
 
     Example:
         >>> normal_prior(2, scale=3.0).std.coef.tolist()
@@ -72,11 +87,11 @@ def normal_prior(
     size = operator.index(d) + bool(fit_intercept)
     if d < 0 or size == 0:
         raise ValueError(f"d is {d}; give the number of features, at least 1 without an intercept.")
-    if size > MAX_WEIGHTS:
-        raise ValueError(
-            f"a full covariance of {size:,} weights is past the limit of {MAX_WEIGHTS:,}; use "
-            "fewer features, or jlogit.fit with l2=1/scale**2 for the mode."
-        )
+    if covariance not in ("full", "diagonal"):
+        raise ValueError(f'covariance is {covariance!r}; give "full" or "diagonal".')
+    num_classes = _labels.checked_num_classes(num_classes)
+    if covariance == "full":
+        _check_size(size * (num_classes or 1), 'pass covariance="diagonal"')
     scales = {"scale": (as_array("scale", scale), d)}
     if fit_intercept:
         if intercept_scale is None and scales["scale"][0].ndim:
@@ -88,58 +103,120 @@ def normal_prior(
         if value.shape not in ((), (count,)):
             raise ValueError(f"{name} has shape {value.shape}, expected () or ({count},).")
         _inputs.check_non_negative(name, value, dtype)
-    diagonal = jnp.concatenate([jnp.full(count, value, dtype) for value, count in scales.values()])
+    sds = jnp.concatenate([jnp.full(count, value, dtype) for value, count in scales.values()])
+    sds = jnp.repeat(jnp.where(sds >= 0, sds, jnp.nan), num_classes or 1)
+    loc = jnp.zeros_like(sds)
+    if mean is not None:
+        loc = _weights_of(_inputs.model("mean", mean, d), num_classes, fit_intercept, dtype)
     return Belief(
-        jnp.zeros(size, dtype),
-        jnp.diag(jnp.where(diagonal >= 0, diagonal, jnp.nan)),
-        link=_inputs.link(link, None),
+        loc,
+        jnp.diag(sds) if covariance == "full" else sds,
+        link=_inputs.link(link, num_classes),
         fit_intercept=bool(fit_intercept),
+        num_classes=num_classes,
+        is_diagonal=covariance == "diagonal",
     )
 
 
-def sample(key: Array, belief: Belief, shape: int | tuple[int, ...] = ()) -> Logistic:
-    """Models drawn from `belief`, stacked along `shape`. Apply them with `vmap`."""
-    belief = checked("belief", belief)
-    shape = tuple(np.atleast_1d(shape).astype(int).tolist())
-    noise = jax.random.normal(key, (*shape, len(belief.loc)), belief.loc.dtype)
-    return to_model(belief, belief.loc + matmul(noise, belief.root.T))
+def _check_size(size: int, remedy: str) -> None:
+    if size > MAX_WEIGHTS:
+        raise ValueError(
+            f"a full covariance of {size:,} weights is past the limit of {MAX_WEIGHTS:,}; {remedy}."
+        )
+
+
+def _weights_of(
+    mean: Logistic, num_classes: int | None, fit_intercept: bool, dtype: np.dtype
+) -> Array:
+    if mean.num_classes != num_classes:
+        raise ValueError(
+            f"mean has num_classes={mean.num_classes} but the prior has {num_classes}; pass the "
+            "same num_classes."
+        )
+    _inputs.check_finite("mean.coef", mean.coef, dtype)
+    _inputs.check_finite("mean.intercept", mean.intercept, dtype)
+    if not (fit_intercept or is_traced(mean.intercept)) and mean.intercept.any():
+        raise ValueError("mean has an intercept that is not zero, but fit_intercept is false.")
+    parts = [mean.coef, mean.intercept] if fit_intercept else [mean.coef]
+    return jnp.concatenate([jnp.asarray(part, dtype).ravel() for part in parts])
+
+
+def num_features(belief: Belief) -> int:
+    return np.shape(belief.loc)[-1] // (belief.num_classes or 1) - belief.fit_intercept
+
+
+def marginal_sds(belief: Belief) -> Array:
+    return jnp.abs(belief.root) if belief.is_diagonal else jnp.linalg.norm(belief.root, axis=-1)
+
+
+def by_feature(values: Array, num_classes: int | None) -> Array:
+    """`values` with its first axis, the weights, split into features and classes."""
+    rows = len(values) // (num_classes or 1)
+    return values.reshape(rows, *class_shape(num_classes), *values.shape[1:])
+
+
+def colour(belief: Belief, noise: Array) -> Array:
+    """The weights that standard normal `noise`, of shape ``(..., weights)``, stands for."""
+    return belief.loc + (
+        noise * belief.root if belief.is_diagonal else matmul(noise, belief.root.T)
+    )
 
 
 def to_model(belief: Belief, weights: Array) -> Logistic:
-    if belief.fit_intercept:
-        coef, intercept = weights[..., :-1], weights[..., -1]
-    else:
-        coef, intercept = weights, jnp.zeros(weights.shape[:-1], weights.dtype)
-    return Logistic(coef, intercept, link=belief.link, num_classes=None)
+    stack, classes = weights.shape[:-1], class_shape(belief.num_classes)
+    d = num_features(belief)
+    coef, intercept = jnp.split(weights, [d * math.prod(classes)], axis=-1)
+    intercept = intercept if belief.fit_intercept else jnp.zeros((*stack, *classes), weights.dtype)
+    return Logistic(
+        coef.reshape(*stack, d, *classes),
+        intercept.reshape((*stack, *classes)),
+        link=belief.link,
+        num_classes=belief.num_classes,
+    )
 
 
 def whiten(belief: Belief, x: Array, offset: Array | None) -> tuple[Array, Array]:
-    """Scores as ``centres + loadings @ u``, where ``u`` is standard normal under `belief`."""
+    """Scores as ``centres + loadings @ u``, where ``u`` is standard normal under `belief`.
+
+    For dense rows ``(..., features)`` the shapes are ``(..., *classes)`` and
+    ``(..., *classes, weights)``.
+    """
     d = x.shape[-1]
     x = x.astype(belief.loc.dtype)
-    centres, loadings = product(x, belief.loc[:d]), matmul(x, belief.root[:d])
-    if belief.fit_intercept:
-        centres, loadings = centres + belief.loc[d], loadings + belief.root[d]
+    loc = by_feature(belief.loc, belief.num_classes)
+    centres = product(x, loc[:d]) + (loc[d] if belief.fit_intercept else 0)
+    if belief.is_diagonal:
+        if belief.fit_intercept:
+            x = jnp.concatenate([x, jnp.ones((*x.shape[:-1], 1), x.dtype)], -1)
+        if belief.num_classes is not None:
+            x = jnp.kron(x[..., None, :], jnp.eye(belief.num_classes, dtype=x.dtype))
+        loadings = x * belief.root
+    else:
+        root = belief.root.reshape(len(loc), -1)
+        loadings = matmul(x, root[:d]) + (root[d] if belief.fit_intercept else 0)
+        loadings = loadings.reshape(*centres.shape, len(belief.loc))
     return centres if offset is None else centres + offset.astype(x.dtype), loadings
 
 
-def checked(name: str, belief: Any, num_features: int | None = None) -> Belief:
-    """`belief`, if it is one belief and fits rows of `num_features`."""
+def checked(name: str, belief: Any, width: int | None = None) -> Belief:
+    """`belief`, if it is one belief and fits rows of `width` features."""
     if not isinstance(belief, Belief):
         raise ValueError(
             f"{name} is a {type(belief).__name__}, not a bayes.Belief; use bayes.normal_prior or "
             "a result's posterior."
         )
     shape = np.shape(belief.loc)
-    if len(shape) != 1 or np.shape(belief.root) != shape * 2:
+    if len(shape) != 1 or np.shape(belief.root) != shape * (1 if belief.is_diagonal else 2):
         raise ValueError(
             f"{name} has loc {shape} and root {np.shape(belief.root)}, expected (weights,) and "
-            "(weights, weights); for a stack of beliefs use vmap."
+            f"(weights,{'' if belief.is_diagonal else ' weights'}); for a stack of beliefs use "
+            "vmap."
         )
-    if num_features is not None and num_features != shape[0] - belief.fit_intercept:
-        raise ValueError(
-            f"x has {num_features} features but {name} has {shape[0] - belief.fit_intercept}."
-        )
+    _inputs.link(belief.link, belief.num_classes)
+    if shape[0] % (belief.num_classes or 1):
+        raise ValueError(f"{name} has {shape[0]} weights for {belief.num_classes} classes.")
+    if width is not None and width != num_features(belief):
+        raise ValueError(f"x has {width} features but {name} has {num_features(belief)}.")
     return belief
 
 

@@ -20,20 +20,25 @@ from jlogit.links import Link
 _NODES = 64
 _REACH = 6.5
 _BEND = 2.0
-_ROWS_AT_ONCE = 4096
+_NUMBERS_AT_ONCE = 1 << 18
+
+
+def root_of(variance: Array) -> Array:
+    """The square root, with a finite derivative at zero."""
+    return jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance)))
 
 
 def standard_deviation(loadings: Array) -> Array:
     """The norm of the last axis, with a finite derivative at zero."""
-    variance = (loadings**2).sum(-1)
-    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+    return root_of((loadings**2).sum(-1))
 
 
-def over_rows(function: Callable[..., Any], *per_row: Array) -> Any:
-    """Map a function of scalars over rows, holding only some rows' nodes in memory."""
-    if len(per_row[0]) <= _ROWS_AT_ONCE:
+def over_rows(function: Callable[..., Any], *per_row: Array, cost: int = _NODES) -> Any:
+    """Map a function over rows, a few at a time, given that each needs `cost` numbers."""
+    at_once = max(_NUMBERS_AT_ONCE // cost, 8)
+    if len(per_row[0]) <= at_once:
         return jax.vmap(function)(*per_row)
-    return lax.map(lambda row: function(*row), per_row, batch_size=_ROWS_AT_ONCE)
+    return lax.map(lambda row: function(*row), per_row, batch_size=at_once)
 
 
 def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Array]:

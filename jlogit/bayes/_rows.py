@@ -8,15 +8,16 @@ from jaxtyping import Array, Bool, Float
 
 from jlogit import _labels
 from jlogit._arrays import AnyArray, record
-from jlogit._matrix import to_device
+from jlogit._matrix import Sparse, placed
 from jlogit.bayes import _belief
 from jlogit.bayes._variational import Evidence
 from jlogit.regression import _inputs
+from jlogit.regression._model import class_shape
 
 
 @record
 class Rows:
-    x: AnyArray
+    x: Any
     y: AnyArray
     weight: AnyArray | None
     offset: AnyArray | None
@@ -24,34 +25,52 @@ class Rows:
 
 @record
 class CleanRows:
-    """Rows of one float dtype, all finite, with `y` as proportions."""
+    """Rows of one float dtype, all finite. `y` holds proportions, or is one-hot for softmax.
+
+    `x` is a dense matrix, unless `checked` was told to let a `Sparse` through.
+    """
 
     x: Float[Array, "rows features"]
-    y: Float[Array, " rows"]
+    y: Float[Array, " rows *classes"]
     weight: Float[Array, " rows"]
-    offset: Float[Array, " rows"]
+    offset: Float[Array, " rows *classes"]
 
 
-def checked(name: str, belief: Any, x: Any, y: Any, sample_weight: Any, offset: Any) -> Rows:
+def checked(
+    name: str, belief: Any, x: Any, y: Any, sample_weight: Any, offset: Any, *, sparse: bool = False
+) -> Rows:
     """The arguments as arrays, if their shapes fit each other and `belief`."""
-    x = _inputs.table(x)
+    x = _inputs.matrix(x) if sparse else _inputs.table(x)
     dtype, rows = _belief.checked(name, belief, x.shape[1]).loc.dtype, x.shape[:1]
     return Rows(
-        to_device(x, dtype, centre=False)[0],
+        placed(x, dtype, centre=False)[0],
         _inputs.labels(y, rows),
         _inputs.weights(sample_weight, rows),
-        _inputs.offsets(offset, rows, None),
+        _inputs.offsets(offset, rows, belief.num_classes),
     )
 
 
-def cleaned(rows: Rows, dtype: np.dtype) -> tuple[CleanRows, Bool[Array, " rows"]]:
+def cleaned(
+    rows: Rows, dtype: np.dtype, num_classes: int | None = None
+) -> tuple[CleanRows, Bool[Array, " rows"]]:
     """Rows in canonical form with bad ones turned into padding, and which those were."""
-    x, y = jnp.asarray(rows.x, dtype), _labels.proportions(rows.y, dtype, rows.weight)
-    weight = jnp.ones_like(y) if rows.weight is None else jnp.asarray(rows.weight, dtype)
+    count, classes = len(rows.y), class_shape(num_classes)
+    if num_classes is None:
+        y = _labels.proportions(rows.y, dtype, rows.weight)
+    else:
+        labels = _labels.class_indices(rows.y, num_classes)[:, None]
+        y = jnp.where(labels < 0, jnp.nan, labels == jnp.arange(num_classes)).astype(dtype)
+    weight = jnp.ones(count, dtype) if rows.weight is None else jnp.asarray(rows.weight, dtype)
     offset = jnp.zeros_like(y) if rows.offset is None else jnp.full_like(y, rows.offset)
-    is_good = jnp.isfinite(x).all(1) & jnp.isfinite(y + weight + offset) & (weight > 0)
-    y, kept, offset = (jnp.where(is_good, values, 0) for values in (y, weight, offset))
-    return CleanRows(jnp.where(is_good[:, None], x, 0), y, kept, offset), ~is_good & (weight != 0)
+    is_good = jnp.isfinite(y + offset).all(tuple(range(1, y.ndim)))
+    is_good &= jnp.isfinite(weight) & (weight > 0)
+    x: Any = rows.x
+    if not isinstance(x, Sparse):
+        x = jnp.asarray(x, dtype)
+        is_good &= jnp.isfinite(x).all(1)
+        x = jnp.where(is_good[:, None], x, 0)
+    y, offset = (jnp.where(is_good.reshape(count, *[1] * len(classes)), v, 0) for v in (y, offset))
+    return CleanRows(x, y, jnp.where(is_good, weight, 0), offset), ~is_good & (weight != 0)
 
 
 def evidence(belief: _belief.Belief, rows: CleanRows) -> Evidence:

@@ -1,0 +1,71 @@
+"""Integrals over the jointly normal scores of a softmax model, on fixed quasi-random nodes.
+
+A row's scores are ``means + spread @ e`` for a standard normal ``e``. The spread is a matrix
+``(classes, dimensions)``, or the vector of standard deviations if the scores are independent.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jlogit import _log_probs
+from jlogit._arrays import matmul
+
+FIT_NODES = 256
+PREDICTION_NODES = 2048
+
+
+@functools.cache
+def rule(dimensions: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes ``(dimensions, count or more)`` and weights that are exact for cubic polynomials."""
+    # scipy.stats is slow to import, and binary models never get here.
+    from scipy import special, stats
+
+    half = max(count // 2, 1 << (2 * dimensions).bit_length())
+    if dimensions == 1:
+        uniform = (np.arange(half)[:, None] + half + 0.5) / (2 * half)
+    else:
+        uniform = stats.qmc.Sobol(dimensions, seed=0).random(half)  # pyright: ignore[reportCallIssue]
+    # A confident row's loss comes from the tails, so the nodes are wider than the normal.
+    width = 1 + dimensions**-0.75
+    nodes = width * special.ndtri(uniform).T
+    weights = special.softmax(-(nodes**2).sum(0) * (1 - width**-2) / 2)
+    values, vectors = np.linalg.eigh((nodes * weights) @ nodes.T)
+    nodes = (vectors / np.sqrt(values)) @ vectors.T @ nodes
+    return np.hstack([nodes, -nodes]), np.tile(weights / 2, 2)
+
+
+def triangular_root(loadings: Float[Array, "scores weights"]) -> Float[Array, "scores scores"]:
+    """The Cholesky factor of ``loadings @ loadings.T``, found without squaring."""
+    # A spread below the rounding of a score keeps the factor of a row of zeros differentiable.
+    floor = jnp.finfo(loadings.dtype).eps * jnp.eye(len(loadings), dtype=loadings.dtype)
+    upper = jnp.linalg.qr(jnp.concatenate([loadings.T, floor]), mode="r")
+    return upper.T * jnp.sign(jnp.diag(upper))
+
+
+def spread_of(loadings: Float[Array, "classes weights"]) -> Float[Array, "classes contrasts"]:
+    """The spread of scores with these loadings, less the first score: softmax ignores a shift."""
+    return with_reference(triangular_root(loadings[1:] - loadings[0]))
+
+
+def with_reference(contrasts: Array, axis: int = 0) -> Array:
+    """Differences from the first class, with that class's own zeros put back."""
+    padding = [(0, 0)] * contrasts.ndim
+    padding[axis] = (1, 0)
+    return jnp.pad(contrasts, padding)
+
+
+def node_log_probs(means: Array, spread: Array, count: int) -> tuple[Array, Array, Array]:
+    """Each class's log-probability at each node ``(classes, nodes)``, the nodes, their weights."""
+    nodes, weights = (jnp.asarray(part, means.dtype) for part in rule(spread.shape[-1], count))
+    noise = spread[:, None] * nodes if spread.ndim == 1 else matmul(spread, nodes)
+    return _log_probs.log_softmax(means[:, None] + noise, 0), nodes, weights
+
+
+def log_predictive(means: Float[Array, " classes"], spread: Array) -> Float[Array, " classes"]:
+    """The log of each class's average probability."""
+    log_probs, _, weights = node_log_probs(means, spread, PREDICTION_NODES)
+    return jax.nn.logsumexp(log_probs + jnp.log(weights), axis=1)
