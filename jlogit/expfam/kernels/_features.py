@@ -1,0 +1,240 @@
+"""Feature maps whose inner products approximate a kernel."""
+
+import abc
+import math
+import operator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul, record
+from jlogit.expfam.kernels import _kernel
+from jlogit.expfam.kernels._cholesky import pivoted_cholesky
+from jlogit.expfam.kernels._kernel import Kernel
+from jlogit.regression import _inputs
+
+MAX_LANDMARKS = 10_000
+MAX_ENTRIES = 4_000_000_000
+
+
+class FeatureMap(abc.ABC):
+    """A function from rows, ``(..., inputs)``, to features, ``(..., num_features)``.
+
+    Its output suits any call that takes `x`. A bad row raises `ValueError`, or is NaN under a
+    trace. The dtype is that of the rows from which the map was made.
+    """
+
+    # Rows are measured from here.
+    origin: Float[Array, " inputs"]
+
+    @property
+    @abc.abstractmethod
+    def num_features(self) -> int: ...
+
+    @abc.abstractmethod
+    def _row(self, row: Float[Array, " inputs"]) -> Float[Array, " features"]:
+        """The features of one shifted row."""
+
+    def _rows(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows features"]:
+        return _kernel.map_rows(self._row, x, x.shape[1] * self.num_features)
+
+    def __call__(self, x: ArrayLike) -> Float[Array, "*rows features"]:
+        return evaluate(self, x, None)
+
+
+@record
+class Similarities(FeatureMap):
+    """The kernel of a row with each landmark, in which a fitted kernel model is linear."""
+
+    kernel: Kernel
+    origin: Float[Array, " inputs"]
+    landmarks: Float[Array, "features inputs"]
+
+    @property
+    def num_features(self) -> int:
+        return self.landmarks.shape[-2]
+
+    def _row(self, row: Array) -> Array:
+        return _kernel.against(self.kernel, row, self.landmarks)
+
+
+@record
+class Nystrom(FeatureMap):
+    """`Similarities`, whitened so that inner products equal the kernel at the landmarks.
+
+    Attributes:
+        factor: The lower Cholesky factor of the Gram matrix of the landmarks used.
+        used: False for a landmark that the others explain up to rounding. Its feature is zero.
+    """
+
+    kernel: Kernel
+    origin: Float[Array, " inputs"]
+    landmarks: Float[Array, "features inputs"]
+    factor: Float[Array, "features features"]
+    used: Bool[Array, " features"]
+
+    @property
+    def num_features(self) -> int:
+        return self.landmarks.shape[-2]
+
+    def _row(self, row: Array) -> Array:
+        return self._rows(row[None])[0]
+
+    def _rows(self, x: Array) -> Array:
+        similarities = _kernel.pairwise(self.kernel, x, self.landmarks) * self.used
+        return solve_triangular(self.factor, similarities.T, lower=True).T
+
+
+@record
+class RandomFourier(FeatureMap):
+    """The cosine and the sine of a row's product with each frequency."""
+
+    origin: Float[Array, " inputs"]
+    frequencies: Float[Array, "half_features inputs"]
+
+    @property
+    def num_features(self) -> int:
+        return 2 * self.frequencies.shape[-2]
+
+    def _row(self, row: Array) -> Array:
+        phase = matmul(self.frequencies, row)
+        return jnp.concatenate([jnp.cos(phase), jnp.sin(phase)]) / math.sqrt(len(phase))
+
+
+def nystrom(
+    key: Array,
+    kernel: Kernel,
+    x: ArrayLike,
+    num_features: int,
+    *,
+    sample_weight: ArrayLike | None = None,
+) -> Nystrom:
+    """Features from landmarks drawn among the rows of `x` without replacement.
+
+    Takes O(num_features^3) time, and then O(num_features^2) for each row mapped.
+
+    Args:
+        num_features: How many landmarks, at most 10,000. With fewer rows than that, each row is
+            one, and the map is exact on them. Static.
+        sample_weight: Rows are drawn in proportion to it.
+
+    Example:
+        >>> features = nystrom(jax.random.key(0), _kernel.RBF(), np.eye(5), 3)
+        >>> features(np.ones((2, 5))).shape
+        (2, 3)
+    """
+    kernel, x = _checked(kernel, x)
+    count = min(_checked_count(num_features), len(x))
+    if count > MAX_LANDMARKS:
+        raise ValueError(
+            f"num_features is {num_features:,}, past the limit of {MAX_LANDMARKS:,} landmarks; "
+            "use fewer, or kernels.random_fourier."
+        )
+    return from_rows(key, kernel, x, count, sample_weight)
+
+
+def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) -> RandomFourier:
+    """Random Fourier features of a stationary kernel. They err by about ``num_features**-0.5``.
+
+    Args:
+        x: Typical rows; one is enough. They give only the width, the dtype and an origin.
+        num_features: An even number, since each frequency gives a cosine and a sine. Static.
+    """
+    kernel, x = _checked(kernel, x)
+    if _checked_count(num_features) % 2:
+        raise ValueError(f"num_features is {num_features}; give an even number.")
+    origin = _kernel.choose_origin(kernel, x, float_dtype(x))
+    _inputs.check_finite("x", x, origin.dtype)
+    return _draw_frequencies(key, kernel, origin, int(num_features) // 2)
+
+
+def from_rows(
+    key: Array | None, kernel: Kernel, x: AnyArray, count: int, sample_weight: ArrayLike | None
+) -> Nystrom:
+    """The Nyström map of `count` checked rows. Without a key they are the first."""
+    dtype, weight = float_dtype(x), _inputs.weights(sample_weight, x.shape[:1])
+    _inputs.check_finite("x", x, dtype)
+    _inputs.check_non_negative("sample_weight", weight, dtype)
+    if weight is not None and not is_traced(weight) and not np.asarray(weight).any():
+        raise ValueError("every sample_weight is zero, so there is nothing to fit.")
+    origin = _kernel.choose_origin(kernel, x, dtype, weight)
+    rows = _kernel.shifted(x, origin)
+    features, is_bad = _whiten(key, kernel, origin, rows, weight, count)
+    if not is_traced(features, is_bad) and is_bad:
+        variances = jax.vmap(kernel.pair)(rows, rows)
+        if not np.isfinite(variances).all():
+            _kernel.raise_undefined(x, variances)
+        raise ValueError(f"the kernel is not finite and positive definite on x in {dtype}.")
+    return features
+
+
+def evaluate(features: FeatureMap, x: ArrayLike, coef: AnyArray | None) -> Array:
+    """The features of `x`, or their product with `coef`, which never holds them all at once."""
+    x, origin = _inputs.rows(x), features.origin
+    if origin.ndim != 1:
+        raise ValueError("this is a stack of feature maps; use vmap.")
+    if x.shape[-1] != len(origin):
+        raise ValueError(f"x has {x.shape[-1]} columns but the feature map takes {len(origin)}.")
+    rows = math.prod(x.shape[:-1])
+    if coef is None and rows * features.num_features > MAX_ENTRIES:
+        raise ValueError(
+            f"{rows:,} rows of {features.num_features:,} features are past the limit of "
+            f"{MAX_ENTRIES:,} entries; use fewer, or map batches for a learner in jlogit.online."
+        )
+    result, is_bad = _evaluate(features, _kernel.shifted(x, origin), coef)
+    if not is_traced(result, is_bad, x) and is_bad:
+        _inputs.check_finite("model.linear.coef", coef, result.dtype)
+        _kernel.raise_undefined(x, result)
+    return result
+
+
+def _checked(kernel: Kernel, x: ArrayLike) -> tuple[Kernel, AnyArray]:
+    x = _inputs.table(x)
+    if len(x) == 0:
+        raise ValueError(f"x has shape {x.shape}; a feature map needs at least one row.")
+    return _kernel.checked_kernel(kernel, x.shape[1]), x
+
+
+def _checked_count(num_features: Any) -> int:
+    if not isinstance(num_features, int | np.integer) or num_features < 1:
+        raise ValueError(f"num_features is {num_features!r}; give a static, positive integer.")
+    return operator.index(num_features)
+
+
+@partial(jax.jit, static_argnames="count")
+def _draw_frequencies(key: Array, kernel: Kernel, origin: Array, count: int) -> RandomFourier:
+    frequencies = kernel.frequencies(key, count, len(origin), origin.dtype)
+    return RandomFourier(origin, frequencies.astype(origin.dtype))
+
+
+@partial(jax.jit, static_argnames="count")
+def _whiten(
+    key: Array | None, kernel: Kernel, origin: Array, x: Array, weight: Array | None, count: int
+) -> tuple[Nystrom, Array]:
+    weight = jnp.ones(len(x)) if weight is None else jax.lax.stop_gradient(weight)
+    is_valid = ((weight >= 0) & (weight < jnp.inf)).all() & (weight > 0).any()
+    if key is not None:
+        drawn = jax.lax.top_k(jnp.log(weight) + jax.random.gumbel(key, weight.shape), count)[1]
+        x, weight = x[drawn], weight[drawn]
+    order, used, factor = pivoted_cholesky(_kernel.pairwise(kernel, x, x), weight > 0)
+    factor = jnp.where(is_valid, factor, jnp.nan)
+    return Nystrom(kernel, origin, x[order], factor, used), jnp.isnan(factor).any()
+
+
+@jax.jit
+def _evaluate(features: FeatureMap, x: Array, coef: Array | None) -> tuple[Array, Array]:
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if coef is None:
+        result = features._rows(rows)
+    else:
+        result = _kernel.map_rows(
+            lambda row: matmul(features._row(row), coef.astype(x.dtype)),
+            rows,
+            x.shape[-1] * features.num_features,
+        )
+    return result.reshape(x.shape[:-1] + result.shape[1:]), ~jnp.isfinite(result).all()

@@ -1,0 +1,155 @@
+"""The kernel interface, the RBF kernel and Gram matrices."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jlogit._arrays import (
+    AnyArray,
+    ArrayLike,
+    describe_first,
+    first_index,
+    float_dtype,
+    is_traced,
+    record,
+)
+from jlogit._matrix import to_device
+from jlogit.regression import _inputs
+
+_BLOCK_ENTRIES = 1 << 22
+
+
+class Kernel(abc.ABC):
+    """A positive-definite kernel. To add one, subclass this as a pytree and write `pair`.
+
+    Attributes:
+        stationary: Whether the kernel depends only on ``u - v``. Columns far from zero are then
+            centred before they are rounded to float32.
+    """
+
+    stationary: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def pair(self, u: Float[Array, " inputs"], v: Float[Array, " inputs"]) -> Float[Array, ""]:
+        """The kernel of two rows, or NaN where it is undefined."""
+
+    def frequencies(
+        self, key: Array, count: int, num_inputs: int, dtype: np.dtype
+    ) -> Float[Array, "count inputs"]:
+        """Draws of ``w`` for which ``E cos(w @ (u - v))`` is the kernel."""
+        raise ValueError(
+            f"{type(self).__name__} has no random Fourier features; use kernels.nystrom."
+        )
+
+    def checked(self, num_inputs: int) -> "Kernel":
+        """This kernel with arrays as parameters. Raises if it does not suit rows of that width."""
+        return self
+
+
+@record
+class RBF(Kernel):
+    """``exp(-|(u - v) / length_scale|^2 / 2)``: the Fourier kernel of a centred Gaussian.
+
+    Attributes:
+        length_scale: One positive number, or one per column. scikit-learn's ``gamma`` is
+            ``1 / (2 length_scale^2)``.
+    """
+
+    length_scale: Any = 1.0
+
+    stationary: ClassVar[bool] = True
+
+    def pair(self, u: Array, v: Array) -> Array:
+        # Expanding the square into a matrix product would cancel for rows far from the origin.
+        return jnp.exp(-0.5 * jnp.sum(((u - v) * self._inverse_scale(u.dtype)) ** 2))
+
+    def frequencies(self, key: Array, count: int, num_inputs: int, dtype: np.dtype) -> Array:
+        return jax.random.normal(key, (count, num_inputs), dtype) * self._inverse_scale(dtype)
+
+    def checked(self, num_inputs: int) -> "RBF":
+        scale = _inputs.penalty("length_scale", self.length_scale, num_inputs)
+        if not is_traced(scale) and not (np.asarray(scale) > 0).all():
+            found = describe_first("length_scale", scale, ~(np.asarray(scale) > 0))
+            raise ValueError(f"{found}; it must be positive. Use inf to ignore a column.")
+        return RBF(scale)
+
+    def _inverse_scale(self, dtype: np.dtype) -> Array:
+        scale = jnp.asarray(self.length_scale, dtype)
+        return jnp.where(scale > 0, 1 / scale, jnp.nan)
+
+
+def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Array, "rows others"]:
+    """The kernel of each row of `x` with each row of `z`, which is `x` by default.
+
+    Example:
+        >>> round(float(gram(RBF(2.0), [[0.0]], [[2.0]])[0, 0]), 4)
+        0.6065
+    """
+    x = _inputs.table(x)
+    z = x if z is None else _inputs.table(z)
+    if x.shape[1] != z.shape[1]:
+        raise ValueError(f"x has {x.shape[1]} columns but z has {z.shape[1]}.")
+    kernel, dtype = checked_kernel(kernel, x.shape[1]), float_dtype(x, z)
+    origin = choose_origin(kernel, z, dtype)
+    result = pairwise(kernel, shifted(x, origin), shifted(z, origin))
+    if not is_traced(result) and not np.isfinite(result).all():
+        _inputs.check_finite("z", None if z is x else z, dtype)
+        raise_undefined(x, result)
+    return result
+
+
+def checked_kernel(kernel: Any, num_inputs: int) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise ValueError(f"kernel is {kernel!r}; pass a Kernel, such as kernels.RBF(1.0).")
+    return kernel.checked(num_inputs)
+
+
+def choose_origin(
+    kernel: Kernel, x: AnyArray, dtype: np.dtype, weight: AnyArray | None = None
+) -> np.ndarray:
+    counted = None if weight is None or is_traced(weight) else np.asarray(weight) > 0
+    return to_device(x, dtype, centre=kernel.stationary, counted=counted)[1]
+
+
+def shifted(x: AnyArray, origin: AnyArray) -> AnyArray:
+    """``x - origin`` in the origin's dtype. Host data is rounded only after the subtraction."""
+    if isinstance(x, Array) or is_traced(origin):
+        return jnp.asarray(x, origin.dtype) - origin
+    # An overflow becomes inf, which the caller reports with its position.
+    with np.errstate(over="ignore", invalid="ignore"):
+        return (x - np.asarray(origin, np.float64)).astype(origin.dtype)
+
+
+def raise_undefined(x: AnyArray, result: Array) -> None:
+    """Name the cause of the first row of `result` that is not finite."""
+    _inputs.check_finite("x", x, result.dtype)
+    row = first_index(~np.isfinite(result))[: x.ndim - 1]
+    raise ValueError(
+        f"the kernel is undefined or overflows {result.dtype} at x{list(row) if row else ''}; "
+        "keep the rows within its domain, and its parameters finite."
+    )
+
+
+def map_rows(function: Callable[[Array], Array], x: Array, entries_per_row: int) -> Array:
+    """`function` of each row, in blocks that bound the memory, for derivatives too."""
+    size = max(1, _BLOCK_ENTRIES // max(1, entries_per_row))
+    if len(x) <= size:
+        return jax.vmap(function)(x)
+    return lax.map(jax.checkpoint(function), x, batch_size=size)
+
+
+def against(kernel: Kernel, row: Array, z: Array) -> Array:
+    """The kernel of one row with each row of `z`; NaN where either is not finite."""
+    values = jax.vmap(kernel.pair, (None, 0))(row, z).astype(row.dtype)
+    return jnp.where(jnp.isfinite(row).all() & jnp.isfinite(z).all(-1), values, jnp.nan)
+
+
+@jax.jit
+def pairwise(kernel: Kernel, x: Array, z: Array) -> Array:
+    return map_rows(lambda row: against(kernel, row, z), x, z.size)

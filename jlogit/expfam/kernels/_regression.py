@@ -1,0 +1,204 @@
+"""Kernel logistic regression: `jlogit.fit` on features whose inner products are the kernel."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float, Int
+
+from jlogit import links, regression
+from jlogit._arrays import ArrayLike, is_traced, record
+from jlogit.expfam.kernels import _features, _kernel
+from jlogit.expfam.kernels._cholesky import ROUNDING
+from jlogit.expfam.kernels._features import FeatureMap, Nystrom, Similarities
+from jlogit.expfam.kernels._kernel import Kernel
+from jlogit.regression import ConvergenceWarning, Fit, Logistic, Status, _inputs
+
+# The most that rounding the kernel may shift the scores of a converged fit.
+_MAX_ROUNDING = 0.1
+
+
+@record
+class KernelLogistic:
+    """A model whose scores are ``features(x) @ linear.coef + linear.intercept``.
+
+    Attributes:
+        features: `Similarities` after an exact or a Nyström fit, so that ``linear.coef`` holds
+            the landmarks' dual coefficients. Otherwise the map that was given.
+        linear: The logistic model on those features.
+    """
+
+    features: FeatureMap
+    linear: Logistic
+
+
+@record
+class KernelFit:
+    """The result of `kernels.fit`.
+
+    Attributes:
+        model: The estimate, or the last iterate if the fit did not converge.
+        objective: The penalised, summed loss there.
+        status: A `jlogit.Status` code. ``IMPRECISE`` means that `l2` is too small for the dtype.
+        num_steps: Newton steps taken.
+    """
+
+    model: KernelLogistic
+    objective: Float[Array, ""]
+    status: Int[Array, ""]
+    num_steps: Int[Array, ""]
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        return self.status == Status.CONVERGED.value
+
+
+def fit(
+    kernel: Kernel | FeatureMap,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    num_classes: int | None = None,
+    l2: ArrayLike = 1.0,
+    link: links.Link = links.logit,
+    sample_weight: ArrayLike | None = None,
+    fit_intercept: bool = True,
+    tol: float | None = None,
+    max_steps: int | None = None,
+) -> KernelFit:
+    """Fit a binary or softmax model whose scores are a function in the kernel's Hilbert space.
+
+    Minimises ``sum_i sample_weight_i * nll_i + l2/2 * |f|^2``; the intercept is not penalised.
+    The result can be differentiated with respect to the data, `l2` and the kernel's parameters.
+    The other arguments, the errors and the warnings are those of `jlogit.fit`.
+
+    Args:
+        kernel: A `Kernel` gives the exact estimate, for at most 10,000 rows, in O(rows^3) time
+            and O(rows^2) memory. A map from `nystrom` or `random_fourier` approximates it in time
+            and memory proportional to the rows.
+        x: Dense, of shape ``(rows, inputs)``.
+        l2: One positive number.
+
+    Example:
+        >>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+        >>> predict(fit(_kernel.RBF(0.5), x, y).model, x).tolist()
+        [0, 1, 1, 0]
+    """
+    x, strength = _inputs.table(x), _inputs.real("l2", l2)
+    if strength.shape or not (is_traced(strength) or 0 < strength < np.inf):
+        raise ValueError(f"l2 is {l2}; a kernel model needs one positive, finite number.")
+    y, weight = _inputs.labels(y, x.shape[:1]), _inputs.weights(sample_weight, x.shape[:1])
+    features = kernel if isinstance(kernel, FeatureMap) else _exact_map(kernel, x, weight)
+    design = features(x)
+    linear = regression.fit(
+        design,
+        y,
+        num_classes=num_classes,
+        l2=strength,
+        link=link,
+        sample_weight=weight,
+        fit_intercept=fit_intercept,
+        tol=tol,
+        max_steps=max_steps,
+    )
+    result = _assemble(features, linear, design, y, weight)
+    if not is_traced(result.status, linear.status) and int(result.status) != int(linear.status):
+        warnings.warn(
+            f"l2={l2} is so small that rounding the kernel to {linear.objective.dtype} changes the "
+            "scores; raise l2 or use float64.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def scores(model: KernelLogistic, x: ArrayLike) -> Float[Array, "*rows_classes"]:
+    """Shape ``(rows,)``, or ``(rows, classes)`` for softmax."""
+    return _apply(regression.scores, model, x)
+
+
+def predict_log_proba(model: KernelLogistic, x: ArrayLike) -> Float[Array, "*rows_classes"]:
+    """The logarithm of `predict_proba`, accurate where that would round to 0 or 1."""
+    return _apply(regression.predict_log_proba, model, x)
+
+
+def predict_proba(model: KernelLogistic, x: ArrayLike) -> Float[Array, "*rows_classes"]:
+    """The positive class's probability, ``(rows,)``, or every class's, ``(rows, classes)``."""
+    return _apply(regression.predict_proba, model, x)
+
+
+def predict(model: KernelLogistic, x: ArrayLike) -> Int[Array, " *rows"]:
+    """The most probable class as an integer."""
+    return _apply(regression.predict, model, x)
+
+
+def log_likelihood(model: KernelLogistic, x: ArrayLike, y: ArrayLike) -> Float[Array, " *rows"]:
+    """``log P(y | x)`` for each row, in nats."""
+    return _apply(regression.log_likelihood, model, x, y)
+
+
+def _exact_map(kernel: Kernel, x: Any, sample_weight: ArrayLike | None) -> Nystrom:
+    kernel = _kernel.checked_kernel(kernel, x.shape[1])
+    if len(x) == 0:
+        raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
+    if len(x) > _features.MAX_LANDMARKS:
+        raise ValueError(
+            f"an exact kernel fit on {len(x):,} rows is past the limit of "
+            f"{_features.MAX_LANDMARKS:,}; in place of the kernel, pass a feature map from "
+            "kernels.nystrom or kernels.random_fourier."
+        )
+    return _features.from_rows(None, kernel, x, len(x), sample_weight)
+
+
+@jax.jit
+def _assemble(
+    features: FeatureMap, linear: Fit, design: Array, y: Array, weight: Array | None
+) -> KernelFit:
+    model, status = linear.model, linear.status
+    # A traced l2 has escaped the check on the host.
+    is_valid = (linear.l2 > 0).all()
+    coef = jnp.where(is_valid, model.coef, jnp.nan)
+    if isinstance(features, Nystrom):
+        # Dual coefficients spare each prediction a triangular solve, and the model its factor.
+        coef = solve_triangular(features.factor, (coef.T * features.used).T, lower=True, trans=1)
+        is_imprecise = _rounding(linear, design, y, weight) > _MAX_ROUNDING
+        status = jnp.where(linear.converged & is_imprecise, Status.IMPRECISE, status)
+        features = Similarities(features.kernel, features.origin, features.landmarks)
+    return KernelFit(
+        KernelLogistic(features, dataclasses.replace(model, coef=coef)),
+        jnp.where(is_valid, linear.objective, jnp.nan),
+        jnp.where(is_valid, status, Status.INVALID_INPUT).astype(jnp.int32),
+        linear.num_steps,
+    )
+
+
+def _rounding(linear: Fit, design: Array, y: Array, weight: Array | None) -> Array:
+    """About how far the kernel's rounding errors move a score.
+
+    At the optimum a row's dual coefficient is its residual over `l2`, and each multiplies one
+    rounded value of the kernel.
+    """
+    model, design, weight, l2 = jax.lax.stop_gradient((linear.model, design, weight, linear.l2[0]))
+    residuals = jax.grad(
+        lambda offset: regression.objective(model, design, y, sample_weight=weight, offset=offset)
+    )(jnp.zeros((len(design), *model.intercept.shape), design.dtype))
+    variances = (design**2).sum(-1)
+    spread = (residuals.T**2 * variances).sum(-1).max() * variances.mean()
+    return ROUNDING * jnp.finfo(design.dtype).eps * jnp.sqrt(spread) / l2
+
+
+def _apply(function: Any, model: KernelLogistic, x: ArrayLike, *labels: ArrayLike) -> Array:
+    """A prediction call of `regression`, given the features' part of the scores as an offset."""
+    if not isinstance(model, KernelLogistic):
+        raise ValueError(
+            f"model is a {type(model).__name__}, not a KernelLogistic; from a fit, pass fit.model."
+        )
+    linear = _inputs.model("model.linear", model.linear, model.features.num_features)
+    x = _inputs.rows(x)
+    offset = _features.evaluate(model.features, x, linear.coef)
+    constant = dataclasses.replace(linear, coef=np.zeros((0, *linear.coef.shape[1:]), offset.dtype))
+    return function(constant, np.zeros((*x.shape[:-1], 0), offset.dtype), *labels, offset=offset)
