@@ -1,0 +1,221 @@
+"""What `LogisticRegression` and `LogisticRegressionCV` share: options, prediction, the summary."""
+
+import warnings
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse, special
+from sklearn.utils import Tags
+from sklearn.utils.extmath import safe_sparse_dot
+from sklearn.utils.validation import check_is_fitted
+
+from jlogit import links, regression
+from jlogit.regression import Fit, Logistic, Summary
+from jlogit.sklearn import _base, _padding
+from jlogit.sklearn._problem import Options
+
+_OWN_SOLVERS = ("auto", "newton", "cg")
+_PEER_SOLVERS = ("lbfgs", "liblinear", "newton-cg", "newton-cholesky", "sag", "saga")
+# "deprecated" is scikit-learn's own default, so that its get_params() can be passed on.
+_PENALTIES = ("auto", "l1", "l2", "elasticnet", None, "none", "deprecated")
+
+
+class LinearClassifier(_base.Classifier):
+    """Predicts from `coef_` and `intercept_` in NumPy, so that no batch size compiles."""
+
+    penalty: str | None
+    dual: bool
+    tol: float | None
+    fit_intercept: bool
+    intercept_scaling: float
+    class_weight: Any
+    solver: str
+    max_iter: int
+    multi_class: str
+    link: str | links.Link
+    firth: bool
+
+    coef_: Any
+    intercept_: np.ndarray
+    result_: Fit | None
+    _training: tuple[Any, np.ndarray, np.ndarray] | None = None
+
+    @property
+    def model_(self) -> Logistic:
+        """The coefficients as a `jlogit.Logistic`, for the functional calls."""
+        check_is_fitted(self)
+        coef = self.coef_.toarray() if sparse.issparse(self.coef_) else self.coef_
+        parts: Any = (coef.T, self.intercept_)
+        if self._num_classes is None:
+            parts = coef[0], self.intercept_.reshape(())
+        return Logistic(*parts, link=self._link)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The scores: ``(rows, classes)``, or ``(rows,)`` and positive for the second of two.
+
+        A link such as cloglog does not give one half at zero; the score that does is subtracted.
+        """
+        scores = self._scores(X)
+        if self._link is links.logit:
+            return scores
+        with _base.precision(scores.dtype):
+            return scores - float(self._link(0.5))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label of each row."""
+        scores = self.decision_function(X)
+        return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The log-probability of each of `classes_`, accurate where the probability rounds."""
+        scores = self._scores(X)
+        if scores.ndim == 2:
+            return special.log_softmax(scores, axis=1)
+        if self._link is links.logit:
+            return special.log_expit(np.stack([-scores, scores], 1))
+        with _base.precision(scores.dtype):
+            return _padding.by_rows(partial(_both_tails, self._link), scores)
+
+    def summary(
+        self, X: Any = None, y: Any = None, sample_weight: Any = None, **options: Any
+    ) -> Summary:
+        """Standard errors, tests and intervals, labelled by column and class. Print it for a table.
+
+        Args:
+            X, y, sample_weight: The training data. The estimator refers to it until it is pickled
+                or copied, and only then is it needed here.
+            options: Those of `jlogit.summary`, such as `covariance`, `groups` and `level`.
+        """
+        check_is_fitted(self)
+        if self.result_ is None:
+            raise ValueError("refit=False averages several fits; a summary needs refit=True.")
+        if self.solver == "liblinear" and self.fit_intercept:
+            raise ValueError(
+                "solver='liblinear' penalises the intercept, which a summary cannot describe; "
+                "leave solver out."
+            )
+        if X is not None or y is not None or sample_weight is not None:
+            x, labels = self._read_labelled(X, y, reset=False)
+            indices, weight = self._indices(labels), _base.read_weights(sample_weight, len(labels))
+            weight = weight * self._class_weights(indices, weight)
+        elif self._training is None:
+            raise ValueError("a pickle or copy holds no training data; call summary(X, y).")
+        else:
+            x, indices, weight = self._training
+        names = {"feature_names": self._feature_names, "class_names": self._class_names}
+        return regression.summary(self.result_, x, indices, sample_weight=weight, **names | options)
+
+    def sparsify(self) -> Self:
+        """Store `coef_` as a SciPy sparse array."""
+        check_is_fitted(self)
+        self.coef_ = sparse.csr_array(self.coef_)
+        return self
+
+    def densify(self) -> Self:
+        """Store `coef_` as a NumPy array again."""
+        self.coef_ = np.atleast_2d(self.model_.coef.T)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_training"}
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    @property
+    def _link(self) -> links.Link:
+        result = getattr(self, "result_", None)
+        return _base.read_link(self.link) if result is None else result.model.link
+
+    def _scores(self, X: Any) -> np.ndarray:
+        x = self._read_rows(X)
+        scores = safe_sparse_dot(x, self.coef_.T, dense_output=True) + self.intercept_
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def _set_model(self, model: Logistic) -> None:
+        self.coef_ = np.array(model.coef.T, ndmin=2, order="C")
+        self.intercept_ = np.array(model.intercept, ndmin=1)
+
+    def _why_binary(self) -> str | None:
+        causes = {
+            f"link={self.link!r}; leave link out": self.link not in ("logit", links.logit),
+            "firth=True; use a finite C instead": self.firth,
+            "solver='liblinear'; leave solver out": self.solver == "liblinear",
+            "multi_class='ovr'; leave multi_class out": self.multi_class == "ovr",
+        }
+        return next((cause for cause, applies in causes.items() if applies), None)
+
+    def _options(self) -> Options:
+        _base.choice("solver", self.solver, _OWN_SOLVERS + _PEER_SOLVERS)
+        _base.choice("multi_class", self.multi_class, ("auto", "multinomial", "ovr"))
+        if self.multi_class == "multinomial" and self._num_classes is None:
+            raise ValueError(
+                "multi_class='multinomial' on two classes is the binary model with C doubled, "
+                "under an L2 penalty; leave multi_class out."
+            )
+        is_liblinear = self.solver == "liblinear"
+        if self.dual and not is_liblinear:
+            raise ValueError("dual=True belongs to solver='liblinear'; leave dual out.")
+        if self.firth and is_liblinear:
+            raise ValueError("firth=True needs an unpenalised intercept; leave solver out.")
+        scaling = _base.number("intercept_scaling", self.intercept_scaling, 0, above=True)
+        return Options(
+            num_classes=self._num_classes,
+            link=_base.read_link(self.link),
+            fit_intercept=bool(self.fit_intercept),
+            firth=bool(self.firth),
+            solver=self.solver if self.solver in _OWN_SOLVERS else "auto",
+            tol=None if self.tol is None else _base.number("tol", self.tol, 0),
+            max_steps=_base.count("max_iter", self.max_iter),
+            constant=scaling if is_liblinear and self.fit_intercept else None,
+        )
+
+    def _l1_ratios(self, name: str, given: list[Any] | None) -> list[float]:
+        """The shares of L1 that `penalty` and the argument `name` ask for together."""
+        penalty = _base.choice("penalty", self.penalty, _PENALTIES)
+        ratios = [0.0] if given is None else [_base.number(name, ratio, 0, 1) for ratio in given]
+        if not ratios or (penalty == "elasticnet" and given is None):
+            raise ValueError(f"{name} is missing; give the share of L1, from 0 to 1.")
+        if penalty not in ("auto", "deprecated", "elasticnet"):
+            if any(ratio not in (0, penalty == "l1") for ratio in ratios):
+                message = f"penalty={penalty!r} overrides {name}; leave penalty out to use it."
+                warnings.warn(message, stacklevel=3)
+            ratios = [float(penalty == "l1")]
+        if self.firth and any(ratios):
+            raise ValueError(f"firth=True does not combine with an L1 penalty; set {name} to 0.")
+        return ratios
+
+    def _class_weights(self, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """Each row's factor from `class_weight`."""
+        size = len(self.classes_)
+        if not isinstance(self.class_weight, dict):
+            if _base.choice("class_weight", self.class_weight, (None, "balanced")) is None:
+                return np.ones(len(y))
+            totals = np.bincount(y, weight, size)
+            return (totals.sum() / size / np.where(totals > 0, totals, 1))[y]
+        labels = self.classes_.tolist()
+        unknown = [key for key in self.class_weight if key not in labels]
+        # A fold may lack a class that has a weight; then every class it does have must be named.
+        if unknown and any(label not in self.class_weight for label in labels):
+            raise ValueError(
+                f"class_weight names {_base.listed(unknown)}, but the classes are "
+                f"{_base.listed(labels)}."
+            )
+        factors = [self.class_weight.get(label, 1) for label in labels]
+        return np.array([_base.number("a class_weight", factor, 0) for factor in factors])[y]
+
+
+def reciprocal(values: Any) -> Any:
+    """`C` from `alpha` or the reverse. No penalty is infinity for the one and zero for the other."""
+    with np.errstate(divide="ignore"):
+        return np.divide(1.0, values)
+
+
+@partial(jax.jit, static_argnames="link")
+def _both_tails(link: links.Link, scores: jax.Array) -> jax.Array:
+    return jnp.stack([link.log_sf(scores), link.log_cdf(scores)], 1)

@@ -1,0 +1,130 @@
+"""`LogisticRegression`."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+from jlogit import links
+from jlogit.sklearn import _base
+from jlogit.sklearn._linear import LinearClassifier, reciprocal
+from jlogit.sklearn._problem import Problem, explain
+
+
+class LogisticRegression(LinearClassifier):
+    """Binary or softmax regression, with the arguments and attributes of scikit-learn's.
+
+    Minimises ``C * sum(weight * nll) + (1 - l1_ratio)/2 * |coef|^2 + l1_ratio * |coef|_1``. Float32
+    input is fitted in float32, and any other in float64.
+
+    Args:
+        penalty: "l1", "l2" or None override `l1_ratio`; "auto" and "elasticnet" follow it.
+        C: The inverse of the penalty's strength; ``np.inf`` for none.
+        alpha: ``1 / C``, in its place, as from scikit-learn 1.10.
+        l1_ratio: The share of the penalty that is L1.
+        dual: Accepted with ``solver="liblinear"``, where it leaves the optimum as it is.
+        tol: Stop after a step that gains less than this many nats, as in `jlogit.fit`.
+        fit_intercept: If false, the intercept is zero.
+        intercept_scaling: With ``solver="liblinear"``, the value of the intercept's column.
+        class_weight: "balanced" or a weight for each label, which multiplies `sample_weight`.
+        random_state: Has no effect: the fit is deterministic.
+        solver: "auto", "newton" or "cg", as in `jlogit.fit`. scikit-learn's names mean "auto",
+            and "liblinear" also penalises the intercept, as it does there.
+        max_iter: The limit on Newton steps.
+        multi_class: For older scripts: "ovr" on two classes, or "multinomial" on more.
+        verbose: Print how the fit ended.
+        warm_start: Start from the previous fit.
+        n_jobs: Has no effect: XLA manages the threads.
+        link: For two classes: "logit", "probit", "cloglog", "cauchit" or a `jlogit.links.Link`.
+        firth: Add Firth's penalty, for two classes. Set ``C=np.inf`` for that penalty alone.
+
+    Attributes:
+        classes_: The sorted labels. Of two, the second is the positive class.
+        coef_: Shape ``(1, features)`` for two classes, else ``(classes, features)``.
+        intercept_: Shape ``(1,)`` or ``(classes,)``.
+        n_iter_: The number of Newton steps, shape ``(1,)``.
+        result_: The `jlogit.Fit`, with its status and objective.
+
+    Example:
+        >>> x, y = [[0]] * 4 + [[1]] * 4, ["yes", "no", "no", "no", "yes", "yes", "yes", "no"]
+        >>> model = LogisticRegression(C=np.inf).fit(x, y)
+        >>> model.predict([[1]]).tolist(), model.summary().std_err.coef.round(3).tolist()
+        (['yes'], [1.633])
+    """
+
+    def __init__(
+        self,
+        penalty: str | None = "auto",
+        *,
+        C: float = 1.0,
+        alpha: float | None = None,
+        l1_ratio: float | None = 0.0,
+        dual: bool = False,
+        tol: float | None = 1e-4,
+        fit_intercept: bool = True,
+        intercept_scaling: float = 1.0,
+        class_weight: dict[Any, float] | str | None = None,
+        random_state: Any = None,
+        solver: str = "auto",
+        max_iter: int = 100,
+        multi_class: str = "auto",
+        verbose: int = 0,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+        link: str | links.Link = "logit",
+        firth: bool = False,
+    ) -> None:
+        self.penalty = penalty
+        self.C = C
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.dual = dual
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.intercept_scaling = intercept_scaling
+        self.class_weight = class_weight
+        self.random_state = random_state
+        self.solver = solver
+        self.max_iter = max_iter
+        self.multi_class = multi_class
+        self.verbose = verbose
+        self.warm_start = warm_start
+        self.n_jobs = n_jobs
+        self.link = link
+        self.firth = firth
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to an array, a sparse matrix or a data frame, with labels of any one type.
+
+        Warns:
+            ConvergenceWarning: With the cause, such as the columns that separate the classes.
+        """
+        (l1_ratio,) = self._l1_ratios(
+            "l1_ratio", None if self.l1_ratio is None else [self.l1_ratio]
+        )
+        C = np.inf if self.penalty in (None, "none") else self._inverse_strength()
+        previous = self.model_ if self.warm_start and self.__sklearn_is_fitted__() else None
+        x, indices, weight = self._read_training(X, y, sample_weight)
+        weight = weight * self._class_weights(indices, weight)
+        problem = Problem(x, indices, self._options())
+
+        init = problem.zero_model() if self.warm_start else None
+        if init is not None and previous is not None and previous.coef.shape == init.coef.shape:
+            init = dataclasses.replace(previous, link=init.link)
+        self.result_ = result = problem.fit(weight, C, l1_ratio, init)
+        self._set_model(result.model)
+        self.n_iter_ = np.array([result.num_steps], np.int32)
+        self._training = x, indices, weight
+
+        if not result.converged:
+            _base.warn(explain(result, self._feature_names, self._class_names))
+        elif self.verbose:
+            print(result.explain())
+        return self._fitted()
+
+    def _inverse_strength(self) -> float:
+        if self.alpha is None:
+            return _base.number("C", self.C, 0, above=True)
+        if self.C != 1:
+            raise ValueError("alpha is 1 / C; set only one of them.")
+        return float(reciprocal(_base.number("alpha", self.alpha, 0)))
