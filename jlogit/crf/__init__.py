@@ -1,6 +1,34 @@
 """Linear-chain conditional random fields, on scores from any source."""
 
 from jlogit.crf._chain import Chain
-from jlogit.crf._inference import log_partition, log_prob, marginals, score, viterbi
+from jlogit.crf._decoding import marginal_decode, sample, top_k, viterbi
+from jlogit.crf._inference import (
+    entropy,
+    kl,
+    log_partition,
+    log_prob,
+    marginals,
+    pair_marginals,
+    partial_log_prob,
+    score,
+)
+from jlogit.crf._schemes import Constraints, allowed_transitions, constrain
 
-__all__ = ["Chain", "log_partition", "log_prob", "marginals", "score", "viterbi"]
+__all__ = [
+    "Chain",
+    "Constraints",
+    "allowed_transitions",
+    "constrain",
+    "entropy",
+    "kl",
+    "log_partition",
+    "log_prob",
+    "marginal_decode",
+    "marginals",
+    "pair_marginals",
+    "partial_log_prob",
+    "sample",
+    "score",
+    "top_k",
+    "viterbi",
+]

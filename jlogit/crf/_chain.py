@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
@@ -79,6 +80,28 @@ class Lattice:
 
     def pair_scores(self, here: Position) -> Array:
         return self.transitions if here.edges is None else self.transitions + here.edges
+
+    def map_scores(self, function: Callable[[Array], Array]) -> "Lattice":
+        scores = {key: getattr(self, key) for key in _RANKS if key != "mask"}
+        return replace(self, **jax.tree.map(function, scores))
+
+    def centred(self) -> "Lattice":
+        """The same distribution, without a common offset that would round the messages."""
+        return replace(
+            self,
+            transitions=_without_offset(self.transitions),
+            start=_without_offset(self.start),
+            end=_without_offset(self.end),
+            edges=None if self.edges is None else jax.vmap(_without_offset)(self.edges),
+        )
+
+
+def _without_offset(scores: Array) -> Array:
+    """`scores` moved toward zero until one reaches it, so that none grows and loses digits."""
+    values = lax.stop_gradient(scores)
+    highest, lowest = values.max(), jnp.where(values > -jnp.inf, values, jnp.inf).min()
+    offset = jnp.maximum(lowest, 0) + jnp.minimum(highest, 0)
+    return scores - jnp.where(highest > -jnp.inf, offset, 0)
 
 
 def checked(chain: Any, name: str = "chain") -> Chain:
@@ -160,6 +183,21 @@ def over_batch(
     return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), result)
 
 
+def over_pairs(function: Callable[[Lattice, Lattice], T], p: Chain, q: Chain) -> tuple[T, Array]:
+    """Like `over_batch`, for a function of two lattices. Both take the wider dtype."""
+    dtype = float_dtype(*jax.tree.leaves([replace(chain, mask=None) for chain in (p, q)]))
+    p, q = (replace(chain, transitions=jnp.asarray(chain.transitions, dtype)) for chain in (p, q))
+    fields = _fields(q)
+
+    def one(first: Lattice, *values: Array) -> tuple[T, Array]:
+        second, is_bad = _lattice(dict(zip(fields, values, strict=True)))
+        return function(first, second), is_bad
+
+    extras = [(value, _RANKS[key]) for key, value in fields.items()]
+    (result, is_q_bad), is_p_bad = over_batch(one, p, *extras)
+    return result, is_p_bad | is_q_bad
+
+
 def _lattice(fields: dict[str, Array]) -> tuple[Lattice, Array]:
     """One sequence's lattice, and whether it holds a bad value.
 
@@ -196,12 +234,16 @@ def spoil(values: Array, is_bad: Array) -> Array:
     return jnp.where(lax.expand_dims(is_bad, range(is_bad.ndim, values.ndim)), marker, values)
 
 
-def check_values(chain: Chain) -> None:
-    """Raise for the first bad value that a concrete chain uses."""
+def host_mask(chain: Chain) -> np.ndarray:
+    return np.ones(sizes(chain)[0], bool) if chain.mask is None else np.asarray(chain.mask) != 0
+
+
+def check_values(chain: Chain, prefix: str = "") -> None:
+    """Raise for the first bad value that a concrete chain uses, with `prefix` before its name."""
     fields = {key: np.asarray(value) for key, value in _fields(chain).items()}
     mask = fields.pop("mask", np.ones(sizes(chain)[0], bool))
     if not np.isin(mask, (0, 1)).all():
-        found = describe_first("mask", mask, ~np.isin(mask, (0, 1)))
+        found = describe_first(f"{prefix}mask", mask, ~np.isin(mask, (0, 1)))
         raise ValueError(
             f"{found}; a mask is bool or 0/1. From lengths, use arange(time) < lengths[:, None]."
         )
@@ -212,5 +254,5 @@ def check_values(chain: Chain) -> None:
     for key, value in fields.items():
         bad = ~(value <= largest) & used.get(key, True)
         if bad.any():
-            found = describe_first(key, np.broadcast_to(value, bad.shape), bad)
+            found = describe_first(prefix + key, np.broadcast_to(value, bad.shape), bad)
             raise ValueError(f"{found}; a score is finite, or -inf to forbid. Fix it or mask it.")

@@ -1,21 +1,16 @@
-"""The normaliser, likelihood, marginals and best path of a chain.
+"""The normaliser, likelihoods, marginals and information measures of a chain.
 
 Each costs O(time x tags²) per sequence. A NaN or ``+inf`` score, or an unknown tag, raises
 `ValueError` unless it is masked; under a trace it gives NaN for that sequence alone.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jlogit._arrays import AnyArray, ArrayLike, as_indices, describe_first, is_traced
-from jlogit._labels import class_indices
-from jlogit.crf import _chain, _paths, _posterior
+from jlogit._arrays import ArrayLike
+from jlogit.crf import _calls, _exact, _information, _paths, _posterior
 from jlogit.crf._chain import Chain, Lattice
 
 
@@ -29,35 +24,70 @@ def log_partition(chain: Chain) -> Float[Array, "*batch"]:
         >>> round(float(jnp.exp(log_partition(chain))))
         8
     """
-    return run(_log_partition, chain)
+    return _calls.run(_log_partition, chain)
 
 
 def score(chain: Chain, tags: ArrayLike) -> Float[Array, "*batch"]:
     """The unnormalised log-probability of `tags`, of shape ``(..., time)``."""
-    return run(_paths.path_score, chain, tags=tags)
+    return _calls.run_on_tags(_paths.path_score, chain, tags)
 
 
 def log_prob(chain: Chain, tags: ArrayLike) -> Float[Array, "*batch"]:
     """``score - log_partition``, summed position by position so that long chains stay accurate."""
-    return run(_log_prob, chain, tags=tags)
+    return _calls.run_on_tags(_log_prob, chain, tags)
+
+
+def partial_log_prob(chain: Chain, allowed: ArrayLike) -> Float[Array, "*batch"]:
+    """The log-probability that every position takes one of its allowed tags.
+
+    This is the likelihood of a partly labelled sequence.
+
+    Args:
+        chain: The scores.
+        allowed: ``(..., time, tags)``, bool or 0/1. A known tag is a one-hot row and an unknown
+            one is a row of ones.
+
+    Example:
+        >>> chain = Chain(jnp.zeros((2, 2)), jnp.zeros((2, 2)))
+        >>> round(float(jnp.exp(partial_log_prob(chain, [[1, 0], [1, 1]]))), 3)
+        0.5
+    """
+    return _calls.run_on_sets(_partial_log_prob, chain, allowed)
 
 
 def marginals(chain: Chain) -> Float[Array, "*batch time tags"]:
     """The probability of each tag at each position; zero where masked or if no path is legal."""
-    return run(_marginals, chain)
+    return _calls.run(_marginals, chain)
 
 
-def viterbi(chain: Chain) -> tuple[Int[Array, "*batch time"], Float[Array, "*batch"]]:
-    """The best path and its score.
+def pair_marginals(chain: Chain) -> Float[Array, "*batch steps tags tags"]:
+    """The probability of each pair of tags at each of the ``time - 1`` steps.
 
-    A masked position decodes to -1. If no path is legal, all do and the score is ``-inf``.
+    They are laid out like `Chain.edges`: entry ``[t, i, j]`` is the probability of tag ``j`` at
+    position ``t + 1`` and tag ``i`` at the last unmasked position before it. It is zero if
+    ``t + 1`` is masked or is the first unmasked position.
+    """
+    return _calls.run(_pair_marginals, chain)
+
+
+def entropy(chain: Chain) -> Float[Array, "*batch"]:
+    """The entropy of the distribution over paths, in nats; 0 if no path is legal.
 
     Example:
-        >>> tags, best = viterbi(Chain(jnp.eye(2), jnp.zeros((2, 2))))
-        >>> tags.tolist(), float(best)
-        ([0, 1], 2.0)
+        >>> chain = Chain(jnp.zeros((3, 2)), jnp.zeros((2, 2)))
+        >>> round(float(entropy(chain) / jnp.log(2)), 3)
+        3.0
     """
-    return run(_viterbi, chain)
+    return _calls.run(_information.entropy, chain)
+
+
+def kl(p: Chain, q: Chain) -> Float[Array, "*batch"]:
+    """``KL(p || q)``, the mean of ``log p - log q`` over the paths of `p`, in nats.
+
+    The chains need the same positions, tags and mask; their batch axes broadcast. The result is
+    ``inf``, with a zero gradient, if `q` forbids a path that `p` allows, and 0 if `p` allows none.
+    """
+    return _calls.run_on_pair(_information.kl, p, q)
 
 
 def _log_partition(lattice: Lattice) -> Array:
@@ -66,61 +96,32 @@ def _log_partition(lattice: Lattice) -> Array:
 
 
 def _log_prob(lattice: Lattice, tags: Array) -> Array:
+    return _less_normaliser(lattice, *_paths.path_terms(lattice, tags))
+
+
+def _partial_log_prob(lattice: Lattice, allowed: Array) -> Array:
+    lattice = lattice.centred()
+    narrowed = replace(lattice, emissions=jnp.where(allowed, lattice.emissions, -jnp.inf))
+    peaks, residuals, zero = _posterior.normaliser(narrowed)
+    return _less_normaliser(lattice, peaks, residuals) + zero
+
+
+def _less_normaliser(lattice: Lattice, large: Array, small: Array) -> Array:
+    """``sum(large + small) - log Z``, subtracted position by position, the large parts first."""
     peaks, residuals, zero = _posterior.normaliser(lattice)
-    emissions, others = _paths.path_terms(lattice, tags)
     # Without a legal path the terms are -inf already, and a -inf normaliser would make them NaN.
     residuals = jnp.where(residuals > -jnp.inf, residuals, 0)
-    return (((emissions - peaks) + others) - residuals).sum() - zero
+    return (((large - peaks) + small) - residuals).sum() - zero
 
 
 def _marginals(lattice: Lattice) -> Array:
     return _posterior.posterior(lattice).marginals
 
 
-def _viterbi(lattice: Lattice) -> tuple[Array, Array]:
-    tags = _paths.best_path(lattice)
-    is_legal = ((tags >= 0) == lattice.mask).all()
-    return tags, jnp.where(is_legal, _paths.path_score(lattice, tags), -jnp.inf)
-
-
-_NO_TAGS: Any = object()
-
-
-def run(function: Callable[..., Any], chain: Chain, *, tags: ArrayLike = _NO_TAGS) -> Any:
-    """Check a call, then evaluate ``function(lattice[, tags])`` over the batch."""
-    chain = _chain.checked(chain)
-    path = None if tags is _NO_TAGS else _checked_tags(chain, tags)
-    result, is_bad = _evaluate(function, chain, path)
-    if not is_traced(result, chain, path) and is_bad:
-        _chain.check_values(chain)
-        _raise_bad_tag(chain, path)
-    return result
-
-
-@partial(jax.jit, static_argnames="function")
-def _evaluate(function: Callable[..., Any], chain: Chain, tags: Array | None) -> tuple[Any, Array]:
-    def one(lattice: Lattice, *path: Array) -> tuple[Any, Array]:
-        is_unknown = ((path[0] < 0) & lattice.mask).any() if path else jnp.bool_(False)
-        return function(lattice, *path), is_unknown
-
-    extras = [] if tags is None else [(class_indices(tags, _chain.sizes(chain)[1]), 1)]
-    (result, is_unknown), is_bad = _chain.over_batch(one, chain, *extras)
-    is_bad |= is_unknown
-    return jax.tree.map(lambda leaf: _chain.spoil(leaf, is_bad), result), is_bad.any()
-
-
-def _checked_tags(chain: Chain, tags: ArrayLike) -> AnyArray:
-    tags, time = as_indices("tags", tags), _chain.sizes(chain)[0]
-    if tags.shape[-1:] != (time,):
-        raise ValueError(
-            f"tags has shape {tags.shape}, expected (..., {time}); give one tag index per position."
-        )
-    _chain.batch_shape(chain, tags=tags.shape[:-1])
-    return tags
-
-
-def _raise_bad_tag(chain: Chain, tags: AnyArray | None) -> None:
-    count = _chain.sizes(chain)[1]
-    given, mask = np.broadcast_arrays(np.asarray(tags), True if chain.mask is None else chain.mask)
-    found = describe_first("tags", given, ~np.isin(given, np.arange(count)) & (mask != 0))
-    raise ValueError(f"{found}; tags are the integers 0 to {count - 1}. Mask padded positions.")
+def _pair_marginals(lattice: Lattice) -> Array:
+    lattice = lattice.centred()
+    if lattice.edges is None:
+        # With edges, a posterior keeps the pairs of each step apart.
+        shape = lattice.mask.shape + lattice.transitions.shape
+        lattice = replace(lattice, edges=jnp.zeros(shape, lattice.transitions.dtype))
+    return _exact.posterior(lattice).pairs[1:]

@@ -1,11 +1,12 @@
-"""Single paths through a lattice: their scores, and the best one."""
+"""Single paths through a lattice: their scores, the best one, and random ones."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jlogit.crf._chain import Lattice, Position
-from jlogit.crf._exact import arrive
+from jlogit.crf._exact import arrive, finite_max, forward
 
 
 def path_terms(
@@ -28,6 +29,18 @@ def path_score(lattice: Lattice, tags: Int[Array, " time"]) -> Float[Array, ""]:
     return jnp.add(*path_terms(lattice, tags)).sum()
 
 
+def best_messages(lattice: Lattice) -> tuple[Float[Array, "time tags"], Float[Array, " tags"]]:
+    """Viterbi's forward pass: the message that enters each position, and the final one."""
+
+    def step(message: Array, here: Position) -> tuple[Array, Array]:
+        # message'[j] = max_i(message[i] + pair[i, j]) + emission[j] - peak
+        scores, _ = arrive(lattice, here, (message[:, None] + lattice.pair_scores(here)).max(0))
+        return jnp.where(here.is_used, scores, message), message
+
+    last, messages = lax.scan(step, jnp.zeros_like(lattice.start), lattice.positions())
+    return messages, last
+
+
 def best_path(lattice: Lattice) -> Int[Array, " time"]:
     """Viterbi's algorithm; -1 where masked, and throughout if no path is legal.
 
@@ -35,20 +48,40 @@ def best_path(lattice: Lattice) -> Int[Array, " time"]:
     cheaper than finding one per tag on the way out.
     """
     lattice = lax.stop_gradient(lattice)
-
-    def forward(message: Array, here: Position) -> tuple[Array, Array]:
-        # message'[j] = max_i(message[i] + pair[i, j]) + emission[j] - peak
-        scores, _ = arrive(lattice, here, (message[:, None] + lattice.pair_scores(here)).max(0))
-        return jnp.where(here.is_used, scores, message), message
-
-    last, messages = lax.scan(forward, jnp.zeros_like(lattice.start), lattice.positions())
+    messages, last = best_messages(lattice)
     incoming = lattice.transitions.T
 
     def backward(tag: Array, given: tuple[Array, Position]) -> tuple[Array, Array]:
         message, here = given
-        pair = incoming[tag] if here.edges is None else incoming[tag] + here.edges[:, tag]
-        return jnp.where(here.is_linked, lax.argmax(message + pair, 0, jnp.int32), tag), tag
+        options = message + scores_into(incoming, here, tag)
+        return jnp.where(here.is_linked, lax.argmax(options, 0, jnp.int32), tag), tag
 
     steps = messages, lattice.positions()
     _, tags = lax.scan(backward, lax.argmax(last, 0, jnp.int32), steps, reverse=True)
     return jnp.where(lattice.mask & (last.max() > -jnp.inf), tags, -1)
+
+
+def random_paths(key: PRNGKeyArray, lattice: Lattice, count: int) -> Int[Array, "count time"]:
+    """Draw the last tag, then each tag given the next; -1 as in `best_path`."""
+    lattice = lax.stop_gradient(lattice).centred()
+    messages, incoming = forward(lattice)[0], lattice.transitions.T
+    keys = jax.random.split(key, len(messages))
+
+    def draw(key: PRNGKeyArray, scores: Array) -> Array:
+        # Noise added to large scores would be rounded.
+        logits = scores - finite_max(scores)
+        return jax.random.categorical(key, logits, shape=(count,)).astype(jnp.int32)
+
+    def backward(tags: Array, given: tuple[Array, Array, Position]) -> tuple[Array, Array]:
+        key, message, here = given
+        earlier = draw(key, message + scores_into(incoming, here, tags))
+        return jnp.where(here.is_linked, earlier, tags), tags
+
+    steps = keys[:-1], messages[:-1], lattice.positions()
+    _, tags = lax.scan(backward, draw(keys[-1], messages[-1]), steps, reverse=True)
+    return jnp.where(lattice.mask & (messages[-1].max() > -jnp.inf), tags.T, -1)
+
+
+def scores_into(incoming: Array, here: Position, tag: Array) -> Float[Array, "*paths tags"]:
+    """The score of the step from each tag into `tag`, given the transposed transitions."""
+    return incoming[tag] if here.edges is None else incoming[tag] + here.edges[:, tag].T

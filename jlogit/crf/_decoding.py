@@ -1,0 +1,141 @@
+"""Paths from a chain: the best, the k best, the most accurate, and random ones.
+
+A masked position decodes to -1. So does every position of a path that does not exist.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jlogit.crf import _calls, _chain, _paths, _posterior, _ranking
+from jlogit.crf._chain import Chain, Lattice
+
+MAX_PATHS = 10_000
+MAX_ENTRIES = 2**31
+
+
+def viterbi(chain: Chain) -> tuple[Int[Array, "*batch time"], Float[Array, "*batch"]]:
+    """The best path and its score.
+
+    A masked position decodes to -1. If no path is legal, all do and the score is ``-inf``.
+
+    Example:
+        >>> tags, best = viterbi(Chain(jnp.eye(2), jnp.zeros((2, 2))))
+        >>> tags.tolist(), float(best)
+        ([0, 1], 2.0)
+    """
+    return _calls.run(_viterbi, chain)
+
+
+def top_k(chain: Chain, k: int) -> tuple[Int[Array, "*batch k time"], Float[Array, "*batch k"]]:
+    """The `k` best paths and their scores, best first.
+
+    If fewer than `k` paths are legal, the remaining rows have tags -1 and score ``-inf``. After
+    one Viterbi pass, each path takes time of order ``time x tags + k``.
+
+    Args:
+        chain: The scores.
+        k: From 1 to 10,000. It is static under `jax.jit`.
+
+    Example:
+        >>> tags, scores = top_k(Chain(jnp.array([[1.0, 2.0]]), jnp.zeros((2, 2))), 3)
+        >>> tags.tolist(), scores.tolist()
+        ([[1], [0], [-1]], [2.0, 1.0, -inf])
+    """
+    chain, k = _chain.checked(chain), _integer("k", k)
+    if not 1 <= k <= MAX_PATHS:
+        raise ValueError(
+            f"k is {k:,}; top_k finds from 1 to {MAX_PATHS:,} paths. For more, use crf.sample."
+        )
+    _check_size(chain, k)
+    return _calls.run(_top_k, chain, k)
+
+
+def marginal_decode(chain: Chain) -> Int[Array, "*batch time"]:
+    """The legal path with the most correct tags in expectation.
+
+    That is the most probable tag at each position, unless those tags form a forbidden path.
+    `viterbi` gives the path most likely to be correct as a whole.
+    """
+    return _calls.run(_marginal_decode, chain)
+
+
+def sample(
+    key: PRNGKeyArray, chain: Chain, shape: int | Sequence[int] = ()
+) -> Int[Array, "*shape_and_batch time"]:
+    """Exact, independent draws of paths, of shape ``(*shape, *batch, time)``.
+
+    After one forward pass, each draw takes time of order ``time x tags``. `shape` is static under
+    `jax.jit`.
+
+    Example:
+        >>> chain = Chain(jnp.zeros((4, 3, 2)), jnp.zeros((2, 2)))
+        >>> sample(jax.random.key(0), chain, (10,)).shape
+        (10, 4, 3)
+    """
+    chain = _chain.checked(chain)
+    shape = tuple(
+        _integer("shape", size) for size in (shape if isinstance(shape, Sequence) else [shape])
+    )
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape is {shape}; sizes cannot be negative.")
+    _check_size(chain, math.prod(shape))
+    return _calls.finish(_sample(key, chain, shape), chain)
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ValueError(
+            f"{name} takes Python integers, not {value!r}; under jit, make it a static argument."
+        ) from None
+
+
+def _check_size(chain: Chain, paths: int) -> None:
+    entries = paths * math.prod(_chain.batch_shape(chain)) * _chain.sizes(chain)[0]
+    if entries > MAX_ENTRIES:
+        raise ValueError(
+            f"the result would hold {entries:,} tags and the limit is {MAX_ENTRIES:,}; ask for "
+            "fewer paths or split the batch."
+        )
+
+
+def _viterbi(lattice: Lattice) -> tuple[Array, Array]:
+    tags = _paths.best_path(lattice)
+    is_legal = ((tags >= 0) == lattice.mask).all()
+    return tags, jnp.where(is_legal, _paths.path_score(lattice, tags), -jnp.inf)
+
+
+def _top_k(lattice: Lattice, k: int) -> tuple[Array, Array]:
+    tags, exists = _ranking.best_paths(lattice, k)
+    scores = jnp.where(exists, jax.vmap(_paths.path_score, (None, 0))(lattice, tags), -jnp.inf)
+    # Summed afresh, the scores of nearly tied paths can come out in the other order.
+    order = jnp.argsort(lax.stop_gradient(scores), descending=True, stable=True)
+    return tags[order], scores[order]
+
+
+def _marginal_decode(lattice: Lattice) -> Array:
+    lattice = lax.stop_gradient(lattice)
+    rules = lattice.map_scores(lambda scores: jnp.where(scores > -jnp.inf, 0, scores))
+    gains = rules.emissions + _posterior.posterior(lattice).marginals
+    return _paths.best_path(replace(rules, emissions=gains))
+
+
+@partial(jax.jit, static_argnums=2)
+def _sample(key: PRNGKeyArray, chain: Chain, shape: tuple[int, ...]) -> _calls.Outcome:
+    def one(lattice: Lattice, index: Array) -> Array:
+        return _paths.random_paths(jax.random.fold_in(key, index[0]), lattice, math.prod(shape))
+
+    batch, time = _chain.batch_shape(chain), _chain.sizes(chain)[0]
+    indices = jnp.arange(math.prod(batch)).reshape(*batch, 1)
+    tags, is_bad = _calls.outcome(*_chain.over_batch(one, chain, (indices, 1)))
+    return jnp.moveaxis(tags, -2, 0).reshape(*shape, *batch, time), is_bad

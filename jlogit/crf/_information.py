@@ -1,0 +1,91 @@
+"""Entropy and divergence, by the chain rule.
+
+Read backward, a chain is a Markov chain: draw the last tag, then each tag given the next. So both
+measures are sums of small non-negative terms, one per step. The textbook ``log Z - E[score]``
+subtracts two large totals and keeps no digit on a long or confident chain.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jlogit._arrays import select
+from jlogit.crf import _exact
+from jlogit.crf._chain import Lattice, Position
+
+
+def entropy(lattice: Lattice) -> Float[Array, ""]:
+    return _expected(_surprise, lattice)
+
+
+def kl(p: Lattice, q: Lattice) -> Float[Array, ""]:
+    return _expected(_divergence, p, q)
+
+
+def _surprise(log_p: Array) -> Array:
+    return jnp.exp(log_p) * jnp.where(log_p > -jnp.inf, -log_p, 0)
+
+
+def _divergence(log_p: Array, log_q: Array) -> Array:
+    """``p log(p / q) - p + q``. The last two terms sum to zero, and cancel the first's rounding."""
+    p, q = jnp.exp(log_p), jnp.exp(log_q)
+    in_p, in_q = log_p > -jnp.inf, log_q > -jnp.inf
+    gap = jnp.where(in_p & in_q, log_p - log_q, 0)
+    is_near = in_p & in_q & (jnp.abs(gap) < 1)
+    excess = jnp.where(is_near, p * jnp.expm1(-jnp.where(is_near, gap, 0)), q - p)
+    terms = jnp.where(in_p.any(0), p * gap + excess, 0)
+    return jnp.where(in_p & ~in_q, jnp.inf, terms)
+
+
+def _expected(cost: Callable[..., Array], *lattices: Lattice) -> Array:
+    """The sum over steps of `cost`, averaged over the next tag under the first lattice.
+
+    `cost` maps each lattice's ``log P(tag | next tag)`` to terms that are summed over the tag.
+    """
+    lattices = tuple(lattice.centred() for lattice in lattices)
+    messages = [_exact.forward(lattice)[0] for lattice in lattices]
+
+    def retreat(later: tuple[Array, Array], log_probs: list[Array]) -> tuple[tuple, Array]:
+        # A marginal can underflow, so what is possible, and can make the sum infinite, is kept too.
+        marginal, is_possible = later
+        costs = cost(*log_probs)
+        is_infinite = costs == jnp.inf
+        term = (jnp.where(is_infinite, 0, costs) * marginal).sum()
+        term = jnp.where((is_infinite & is_possible).any(), jnp.inf, term)
+        earlier = (jnp.exp(log_probs[0]) * marginal).sum(1)
+        total = earlier.sum()
+        was_possible = ((log_probs[0] > -jnp.inf) & is_possible).any(1)
+        return (earlier / jnp.where(total > 0, total, 1), was_possible), term
+
+    # Recomputing a step in reverse mode keeps tags² numbers per position out of memory.
+    @jax.checkpoint
+    def step(later: tuple, given: list[tuple[Array, Position]]) -> tuple[tuple, Array]:
+        log_probs = [
+            _log_softmax(message[:, None] + lattice.pair_scores(here))
+            for lattice, (message, here) in zip(lattices, given, strict=True)
+        ]
+        earlier, term = retreat(later, log_probs)
+        is_linked = given[0][1].is_linked
+        return select(is_linked, earlier, later), jnp.where(is_linked, term, 0)
+
+    # The last tag is followed by the end of the sequence, one certain outcome.
+    end = jnp.ones(1, messages[0].dtype), jnp.ones(1, bool)
+    last, last_term = retreat(end, [_log_softmax(message[-1, :, None]) for message in messages])
+    steps = [(m[:-1], lattice.positions()) for m, lattice in zip(messages, lattices, strict=True)]
+    _, terms = lax.scan(step, last, steps, reverse=True)
+    total = terms.sum() + jnp.where(lattices[0].mask.any(), last_term, 0)
+    return jnp.where(total < jnp.inf, total, lax.stop_gradient(total))
+
+
+def _log_softmax(scores: Array) -> Array:
+    """Log-probabilities down each column, accurate near zero; ``-inf`` if all is forbidden.
+
+    It has no custom derivative, which JAX would drop inside a scan after one reverse pass.
+    """
+    shifted = scores - _exact.finite_max(scores, 0)
+    is_top = (shifted == 0).astype(scores.dtype)
+    rest = (jnp.exp(shifted) - is_top).sum(0) + jnp.maximum(is_top.sum(0) - 1, 0)
+    return shifted - jnp.log1p(rest)
