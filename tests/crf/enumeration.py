@@ -1,7 +1,9 @@
 """Every path of a small chain, in float64."""
 
+import dataclasses
 import itertools
 
+import jax
 import numpy as np
 from scipy import special
 
@@ -24,6 +26,17 @@ def random_chain(seed, scale, forbidden, *, edges=False):
     return crf.Chain(emissions, scores(TAGS, TAGS), scores(TAGS), scores(TAGS), mask, pairs)
 
 
+def rival(chain, seed, scale, forbidden):
+    """Another chain with the same mask. It has edges when `chain` has none, and the reverse."""
+    other = random_chain(seed + 1, scale, forbidden, edges=chain.edges is None)
+    emissions = np.where(np.isnan(other.emissions), 0, other.emissions)
+    return dataclasses.replace(other, emissions=emissions, mask=chain.mask)
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
 class Enumeration:
     def __init__(self, chain):
         time, tags = chain.emissions.shape
@@ -31,10 +44,12 @@ class Enumeration:
         self.used = np.arange(time) if chain.mask is None else np.flatnonzero(chain.mask)
         self.paths = np.full((tags ** len(self.used), time), -1)
         self.paths[:, self.used] = list(itertools.product(range(tags), repeat=len(self.used)))
-        self.scores = np.array([self.score(path) for path in self.paths])
+        self.scores = self._scores()
         self.log_partition = np.logaddexp.reduce(self.scores)
         self.is_legal = self.log_partition > -np.inf
-        self.probs = special.softmax(self.scores) if self.is_legal else np.zeros(len(self.paths))
+        self.log_probs = self.scores - (self.log_partition if self.is_legal else 0)
+        self.probs = np.exp(self.log_probs)
+        self.entropy = special.entr(self.probs).sum()
         self.one_hot = self.paths[..., None] == np.arange(tags)
         self.marginals = np.einsum("p,ptk->tk", self.probs, self.one_hot)
         self.pairs = np.zeros((time - 1, tags, tags))
@@ -42,13 +57,31 @@ class Enumeration:
             both = self.one_hot[:, before], self.one_hot[:, after]
             self.pairs[after - 1] = np.einsum("p,pi,pj->ij", self.probs, *both)
 
-    def score(self, path):
-        chain, used = self.chain, self.used
-        terms = [chain.emissions[t, path[t]] for t in used]
+    def _scores(self):
+        chain, used, path = self.chain, self.used, self.paths.T
+        terms = [np.zeros(len(self.paths)), *(chain.emissions[t, path[t]] for t in used)]
         for before, after in itertools.pairwise(used):
             terms.append(chain.transitions[path[before], path[after]])
             if chain.edges is not None:
                 terms.append(chain.edges[after - 1, path[before], path[after]])
         if len(used) and chain.start is not None:
             terms += [chain.start[path[used[0]]], chain.end[path[used[-1]]]]
-        return np.sum(terms, dtype=np.float64)
+        return np.sum(terms, 0, dtype=np.float64)
+
+    def index(self, paths):
+        """Where each of `paths` stands in the enumeration."""
+        matches = (paths[..., None, :] == self.paths).all(-1)
+        assert matches.any(-1).all()
+        return matches.argmax(-1)
+
+    def best_scores(self, k):
+        return np.sort(np.append(self.scores, np.full(k, -np.inf)))[::-1][:k]
+
+    def partial_log_prob(self, allowed):
+        agrees = (self.one_hot & allowed).any(-1)[:, self.used].all(-1)
+        return np.logaddexp.reduce(np.where(agrees, self.log_probs, -np.inf))
+
+    def kl(self, other):
+        legal = self.scores > -np.inf
+        gaps = self.log_probs[legal] - other.log_probs[legal]
+        return np.inf if np.isinf(gaps).any() else self.probs[legal] @ gaps

@@ -218,3 +218,19 @@ def test_a_nan_in_a_large_batch_is_found():
 def test_bad_input_names_the_cause(change, tags, message):
     with pytest.raises(ValueError, match=message):
         crf.log_prob(replace(C, **change), tags)
+
+
+@pytest.mark.slow
+def test_pytorch_crfs_parameters_carry_over():
+    peer, torch = pytest.importorskip("torchcrf"), pytest.importorskip("torch")
+    rng, layer = np.random.default_rng(0), peer.CRF(4, batch_first=True).requires_grad_(False)
+    fields = layer.transitions, layer.start_transitions, layer.end_transitions
+    fields = [field.copy_(torch.tensor(rng.normal(size=field.shape))).numpy() for field in fields]
+    emissions, tags = rng.normal(size=(3, 6, 4)).astype(np.float32), rng.integers(4, size=(3, 6))
+    mask = np.arange(6) < np.array([[6], [1], [4]])
+    chain, given = crf.Chain(emissions, *fields, mask), map(torch.tensor, (emissions, tags, mask))
+    emissions, torch_tags, torch_mask = given
+    right = layer(emissions, torch_tags, torch_mask, reduction="none")
+    assert_allclose(crf.log_prob(chain, tags), right.numpy(), rtol=1e-5)
+    decoded = [row[row >= 0].tolist() for row in np.asarray(crf.viterbi(chain)[0])]
+    assert decoded == layer.decode(emissions, torch_mask)
