@@ -1,0 +1,187 @@
+"""Training: checks, the choice of weights, and the trained model."""
+
+import itertools
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from jlogit._arrays import ArrayLike, as_array, describe_first, float_dtype
+from jlogit._solvers import quasi_newton
+from jlogit._solvers.status import ConvergenceWarning, Status
+from jlogit.tagger import _items, _targets
+from jlogit.tagger._items import Corpus, Sentences
+from jlogit.tagger._loss import Loss
+from jlogit.tagger._model import Fit, Label, Tagger
+
+MAX_ALL_PAIRS = 100_000_000
+MAX_SCORES = 1_000_000_000
+
+
+class Progress(NamedTuple):
+    """What the callback of `fit` sees after a step.
+
+    Attributes:
+        step: Counts from one.
+        gap: A proven bound on how far `objective` lies above its minimum.
+        num_active: The weights that are not zero.
+    """
+
+    step: int
+    objective: float
+    gap: float
+    num_active: int
+
+
+def fit(
+    sentences: Sentences,
+    labels: Iterable[Iterable[Label | Collection[Label] | None]],
+    *,
+    l1: float | None = None,
+    l2: float = 2.0,
+    sample_weight: ArrayLike | None = None,
+    scheme: str | None = None,
+    all_pairs: bool = False,
+    all_transitions: bool = False,
+    min_count: float = 0.0,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    callback: Callable[[Progress], Any] | None = None,
+) -> Fit:
+    """Train a tagger by minimising CRFsuite's objective,
+
+    ``-sum_i sample_weight_i * log p(labels_i | sentence_i) + l2/2 * |w|^2 + l1 * |w|_1``.
+
+    Args:
+        sentences: For each token a list of attribute names, or a dict as in python-crfsuite.
+        labels: For each token a string or an integer; a set of them if it is one of several, or
+            None if it is unknown.
+        l1: CRFsuite's ``c1``.
+        l2: Twice CRFsuite's ``c2``.
+        sample_weight: One for each sentence. Zero leaves it out.
+        scheme: ``"BIO"``, ``"BIOES"`` or ``"BILOU"`` forbids broken chunks, in training and after.
+        all_pairs: Learn every attribute with every label, not only the pairs seen together.
+        all_transitions: Likewise for a label and the next.
+        min_count: Leave out a pair or transition whose weighted values sum to less than this.
+        tol: The relative distance from the least objective at which to stop. The default is 1e-7
+            up to 2,000 tokens and rises to 5e-4 at 100,000, where more steps cost real time.
+        max_steps: 2,000 by default.
+        callback: Called with a `Progress` after each step. Returning True stops the training.
+
+    Example:
+        >>> result = fit([[["w=the"], ["w=cat"]], [["w=cat"]]], [["DET", "NOUN"], ["NOUN"]])
+        >>> result.converged, result.model.labels
+        (True, ('DET', 'NOUN'))
+    """
+    l1, l2 = _number("l1", 0 if l1 is None else l1), _number("l2", l2)
+    min_count = _number("min_count", min_count, signed=True)
+    max_steps = math.ceil(_number("max_steps", 2000 if max_steps is None else max_steps))
+    tol = None if tol is None else _number("tol", tol)
+    corpus, attributes = _items.encode_new(sentences)
+    rows = _targets.label_lists(labels, corpus.lengths)
+    weights = _sentence_weights(sample_weight, len(rows))
+    if not weights.all():
+        kept = corpus.matrix[np.repeat(weights > 0, corpus.lengths)]
+        corpus = Corpus(kept, corpus.lengths * (weights > 0))
+        rows = [row if weight else [] for row, weight in zip(rows, weights, strict=True)]
+    targets = _targets.encode(rows, corpus.lengths, weights)
+    _check_size(*corpus.matrix.shape, len(targets.names), all_pairs)
+
+    rules = _targets.rules(targets, scheme, corpus.lengths)
+    pairs = _targets.choose_pairs(corpus, targets, min_count, all_pairs)
+    is_free = _targets.choose_transitions(targets, min_count, all_transitions) & rules[0]
+    loss = Loss(corpus, targets, pairs, is_free, rules, l2 + l1, float_dtype())
+    is_stopped = False
+
+    def report(state: quasi_newton.Solution) -> bool:
+        nonlocal is_stopped
+        if callback is not None:
+            active = int(np.count_nonzero(state.weights))
+            answer = callback(Progress(state.num_steps, state.objective, state.gap, active))
+            # A progress bar's `update` returns other things that count as true.
+            is_stopped = answer is True or answer is np.True_
+        return is_stopped
+
+    solution = quasi_newton.minimise(
+        loss,
+        np.zeros(loss.size, loss.dtype),
+        l1=l1,
+        l2=l2,
+        tol=min(max(5e-4 * (len(targets.weights) / 1e5) ** 2.2, 1e-7), 5e-4)
+        if tol is None
+        else tol,
+        max_steps=max_steps,
+        report=report,
+    )
+    status = solution.status
+    if not (l1 or l2) and _is_separated(corpus, targets, pairs, solution.objective):
+        status = Status.SEPARATED
+    model = _model(solution.weights, loss, pairs, attributes)
+    result = Fit(
+        model, solution.objective, solution.gap, int(status), solution.num_steps, loss.size
+    )
+    if not result.converged and not is_stopped:
+        warnings.warn(result.explain(), ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def _number(name: str, value: Any, *, signed: bool = False) -> float:
+    is_real = isinstance(value, numbers.Real | np.ndarray | jax.Array) and np.ndim(value) == 0
+    if not is_real or not (-math.inf if signed else 0) <= float(value) < math.inf:
+        kind = "number" if signed else "finite number that is not negative"
+        raise ValueError(f"{name} is {value!r}; give one {kind}.")
+    return float(value)
+
+
+def _sentence_weights(given: ArrayLike | None, count: int) -> np.ndarray:
+    weights = np.ones(count) if given is None else np.asarray(as_array("sample_weight", given))
+    if weights.shape != (count,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, expected ({count},); give one per sentence."
+        )
+    is_bad = ~np.isfinite(weights) | (weights < 0)
+    if is_bad.any():
+        found = describe_first("sample_weight", weights, is_bad)
+        raise ValueError(f"{found}; weights are finite and not negative.")
+    return weights.astype(np.float64)
+
+
+def _check_size(tokens: int, attributes: int, labels: int, all_pairs: bool) -> None:
+    if all_pairs and attributes * labels > MAX_ALL_PAIRS:
+        raise ValueError(
+            f"all_pairs asks for {attributes * labels:,} weights and the limit is "
+            f"{MAX_ALL_PAIRS:,}; learn only the pairs seen, or use fewer attributes."
+        )
+    if tokens * max(labels, 8) > MAX_SCORES:
+        raise ValueError(
+            f"{tokens:,} tokens with {labels} labels exceed the limit of {MAX_SCORES:,} scores; "
+            "train on a sample, or in minibatches with jlogit.crf."
+        )
+
+
+def _is_separated(
+    corpus: Corpus, targets: _targets.Targets, pairs: sparse.csr_array, objective: float
+) -> bool:
+    """Whether every sentence is fitted, or a learned attribute has one sign and one label."""
+    if len(targets.names) == 1:
+        return False
+    sizes, sums = (m.T @ targets.given for m in (abs(corpus.matrix), corpus.matrix))
+    is_pure = (sizes.count_nonzero(1) == 1) & (sizes.sum(1) == abs(sums).sum(1))
+    has_pure = targets.is_complete and (is_pure & (pairs.count_nonzero(1) > 0)).any()
+    return bool(has_pure or objective < math.log(2) * targets.weights.min())
+
+
+def _model(weights: np.ndarray, loss: Loss, pairs: sparse.csr_array, names: list[str]) -> Tagger:
+    states = sparse.csr_array((weights[: pairs.nnz], pairs.indices, pairs.indptr), pairs.shape)
+    states = states.copy()
+    states.eliminate_zeros()
+    counts = np.diff(states.indptr)
+    attributes = tuple(itertools.compress(names, counts.tolist()))
+    ids = np.repeat(np.arange(len(attributes), dtype=np.int32), counts[counts > 0])
+    arrays = states.data, ids, states.indices.astype(np.int32), loss.transitions(weights)
+    return Tagger(*jax.device_put((*arrays, loss.start, loss.end)), loss.targets.names, attributes)

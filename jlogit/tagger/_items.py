@@ -1,0 +1,180 @@
+"""Sentences in python-crfsuite's item formats, as one sparse matrix of tokens by attributes.
+
+A corpus has millions of entries but far fewer distinct ones. So each entry costs one dictionary
+look-up driven from C, and Python code runs only for an entry's first appearance.
+"""
+
+import array
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+Item = Collection[str] | Mapping[str, Any]
+Sentences = Iterable[Iterable[Item]]
+
+_NESTED = (list, tuple, set, frozenset, Mapping)
+_BLOCK = 2048
+# Real-valued attributes hardly ever repeat, so remembering all of them would only fill memory.
+_REMEMBERED_NUMBERS = 1 << 16
+_LARGEST = float(np.finfo(np.float32).max)
+
+_flat = itertools.chain.from_iterable
+
+
+class Corpus(NamedTuple):
+    """All tokens, one to a row, and each sentence's length. A row may repeat a column."""
+
+    matrix: sparse.csr_array
+    lengths: np.ndarray
+
+
+def encode_new(sentences: Sentences) -> tuple[Corpus, list[str]]:
+    """The corpus and the names of its columns, in order of appearance."""
+    columns: dict[Any, int] = defaultdict(itertools.count().__next__)
+    parts, lengths = _encode(sentences, lambda names: map(columns.__getitem__, names))
+    return Corpus(sparse.csr_array(parts, (lengths.sum(), len(columns))), lengths), list(columns)
+
+
+def encode_known(sentences: Sentences, columns: Mapping[str, int]) -> Corpus:
+    """The corpus on the given columns and a last one, which collects all other attributes."""
+    other = itertools.repeat(len(columns))
+    parts, lengths = _encode(sentences, lambda names: map(columns.get, names, other))
+    return Corpus(sparse.csr_array(parts, (lengths.sum(), len(columns) + 1)), lengths)
+
+
+def as_lists(name: str, rows: Any, remedy: str) -> list[Any]:
+    """`rows` as a list of lists. A string in place of either would be read letter by letter."""
+
+    def listed(value: Any, where: str) -> Any:
+        if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+            raise ValueError(f"{where} is of type {type(value).__name__}; {remedy}")
+        return list(value)
+
+    return [
+        row if type(row) is list else listed(row, f"{name}[{i}]")
+        for i, row in enumerate(listed(rows, name))
+    ]
+
+
+def locate(lengths: np.ndarray, token: int) -> tuple[int, int]:
+    """A token's sentence and its position there."""
+    sentence = int(np.searchsorted(lengths.cumsum(), token, side="right"))
+    return sentence, int(token - lengths[:sentence].sum())
+
+
+class _Entries(dict):
+    """Numbers each ``(key, value)`` of a dict item, and lists the attribute that it stands for."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.amounts = array.array("d")
+        self.room = _REMEMBERED_NUMBERS
+
+    def __missing__(self, entry: tuple[str, Any]) -> int:
+        name, value = entry
+        number = len(self.names)
+        if not isinstance(name, str):
+            raise TypeError(f"the attribute name {name!r} is not a string")
+        if isinstance(value, str):
+            name, value, self[entry] = f"{name}:{value}", 1.0, number
+        elif not math.isfinite(value) or abs(float(value)) > _LARGEST:
+            raise ValueError(f"{name!r} has the value {value}; values must be finite in float32")
+        elif self.room:
+            self[entry] = number
+            self.room -= 1
+        self.amounts.append(value)
+        self.names.append(name)
+        return number
+
+
+def _encode(
+    sentences: Any, look_up: Callable[[Iterable[Any]], Iterator[int]]
+) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
+    sentences = as_lists(
+        "sentences",
+        (map(_unwrapped, sentences) if isinstance(sentences, list | tuple) else sentences),
+        "give a list of sentences, each a list with one item per token.",
+    )
+    lengths = np.fromiter(map(len, sentences), np.int64, len(sentences))
+    items = list(_flat(sentences))
+    entries = _Entries()
+
+    def read(block: list[Any]) -> tuple[np.ndarray, np.ndarray, bool]:
+        """The size of each item, the code of each entry, and whether those index `entries`."""
+        kinds = set(map(type, block))
+        try:
+            if kinds <= {list, tuple, set, frozenset}:
+                # Joining is the quickest proof that all names are strings.
+                names = list(_flat(block))
+                "".join(names)
+                return _sizes(block), np.fromiter(look_up(names), np.int32, len(names)), False
+            if kinds == {dict}:
+                codes = map(entries.__getitem__, _flat(map(dict.items, block)))
+                return _sizes(block), np.fromiter(codes, np.int32), True
+        except (TypeError, ValueError):
+            pass  # Nested or faulty: the general way reads it, or says where the fault is.
+        rows = []
+        for item in block:
+            try:
+                rows.append([entries[entry] for entry in _flattened(item)])
+            except (TypeError, ValueError) as error:
+                sentence, position = locate(lengths, len(blocks) * _BLOCK + len(rows))
+                raise ValueError(f"sentence {sentence}, token {position}: {error}.") from None
+        return _sizes(rows), np.fromiter(_flat(rows), np.int32), True
+
+    blocks: list[tuple[np.ndarray, np.ndarray, bool]] = []
+    for start in range(0, len(items), _BLOCK):
+        blocks.append(read(items[start : start + _BLOCK]))
+
+    columns = np.fromiter(look_up(entries.names), np.int32, len(entries.names))
+    amounts = np.array(entries.amounts)
+    pointers = np.concatenate([[0], *(sizes for sizes, _, _ in blocks)]).cumsum().astype(np.int32)
+    indices, values = np.empty(pointers[-1], np.int32), np.ones(pointers[-1])
+    for start, (_, codes, is_entry) in zip(pointers[::_BLOCK], blocks, strict=False):
+        indices[start : start + len(codes)] = columns[codes] if is_entry else codes
+        if is_entry:
+            values[start : start + len(codes)] = amounts[codes]
+    return (values, indices, pointers), lengths
+
+
+def _unwrapped(sentence: Any) -> Any:
+    """The items of a ``pycrfsuite.ItemSequence``, which cannot be iterated over."""
+    is_wrapped = hasattr(sentence, "items") and not isinstance(sentence, Iterable)
+    return sentence.items() if is_wrapped else sentence
+
+
+def _sizes(rows: list[Any]) -> np.ndarray:
+    return np.fromiter(map(len, rows), np.int32, len(rows))
+
+
+def _flattened(item: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """An item's entries, with the keys of nested collections joined by colons."""
+    if isinstance(item, str | bytes) or not isinstance(item, Iterable):
+        raise TypeError(
+            f"the item is {item!r}, not a list of strings or a dict; "
+            "tagger.word_features turns a sentence's words into items"
+        )
+    for key, value in item.items() if isinstance(item, Mapping) else ((key, 1) for key in item):
+        name, value = _decoded(key), _decoded(value)
+        if not isinstance(name, str):
+            raise TypeError(f"the attribute name {name!r} is not a string")
+        if isinstance(value, _NESTED):
+            yield from _flattened(value, f"{prefix}{name}:")
+        elif isinstance(value, str):
+            yield prefix + name, value
+        elif hasattr(value, "__float__") and np.ndim(value) == 0:
+            yield prefix + name, float(value)
+        else:
+            raise TypeError(
+                f"{prefix + name!r} has a value of type {type(value).__name__}; "
+                "give a string, a number, or a list or dict of attributes"
+            )
+
+
+def _decoded(value: Any) -> Any:
+    return value.decode() if isinstance(value, bytes) else value

@@ -1,0 +1,194 @@
+"""The summed negative log-likelihood of a corpus, as the solver sees it."""
+
+import math
+from functools import cached_property, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import sparse
+
+from jlogit import crf
+from jlogit.tagger import _lanes, _products
+from jlogit.tagger._batches import batches
+from jlogit.tagger._items import Corpus
+from jlogit.tagger._products import Products
+from jlogit.tagger._targets import Targets
+
+# Scores beyond the range of `_lanes` usually mean a step that was too long. If it happens this
+# often, they belong to the solution.
+_OVERFLOWS = 6
+_DAMPING = 0.5
+_BASE = 1.0
+
+
+class Loss:
+    """A function of the state weights in the order of `pairs`, then the free transitions."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        targets: Targets,
+        pairs: sparse.csr_array,
+        is_free: np.ndarray,
+        rules: tuple[np.ndarray, ...],
+        ridge: float,
+        dtype: np.dtype,
+    ) -> None:
+        self.targets, self.is_free, self.ridge, self.dtype = targets, is_free, ridge, dtype
+        self.lengths, self.num_states = corpus.lengths[corpus.lengths > 0], pairs.nnz
+        self.size = pairs.nnz + int(is_free.sum())
+        self.steps, self.start, self.end = (np.where(r, 0, -np.inf).astype(dtype) for r in rules)
+        self.is_convex = targets.is_complete
+        self.overflows_left = _OVERFLOWS if self.is_convex else 0
+        self.counts = targets.transition_counts()
+
+        # A CPU's vector unit takes eight labels at a time.
+        self.width = -(-len(targets.names) // 8) * 8
+        self.places, grid = _lanes.pack(self.lengths)
+        self.shape = (*grid, self.width)
+        self.num_weights = _products.padded_size(pairs.nnz)
+        matrix = _rearranged(corpus.matrix, self.places, math.prod(grid), dtype)
+        self.products = _products.build(matrix, pairs, self.width, self.num_weights - 1)
+        self.units = np.append(_units(matrix, pairs), np.ones(is_free.sum())).astype(dtype)
+        self.buffers = [jax.device_put(np.zeros(self.shape, dtype), may_alias=False) for _ in "abc"]
+
+    @cached_property
+    def lanes(self) -> _lanes.Lanes:
+        targets, rules = self.targets, (self.start == 0, self.end == 0)
+        given = targets.given.indices, targets.is_first, targets.weights.astype(self.dtype)
+        return _lanes.fill(self.shape, self.places, *given, *rules)
+
+    @cached_property
+    def batches(self) -> list[tuple]:
+        allowed, weights = self.targets.allowed(), self.targets.weights.astype(self.dtype)
+        return [
+            (self.places[tokens], mask, jax.device_put((allowed[tokens], weights[tokens[:, 0]])))
+            for _, tokens, mask in batches(self.lengths, may_be_large=False)
+        ]
+
+    def transitions(self, weights: np.ndarray) -> np.ndarray:
+        transitions = self.steps.copy()
+        transitions[self.is_free] = weights[self.num_states :]
+        return transitions
+
+    def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        states = np.zeros(self.num_weights, self.dtype)
+        states[: self.num_states] = weights[: self.num_states]
+        self.buffers[0] = _scores(self.buffers[0], self.products, states)
+        passes = self._in_lanes if self.overflows_left else self._in_batches
+        value, self.pair_gradient = passes(self.transitions(weights))
+        if not math.isfinite(value):
+            self.overflows_left = max(self.overflows_left - 1, 0)
+            return math.inf, np.zeros_like(weights)
+        return value, self._gathered(self.buffers[2], 1, self.pair_gradient)
+
+    def stiffness(self) -> np.ndarray:
+        """The Hessian's diagonal, damped where it is large.
+
+        Frequent attributes overlap, so their stiffness is shared: the plain diagonal would freeze
+        the differences between them, which only the penalty holds.
+        """
+        self.buffers[1] = _variances(self.buffers[1], self.buffers[2], self._position_weights)
+        diagonal = self._gathered(self.buffers[1], 2, 0.1 * (self.counts + self.pair_gradient))
+        unit = self.units * float(self.targets.weights.mean())
+        diagonal = np.abs(diagonal)
+        damping = (1 + diagonal / (self.ridge + _BASE * unit)) ** _DAMPING
+        return (diagonal + self.ridge + 1e-3 * unit) / damping
+
+    @cached_property
+    def _position_weights(self) -> Array:
+        weights = np.ones(self.shape[:2], self.dtype)
+        weights.flat[self.places] = self.targets.weights
+        return jax.device_put(weights[..., None])
+
+    def _gathered(self, terms: Array, power: int, of_pairs: np.ndarray) -> np.ndarray:
+        # Without values, both powers are one program.
+        power = 1 if self.products.values is None else power
+        states = np.asarray(_transposed(self.products, terms, self.num_weights, power))
+        return np.concatenate([states[: self.num_states], of_pairs[self.is_free]], dtype=self.dtype)
+
+    def _in_lanes(self, transitions: np.ndarray) -> tuple[float, np.ndarray]:
+        count = len(transitions)
+        padded = np.pad(transitions, (0, self.width - count), constant_values=-np.inf)
+        self.buffers, losses, pairs = _passes(self.buffers, self.lanes, padded)
+        value = float(np.asarray(losses).sum(dtype=np.float64))
+        return value, np.asarray(pairs)[:count, :count] - self.counts
+
+    def _in_batches(self, transitions: np.ndarray) -> tuple[float, np.ndarray]:
+        """The slower way, for any range of scores and for labels that are not known."""
+        count = len(transitions)
+        scores = np.array(self.buffers[0]).reshape(-1, self.width)[:, :count]
+        rules = jax.device_put((transitions, self.start, self.end))
+        results = [
+            _batch_gradient(scores[places], *rules, mask, *known)
+            for places, mask, known in self.batches
+        ]
+        value, pairs = 0.0, np.zeros(transitions.shape)
+        gradient = np.zeros((len(scores), self.width), self.dtype)
+        for (places, mask, _), result in zip(self.batches, results, strict=True):
+            loss, (of_scores, of_pairs) = jax.device_get(result)
+            value, pairs = value + float(loss), pairs + of_pairs
+            gradient[places[mask], :count] = of_scores[mask]
+        self.buffers[2] = jax.device_put(gradient.reshape(self.shape))
+        return value, pairs
+
+
+def _rearranged(
+    matrix: sparse.csr_array, places: np.ndarray, size: int, dtype: np.dtype
+) -> sparse.csr_array:
+    """`matrix` without its zeros, with row ``i`` at ``places[i]`` among `size` rows."""
+    pointers = np.append(matrix.indptr, matrix.indptr[-1:])
+    sources = np.full(size, len(places), np.int32)
+    sources[places] = np.arange(len(places))
+    shape = len(places) + 1, matrix.shape[1]
+    result = sparse.csr_array((matrix.data.astype(dtype), matrix.indices, pointers), shape)[sources]
+    result.eliminate_zeros()
+    return result
+
+
+def _units(matrix: sparse.csr_array, pairs: sparse.csr_array) -> np.ndarray:
+    """For each weight, the mean square of its attribute's values."""
+    if (matrix.data == 1).all():
+        return np.ones(pairs.nnz)
+    size = matrix.shape[1]
+    squares = np.bincount(matrix.indices, matrix.data.astype(np.float64) ** 2, size)
+    counts = np.bincount(matrix.indices, minlength=size)
+    return np.repeat(np.where(counts, squares / counts.clip(1), 1), np.diff(pairs.indptr))
+
+
+@partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _scores(buffer: Array, products: Products, weights: Array) -> Array:
+    return products.scores(weights, math.prod(buffer.shape[:2])).reshape(buffer.shape)
+
+
+@partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _passes(buffers: list[Array], lanes: _lanes.Lanes, transitions: Array) -> tuple:
+    losses, gradient, pairs, used = _lanes.loss_and_gradient(lanes, buffers[0], transitions)
+    return [*used, gradient], losses, pairs
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _transposed(products: Products, terms: Array, size: int, power: int) -> Array:
+    return products.transposed(terms.reshape(-1, terms.shape[-1]), size, power)
+
+
+@partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _variances(buffer: Array, gradient: Array, weights: Array) -> Array:
+    return jnp.abs(gradient) * (1 - jnp.abs(gradient) / weights)
+
+
+@jax.jit
+@partial(jax.value_and_grad, argnums=(0, 1))
+def _batch_gradient(
+    scores: Array,
+    transitions: Array,
+    start: Array,
+    end: Array,
+    mask: Array,
+    allowed: Array,
+    weights: Array,
+) -> Array:
+    chain = crf.Chain(scores, transitions, start, end, mask)
+    return -(weights * crf.partial_log_prob(chain, allowed)).sum()

@@ -1,0 +1,134 @@
+"""Tagging: the best labels, their probabilities, and the runners-up."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import sparse
+
+from jlogit import crf
+from jlogit.tagger import _items
+from jlogit.tagger._batches import batches
+from jlogit.tagger._items import Sentences
+from jlogit.tagger._model import Label, Tagger
+
+_DENSE_CELLS = 1 << 24
+
+# Each living model's columns by name, and its weights as attributes by labels.
+_TABLES: weakref.WeakKeyDictionary[Tagger, tuple[dict[str, int], Any]] = weakref.WeakKeyDictionary()
+
+
+def predict(model: Tagger, sentences: Sentences) -> list[list[Label]]:
+    """The most probable labels of each sentence. Attributes that the model lacks are ignored."""
+    scores, lengths = _scores(model, sentences)
+    tags = _per_token(_viterbi, model, scores, lengths, np.empty(len(scores), np.int32))
+    _require_paths(tags >= 0, lengths)
+    return _split(np.array(model.labels, object)[tags].tolist(), lengths)
+
+
+def marginals(model: Tagger, sentences: Sentences) -> list[list[dict[Label, float]]]:
+    """For each token of each sentence, the probability of each label."""
+    scores, lengths = _scores(model, sentences)
+    probs = _per_token(_marginals, model, scores, lengths, np.empty_like(scores))
+    _require_paths(probs.any(1), lengths)
+    return _split([dict(zip(model.labels, row, strict=True)) for row in probs.tolist()], lengths)
+
+
+def top_k(model: Tagger, sentences: Sentences, k: int) -> list[list[tuple[list[Label], float]]]:
+    """For each sentence its `k` best labellings, best first, each with its log-probability.
+
+    A sentence with fewer than `k` legal labellings gets those that it has.
+    """
+    if not hasattr(k, "__index__") or k < 1:
+        raise ValueError(f"k is {k!r}; give the number of labellings, from 1.")
+    scores, lengths = _scores(model, sentences)
+    names = np.array(model.labels, object)
+    best: list[list[tuple[list[Label], float]]] = [[([], 0.0)] for _ in lengths]
+    for chosen, tokens, mask in batches(lengths, may_be_large=False):
+        found = jax.device_get(_top_k(_chain(model, scores[tokens], mask), operator.index(k)))
+        for sentence, paths, log_probs in zip(chosen, *found, strict=False):
+            is_legal = paths[:, 0] >= 0
+            labels = names[paths[is_legal, : lengths[sentence]]].tolist()
+            best[sentence] = list(zip(labels, log_probs[is_legal].tolist(), strict=True))
+    return best
+
+
+def _scores(model: Tagger, sentences: Sentences) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's score for each label, less the best of them, and the sentences' lengths."""
+    if not isinstance(model, Tagger):
+        raise ValueError(f"model is a {type(model).__name__}; pass the `.model` of tagger.fit.")
+    if model not in _TABLES:
+        _TABLES[model] = _table(model)
+    columns, table = _TABLES[model]
+    matrix, lengths = _items.encode_known(sentences, columns)
+    scores = (matrix @ table).toarray() if sparse.issparse(table) else matrix @ table
+    scores -= scores.max(1, keepdims=True)
+    dtype = jnp.result_type(model.transitions)
+    is_sound = scores.min(1) >= jnp.finfo(dtype).min
+    if not is_sound.all():
+        sentence, position = _items.locate(lengths, int(is_sound.argmin()))
+        raise ValueError(
+            f"sentence {sentence}, token {position}: the scores are not finite in {dtype}; "
+            "rescale the attributes' values."
+        )
+    return scores.astype(dtype), lengths
+
+
+def _table(model: Tagger) -> tuple[dict[str, int], Any]:
+    where = np.asarray(model.attribute_ids), np.asarray(model.label_ids)
+    shape = len(model.attributes) + 1, len(model.labels)
+    table = sparse.csr_array((np.asarray(model.weights, np.float64), where), shape)
+    columns = dict(zip(model.attributes, itertools.count()))
+    return columns, table.toarray() if shape[0] * shape[1] <= _DENSE_CELLS else table
+
+
+def _chain(model: Tagger, scores: np.ndarray, mask: np.ndarray) -> crf.Chain:
+    return crf.Chain(scores, model.transitions, model.start, model.end, mask)
+
+
+def _per_token(
+    function: Callable[[crf.Chain], Array],
+    model: Tagger,
+    scores: np.ndarray,
+    lengths: np.ndarray,
+    out: np.ndarray,
+) -> np.ndarray:
+    # Nothing is read back until all batches are under way.
+    running = [
+        (tokens, mask, function(_chain(model, scores[tokens], mask)))
+        for _, tokens, mask in batches(lengths)
+    ]
+    for tokens, mask, result in running:
+        out[tokens[mask]] = np.asarray(result)[mask]
+    return out
+
+
+def _require_paths(has_path: np.ndarray, lengths: np.ndarray) -> None:
+    if not has_path.all():
+        sentence, _ = _items.locate(lengths, int(has_path.argmin()))
+        raise ValueError(
+            f"sentence {sentence}: the scheme allows no labelling of {lengths[sentence]} tokens "
+            "with the labels seen in training. Train on more labels, or without a scheme."
+        )
+
+
+def _split(flat: list[Any], lengths: np.ndarray) -> list[list[Any]]:
+    bounds: Iterator[tuple[int, int]] = itertools.pairwise([0, *lengths.cumsum().tolist()])
+    return [flat[start:stop] for start, stop in bounds]
+
+
+_viterbi = jax.jit(lambda chain: crf.viterbi(chain)[0])
+_marginals = jax.jit(crf.marginals)
+
+
+@partial(jax.jit, static_argnums=1)
+def _top_k(chain: crf.Chain, k: int) -> tuple[Array, Array]:
+    paths, scores = crf.top_k(chain, k)
+    return paths, (scores - scores[:, :1]) + crf.log_prob(chain, paths[:, 0])[:, None]

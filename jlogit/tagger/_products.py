@@ -1,0 +1,161 @@
+"""From weights to the tokens' scores, and from the scores' gradient back to the weights.
+
+An attribute that occurs often and with many labels gets a row in a small dense table, and each of
+its occurrences moves a whole row at once. The long tail of attributes has one or two labels each,
+and moves single numbers.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from scipy import sparse
+
+from jlogit._arrays import record
+
+# A row of up to _WIDEST entries is summed in one go, and longer ones in pieces.
+_WIDEST, _PIECE = 32, 16
+# In units of the cost of one scattered number, for each label: an occurrence, and a table row.
+_OCCURRENCE_COST, _ROW_COST = 1 / 16, 1.0
+
+
+@record
+class Rows:
+    """A sparse matrix as pieces of equal width. Padding points to a row of zeros.
+
+    Attributes:
+        values: None if all are one.
+        owners: Each piece's row, or None if each row is one piece.
+    """
+
+    indices: Int[Array, "width pieces"]
+    values: Float[Array, "width pieces"] | None
+    owners: Int[Array, " pieces"] | None
+
+    def times(self, dense: Array, num_rows: int, power: int = 1) -> Array:
+        terms = [_at(dense, indices).get(**_UNCHECKED) for indices in self.indices]
+        if self.values is not None:
+            terms = [v[:, None] ** power * term for v, term in zip(self.values, terms, strict=True)]
+        sums = functools.reduce(jnp.add, terms)
+        if self.owners is None:
+            return sums
+        zeros = jnp.zeros((num_rows, dense.shape[1]), dense.dtype)
+        return _at(zeros, self.owners).add(sums, **_UNCHECKED)
+
+
+_UNCHECKED = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def _at(values: Array, indices: Array):  # noqa: ANN202
+    return values.at[indices]
+
+
+@record
+class Products:
+    """The linear map from weights to scores. The last weight is a spare, always zero.
+
+    Attributes:
+        table: The weight in each cell of the dense table, whose last row is spare.
+        by_position: The table's rows that each position sums.
+        by_attribute: The transpose of that.
+        cells: For each single number, its place among the flattened scores.
+        sources: Its weight.
+        values: Its factor, or None if all are one.
+    """
+
+    table: Int[Array, "frequent labels"]
+    by_position: Rows
+    by_attribute: Rows
+    cells: Int[Array, " singles"]
+    sources: Int[Array, " singles"]
+    values: Float[Array, " singles"] | None
+
+    def scores(self, weights: Array, num_positions: int) -> Float[Array, "positions labels"]:
+        dense = self.by_position.times(_at(weights, self.table).get(**_UNCHECKED), num_positions)
+        singles = _at(weights, self.sources).get(**_UNCHECKED)
+        singles = singles if self.values is None else singles * self.values
+        return _at(dense.ravel(), self.cells).add(singles, **_UNCHECKED).reshape(dense.shape)
+
+    def transposed(self, terms: Array, num_weights: int, power: int = 1) -> Array:
+        """Each weight's sum of `terms` times its values to `power`. The last term must be zero."""
+        table = self.by_attribute.times(terms, len(self.table), power)
+        singles = _at(terms.ravel(), self.cells).get(**_UNCHECKED)
+        singles = singles if self.values is None else singles * self.values**power
+        sums = _at(jnp.zeros(num_weights, terms.dtype), self.sources).add(singles, **_UNCHECKED)
+        return _at(sums, self.table.ravel()).add(table.ravel(), **_UNCHECKED)
+
+
+def padded_size(size: int) -> int:
+    """A little more than `size`, so that corpora of about one size share compiled programs."""
+    grain = max(1 << max(size.bit_length() - 5, 0), 256)
+    return (size // grain + 1) * grain
+
+
+def build(matrix: sparse.csr_array, pairs: sparse.csr_array, width: int, spare: int) -> Products:
+    """The products for positions by attributes, on the host. The last position must be empty.
+
+    Args:
+        pairs: Attributes by labels. Its entries are the weights, in the order stored.
+        width: The number of scores per position.
+        spare: The index of the spare weight.
+    """
+    num_positions, num_attributes = matrix.shape
+    is_binary = bool((matrix.data == 1).all())
+    labels_per = np.diff(pairs.indptr)
+    counts = np.bincount(matrix.indices, minlength=num_attributes)
+    is_frequent = counts * (labels_per - width * _OCCURRENCE_COST) > width * _ROW_COST
+    frequent, rare = np.flatnonzero(is_frequent), np.flatnonzero(~is_frequent)
+
+    numbers = np.arange(1, pairs.nnz + 1, dtype=np.int32)
+    numbered = sparse.csr_array((numbers, pairs.indices, pairs.indptr), (num_attributes, width))
+    table = np.full((padded_size(len(frequent)), width), spare, np.int32)
+    chosen = numbered[frequent].toarray()
+    table[: len(frequent)] = np.where(chosen, chosen - 1, spare)
+    dense = matrix[:, frequent]
+    by_position = _rows(dense, len(table) - 1, is_binary, in_pieces=False)
+    by_attribute = _rows(dense.tocsc(), num_positions - 1, is_binary, in_pieces=True)
+
+    rest = matrix[:, rare].tocoo()
+    found = numbered[rare[rest.col]]
+    repeats = np.diff(found.indptr)
+
+    def padded(values: np.ndarray, filler: float) -> np.ndarray:
+        return np.pad(values, (0, padded_size(len(values)) - len(values)), constant_values=filler)
+
+    cells = np.repeat(rest.row.astype(np.int32) * np.int32(width), repeats) + found.indices
+    values = None if is_binary else padded(np.repeat(rest.data, repeats), 0)
+    singles = padded(cells.astype(np.int32), 0), padded(found.data - 1, spare), values
+    return jax.device_put(Products(table, by_position, by_attribute, *singles))  # type: ignore
+
+
+def _rows(
+    compressed: sparse.csr_array | sparse.csc_array,
+    filler: int,
+    is_binary: bool,
+    *,
+    in_pieces: bool,
+) -> Rows:
+    """The rows of a CSR matrix or the columns of a CSC one."""
+    starts, lengths = compressed.indptr[:-1], np.diff(compressed.indptr)
+    width, owners = int(lengths.max(initial=1)), None
+    if in_pieces or width > _WIDEST:
+        width, counts = _PIECE, -(-lengths // _PIECE)
+        owners = np.repeat(np.arange(len(lengths), dtype=np.int32), counts)
+        skipped = _PIECE * (np.arange(len(owners)) - np.repeat(counts.cumsum() - counts, counts))
+        starts, lengths = starts[owners] + skipped, np.minimum(lengths[owners] - skipped, _PIECE)
+        # Pieces that read the same stretch of memory run one after another.
+        order = np.argsort(compressed.indices[starts + lengths // 2]) if in_pieces else slice(None)
+        extra = 0, padded_size(len(owners)) - len(owners)
+        starts, lengths, owners = (np.pad(part[order], extra) for part in (starts, lengths, owners))
+
+    def slots(values: np.ndarray, filler: float) -> np.ndarray:
+        values = np.append(values, np.array(filler, values.dtype))
+        result = np.empty((width, len(starts)), values.dtype)
+        for slot in range(width):
+            values.take(np.where(slot < lengths, starts + slot, -1), out=result[slot], mode="wrap")
+        return result
+
+    indices = slots(compressed.indices.astype(np.int32, copy=False), filler)
+    return Rows(indices, None if is_binary else slots(compressed.data, 0), owners)  # type: ignore
