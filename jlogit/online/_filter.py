@@ -1,34 +1,57 @@
-"""Assumed density filtering: learn a row by matching the mean and variance of its score."""
+"""Assumed density filtering with a full covariance, kept as a square root."""
 
 import dataclasses
-from functools import partial
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._arrays import matmul, select, weighted
+from jlogit._arrays import accumulate, matmul, record
 from jlogit.bayes._belief import Belief, whiten
-from jlogit.bayes._quadrature import log_predictive, over_rows, standard_deviation, tilted_moments
-from jlogit.bayes._rows import CleanRows
+from jlogit.online import _scores, _sites
+from jlogit.online._rows import Rows
 
 
-def filter_rows(belief: Belief, rows: CleanRows) -> tuple[Belief, Float[Array, " rows"]]:
-    """The belief after the rows, and each row's loss before it was learned."""
+@record
+class Filtered:
+    """A belief whose mean is a compensated sum, since late rows move it by less than its last bit.
 
-    def step(belief: Belief, row: CleanRows) -> tuple[Belief, tuple[Array, Array]]:
-        mean, loadings = whiten(belief, row.x, row.offset)
-        sd = standard_deviation(loadings)
-        shift, shrink = tilted_moments(belief.link, mean, sd, row.y, row.weight)
-        direction = loadings / jnp.where(sd > 0, sd, 1)
-        column = matmul(belief.root, direction)
-        learned = dataclasses.replace(
-            belief,
-            loc=belief.loc + shift * column,
-            root=belief.root + (shrink - 1) * column[:, None] * direction,
-        )
-        return select((row.weight > 0) & jnp.isfinite(shift), learned, belief), (mean, sd)
+    Attributes:
+        excess: How far rounding has left ``belief.loc`` above the true sum.
+    """
 
-    belief, (means, sds) = lax.scan(step, belief, rows)
-    positive, negative = over_rows(partial(log_predictive, belief.link), means, sds)
-    return belief, -weighted(rows.y, positive) - weighted(1 - rows.y, negative)
+    belief: Belief
+    excess: Float[Array, " weights"]
+
+
+def start(belief: Belief) -> Filtered:
+    return Filtered(belief, jnp.zeros_like(belief.loc))
+
+
+def step(state: Filtered, row: Rows) -> tuple[Filtered, tuple[Array, Array]]:
+    """The state after one row, and the moments of its scores before; NaN if they overflow."""
+    belief = state.belief
+    mean, loadings = whiten(belief, row.x, row.offset)
+    spread = _scores.spread(belief, loadings)
+    if belief.num_classes is None:
+        site = _sites.binary(belief.link, mean, spread, row.y, row.weight)
+        slope, shrink = site.slope[None], (site.curvature / (1 + jnp.sqrt(site.ratio)))[None, None]
+        loadings = loadings[None]
+    else:
+        # Softmax ignores a shift, whose variance stays large and would swamp the rest.
+        loadings, covariance = loadings - loadings[0], matmul(spread, spread.T)
+        slope, precision_root = _sites.softmax(mean, covariance, row.y, row.weight)
+        left, right = _sites.shrinkage(precision_root, covariance)
+        shrink = matmul(left.T, right)
+    is_sound = jnp.isfinite(mean.sum() + spread.sum() + slope.sum() + shrink.sum())
+    slope, shrink, loadings = (jnp.where(is_sound, part, 0) for part in (slope, shrink, loadings))
+
+    columns = matmul(belief.root, loadings.T)
+    loc, excess = accumulate((belief.loc, state.excess), _product(columns, slope[:, None])[:, 0])
+    root = belief.root - _product(_product(columns, shrink), loadings)
+    learned = Filtered(dataclasses.replace(belief, loc=loc, root=root), excess)
+    return learned, (jnp.where(is_sound, mean, jnp.nan), spread)
+
+
+def _product(a: Array, b: Array) -> Array:
+    # Written as a broadcast, an outer product fuses with the sum that follows it.
+    return a * b if len(b) == 1 else matmul(a, b)

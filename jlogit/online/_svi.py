@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,10 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jlogit._arrays import AnyArray, record, replace_where, select, static
-from jlogit.bayes import Belief, _belief, _rows, _svi, _variational
-from jlogit.bayes._rows import CleanRows
-from jlogit.online._filter import filter_rows
-from jlogit.online._learner import Learner
+from jlogit.bayes import Belief, _svi, _variational
+from jlogit.online import _filter, _refit, _rows, _scores
+from jlogit.online._learner import Flags, Learner, check_full
+from jlogit.online._rows import Rows
 from jlogit.regression import _inputs
 
 _MAX_WINDOW = 1_000_000
@@ -31,10 +32,9 @@ class SVIState:
         num_new: Rows that only the filter has learned since the last refit.
     """
 
-    key: Array
     belief: Belief
     base: Belief
-    window: CleanRows
+    window: Rows
     num_new: Int[Array, ""]
 
 
@@ -46,22 +46,22 @@ class SVI(Learner[SVIState]):
     max_steps: AnyArray
     window: int = static()
 
-    def init(self, key: Array, prior: Belief) -> SVIState:
-        _svi.check_key(key)
-        _belief.check_values("prior", _belief.checked("prior", prior))
-        x = jnp.zeros((self.window, len(prior.loc) - prior.fit_intercept), prior.loc.dtype)
-        zeros = jnp.zeros(self.window, x.dtype)
-        return SVIState(key, prior, prior, CleanRows(x, zeros, zeros, zeros), jnp.int32(0))
+    _state_type = SVIState
 
-    def posterior(self, state: SVIState) -> Belief:
-        if not isinstance(state, SVIState):
-            raise ValueError(
-                f"state is a {type(state).__name__}; get one from learner.init(key, prior)."
-            )
-        return state.belief
+    def _start(self, key: Array, prior: Belief) -> SVIState:
+        check_full("svi", prior)
+        return SVIState(prior, prior, _refit.buffer(prior, self.window), jnp.int32(0))
 
-    def _learn(self, state: SVIState, rows: CleanRows) -> tuple[SVIState, Array, Array]:
-        belief, losses = filter_rows(state.belief, rows)
+    def _learns_in_batches(self) -> bool:
+        return True
+
+    def _learn(self, state: SVIState, rows: Rows, batch_size: int) -> tuple[SVIState, Array, Flags]:
+        state, (moments, converged) = _rows.in_batches(self._learn_batch, state, rows, batch_size)
+        return state, _scores.log_predictive(state.belief, *moments), {"unconverged": ~converged}
+
+    def _learn_batch(self, state: SVIState, rows: Rows) -> tuple[SVIState, Any]:
+        filtered, moments = _rows.scan(_filter.step, _filter.start(state.belief), rows)
+        rows = _rows.masked(rows, ~jax.vmap(lambda mean: jnp.isnan(mean).any())(moments[0]))
         # Padding goes last, so that it takes no slot in the window.
         order = jnp.argsort(rows.weight == 0, stable=True)
         joined = jax.tree.map(lambda a, b: jnp.concatenate([a, b[order]]), state.window, rows)
@@ -69,40 +69,29 @@ class SVI(Learner[SVIState]):
         num_new, size = state.num_new + count, len(state.window.y)
         is_due = (count > 0) & (_REFIT_EVERY * num_new >= (state.window.weight > 0).sum())
         # A refit frees enough slots for all the rows that can arrive before the next one.
-        num_leaving = count + size // _REFIT_EVERY
+        num_leaving, most_leaving = (n + size // _REFIT_EVERY for n in (count, len(order)))
 
-        belief, base, converged = replace_where(
-            is_due,
-            lambda: self._refit(
-                belief, state.base, joined, num_leaving, len(losses) + size // _REFIT_EVERY
-            ),
-            (belief, state.base, jnp.bool_(True)),
+        def refitted() -> tuple[tuple[Belief, Belief], Array]:
+            leaving = _refit.first(joined, num_leaving, most_leaving)
+            return self._refit(filtered.belief, state.base, joined, leaving)
+
+        (belief, base), converged = replace_where(
+            is_due, refitted, ((filtered.belief, state.base), jnp.bool_(True))
         )
         has_left = is_due & (jnp.arange(len(joined.y)) < num_leaving)
         joined = dataclasses.replace(joined, weight=jnp.where(has_left, 0, joined.weight))
         window = jax.tree.map(lambda values: lax.dynamic_slice_in_dim(values, count, size), joined)
-        return (
-            SVIState(state.key, belief, base, window, jnp.where(is_due, 0, num_new)),
-            losses,
-            converged,
-        )
+        state = SVIState(belief, base, window, jnp.where(is_due, 0, num_new))
+        return state, (moments, jnp.full(len(order), converged))
 
     def _refit(
-        self, filtered: Belief, base: Belief, rows: CleanRows, num_leaving: Array, most_leaving: int
-    ) -> tuple[Belief, Belief, Array]:
-        """The posterior of `rows` under `base`, and `base` updated with the first of them."""
-        evidence = _rows.evidence(base, rows)
-        guess = _variational.guide_of(filtered, base)
-        guide, _, converged, _ = _variational.maximise(
-            evidence, guess, tol=self.tol, max_steps=self.max_steps
-        )
-        leaving = jax.tree.map(lambda values: values[:most_leaving], evidence)
-        weight = jnp.where(jnp.arange(most_leaving) < num_leaving, leaving.weight, 0)
-        absorbed = _variational.absorb(dataclasses.replace(leaving, weight=weight), guide)
-        beliefs = guide.belief(base), select((weight > 0).any(), absorbed.belief(base), base)
-        # If the refit overflows, the belief survives and the failure is reported.
-        is_sound = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(beliefs)))
-        return *select(is_sound, beliefs, (filtered, base)), converged & is_sound
+        self, filtered: Belief, base: Belief, rows: Rows, leaving: Rows
+    ) -> tuple[tuple[Belief, Belief], Array]:
+        """The posterior of `rows` under `base`, and `base` updated with those `leaving`."""
+        guide, converged = _refit.fit(base, rows, filtered, self.tol, self.max_steps)
+        absorbed = _variational.absorb(_refit.evidence(base, leaving), guide).belief(base)
+        beliefs = guide.belief(base), select((leaving.weight > 0).any(), absorbed, base)
+        return _refit.if_sound(beliefs, converged, (filtered, base))
 
 
 def svi(*, window: int = 512, tol: float | None = None, max_steps: int | None = None) -> SVI:

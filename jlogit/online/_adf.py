@@ -1,0 +1,115 @@
+"""Assumed density filtering, the fastest Bayesian learner."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jlogit._arrays import AnyArray, is_traced, record, replace_where
+from jlogit.bayes import Belief
+from jlogit.online import _diagonal, _filter, _rows, _scores
+from jlogit.online._drift import Drift
+from jlogit.online._filter import Filtered
+from jlogit.online._learner import Flags, Learner
+from jlogit.online._rows import Rows
+from jlogit.regression import _inputs
+
+# Drift costs O(weights³), so it is applied once every ``weights // _WEIGHTS_PER_WAIT`` rows.
+_WEIGHTS_PER_WAIT = 8
+
+
+@record
+class ADFState:
+    """The state of `adf`. Its size does not depend on the rows seen.
+
+    Attributes:
+        excess: The rounding error of the belief's mean.
+        prior: Kept only for drift or forgetting.
+        num_waiting: Rows whose drift a full covariance has yet to receive.
+    """
+
+    belief: Belief
+    excess: Float[Array, " weights"]
+    prior: Belief | None
+    num_waiting: Int[Array, ""] | None
+
+
+@record
+class ADF(Learner[ADFState]):
+    """The learner that `adf` returns. Both fields are None if the weights are fixed."""
+
+    drift: AnyArray | None
+    forgetting: AnyArray | None
+
+    _state_type = ADFState
+
+    def _start(self, key: Array, prior: Belief) -> ADFState:
+        rest = (None, None) if self.drift is None else (prior, jnp.int32(0))
+        return ADFState(prior, jnp.zeros_like(prior.loc), *rest)
+
+    def _learn(self, state: ADFState, rows: Rows, batch_size: int) -> tuple[ADFState, Array, Flags]:
+        filtered, num_waiting, drift = Filtered(state.belief, state.excess), state.num_waiting, None
+        if (state.prior is None) != (self.drift is None):
+            raise ValueError("state and learner differ in whether they drift; call learner.init.")
+        if state.prior is not None:
+            rates = (
+                jnp.asarray(rate, state.excess.dtype) for rate in (self.drift, self.forgetting)
+            )
+            drift = Drift(state.prior, *rates)
+
+        if state.belief.is_diagonal:
+            filtered, moments = _diagonal.filter_rows(filtered, rows, drift)
+        elif drift is None:
+            filtered, moments = _rows.scan(_filter.step, filtered, rows)
+        else:
+            (filtered, num_waiting), moments = _with_drift(filtered, num_waiting, rows, drift)
+        state = ADFState(filtered.belief, filtered.excess, state.prior, num_waiting)
+        return state, _scores.log_predictive(state.belief, *moments), {}
+
+
+def _with_drift(filtered: Filtered, num_waiting: Any, rows: Rows, drift: Drift) -> tuple[Any, Any]:
+    wait = max(len(filtered.excess) // _WEIGHTS_PER_WAIT, 1)
+
+    def step(carry: tuple[Filtered, Array], row: Rows) -> tuple[tuple[Filtered, Array], Any]:
+        filtered, moments = _filter.step(carry[0], row)
+        num_waiting = carry[1] + ((row.weight > 0) & ~jnp.isnan(moments[0]).any())
+        belief = replace_where(
+            (num_waiting == wait) & (drift.rate + drift.forgetting != 0),
+            lambda: drift.applied(filtered.belief, wait),
+            filtered.belief,
+        )
+        return (dataclasses.replace(filtered, belief=belief), num_waiting % wait), moments
+
+    return _rows.scan(step, (filtered, num_waiting), rows)
+
+
+def adf(*, drift: float | None = None, forgetting: float | None = None) -> ADF:
+    """A learner that matches a Gaussian to the posterior after every row. It has nothing to tune.
+
+    It takes binary and softmax priors. With a full covariance a row costs O(weights²). With a
+    diagonal one it costs in proportion to the row's non-zeros, if `x` is sparse.
+
+    Args:
+        drift: Let the weights wander. After each row they take a random step whose covariance is
+            this multiple of the prior's.
+        forgetting: After each row, move this share of the way back to the prior. The learner then
+            remembers about ``1 / forgetting`` rows.
+    """
+    if drift is None and forgetting is None:
+        return ADF(None, None)
+    return ADF(
+        number("drift", 0 if drift is None else drift, 0, float("inf")),
+        number("forgetting", 0 if forgetting is None else forgetting, 0, 1),
+    )
+
+
+def number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> AnyArray:
+    """An option that lies from `low`, or `above` it, to below `high`. NaN if traced and outside."""
+    array = _inputs.real(name, value)
+    is_inside = ((array > low) if above else (array >= low)) & (array < high)
+    if array.shape or not (is_traced(is_inside) or is_inside):
+        raise ValueError(
+            f"{name} is {value}; give one number in {'(' if above else '['}{low}, {high})."
+        )
+    return jnp.where(is_inside, array, jnp.nan) if is_traced(is_inside) else array

@@ -1,0 +1,111 @@
+"""Contextual bandits: choose one arm's row, then learn only that arm's reward."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jlogit import bayes, regression
+from jlogit._arrays import ArrayLike, is_traced
+from jlogit.bayes import Belief, _belief, _svi
+from jlogit.online import _learner, _rows
+from jlogit.online._learner import Flags, Info, Learner, State
+from jlogit.regression import _inputs
+
+Policy = Callable[[Array, Belief, Array], Array]
+
+
+def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]:
+    """Choose an arm by Thompson sampling: the best one under a model drawn from `belief`.
+
+    Each arm is thus tried as often as it is likely to be the best, and nothing needs tuning.
+
+    Args:
+        key: A new random key for each call.
+        belief: About a binary model of the reward, such as ``learner.posterior(state)``.
+        x: One row per arm, ``(arms, features)``. With more axes in front, each round gets its own
+            draw. A NaN or infinite entry raises `ValueError`; under a trace that round gives -1.
+
+    Example:
+        >>> sure = Belief(jnp.array([5.0, 0.0]), 0.1 * jnp.eye(2))
+        >>> int(thompson(jax.random.key(0), sure, [[-1.0], [1.0]]))
+        1
+    """
+    _svi.check_key(key)
+    x = _rows.numbers("x", x)
+    if x.ndim < 2 or x.shape[-2] == 0:
+        raise ValueError(f"x has shape {x.shape}; expected one row per arm, (arms, features).")
+    _check_binary(_belief.checked("belief", belief, x.shape[-1]))
+    arms = _thompson(key, belief, x)
+    if not is_traced(arms):
+        _inputs.check_finite("x", x, belief.loc.dtype)
+    return arms
+
+
+@jax.jit
+def _thompson(key: Array, belief: Belief, x: Array) -> Array:
+    rounds = x.reshape(-1, *x.shape[-2:]).astype(belief.loc.dtype)
+    scores = jax.vmap(regression.scores)(bayes.sample(key, belief, len(rounds)), rounds)
+    return jnp.where(jnp.isnan(scores).any(1), -1, scores.argmax(1)).reshape(x.shape[:-2])
+
+
+def _check_binary(belief: Belief) -> None:
+    if belief.num_classes is not None:
+        raise ValueError("a bandit's reward is binary; build the prior without num_classes.")
+
+
+def run_bandit(
+    key: Array,
+    learner: Learner[State],
+    state: State,
+    x: ArrayLike,
+    rewards: ArrayLike,
+    *,
+    policy: Policy = thompson,
+) -> tuple[State, Int[Array, " rounds"], Info]:
+    """Play a bandit whose rewards are all on record, as one compiled scan.
+
+    Args:
+        key: For the policy.
+        learner: Sees only each round's chosen row and its reward.
+        state: From ``learner.init``.
+        x: Shape ``(rounds, arms, features)``.
+        rewards: What each arm would pay, from 0 to 1, with shape ``(rounds, arms)``.
+        policy: ``policy(key, belief, rows)`` returns the index of an arm. Static. A round whose
+            index is out of range, such as one with a NaN under `thompson`, is skipped.
+
+    Returns:
+        The last state, the chosen arms, and the `Info` of their rows.
+    """
+    _svi.check_key(key)
+    _learner.check_learner("learner", learner)
+    learner._check(state)
+    x, rewards = _rows.numbers("x", x), _rows.numbers("rewards", rewards)
+    if x.ndim != 3 or rewards.shape != x.shape[:2] or x.shape[1] == 0:
+        raise ValueError(
+            f"x has shape {x.shape} and rewards {rewards.shape}; expected (rounds, arms, features) "
+            "and (rounds, arms)."
+        )
+    state, (arms, info, flags) = _run_bandit(key, learner, state, x, rewards, policy)
+    _learner.warn(flags, 2)
+    return state, arms, info
+
+
+@partial(jax.jit, static_argnames="policy")
+def _run_bandit(
+    key: Array, learner: Learner[State], state: State, x: Array, rewards: Array, policy: Policy
+) -> tuple[State, tuple[Array, Info, Flags]]:
+    _check_binary(learner._belief(state))
+
+    def play(state: State, round_: tuple[Array, Array, Array]) -> tuple[State, Any]:
+        key, rows, payouts = round_
+        arm = jnp.asarray(policy(key, learner._posterior(state), rows))
+        reward = jnp.where((arm >= 0) & (arm < len(rows)), payouts[arm], jnp.nan)
+        state, info, flags = _learner.advance(learner, state, rows[arm], reward, None, None, 1)
+        return state, (arm, info, flags)
+
+    return lax.scan(play, state, (jax.random.split(key, len(x)), x, rewards))

@@ -1,0 +1,247 @@
+"""Upper bounds on the summed loss of exact Bayes, and regret against a fixed model."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jlogit import bayes, links, regression
+from jlogit._arrays import ArrayLike, as_indices, is_traced, matmul, record, weighted
+from jlogit._matrix import MatrixLike
+from jlogit._solvers.status import ConvergenceWarning, Status
+from jlogit.bayes import Belief, _belief
+from jlogit.online import _rows, _scores
+from jlogit.online._rows import Rows
+
+
+@record
+class Bounds:
+    """Upper bounds, in nats, on the summed loss of exact Bayes. One that does not apply is inf.
+
+    Below, the prior is ``N(0, s² I)``, the ``T`` rows have ``d`` columns and length at most ``R``,
+    and ``L_w`` is the summed loss of the fixed weights ``w``. Each bound is minimised over ``w``.
+    All but `variational` are for a binary logit model.
+
+    Attributes:
+        variational: Banerjee's Theorem 4, ``E_Q L_w + KL(Q, prior)``, at the best Gaussian ``Q``.
+        banerjee: Theorem 5 sharpened and for any scale, ``exp(s²R²/2) L_w + |w|²/(2s²)``.
+        kakade_ng: ``L_w + |w|²/(2s²) + log det(I + s² X'X/4) / 2``.
+        paper_banerjee: Theorem 5 as printed, ``2 L_w + |w|²/(2s²)``. It needs ``s²R² <= log 4``.
+        paper_kakade_ng: As Banerjee quotes it, with last term ``d log(1 + T s²R²/d) / 2``.
+        best: The least of them.
+        converged: Whether the minimisations converged. If not, the bounds hold but may be loose.
+    """
+
+    variational: Float[Array, " *prefixes"]
+    banerjee: Float[Array, " *prefixes"]
+    kakade_ng: Float[Array, " *prefixes"]
+    paper_banerjee: Float[Array, " *prefixes"]
+    paper_kakade_ng: Float[Array, " *prefixes"]
+    best: Float[Array, " *prefixes"]
+    converged: Bool[Array, " *prefixes"]
+
+
+def bounds(
+    prior: Belief,
+    x: MatrixLike,
+    y: ArrayLike,
+    *,
+    offset: ArrayLike | None = None,
+    prefixes: ArrayLike | None = None,
+) -> Bounds:
+    """What exact Bayes can lose at most on this stream, in any order of its rows.
+
+    Any Gaussian prior will do: the bounds are taken in the coordinates where it is standard
+    normal. Rows that a learner would skip are left out.
+
+    Args:
+        prior: From `bayes.normal_prior`, or an earlier posterior.
+        x: Shape ``(rows, features)``.
+        y: The labels.
+        offset: Added to the scores.
+        prefixes: Numbers of rows. If given, each field is a curve with the bound for that many
+            first rows. Each point costs a few fits.
+
+    Example:
+        >>> prior = bayes.normal_prior(1, fit_intercept=False)
+        >>> result = bounds(prior, jnp.ones((100, 1)), jnp.ones(100))
+        >>> round(float(result.paper_banerjee), 1), round(float(result.best), 1)
+        (11.6, 8.9)
+    """
+    result = _bounds(*_arguments(prior, x, y, offset, prefixes))
+    _warn_unless(result.converged, "the bounds hold but may be loose")
+    return result
+
+
+def regret(
+    prior: Belief,
+    x: MatrixLike,
+    y: ArrayLike,
+    log_loss: ArrayLike,
+    *,
+    offset: ArrayLike | None = None,
+    prefixes: ArrayLike | None = None,
+) -> Float[Array, " points"]:
+    """A learner's summed loss less that of the best fixed model in hindsight, as a curve.
+
+    The fixed model has no penalty, so on separable rows its loss is near zero. A learner that
+    follows a drifting stream can have negative regret.
+
+    Args:
+        prior: Tells the kind of model; its scale plays no part.
+        x: Shape ``(rows, features)``.
+        y: The labels.
+        log_loss: ``info.log_loss`` from running the learner on these rows. Rows with NaN are left
+            out.
+        offset: Added to the scores.
+        prefixes: Numbers of rows. If given, there is one point for each, against the best model
+            for that many first rows. By default there is one point per row, against the one model
+            that is best for the whole stream.
+    """
+    arguments = _arguments(prior, x, y, offset, prefixes)
+    curve, converged = _regret(*arguments, _rows.numbers("log_loss", log_loss))
+    _warn_unless(converged, "the regret may be too low")
+    return curve
+
+
+def _arguments(prior: Any, x: Any, y: Any, offset: Any, prefixes: Any) -> tuple:
+    _belief.check_values("prior", _belief.checked("prior", prior))
+    if len(prior.loc) > _belief.MAX_WEIGHTS:
+        raise ValueError(
+            f"{len(prior.loc):,} weights are past the limit of {_belief.MAX_WEIGHTS:,}; take the "
+            "best fixed model's loss from jlogit.fit, which accepts wide sparse data."
+        )
+    x = _rows.features(x)
+    if prefixes is not None:
+        prefixes = as_indices("prefixes", prefixes)
+        count = x.shape[0] if x.shape else 0
+        is_bad = not is_traced(prefixes) and not np.isin(prefixes, np.arange(count + 1)).all()
+        if prefixes.ndim != 1 or is_bad:
+            raise ValueError(
+                f"prefixes is {prefixes}; give a list of row counts from 0 to {count}."
+            )
+    return prior, x, _rows.numbers("y", y), _rows.numbers("offset", offset), prefixes
+
+
+def _warn_unless(converged: Array, consequence: str) -> None:
+    if not is_traced(converged) and not converged.all():
+        warnings.warn(
+            f"a minimisation did not converge, so {consequence}. Standardise the columns.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+
+
+def _dense_rows(prior: Belief, x: Any, y: Any, offset: Any) -> Rows:
+    rows = _rows.dense(_rows.cleaned(prior, x, y, None, offset)[0], prior)
+    # A fit needs a row, so a stream without any gets one of padding.
+    return rows if len(rows.y) else _rows.empty(prior, 1)
+
+
+def _first(rows: Rows, count: Array) -> Rows:
+    return _rows.masked(rows, jnp.arange(len(rows.y)) < count)
+
+
+@jax.jit
+def _bounds(prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None) -> Bounds:
+    if prior.is_diagonal:
+        prior = dataclasses.replace(prior, root=jnp.diag(prior.root), is_diagonal=False)
+    rows = _dense_rows(prior, x, y, offset)
+
+    def of(rows: Rows) -> Bounds:
+        fit = bayes.svi(
+            jax.random.key(0), prior, rows.x, rows.y, sample_weight=rows.weight, offset=rows.offset
+        )
+        others, converged = jnp.full(4, jnp.inf, prior.loc.dtype), True
+        if prior.num_classes is None and prior.link is links.logit:
+            others, converged = _logit_bounds(prior, rows)
+        values = jnp.append(-fit.log_evidence, others)
+        values = jnp.where(jnp.isnan(values), jnp.inf, values)
+        return Bounds(*values, values.min(), fit.converged & converged)
+
+    return of(rows) if prefixes is None else lax.map(lambda n: of(_first(rows, n)), prefixes)
+
+
+def _logit_bounds(prior: Belief, rows: Rows) -> tuple[Array, Array]:
+    """Banerjee's and Kakade and Ng's bounds, sharpened and then as printed."""
+    centres, loadings = _belief.whiten(prior, rows.x, rows.offset)
+    loadings, size = rows.weight[:, None] * loadings, len(prior.loc)
+    radius_squared, count = (loadings**2).sum(1).max(), rows.weight.sum()
+    white = dataclasses.replace(prior, fit_intercept=False)
+
+    def least(factor: Array) -> tuple[Array, Array]:
+        """The minimum of ``factor * L_w + |w|²/2``."""
+        coef, losses, converged = _fixed_model(
+            white, dataclasses.replace(rows, x=loadings, offset=centres), 1 / factor
+        )
+        return factor * losses.sum() + (coef**2).sum() / 2, converged
+
+    factor = jnp.exp(radius_squared / 2)
+    is_huge = factor > 1 / jnp.finfo(factor.dtype).eps ** 2
+    factors = jnp.stack([jnp.where(is_huge, 1, factor), 1, 2]).astype(factor.dtype)
+    (sharp, once, twice), converged = lax.map(least, factors)
+    # The determinant comes from a factor, since raw columns make X'X too ill-conditioned to form.
+    upper = jnp.linalg.qr(jnp.concatenate([loadings / 2, jnp.eye(size, dtype=once.dtype)]), "r")
+    values = [
+        jnp.where(is_huge, jnp.inf, sharp),
+        once + jnp.log(jnp.abs(jnp.diag(upper))).sum(),
+        jnp.where(factor <= 2, twice, jnp.inf),
+        once + size / 2 * jnp.log1p(count * radius_squared / size),
+    ]
+    return jnp.stack(values), converged.all()
+
+
+def _fixed_model(like: Belief, rows: Rows, l2: Any) -> tuple[Array, Array, Array]:
+    """The best fixed weights, each row's loss under them, and whether they were found."""
+    x = jnp.column_stack([rows.x, jnp.ones_like(rows.weight)]) if like.fit_intercept else rows.x
+    # A fit refuses rows of one class, so it gets two rows of zeros, whose loss is constant.
+    padded = jax.tree.map(
+        lambda values: jnp.concatenate([values, jnp.zeros((2, *values.shape[1:]), values.dtype)]),
+        dataclasses.replace(rows, x=x),
+    )
+    fit = regression.fit(
+        padded.x,
+        padded.y.at[-1].set(1),
+        num_classes=like.num_classes,
+        link=like.link,
+        l2=l2,
+        sample_weight=padded.weight.at[-2:].set(1),
+        offset=padded.offset,
+        fit_intercept=False,
+    )
+    coef = fit.model.coef
+    losses = _scores.losses(like, _scores.log_probs(like, matmul(x, coef) + rows.offset), rows.y)
+    is_found = fit.converged | (fit.status == Status.SEPARATED)
+    return coef, weighted(rows.weight, losses), is_found
+
+
+@jax.jit
+def _regret(
+    prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None, log_loss: Array
+) -> tuple[Array, Array]:
+    rows = _dense_rows(prior, x, y, offset)
+    if log_loss.shape != y.shape:
+        raise ValueError(
+            f"log_loss has shape {log_loss.shape}, expected {y.shape}; pass info.log_loss."
+        )
+    losses = jnp.zeros_like(rows.weight).at[: len(y)].set(log_loss.astype(rows.weight.dtype))
+    rows = _rows.masked(rows, ~jnp.isnan(losses))
+
+    def excess(rows: Rows) -> tuple[Array, Array]:
+        _, fixed, converged = _fixed_model(prior, rows, 0.0)
+        return jnp.where(rows.weight > 0, losses - fixed, 0), converged
+
+    if prefixes is None:
+        steps, converged = excess(rows)
+        return jnp.cumsum(steps)[: len(y)], converged
+
+    def total(count: Array) -> tuple[Array, Array]:
+        steps, converged = excess(_first(rows, count))
+        return steps.sum(), converged
+
+    return lax.map(total, prefixes)

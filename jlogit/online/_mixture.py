@@ -1,0 +1,283 @@
+"""Bayesian mixtures of learners, which lose little more than their best member."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jlogit import _log_probs, links
+from jlogit._arrays import AnyArray, ArrayLike, is_traced, record, weighted
+from jlogit.bayes import Belief
+from jlogit.bayes._quadrature import root_of
+from jlogit.online import _rows, _scores
+from jlogit.online._adf import ADF
+from jlogit.online._descent import GradientDescent, gradient_descent
+from jlogit.online._drift import square
+from jlogit.online._learner import Flags, Learner, check_learner
+from jlogit.online._rows import Rows
+from jlogit.regression import _inputs
+
+# With this share on gradient descent, the mixture's loss is within Theorem 5.
+_GUARD_SHARE = 0.83
+# Rows that were scaled to the radius exceed it by their rounding.
+_ROUNDING = 1e-5
+_MAX_ADAPTIVE_WEIGHTS = 5_000
+
+
+@record
+class MixtureState:
+    """The state of `mixture`, `guarded` or `adaptive`.
+
+    Attributes:
+        members: Each member's state.
+        log_weights: The log of each member's posterior probability.
+    """
+
+    members: Any
+    log_weights: Float[Array, " members"]
+
+
+@record
+class Mixture(Learner[MixtureState]):
+    """The learner that `mixture` and `adaptive` return."""
+
+    members: tuple[Learner, ...]
+    weights: AnyArray
+
+    _state_type = MixtureState
+
+    def _start(self, key: Array, prior: Belief) -> MixtureState:
+        # The first member gets the key itself, so that wrapping a learner does not change it.
+        states = tuple(
+            member._start(jax.random.fold_in(key, i) if i else key, prior)
+            for i, member in enumerate(self.members)
+        )
+        weights = jnp.asarray(self.weights, prior.loc.dtype)
+        return MixtureState(states, jnp.log(weights / weights.sum()))
+
+    def _check(self, state: Any) -> None:
+        super()._check(state)
+        if not isinstance(state.members, tuple) or len(state.members) != len(self.members):
+            raise ValueError("state is another mixture's; get one from learner.init(key, prior).")
+        for member, own in self._pairs(state):
+            member._check(own)
+
+    def _pairs(self, state: MixtureState) -> list[tuple[Learner, Any]]:
+        return list(zip(self.members, state.members, strict=True))
+
+    def _learns_in_batches(self) -> bool:
+        return any(member._learns_in_batches() for member in self.members)
+
+    def _belief(self, state: MixtureState) -> Belief:
+        beliefs = [member._belief(own) for member, own in self._pairs(state)]
+        return min(beliefs, key=lambda belief: belief.is_diagonal)
+
+    def _posterior(self, state: MixtureState) -> Belief:
+        # Gradient descent claims no uncertainty, which would make the whole look surer than it is.
+        pairs = self._pairs(state)
+        kept = [i for i, member in enumerate(self.members) if type(member) is not GradientDescent]
+        kept = kept or list(range(len(pairs)))
+        beliefs = [pairs[i][0]._posterior(pairs[i][1]) for i in kept]
+        if len(beliefs) == 1:
+            return beliefs[0]
+        like = min(beliefs, key=lambda belief: belief.is_diagonal)
+        roots = [b.root if b.is_diagonal == like.is_diagonal else jnp.diag(b.root) for b in beliefs]
+        locs = jnp.stack([belief.loc for belief in beliefs])
+        return _merged(like, locs, jnp.stack(roots), state.log_weights[np.array(kept)])
+
+    def _log_probs(self, state: MixtureState, rows: Rows) -> Array:
+        each = jnp.stack([member._log_probs(own, rows) for member, own in self._pairs(state)], 1)
+        return _averaged(state.log_weights, each)
+
+    def _learn(
+        self, state: MixtureState, rows: Rows, batch_size: int
+    ) -> tuple[MixtureState, Array, Flags]:
+        results = [member._learn(own, rows, batch_size) for member, own in self._pairs(state)]
+        states, each, all_flags = zip(*results, strict=True)
+        flags = {
+            name: functools.reduce(jnp.logical_or, [own[name] for own in all_flags if name in own])
+            for name in sorted(set().union(*all_flags))
+        }
+        log_weights, log_probs = _mix(
+            self._belief(state), state.log_weights, jnp.stack(each, 1), rows
+        )
+        return MixtureState(states, log_weights), log_probs, flags
+
+
+@record
+class Guarded(Mixture):
+    """The learner that `guarded` returns. Its last member is the guard."""
+
+    def _start(self, key: Array, prior: Belief) -> MixtureState:
+        if prior.num_classes is not None or prior.link is not links.logit:
+            raise ValueError(
+                "guarded is for binary models with the logit link, for which its bound is proven; "
+                "otherwise use online.mixture([learner, online.gradient_descent()])."
+            )
+        state = super()._start(key, prior)
+        at_zero = dataclasses.replace(prior, loc=jnp.zeros_like(prior.loc))
+        return dataclasses.replace(
+            state, members=(state.members[0], self.members[1]._start(key, at_zero))
+        )
+
+    def _posterior(self, state: MixtureState) -> Belief:
+        return self.members[0]._posterior(state.members[0])
+
+    def _learn(
+        self, state: MixtureState, rows: Rows, batch_size: int
+    ) -> tuple[MixtureState, Array, Flags]:
+        belief, guard = self._belief(state), self.members[1]
+        assert isinstance(guard, GradientDescent)
+        _, squares = _rows.scan(lambda _, row: (None, _rows.squared_norm(row, belief)), None, rows)
+        is_outside = (squares > guard.radius**2 * (1 + _ROUNDING)) & (rows.weight > 0)
+        state, log_probs, flags = super()._learn(state, rows, batch_size)
+        flags["outside_radius"] = is_outside | flags.get("outside_radius", False)
+        return state, log_probs, flags
+
+
+@record
+class Filters(Learner[MixtureState]):
+    """An even mixture of `adf` filters that run as one batch, each with its own scale and drift."""
+
+    scales: AnyArray
+    filters: ADF
+
+    _state_type = MixtureState
+
+    def _start(self, key: Array, prior: Belief) -> MixtureState:
+        if not prior.is_diagonal and len(prior.loc) > _MAX_ADAPTIVE_WEIGHTS:
+            raise ValueError(
+                f"adaptive on a full covariance of {len(prior.loc):,} weights is past the limit of "
+                f"{_MAX_ADAPTIVE_WEIGHTS:,}; use a prior with covariance='diagonal'."
+            )
+
+        def start(learner: ADF, scale: Array) -> Any:
+            return learner._start(key, dataclasses.replace(prior, root=scale * prior.root))
+
+        scales = jnp.asarray(self.scales, prior.loc.dtype)
+        log_weights = jnp.full_like(scales, -np.log(len(scales)))
+        return MixtureState(jax.vmap(start)(self.filters, scales), log_weights)
+
+    def _belief(self, state: MixtureState) -> Belief:
+        return jax.tree.map(lambda stacked: stacked[0], state.members.belief)
+
+    def _posterior(self, state: MixtureState) -> Belief:
+        stack = state.members.belief
+        return _merged(self._belief(state), stack.loc, stack.root, state.log_weights)
+
+    def _log_probs(self, state: MixtureState, rows: Rows) -> Array:
+        predict = jax.vmap(lambda learner, own: learner._log_probs(own, rows), out_axes=1)
+        return _averaged(state.log_weights, predict(self.filters, state.members))
+
+    def _learn(
+        self, state: MixtureState, rows: Rows, batch_size: int
+    ) -> tuple[MixtureState, Array, Flags]:
+        learn = jax.vmap(lambda learner, own: learner._learn(own, rows, 1)[:2], out_axes=(0, 1))
+        states, each = learn(self.filters, state.members)
+        log_weights, log_probs = _mix(self._belief(state), state.log_weights, each, rows)
+        return MixtureState(states, log_weights), log_probs, {}
+
+
+def _averaged(
+    log_weights: Float[Array, "*rows members"], each: Float[Array, "rows members outcomes"]
+) -> Float[Array, "rows outcomes"]:
+    """The weighted mean of the members' probabilities. One whose score overflowed abstains."""
+    abstains = jnp.isnan(each).any(-1)
+    log_weights = _log_probs.log_softmax(jnp.where(abstains, -jnp.inf, log_weights))
+    mean = jax.nn.logsumexp(log_weights[..., None] + jnp.where(abstains[..., None], 0, each), 1)
+    # Normalising again gives a near-certain outcome its tiny loss without rounding.
+    return jnp.where(abstains.all(1, keepdims=True), jnp.nan, _log_probs.log_softmax(mean))
+
+
+def _mix(belief: Belief, log_weights: Array, each: Array, rows: Rows) -> tuple[Array, Array]:
+    """Bayes' rule over members: their last log-weights, and the mixture's log-probabilities."""
+
+    def step(before: Array, losses: Array) -> tuple[Array, Array]:
+        abstains = jnp.isnan(losses)
+        losses = jnp.where(abstains, 0, losses)
+        # Those who abstain keep their share.
+        voters = jnp.where(abstains, -jnp.inf, before)
+        moved = _log_probs.log_softmax(voters - losses) + jax.nn.logsumexp(voters)
+        after = _log_probs.log_softmax(jnp.where(abstains, before, moved))
+        return jnp.where(jnp.isnan(after).any(), before, after), before
+
+    losses = weighted(rows.weight[:, None], _scores.losses(belief, each, rows.y[:, None]))
+    log_weights, history = lax.scan(step, log_weights, losses)
+    return log_weights, _averaged(history, each)
+
+
+def _merged(like: Belief, locs: Array, roots: Array, log_weights: Array) -> Belief:
+    """The Gaussian with the mean and covariance of a mixture of Gaussians."""
+    weights = jax.nn.softmax(log_weights)[:, None]
+    loc = (weights * locs).sum(0)
+    if like.is_diagonal:
+        merged = root_of((weights * (roots**2 + (locs - loc) ** 2)).sum(0))
+    else:
+        parts = root_of(weights)[..., None] * jnp.concatenate([roots, (locs - loc)[..., None]], 2)
+        merged = square(jnp.concatenate(list(parts), 1))
+    return dataclasses.replace(like, loc=loc, root=merged)
+
+
+def mixture(learners: Iterable[Learner], *, weights: ArrayLike | None = None) -> Mixture:
+    """A learner that averages others' predictions, weighting each by how well it has predicted.
+
+    On any stream it loses at most ``-log(weight)`` nats more than each member, where `weights`
+    are the members' prior probabilities, equal by default. Its `posterior` is the Gaussian with
+    the moments of the weighted members, leaving out `gradient_descent`.
+    """
+    members = (learners,) if isinstance(learners, Learner) else tuple(learners)
+    if not members:
+        raise ValueError("learners is empty; give a list such as [online.adf(), online.svi()].")
+    for i, member in enumerate(members):
+        check_learner(f"learners[{i}]", member)
+    shares = _inputs.real("weights", np.ones(len(members)) if weights is None else weights)
+    if shares.shape != (len(members),) or not (
+        is_traced(shares) or all(0 < share < np.inf for share in shares.tolist())
+    ):
+        raise ValueError(f"weights is {weights}; give one positive number per learner.")
+    return Mixture(members, shares)
+
+
+def guarded(learner: Learner, *, radius: float = 1.0) -> Guarded:
+    """`learner` mixed with gradient descent, so that Banerjee's Theorem 5 holds for any stream.
+
+    After every row the summed loss is at most ``2 L_w + radius**2 |w|**2 / 2`` for every fixed
+    ``w`` with summed loss ``L_w``, and at most 1.78 nats above that of `learner` alone. The first
+    bound is for a binary logit model and unweighted rows without offsets. The `posterior` is that
+    of `learner`.
+
+    Args:
+        learner: Any learner.
+        radius: A bound on each row's length, in which an intercept is one more column of 1. A
+            longer row is still learned, but is marked in ``info.outside_radius`` and warns.
+    """
+    check_learner("learner", learner)
+    shares = np.array([1 - _GUARD_SHARE, _GUARD_SHARE])
+    return Guarded((learner, gradient_descent(radius=radius)), shares)
+
+
+def adaptive(
+    *, scales: ArrayLike = (0.1, 1.0, 10.0), drifts: ArrayLike = (0.0, 1e-4, 1e-2, 1.0)
+) -> Mixture:
+    """A learner that finds its own prior scale and drift, for streams that may change.
+
+    It is an even mixture of `gradient_descent` and one `adf` for each pair of a scale and a drift.
+
+    Args:
+        scales: Factors on the prior's standard deviations.
+        drifts: As in `adf`, relative to each scaled prior.
+    """
+    grid = {"scales": _inputs.real("scales", scales), "drifts": _inputs.real("drifts", drifts)}
+    for name, values in grid.items():
+        if values.ndim != 1 or not values.size:
+            raise ValueError(f"{name} has shape {values.shape}; give a list of numbers.")
+        _inputs.check_non_negative(name, values, np.dtype(np.float32))
+    scale, drift = (part.ravel() for part in jnp.meshgrid(*grid.values(), indexing="ij"))
+    filters = Filters(scale, ADF(drift, jnp.zeros_like(drift)))
+    return mixture([filters, gradient_descent()], weights=[len(scale), 1])

@@ -1,0 +1,72 @@
+"""Stored rows, and fitting a Gaussian to them by variational inference."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jlogit._arrays import select
+from jlogit.bayes import Belief, _variational
+from jlogit.bayes import _rows as bayes_rows
+from jlogit.online import _rows, _scores
+from jlogit.online._rows import Rows
+
+_MAX_STORED = 2**31 - 1
+
+
+def checked_capacity(capacity: Any) -> int:
+    if not hasattr(capacity, "__index__") or not 1 <= operator.index(capacity) <= _MAX_STORED:
+        raise ValueError(f"capacity is {capacity!r}; give the number of rows to keep, at least 1.")
+    return operator.index(capacity)
+
+
+def buffer(prior: Belief, capacity: int) -> Rows:
+    if capacity * len(prior.loc) > _MAX_STORED:
+        raise ValueError(
+            f"{capacity:,} rows of {len(prior.loc):,} weights are past the limit of 2**31 numbers; "
+            "keep fewer rows, or use online.adf(), which keeps none."
+        )
+    return _rows.empty(prior, capacity)
+
+
+def appended(stored: Rows, count: Array, rows: Rows) -> tuple[Rows, Int[Array, " rows"]]:
+    """`stored` with `rows` after its first `count`, as far as they fit, and each row's slot.
+
+    Padding has slot -1, and a row that does not fit has the slot just past the end.
+    """
+    capacity = len(stored.y)
+    slots = jnp.minimum(count + jnp.cumsum(rows.weight > 0, dtype=jnp.int32) - 1, capacity)
+    slots = jnp.where(rows.weight > 0, slots, -1)
+
+    def place(old: Array, new: Array) -> Array:
+        return old.at[slots].set(new, mode="drop", wrap_negative_indices=False)
+
+    return _rows.per_row(place, stored, rows), slots
+
+
+def first(rows: Rows, count: Array, most: int) -> Rows:
+    """The first `count` rows, padded to the static length `most`."""
+    rows = _rows.per_row(lambda values: values[:most], rows)
+    return dataclasses.replace(rows, weight=jnp.where(jnp.arange(most) < count, rows.weight, 0))
+
+
+def evidence(prior: Belief, rows: Rows) -> Any:
+    clean = bayes_rows.CleanRows(rows.x, _scores.targets(prior, rows.y), rows.weight, rows.offset)
+    return bayes_rows.evidence(prior, clean)
+
+
+def fit(prior: Belief, rows: Rows, guess: Belief, tol: Any, max_steps: Any) -> tuple[Any, Array]:
+    """The best guide in the coordinates of `prior`, and whether it converged."""
+    guide, _, converged, _ = _variational.maximise(
+        evidence(prior, rows), _variational.guide_of(guess, prior), tol=tol, max_steps=max_steps
+    )
+    return guide, converged
+
+
+def if_sound(beliefs: Any, converged: Array, otherwise: Any) -> tuple[Any, Array]:
+    """If a refit overflows, the belief survives and the failure is reported."""
+    is_sound = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(beliefs)))
+    return select(is_sound, beliefs, otherwise), converged & is_sound

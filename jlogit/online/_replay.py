@@ -1,0 +1,123 @@
+"""Filtering, corrected now and then by a variational fit to the whole history."""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jlogit._arrays import AnyArray, record, replace_where, static
+from jlogit.bayes import Belief, _svi
+from jlogit.online import _filter, _refit, _scores
+from jlogit.online._adf import number
+from jlogit.online._filter import Filtered
+from jlogit.online._learner import Flags, Learner, check_full
+from jlogit.online._rows import Rows
+from jlogit.regression import _inputs
+
+# Shapes are static, so a refit reads the shortest of a few lengths of the buffer that will do.
+_LENGTH_RATIO = 16
+_SHORTEST = 512
+
+
+@record
+class ReplayState:
+    """The state of `replay`.
+
+    Attributes:
+        excess: The rounding error of the belief's mean.
+        history: The rows so far, then padding.
+        count: How many those are.
+        num_fitted: How many there were at the last refit.
+    """
+
+    belief: Belief
+    excess: Float[Array, " weights"]
+    prior: Belief
+    history: Rows
+    count: Int[Array, ""]
+    num_fitted: Int[Array, ""]
+
+
+@record
+class Replay(Learner[ReplayState]):
+    """The learner that `replay` returns."""
+
+    growth: AnyArray
+    tol: AnyArray | None
+    max_steps: AnyArray
+    capacity: int = static()
+
+    _state_type = ReplayState
+
+    def _start(self, key: Array, prior: Belief) -> ReplayState:
+        check_full("replay", prior)
+        history, zero = _refit.buffer(prior, self.capacity), jnp.int32(0)
+        return ReplayState(prior, jnp.zeros_like(prior.loc), prior, history, zero, zero)
+
+    def _learn(
+        self, state: ReplayState, rows: Rows, batch_size: int
+    ) -> tuple[ReplayState, Array, Flags]:
+        # Storing all rows first keeps the buffer out of the loop. A refit masks those yet to come.
+        history, slots = _refit.appended(state.history, state.count, rows)
+        capacity = len(history.y)
+
+        def step(carry: tuple[Filtered, Array], item: tuple[Rows, Array]) -> tuple[Any, Any]:
+            (filtered, num_fitted), (row, slot) = carry, item
+            filtered, moments = _filter.step(filtered, row)
+            count = slot + 1
+            is_due = (count >= self.growth * num_fitted) | (count == capacity)
+            is_due &= (slot >= 0) & (slot < capacity)
+
+            def refitted() -> tuple[Filtered, Array]:
+                belief, converged = self._refit(state.prior, history, count, filtered.belief)
+                return _filter.start(belief), converged
+
+            filtered, converged = replace_where(is_due, refitted, (filtered, jnp.bool_(True)))
+            return (filtered, jnp.where(is_due, count, num_fitted)), (moments, converged)
+
+        start = Filtered(state.belief, state.excess), state.num_fitted
+        (filtered, num_fitted), (moments, converged) = lax.scan(step, start, (rows, slots))
+        count = jnp.maximum(state.count, jnp.minimum(slots.max() + 1, capacity))
+        return (
+            ReplayState(filtered.belief, filtered.excess, state.prior, history, count, num_fitted),
+            _scores.log_predictive(state.belief, *moments),
+            {"unconverged": ~converged, "buffer_full": slots == capacity},
+        )
+
+    def _refit(
+        self, prior: Belief, history: Rows, count: Array, filtered: Belief
+    ) -> tuple[Belief, Array]:
+        def on_first(length: int) -> tuple[Belief, Array]:
+            rows = _refit.first(history, count, length)
+            guide, converged = _refit.fit(prior, rows, filtered, self.tol, self.max_steps)
+            return _refit.if_sound(guide.belief(prior), converged, filtered)
+
+        lengths = [len(history.y)]
+        while lengths[-1] // _LENGTH_RATIO >= _SHORTEST:
+            lengths.append(lengths[-1] // _LENGTH_RATIO)
+        shortest = (count <= jnp.array(lengths)).sum() - 1
+        return lax.switch(shortest, [partial(on_first, length) for length in lengths])
+
+
+def replay(
+    *, capacity: int, growth: float = 1.2, tol: float | None = None, max_steps: int | None = None
+) -> Replay:
+    """A learner that stays within a nat or so of exact Bayes by keeping its rows.
+
+    It filters like `adf`, and refits its Gaussian to all rows so far whenever their number has
+    grown by the factor `growth`. The refits add up to a fixed multiple of one fit to the stream.
+
+    Args:
+        capacity: How many rows to keep. Later rows are learned by the filter alone; they are marked
+            in ``info.buffer_full`` and warn.
+        growth: At least 1, which refits after every row.
+        tol: As in `bayes.svi`.
+        max_steps: As in `bayes.svi`.
+    """
+    return Replay(
+        number("growth", growth, 1, float("inf")),
+        *_inputs.stopping(tol, max_steps, _svi.MAX_STEPS),
+        _refit.checked_capacity(capacity),
+    )

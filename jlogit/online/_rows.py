@@ -1,0 +1,177 @@
+"""A stream's rows: reading them, setting bad ones aside, and looping over them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool
+
+from jlogit import _labels
+from jlogit._arrays import AnyArray, as_array, record
+from jlogit._matrix import is_sparse
+from jlogit.bayes._belief import Belief, num_features
+from jlogit.online import _sparse
+from jlogit.online._sparse import Compressed, Entries
+from jlogit.regression import _inputs
+
+Carry = TypeVar("Carry")
+
+
+@record
+class Rows:
+    """Finite rows of one float dtype. A row of weight zero is padding.
+
+    Attributes:
+        x: The features or, if there are `entries`, each row's first and past-the-last entry.
+        y: The share of positives, or the class index.
+    """
+
+    x: Array
+    y: Array
+    weight: Array
+    offset: Array
+    entries: Entries | None = None
+
+
+def features(x: Any) -> Any:
+    """`x` in a form that can enter a jitted call."""
+    return _sparse.compressed(x) if is_sparse(x) else numbers("x", x)
+
+
+def numbers(name: str, value: Any) -> Any:
+    """`value` as an array or None. Host integers become floats, as JAX would wrap large ones."""
+    if value is None or (type(value) is np.ndarray and value.dtype.kind == "f"):
+        return value
+    array = as_array(name, value)
+    return array.astype(np.float64) if isinstance(array, np.ndarray) else array
+
+
+def cleaned(
+    belief: Belief, x: Any, y: AnyArray | None, weight: AnyArray | None, offset: AnyArray | None
+) -> tuple[Rows, Bool[Array, " rows"]]:
+    """The rows with bad ones turned into padding, and which those were. Bad shapes raise."""
+    dtype, entries = belief.loc.dtype, None
+    count, width = _inputs.table(x).shape if isinstance(x, Array) else x.shape
+    if width != num_features(belief):
+        raise ValueError(f"x has {width} features but the prior has {num_features(belief)}.")
+    # A row whose squares overflow has a score of infinite variance.
+    if isinstance(x, Array):
+        x = x.astype(dtype)
+        is_good = jnp.isfinite((x**2).sum(1))
+    else:
+        x, entries, is_good = _sparse.spans(
+            x if isinstance(x, Compressed) else _sparse.of(x), dtype
+        )
+
+    weight, offset = (
+        _inputs.weights(weight, (count,)),
+        _inputs.offsets(offset, (count,), belief.num_classes),
+    )
+    weight = jnp.ones(count, dtype) if weight is None else jnp.asarray(weight, dtype)
+    shape = (count,) if belief.num_classes is None else (count, belief.num_classes)
+    offset = jnp.full(shape, 0 if offset is None else offset, dtype)
+    is_good &= jnp.isfinite(weight) & (weight > 0)
+    is_good &= jnp.isfinite(offset).all(tuple(range(1, offset.ndim)))
+
+    labels = jnp.zeros(count) if y is None else jnp.asarray(_inputs.labels(y, (count,)))
+    if belief.num_classes is None:
+        labels = _proportions(labels.astype(dtype), is_good)
+    else:
+        labels = _labels.class_indices(labels, belief.num_classes)
+    is_good &= labels >= 0
+
+    rows = masked(Rows(x, labels, weight, offset, entries), is_good)
+    return rows, ~is_good & (weight != 0)
+
+
+def _proportions(y: Array, counted: Array) -> Array:
+    """Binary labels as shares of positives, with -1 for a bad one.
+
+    Where -1 stands beside 0 or proportions the rarer coding is the bad one, so that one stray
+    label does not cost a stream all its negatives.
+    """
+    is_share = (y >= 0) & (y <= 1)
+    is_signed = ((y == -1) & counted).sum() > (is_share & (y < 1) & counted).sum()
+    return jnp.where(is_signed, jnp.where(y == 1, 1, (y == -1) - 1), jnp.where(is_share, y, -1))
+
+
+def per_row(function: Callable[..., Array], rows: Rows, *others: Rows) -> Rows:
+    """Apply `function` to each array that has one entry per row."""
+    bare = [dataclasses.replace(part, entries=None) for part in (rows, *others)]
+    return dataclasses.replace(jax.tree.map(function, *bare), entries=rows.entries)
+
+
+def masked(rows: Rows, is_kept: Array) -> Rows:
+    """`rows` with all that are not kept turned into padding."""
+    return per_row(lambda values: jnp.where(is_kept, values.T, 0).T, rows)
+
+
+def empty(belief: Belief, count: int) -> Rows:
+    """`count` rows of padding."""
+    x = jnp.zeros((count, num_features(belief)), belief.loc.dtype)
+    return cleaned(belief, x, None, jnp.zeros(count, x.dtype), None)[0]
+
+
+def scan(
+    step: Callable[[Carry, Rows], tuple[Carry, Any]], carry: Carry, rows: Rows
+) -> tuple[Carry, Any]:
+    """`lax.scan` over the first axis of `rows`."""
+
+    def with_entries(carry: Carry, row: Rows) -> tuple[Carry, Any]:
+        return step(carry, dataclasses.replace(row, entries=rows.entries))
+
+    return lax.scan(with_entries, carry, dataclasses.replace(rows, entries=None))
+
+
+def in_batches(
+    step: Callable[[Carry, Rows], tuple[Carry, Any]], carry: Carry, rows: Rows, size: int
+) -> tuple[Carry, Any]:
+    """`scan` over batches of `size` rows, for a `step` whose outputs have one entry per row."""
+    count = len(rows.y)
+    if count <= size:
+        return step(carry, rows)
+    num_batches = -(-count // size)
+
+    def batched(values: Array) -> Array:
+        padding = [(0, num_batches * size - count)] + [(0, 0)] * (values.ndim - 1)
+        return jnp.pad(values, padding).reshape(num_batches, size, *values.shape[1:])
+
+    carry, outputs = scan(step, carry, per_row(batched, rows))
+    return carry, jax.tree.map(lambda values: lax.collapse(values, 0, 2)[:count], outputs)
+
+
+def fold(
+    function: Callable[[Carry, Any, Array], Carry], carry: Carry, row: Rows, belief: Belief
+) -> Carry:
+    """Fold ``function(carry, columns, values)`` over pieces of one row and its intercept's 1.
+
+    A sparse row costs in proportion to its entries. Its unused slots have the value zero and a
+    column out of range.
+    """
+    if row.entries is not None:
+        return _sparse.fold(
+            function, carry, row.x, row.entries, num_features(belief), belief.fit_intercept
+        )
+    return function(carry, slice(None), jnp.append(row.x, 1) if belief.fit_intercept else row.x)
+
+
+def squared_norm(row: Rows, belief: Belief) -> Array:
+    """That of one row, in which an intercept is one more column."""
+    zero = jnp.zeros((), belief.loc.dtype)
+    return fold(lambda total, _, values: total + (values**2).sum(), zero, row, belief)
+
+
+def dense(rows: Rows, belief: Belief) -> Rows:
+    if rows.entries is None:
+        return rows
+    zeros = jnp.zeros(num_features(belief), belief.loc.dtype)
+
+    def place(x: Array, columns: Array, values: Array) -> Array:
+        return x.at[columns].add(values, mode="drop")
+
+    _, x = scan(lambda _, row: (None, fold(place, zeros, row, belief)), None, rows)
+    return dataclasses.replace(rows, x=x, entries=None)

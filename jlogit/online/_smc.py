@@ -1,0 +1,262 @@
+"""Sequential Monte Carlo: a cloud of weighted models that tends to exact Bayes as it grows."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float, Int
+
+from jlogit import _log_probs
+from jlogit._arrays import einsum, matmul, record, select, static, weighted
+from jlogit.bayes._belief import Belief, whiten
+from jlogit.bayes._quadrature import over_rows
+from jlogit.online import _refit, _rows, _scores
+from jlogit.online._drift import square
+from jlogit.online._learner import Flags, Learner, check_full
+from jlogit.online._rows import Rows
+
+_MAX_PARTICLES = 1 << 20
+_PARTICLES_PER_WEIGHT = 8
+_ROWS_AT_ONCE = 64
+# Limits on the stages that one row is split into, and on the moves after each.
+_MAX_STAGES = 200
+_MAX_MOVES = 1000
+# Moves go on until no coordinate is more correlated than this with where it began.
+_CORRELATION = 0.25
+_ACCEPTANCE = 0.3
+
+
+@record
+class Cloud:
+    """Weighted particles, in the coordinates where the prior is standard normal."""
+
+    key: Array
+    particles: Float[Array, "particles weights"]
+    log_weights: Float[Array, " particles"]
+
+    def gaussian(self) -> tuple[Array, Array]:
+        """The mean and a triangular root of the covariance."""
+        weights = jnp.exp(self.log_weights)[:, None]
+        mean = (weights * self.particles).sum(0)
+        return mean, square((jnp.sqrt(weights) * (self.particles - mean)).T)
+
+
+@record
+class SMCState:
+    """The state of `smc`.
+
+    Attributes:
+        history: The rows so far, then padding.
+        count: How many those are.
+    """
+
+    cloud: Cloud
+    prior: Belief
+    history: Rows
+    count: Int[Array, ""]
+
+
+@record
+class SMC(Learner[SMCState]):
+    """The learner that `smc` returns."""
+
+    capacity: int = static()
+    num_particles: int = static()
+
+    _state_type = SMCState
+
+    def _start(self, key: Array, prior: Belief) -> SMCState:
+        check_full("smc", prior)
+        count, size = self.num_particles, len(prior.loc)
+        if count < _PARTICLES_PER_WEIGHT * size:
+            raise ValueError(
+                f"{count:,} particles are too few for {size:,} weights; raise num_particles to "
+                f"{_PARTICLES_PER_WEIGHT * size:,} or more, or use online.replay."
+            )
+        key, own = jax.random.split(key)
+        # Mirrored pairs make the first predictions exactly symmetric.
+        half = jax.random.normal(own, (-(-count // 2), size), prior.loc.dtype)
+        particles = jnp.concatenate([half, -half])[:count]
+        cloud = Cloud(key, particles, jnp.full(count, -np.log(count), particles.dtype))
+        return SMCState(cloud, prior, _refit.buffer(prior, self.capacity), jnp.int32(0))
+
+    def _belief(self, state: SMCState) -> Belief:
+        return state.prior
+
+    def _posterior(self, state: SMCState) -> Belief:
+        prior, (mean, root) = state.prior, state.cloud.gaussian()
+        loc = prior.loc + matmul(prior.root, mean)
+        return dataclasses.replace(prior, loc=loc, root=matmul(prior.root, root))
+
+    def _log_probs(self, state: SMCState, rows: Rows) -> Array:
+        def forecast(x: Array, offset: Array) -> tuple[Array, Array, Array]:
+            scores = _particle_scores(state.prior, state.cloud.particles, x, offset)
+            return _forecast(state.prior, state.cloud, scores)
+
+        cost = len(state.cloud.particles) * (state.prior.num_classes or 2)
+        return _predictive(state, *over_rows(forecast, rows.x, rows.offset, cost=cost))
+
+    def _learn(self, state: SMCState, rows: Rows, batch_size: int) -> tuple[SMCState, Array, Flags]:
+        history, slots = _refit.appended(state.history, state.count, rows)
+        prior, capacity = state.prior, len(history.y)
+
+        def step(cloud: Cloud, item: tuple[Rows, Array]) -> tuple[Cloud, Any]:
+            row, slot = item
+            scores = _particle_scores(prior, cloud.particles, row.x, row.offset)
+            forecast = _forecast(prior, cloud, scores)
+            is_sound = (slot >= 0) & jnp.isfinite(forecast[1].sum() + forecast[2].sum())
+            learned, converged = _absorb(cloud, prior, history, _rows.masked(row, is_sound), slot)
+            return select(is_sound, learned, cloud), (forecast, converged)
+
+        cloud, (forecasts, converged) = lax.scan(step, state.cloud, (rows, slots))
+        count = jnp.maximum(state.count, jnp.minimum(slots.max() + 1, capacity))
+        flags = {"unconverged": ~converged, "buffer_full": slots == capacity}
+        return SMCState(cloud, prior, history, count), _predictive(state, *forecasts), flags
+
+
+def _particle_scores(prior: Belief, particles: Array, x: Array, offset: Array) -> Array:
+    centres, loadings = whiten(prior, x, offset)
+    return centres + einsum("pw,...w->p...", particles, loadings)
+
+
+def _forecast(prior: Belief, cloud: Cloud, scores: Array) -> tuple[Array, Array, Array]:
+    """One row's log-probabilities by the particles, and the mean and spread of its scores."""
+    log_probs = jax.nn.logsumexp(cloud.log_weights[:, None] + _scores.log_probs(prior, scores), 0)
+    weights = jnp.exp(cloud.log_weights)
+    mean = (weights * scores.T).sum(-1)
+    return log_probs, mean, _scores.spread(prior, jnp.sqrt(weights) * (scores - mean).T)
+
+
+def _predictive(state: SMCState, log_probs: Array, means: Array, spreads: Array) -> Array:
+    """The cloud's Gaussian counts as one more particle, for outcomes that no particle foresees."""
+    tails = _scores.log_predictive(state.prior, means, spreads)
+    return _log_probs.log_softmax(
+        jnp.logaddexp(log_probs, tails - np.log(len(state.cloud.particles)).item())
+    )
+
+
+def _log_likelihood(
+    prior: Belief, particles: Array, rows: Rows
+) -> Float[Array, " particles *rows"]:
+    scores = _particle_scores(prior, particles, rows.x, rows.offset)
+    losses = _scores.losses(prior, _scores.log_probs(prior, scores), rows.y)
+    return -weighted(rows.weight, losses)
+
+
+def _effective_share(log_weights: Array) -> Array:
+    return 1 / (jax.nn.softmax(log_weights) ** 2).sum(-1) / log_weights.shape[-1]
+
+
+def _absorb(
+    cloud: Cloud, prior: Belief, history: Rows, row: Rows, slot: Array
+) -> tuple[Cloud, Array]:
+    """The cloud after one row. A row that would leave few particles is learned in stages."""
+    dtype = cloud.particles.dtype
+
+    def is_too_much(carry: tuple) -> Array:
+        cloud, log_likelihood, done, stage, _ = carry
+        share = _effective_share(cloud.log_weights + weighted(1 - done, log_likelihood))
+        return (share < 0.5) & (stage < _MAX_STAGES)
+
+    def stage(carry: tuple) -> tuple:
+        cloud, log_likelihood, done, stage, converged = carry
+        powers = (1 - done) * jnp.exp2(-jnp.arange(64, dtype=dtype))
+        trials = cloud.log_weights + weighted(powers[:, None], log_likelihood)
+        chosen = jnp.argmax((_effective_share(trials) > 0.3).at[-1].set(True))
+        done = jnp.where(chosen == 0, 1, done + powers[chosen])
+
+        def log_target(particles: Array) -> Array:
+            past = _log_history(
+                prior, particles, history, jnp.where(slot < len(history.y), slot, 0)
+            )
+            present = weighted(done, _log_likelihood(prior, particles, row))
+            return past + present - (particles**2).sum(1) / 2
+
+        cloud = dataclasses.replace(cloud, log_weights=jax.nn.log_softmax(trials[chosen]))
+        cloud, is_mixed = _renew(cloud, log_target, is_known=slot < len(history.y))
+        log_likelihood = _log_likelihood(prior, cloud.particles, row)
+        return cloud, log_likelihood, done, stage + 1, converged & is_mixed
+
+    start = cloud, _log_likelihood(prior, cloud.particles, row), jnp.zeros((), dtype), 0, True
+    cloud, log_likelihood, done, count, converged = lax.while_loop(is_too_much, stage, start)
+    log_weights = jax.nn.log_softmax(cloud.log_weights + weighted(1 - done, log_likelihood))
+    return dataclasses.replace(cloud, log_weights=log_weights), converged & (count < _MAX_STAGES)
+
+
+def _log_history(prior: Belief, particles: Array, history: Rows, count: Array) -> Array:
+    """Each particle's log-likelihood of the first `count` rows, at a cost in proportion to them."""
+
+    def add(piece: Array, total: Array) -> Array:
+        slots = _ROWS_AT_ONCE * piece + jnp.arange(_ROWS_AT_ONCE)
+        rows = _rows.per_row(lambda values: jnp.take(values, slots, 0, mode="clip"), history)
+        return total + _log_likelihood(prior, particles, _rows.masked(rows, slots < count)).sum(1)
+
+    return lax.fori_loop(0, -(-count // _ROWS_AT_ONCE), add, jnp.zeros_like(particles[:, 0]))
+
+
+def _renew(
+    cloud: Cloud, log_target: Callable[[Array], Array], is_known: Array
+) -> tuple[Cloud, Array]:
+    """Resample, then make Metropolis moves that would leave the cloud's own Gaussian unchanged.
+
+    Unless the target `is_known`, that Gaussian stands in for it.
+    """
+    count, dtype = len(cloud.particles), cloud.particles.dtype
+    mean, root = cloud.gaussian()
+    key, own = jax.random.split(cloud.key)
+    points = (jnp.arange(count) + jax.random.uniform(own, dtype=dtype)) / count
+    picks = jnp.searchsorted(jnp.cumsum(jnp.exp(cloud.log_weights)), points).clip(max=count - 1)
+    origin = solve_triangular(root, (cloud.particles[picks] - mean).T, lower=True).T
+
+    def log_excess(white: Array) -> Array:
+        excess = log_target(mean + matmul(white, root.T)) + (white**2).sum(1) / 2
+        return jnp.where(is_known, excess, 0)
+
+    def is_stuck(white: Array) -> Array:
+        return ((white * origin).sum(0) > _CORRELATION * (origin**2).sum(0)).any()
+
+    def move(carry: tuple) -> tuple:
+        key, white, excess, size, num_moves = carry
+        key, noise_key, accept_key = jax.random.split(key, 3)
+        noise = jax.random.normal(noise_key, white.shape, dtype)
+        # The first trip evaluates the start, which saves compiling the target again.
+        proposal = jnp.where(num_moves == 0, white, jnp.sqrt(1 - size**2) * white + size * noise)
+        proposed = log_excess(proposal)
+        is_taken = jnp.log(jax.random.uniform(accept_key, (count,), dtype)) < proposed - excess
+        size = jnp.minimum(size * jnp.exp(is_taken.mean(dtype=dtype) - _ACCEPTANCE), 1)
+        white = jnp.where(is_taken[:, None], proposal, white)
+        return key, white, jnp.where(is_taken, proposed, excess), size, num_moves + 1
+
+    def goes_on(carry: tuple) -> Array:
+        return is_stuck(carry[1]) & (carry[4] < _MAX_MOVES)
+
+    start = key, origin, jnp.full(count, -jnp.inf, dtype), jnp.ones((), dtype), 0
+    key, white, *_ = lax.while_loop(goes_on, move, start)
+    is_sound = jnp.isfinite(white).all()
+    particles = jnp.where(is_sound, mean + matmul(white, root.T), cloud.particles[picks])
+    return Cloud(key, particles, jnp.full(count, -np.log(count), dtype)), is_sound & ~is_stuck(
+        white
+    )
+
+
+def smc(*, capacity: int, num_particles: int = 4096) -> SMC:
+    """A learner that tends to exact Bayes as `num_particles` grows: a reference for the others.
+
+    When few particles carry most of the weight, they are resampled and moved by Metropolis steps
+    on the whole history. It is meant for up to a few dozen weights. Its `posterior` is the Gaussian
+    with the particles' moments, while its predictions come from the particles.
+
+    Args:
+        capacity: How many rows to keep. After that, particles are redrawn from their own Gaussian;
+            those rows are marked in ``info.buffer_full`` and warn.
+        num_particles: The error of the summed loss falls with its square root.
+    """
+    if not 2 <= operator.index(num_particles) <= _MAX_PARTICLES:
+        raise ValueError(f"num_particles is {num_particles}; give 2 to {_MAX_PARTICLES:,}.")
+    return SMC(_refit.checked_capacity(capacity), operator.index(num_particles))
