@@ -1,0 +1,212 @@
+"""From a generative classifier to its logistic model, and back."""
+
+import math
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlogit import links
+from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced
+from jlogit._matrix import Matrix, MatrixLike, Sparse
+from jlogit.expfam import _inputs, _members, _predict, _rows
+from jlogit.expfam._family import Family
+from jlogit.expfam._joint import Joint, Member
+from jlogit.expfam._special import safe_log
+from jlogit.expfam._tilted import Points, Tilted
+from jlogit.regression import Logistic
+from jlogit.regression import _inputs as shared
+
+_MAX_FEATURE_ENTRIES = 2**31
+# Rounding of this many nats is reported if it falls between classes this few nats apart.
+_ROUNDING, _CONTESTED = 0.02, 10.0
+
+
+def features(model: Joint | Member, x: MatrixLike) -> Matrix:
+    """The sufficient statistic of each row: the input of the model that `to_logistic` gives.
+
+    Sparse counts stay sparse.
+    """
+    joint = _inputs.joint(model, or_member=True)
+    family = joint.family
+    x = _inputs.rows(family, x, columns=joint.num_columns)
+    dtype = float_dtype(x, joint.log_weights)
+    if isinstance(x, Sparse):
+        if not is_traced(x, family) and not is_traced(bad := _has_bad_row(family, x)) and bad:
+            _inputs.check_support(family, x, dtype)
+        return x
+    size = family._size(joint.num_columns)
+    if size > joint.num_columns and math.prod(x.shape[:-1]) * size > _MAX_FEATURE_ENTRIES:
+        raise ValueError(
+            f"{math.prod(x.shape[:-1]):,} rows of {size:,} features are past the limit of 2**31 "
+            "entries; pass fewer rows at a time, or use expfam.predict_proba, which builds none."
+        )
+    result, is_bad = _features(family, *_inputs.place(family, x, dtype, fitted=True))
+    if not is_traced(result, x) and is_bad:
+        _inputs.check_support(family, x, dtype)
+    return result
+
+
+@jax.jit
+def _has_bad_row(family: Family, x: Sparse) -> Array:
+    return ~family._is_possible(x).all()
+
+
+@jax.jit
+def _features(family: Family, x: Array, shift: Array) -> tuple[Array, Array]:
+    family, rows = _inputs.cast(family, shift.dtype)._moved(shift), x.shape[:-1]
+    x = x.astype(shift.dtype).reshape(math.prod(rows), len(shift))
+    is_bad = ~family._is_possible(x)
+    result = _inputs.spoiled(family.statistic(x), is_bad[:, None])
+    return result.reshape(*rows, result.shape[1]), is_bad.any()
+
+
+def to_logistic(joint: Joint) -> Logistic:
+    """The logistic model on ``features(joint, x)`` that equals Bayes' rule.
+
+    Class `k` has coefficients ``natural[k]`` and intercept ``log(priors[k]) -
+    log_partition(natural[k])``. A shift common to the classes is taken out, so that both sum to
+    zero as in `jlogit.fit`, except that a joint from `from_logistic` returns its model.
+
+    Raises:
+        ValueError: If a class rules out some value, so that a coefficient would be infinite.
+            Under a trace the model is NaN.
+
+    Warns:
+        RuntimeWarning: If the model's scores would cancel too far for its dtype.
+
+    Example:
+        >>> from jlogit.expfam import Gaussian, fit
+        >>> to_logistic(fit(Gaussian(), [[-3.0], [-1.0], [1.0], [3.0]], [0, 0, 1, 1])).coef.tolist()
+        [4.0]
+    """
+    joint = _inputs.joint(joint)
+    model, is_infinite, rounding = _to_logistic(joint)
+    if is_traced(model, joint):
+        return model
+    if np.any(is_infinite):
+        _predict.check_model(joint)
+        label, feature = first_index(is_infinite)
+        raise ValueError(
+            f"class {label} has an infinite coefficient for feature {feature}, since it gives some "
+            "value probability zero. Fit with smoothing."
+        )
+    if rounding > _ROUNDING:
+        warnings.warn(
+            f"in {model.coef.dtype} this model's scores round by about {rounding:.2g} nats, since "
+            "some classes lie far from the origin for their spread. Use expfam.predict_proba, "
+            "which does not, or float64.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return model
+
+
+@jax.jit
+def _to_logistic(joint: Joint) -> tuple[Logistic, Array, Array]:
+    coef, intercept = joint.family._contrast(joint.params)
+    intercept += joint.log_weights
+    is_infinite, rounding = ~jnp.isfinite(coef), jnp.zeros((), coef.dtype)
+    if not isinstance(joint.family, Tilted):
+        is_present = intercept > -jnp.inf
+        coef, intercept = coef - coef.mean(0), intercept - intercept.mean(where=is_present)
+        rounding = _rounding(joint, coef, intercept)
+    coef, intercept = _inputs.spoiled((coef, intercept), is_infinite.any())
+    if joint.num_classes is None:
+        coef, intercept = coef[1] - coef[0], intercept[1] - intercept[0]
+    return Logistic(coef.T, intercept, num_classes=joint.num_classes), is_infinite, rounding
+
+
+def _rounding(joint: Joint, coef: Array, intercept: Array) -> Array:
+    """The likely error of a score, at the typical row of a class that another one contests."""
+    typical = jax.vmap(joint.family._mean_statistic)(joint.params)
+    scores = _rows.times(typical, coef) + intercept
+    errors = jnp.sqrt(_rows.times(typical**2, coef**2) + intercept**2) * jnp.finfo(coef.dtype).eps
+    errors += jnp.diagonal(errors)[:, None]
+    is_contested = jnp.diagonal(scores)[:, None] - scores < _CONTESTED + errors
+    is_contested &= ~jnp.eye(len(coef), dtype=bool) & jnp.isfinite(errors)
+    return jnp.where(is_contested, errors, 0).max()
+
+
+def weighted_sample(x: ArrayLike, weights: ArrayLike | None = None) -> Joint:
+    """The distribution on the rows of `x`, as a base for `from_logistic`.
+
+    Args:
+        x: Shape ``(rows, columns)``.
+        weights: In proportion to each row's probability; equal by default.
+    """
+    rows = shared.table(x)
+    dtype, weights = float_dtype(rows), shared.weights(weights, rows.shape[:1])
+    shared.check_finite("x", rows, dtype)
+    shared.check_non_negative("weights", weights, dtype)
+    if len(rows) == 0 or not (weights is None or is_traced(weights) or np.any(weights)):
+        raise ValueError("a sample needs a row of positive weight.")
+    masses = jnp.ones(len(rows), dtype) if weights is None else jnp.asarray(weights, dtype)
+    return Joint(Points(), jnp.asarray(rows, dtype), safe_log(masses), rows.shape[1], len(rows))
+
+
+def from_logistic(model: Logistic, base: Any) -> Joint:
+    """The joint with `model` for its conditional, whose classes are tilts of `base`.
+
+    Class `k` has density ``base(x) exp(features(x) @ coef[:, k] - psi[k])``, where `psi`
+    normalises it, and a prior in proportion to ``exp(intercept[k] + psi[k])``. For a binary model,
+    class 0 is the base itself.
+
+    Args:
+        model: A logit or softmax model on ``features(base, x)``. Where those are more than the
+            columns, as for a quadratic Gaussian, it may be a model on `x` instead.
+        base: A `Member`; a `Joint`, as a mixture; a `weighted_sample`, or its rows alone; or a
+            NumPyro distribution that `member` takes, or a `MixtureSameFamily` of them.
+
+    Raises:
+        ValueError: If a class's tilt lies outside the natural domain. Under a trace the joint
+            is NaN.
+
+    Example:
+        >>> from jlogit.expfam import Gaussian, member
+        >>> joint = from_logistic(Logistic(jnp.array([2.0]), -2.0), member(Gaussian(), [0.0]))
+        >>> joint.means.tolist(), joint.priors.tolist()
+        ([[0.0], [2.0]], [0.5, 0.5])
+    """
+    if _members.is_numpyro(base):
+        base = _members.from_numpyro(base)
+    elif isinstance(base, np.ndarray | jax.Array | list):
+        base = weighted_sample(base)
+    base = _inputs.joint(base, or_member=True)
+    columns, size = base.num_columns, base.family._size(base.num_columns)
+    width = np.shape(model.coef)[0] if isinstance(model, Logistic) and np.ndim(model.coef) else size
+    is_linear = width != size and width == columns and base.family._linear(columns) is not None
+    if width != size and not is_linear:
+        raise ValueError(f"the model has {width} features but features(base, x) has {size}.")
+    model = shared.model("model", model, width)
+    if model.link is not links.logit:
+        raise ValueError(f"only the logit link comes from tilting, not {model.link.name}.")
+    joint, is_outside = _from_logistic(model, Tilted(base, is_linear))
+    if not is_traced(joint, is_outside, model) and np.isnan(joint.log_weights).any():
+        _predict.check_model(base)
+        shared.check_finite("model.coef", model.coef, joint.log_weights.dtype)
+        if not np.any(is_outside):
+            raise ValueError("model.intercept holds NaN or +inf.")
+        raise ValueError(
+            f"the tilt of class {np.argmax(is_outside)} lies outside the natural domain of the "
+            "base: its density has no finite integral. Use a base with lighter tails, such as a "
+            "Gaussian or a weighted sample."
+        )
+    return joint
+
+
+@jax.jit
+def _from_logistic(model: Logistic, family: Tilted) -> tuple[Joint, Array]:
+    dtype = float_dtype(model.coef, family.base.log_weights)
+    family = _inputs.cast(family, dtype)
+    coef, intercept = model.coef.astype(dtype).T, model.intercept.astype(dtype)
+    if model.num_classes is None:
+        coef, intercept = (jnp.stack([jnp.zeros_like(v), v]) for v in (coef, intercept))
+    partitions = jax.vmap(family.log_partition)(coef)
+    is_outside = ~jnp.isfinite(partitions)
+    is_bad = is_outside.any() | ~(intercept < jnp.inf).all()
+    coef, log_weights = _inputs.spoiled((coef, intercept + partitions), is_bad)
+    return Joint(family, coef, log_weights, family.base.num_columns, model.num_classes), is_outside

@@ -1,0 +1,280 @@
+"""Families of counts, whose statistic is `x` itself. All take sparse rows."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import gammaln
+from jaxtyping import Array
+
+from jlogit._arrays import replace_where, static, weighted
+from jlogit._matrix import Sparse
+from jlogit.expfam import _rows
+from jlogit.expfam._family import Family, Regularisation, Scorer
+from jlogit.expfam._rows import Assignment, Rows
+from jlogit.expfam._special import excess, log_gamma_rest, log_ratio, safe_log, share
+
+
+class _Counts(Family):
+    _takes_sparse: ClassVar[bool] = True
+
+    def statistic(self, x: Array) -> Array:
+        return x
+
+    @property
+    def _options(self) -> tuple[str, ...]:
+        return ("smoothing",)
+
+    def _columns(self, size: int) -> int:
+        return size
+
+    def _linear(self, columns: int) -> np.ndarray:
+        return np.arange(columns)
+
+    def _mean(self, params: Array) -> Array:
+        return self._mean_statistic(params)
+
+
+def _finite(values: Array) -> Array:
+    return jnp.where(jnp.isinf(values), 0, values)
+
+
+def _scores(x: Rows, coef: Array, intercept: Array) -> Array:
+    """``x @ coef.T + intercept``, where -inf rules out a non-zero entry and +inf all but a one."""
+    scores = _rows.times(x, _finite(coef)) + intercept
+
+    def ruled_out() -> Array:
+        signs = jnp.where(jnp.isinf(coef), -jnp.sign(lax.stop_gradient(coef)), 0)
+        return _rows.times(x, signs) + (signs < 0).sum(1) > 0
+
+    is_impossible = replace_where(jnp.isinf(coef).any(), ruled_out, jnp.zeros(scores.shape, bool))
+    return jnp.where(is_impossible, -jnp.inf, scores)
+
+
+def _log_factorials(x: Rows) -> Array:
+    return _rows.row_sums(x, lambda count: gammaln(count + 1.0))
+
+
+class Bernoulli(_Counts):
+    """Independent columns of 0 and 1. The natural parameters are the logits."""
+
+    def log_partition(self, natural: Array) -> Array:
+        return jnp.logaddexp(natural, 0).sum(-1)
+
+    def in_support(self, x: Array) -> Array:
+        return (x == 0) | (x == 1)
+
+    def in_domain(self, natural: Array) -> Array:
+        return ~jnp.isnan(natural).any(-1)
+
+    def to_mean(self, natural: Array) -> Array:
+        return jax.nn.sigmoid(natural)
+
+    def to_natural(self, mean: Array) -> Array:
+        return jnp.log(mean) - jnp.log1p(-mean)
+
+    def sample(self, key: Array, natural: Array) -> Array:
+        return jax.random.bernoulli(key, self.to_mean(natural)).astype(jnp.int32)
+
+    def _support(self, column: int) -> str:
+        return "Bernoulli takes 0 or 1; for counts, pass x > 0"
+
+    def _summarise(self, x: Rows, assignment: Assignment) -> tuple[Array, Array]:
+        ones = _rows.totals(x, assignment.matrix)
+        if isinstance(x, Sparse):
+            zeros = assignment.of_classes[:, None] - ones
+            return ones, jnp.where(zeros < 0, 0, zeros)
+        return ones, _rows.totals(1 - x, assignment.matrix)
+
+    def _estimate(self, moments: Any, weights: Array, options: Regularisation) -> tuple:
+        ones, zeros = (safe_log(count + options.smoothing) for count in moments)
+        return self, ones - zeros, jnp.isnan(ones - zeros)
+
+    def _penalty(self, params: Array, options: Regularisation) -> tuple[Any, Any]:
+        return weighted(options.smoothing, self._log_probs(params).sum()), 0.0
+
+    def _log_probs(self, logits: Array) -> Array:
+        """Of a one and of a zero, along a new first axis."""
+        signed = jnp.stack([logits, -logits])
+        finite = jax.nn.log_sigmoid(_finite(signed))
+        return jnp.where(jnp.isinf(signed), jnp.where(signed > 0, 0, -jnp.inf), finite)
+
+    def _scorer(self, stack: Array) -> Scorer:
+        # What the classes share is set apart, so that their differences keep their digits.
+        zeros, logits = _finite(self._log_probs(stack)[1]), _finite(stack).mean(0)
+        shared = zeros.mean(0)
+        return lambda x: (
+            _scores(x, stack - logits, (zeros - shared).sum(1)),
+            _rows.times(x, logits[None])[:, 0] + shared.sum(),
+        )
+
+    def _contrast(self, stack: Array) -> tuple[Array, Array]:
+        zeros = self._log_probs(stack)[1]
+        return stack, (zeros - zeros.mean(0)).sum(1)
+
+    def _tilt(self, params: Array, step: Array) -> tuple[Array, Array]:
+        ones, zeros = self._log_probs(params)
+        return params + step, jnp.logaddexp(ones + step, zeros).sum()
+
+    def _kl(self, p: Array, other: Family, q: Array) -> Array:
+        p, q = self._log_probs(p), self._log_probs(q)
+        return jnp.sum(jnp.exp(p) * jnp.where(p == -jnp.inf, 0, p - q))
+
+    def _numpyro(self, distributions: Any, params: Array) -> Any:
+        return distributions.Bernoulli(logits=params).to_event(1)
+
+
+class Poisson(_Counts):
+    """Independent columns of counts. The natural parameters are the log-rates."""
+
+    def log_partition(self, natural: Array) -> Array:
+        return jnp.exp(natural).sum(-1)
+
+    def log_base(self, x: Array) -> Array:
+        return -_log_factorials(x)
+
+    def in_support(self, x: Array) -> Array:
+        return (x >= 0) & (x < jnp.inf) & (x == jnp.floor(x))
+
+    def to_mean(self, natural: Array) -> Array:
+        return jnp.exp(natural)
+
+    def to_natural(self, mean: Array) -> Array:
+        return safe_log(mean)
+
+    def sample(self, key: Array, natural: Array) -> Array:
+        return jax.random.poisson(key, jnp.exp(natural), dtype=jnp.int32)
+
+    def _support(self, column: int) -> str:
+        return "Poisson takes the integers from 0"
+
+    # A member is held as its rates, since their logarithms would round large ones.
+    def _natural(self, params: Array) -> Array:
+        return safe_log(params)
+
+    def _params(self, natural: Array) -> Array:
+        return jnp.exp(natural)
+
+    def _mean_statistic(self, params: Array) -> Array:
+        return params
+
+    def _estimate(self, moments: Array, weights: Array, options: Regularisation) -> tuple:
+        rates = share(moments + options.smoothing, weights[:, None])
+        return self, rates, (weights[:, None] == 0) | ~jnp.isfinite(rates)
+
+    def _penalty(self, params: Array, options: Regularisation) -> tuple[Any, Any]:
+        return weighted(options.smoothing, safe_log(params).sum()), 0.0
+
+    def _reference(self, stack: Array) -> Array:
+        return jnp.where(stack.mean(0) > 0, stack.mean(0), 1)
+
+    def _contrast(self, stack: Array) -> tuple[Array, Array]:
+        reference = self._reference(stack)
+        return log_ratio(stack, reference), (reference - stack).sum(1)
+
+    def _scorer(self, stack: Array) -> Scorer:
+        rate, (coef, intercept) = self._reference(stack), self._contrast(stack)
+
+        def reference(x: Rows) -> Array:
+            if isinstance(x, Sparse):
+                return _rows.times(x, jnp.log(rate)[None])[:, 0] - rate.sum() - _log_factorials(x)
+            count = jnp.where(x == 0, 1, x)
+            surprise = count * excess(rate, count) + log_gamma_rest(count) + jnp.log(count)
+            return -jnp.where(x == 0, rate, surprise).sum(1)
+
+        return lambda x: (_scores(x, coef, intercept), reference(x))
+
+    def _tilt(self, params: Array, step: Array) -> tuple[Array, Array]:
+        return params * jnp.exp(step), jnp.sum(params * jnp.expm1(step))
+
+    def _kl(self, p: Array, other: Family, q: Array) -> Array:
+        return jnp.where(p == 0, q, p * excess(q, jnp.where(p == 0, 1, p))).sum()
+
+    def _numpyro(self, distributions: Any, params: Array) -> Any:
+        return distributions.Poisson(params).to_event(1)
+
+
+class Multinomial(_Counts):
+    """Counts of draws from one set of outcomes, such as words. Fractions, as in tf-idf, pass too.
+
+    The natural parameters are the log-probabilities, up to a shift.
+
+    Attributes:
+        total: The sum of every row, which sampling and tilting need. With None, rows may have
+            any sum and their density is conditional on it; the log-partition, the mean and the
+            KL divergence are then those of one draw.
+    """
+
+    total: int | None = static(None)
+
+    def log_partition(self, natural: Array) -> Array:
+        return self._draws * jax.nn.logsumexp(natural, -1)
+
+    def log_base(self, x: Array) -> Array:
+        return gammaln(_rows.row_sums(x, lambda count: count) + 1.0) - _log_factorials(x)
+
+    def in_support(self, x: Array) -> Array:
+        return (x >= 0) & (x < jnp.inf)
+
+    def to_mean(self, natural: Array) -> Array:
+        return self._draws * jax.nn.softmax(natural)
+
+    def to_natural(self, mean: Array) -> Array:
+        return safe_log(mean / mean.sum(-1, keepdims=True))
+
+    def sample(self, key: Array, natural: Array) -> Array:
+        counts = jax.random.multinomial(key, self._total(), jax.nn.softmax(natural))
+        return counts.astype(jnp.int32)
+
+    @property
+    def _draws(self) -> int:
+        return 1 if self.total is None else self.total
+
+    def _total(self) -> int:
+        if self.total is None:
+            raise ValueError(
+                "this call needs the sum of a row; use Multinomial(total=...), or Poisson() for "
+                "rows of any sum."
+            )
+        return self.total
+
+    def _support(self, column: int) -> str:
+        return "Multinomial takes finite counts that are not negative"
+
+    def _flaw(self, column: int, name: int) -> str:
+        return "its rows hold no counts. Add smoothing."
+
+    def _is_possible(self, x: Rows) -> Array:
+        if self.total is None:
+            return super()._is_possible(x)
+        gap = _rows.row_sums(x, lambda count: count) - self.total
+        return super()._is_possible(x) & (jnp.abs(gap) <= 1e-5 * self.total)
+
+    def _params(self, natural: Array) -> Array:
+        return natural - jax.nn.logsumexp(natural)
+
+    def _estimate(self, moments: Array, weights: Array, options: Regularisation) -> tuple:
+        stack = self.to_natural(moments + options.smoothing)
+        return self, stack, jnp.isnan(stack)
+
+    def _penalty(self, params: Array, options: Regularisation) -> tuple[Any, Any]:
+        return weighted(options.smoothing, params.sum()), 0.0
+
+    def _contrast(self, stack: Array) -> tuple[Array, Array]:
+        return stack, jnp.zeros_like(stack[:, 0])
+
+    def _scorer(self, stack: Array) -> Scorer:
+        shared = _finite(stack).mean(0)
+        return lambda x: (
+            _scores(x, stack - shared, jnp.zeros_like(stack[:, 0])),
+            _rows.times(x, shared[None])[:, 0] + self.log_base(x),
+        )
+
+    def _tilt(self, params: Array, step: Array) -> tuple[Array, Array]:
+        self._total()
+        return super()._tilt(params, step)
+
+    def _numpyro(self, distributions: Any, params: Array) -> Any:
+        return distributions.Multinomial(self._total(), probs=jnp.exp(params))

@@ -1,0 +1,223 @@
+"""Maximum-likelihood classifiers, from all the rows at once or from merged batches."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jlogit import _labels
+from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, record, static
+from jlogit._matrix import MatrixLike
+from jlogit.expfam import _inputs, _rows
+from jlogit.expfam._family import Family, Regularisation
+from jlogit.expfam._joint import Joint, class_count
+from jlogit.expfam._rows import Assignment, Rows
+from jlogit.expfam._special import safe_log
+from jlogit.regression import _inputs as shared
+
+
+@record
+class Statistics:
+    """All that a fit needs to know of some rows, from `statistics` or `merge`.
+
+    Attributes:
+        family: The family that they are sufficient for.
+        moments: Each class's statistics, in the form that the family merges best.
+        weights: Each class's summed weight.
+    """
+
+    family: Family
+    moments: Any
+    weights: Float[Array, " classes"]
+    num_columns: int = static()
+    num_classes: int | None = static()
+
+
+def fit(
+    family: Family,
+    x: MatrixLike,
+    y: ArrayLike,
+    *,
+    num_classes: int | None = None,
+    sample_weight: ArrayLike | None = None,
+    priors: ArrayLike | None = None,
+    smoothing: ArrayLike = 0.0,
+    shrinkage: ArrayLike = 0.0,
+    ridge: ArrayLike = 0.0,
+) -> Joint:
+    """Fit a member of `family` to each class by maximum likelihood: LDA, QDA or naive Bayes.
+
+    Args:
+        family: Such as ``Gaussian(covariance="shared")``.
+        x: Shape ``(rows, columns)``. Counts may be sparse. Its dtype sets the precision.
+        y: Class indices, or for a binary joint bool, 0/1, -1/+1 or proportions.
+        num_classes: None means binary. Static.
+        sample_weight: A weight of 2 counts a row twice. A row of weight 0 may hold any `x`.
+        priors: The class probabilities, in place of the classes' shares of the weight.
+        smoothing: A count added to every outcome of a discrete family, in every class.
+        shrinkage: Moves a Gaussian covariance this share of the way to its mean variance times
+            the identity.
+        ridge: Added to a Gaussian's variances after that: one number, or one per column.
+
+    Raises:
+        ValueError: For a bad shape or value, an empty class or a singular covariance. Under a
+            trace all but the first give a joint of NaN.
+
+    Example:
+        >>> from jlogit.expfam import Poisson
+        >>> fit(Poisson(), [[0], [2], [4], [6]], [0, 0, 1, 1]).means.tolist()
+        [[1.0], [5.0]]
+    """
+    totals = statistics(family, x, y, num_classes=num_classes, sample_weight=sample_weight)
+    return estimate(totals, priors=priors, smoothing=smoothing, shrinkage=shrinkage, ridge=ridge)
+
+
+def statistics(
+    family: Family,
+    x: MatrixLike,
+    y: ArrayLike,
+    *,
+    num_classes: int | None = None,
+    sample_weight: ArrayLike | None = None,
+) -> Statistics:
+    """Summarise a batch, which may be empty or lack some classes. The arguments are `fit`'s."""
+    x, num_classes = _inputs.rows(family, x), _labels.checked_num_classes(num_classes)
+    family, dtype = _inputs.family(family, x.shape[1], class_count(num_classes)), float_dtype(x)
+    y, weight = shared.labels(y, x.shape[:1]), shared.weights(sample_weight, x.shape[:1])
+    moved, shift = _inputs.place(family, x, dtype, counted=weight)
+    result = _statistics(family, moved, shift, y, weight, num_classes)
+    if not is_traced(result, x, y, weight) and np.isnan(result.weights).any():
+        shared.check_non_negative("sample_weight", weight, dtype)
+        _labels.check_labels(y, num_classes, weight)
+        _inputs.check_support(family, x, dtype, weight)
+        raise ValueError(f"the statistics overflow {dtype}; rescale x or sample_weight.")
+    return result
+
+
+def merge(first: Statistics, *others: Statistics) -> Statistics:
+    """The statistics of all the batches together."""
+    for other in (first, *others):
+        if not isinstance(other, Statistics):
+            raise ValueError(f"merge takes Statistics as arguments, not a {type(other).__name__}.")
+        if jax.tree.structure(other) != jax.tree.structure(first):
+            raise ValueError("these statistics differ in family, columns or num_classes.")
+    return functools.reduce(_merge, others, first)
+
+
+def estimate(
+    statistics: Statistics,
+    *,
+    priors: ArrayLike | None = None,
+    smoothing: ArrayLike = 0.0,
+    shrinkage: ArrayLike = 0.0,
+    ridge: ArrayLike = 0.0,
+) -> Joint:
+    """What `fit` gives for the rows behind `statistics`. The options are `fit`'s."""
+    if not isinstance(statistics, Statistics):
+        raise ValueError(f"expected Statistics, got a {type(statistics).__name__}.")
+    family, columns = statistics.family, statistics.num_columns
+    options = _inputs.regularisation(family, columns, smoothing, shrinkage, ridge)
+    priors = _inputs.priors(priors, class_count(statistics.num_classes))
+    joint, flaws = _estimate(statistics, options, priors)
+    if not is_traced(joint, flaws, statistics):
+        raise_flaw(family, statistics.weights, flaws)
+    return joint
+
+
+@functools.partial(jax.jit, static_argnames="num_classes")
+def _statistics(
+    family: Family, x: Rows, shift: Array, y: Array, weight: Array | None, num_classes: int | None
+) -> Statistics:
+    dtype = shift.dtype
+    weights = jnp.ones(len(y), dtype) if weight is None else weight.astype(dtype)
+    if num_classes is not None:
+        labels = _labels.class_indices(y, num_classes)
+        assignment, is_bad = Assignment(weights, labels, num_classes), labels < 0
+    else:
+        shares = _labels.proportions(y, dtype, weight)
+        assignment, is_bad = (
+            Assignment(weights, (shares == 1).astype(jnp.int32), 2),
+            shares != shares,
+        )
+        if jnp.issubdtype(y.dtype, jnp.floating):
+            assignment = Assignment(weights[:, None] * jnp.stack([1 - shares, shares], 1), None, 2)
+    result = summarise(family, x, shift, assignment, num_classes)
+    is_bad = (is_bad | ~(weights >= 0)).any()
+    return dataclasses.replace(result, weights=_inputs.spoiled(result.weights, is_bad))
+
+
+def summarise(
+    family: Family, x: Rows, shift: Array, assignment: Assignment, num_classes: int | None
+) -> Statistics:
+    """The statistics of ``x + shift``, whose weights are NaN if a counted row is bad."""
+    columns, dtype = len(shift), shift.dtype
+    family = _inputs.cast(family, dtype)
+    if x.shape[0] == 0:
+        x = jnp.ones((1, columns), dtype)
+        assignment = Assignment(jnp.zeros((1, assignment.count), dtype), None, assignment.count)
+
+    def of_block(block: Rows, part: Assignment) -> tuple[Any, Array]:
+        block, is_possible = _inputs.sanitised(family, block, dtype)
+        moments = family._summarise(block, part)
+        moments = jax.tree.map(lambda leaf: jnp.where(is_possible.any(), leaf, 0), moments)
+        return moments, _inputs.spoiled(part.of_classes, (~is_possible & (part.of_rows != 0)).any())
+
+    def merged(a: tuple[Any, Array], b: tuple[Any, Array]) -> tuple[Any, Array]:
+        return family._merge(*a, *b), a[1] + b[1]
+
+    width = family._width(columns, assignment.count)
+    moments, weights = _rows.fold_blocks(of_block, merged, x, assignment, width)
+    is_finite = jnp.stack(
+        [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((moments, weights))]
+    )
+    weights = _inputs.spoiled(weights, ~is_finite.all())
+    return Statistics(family, family._restored(moments, shift), weights, columns, num_classes)
+
+
+@jax.jit
+def _merge(a: Statistics, b: Statistics) -> Statistics:
+    moments = a.family._merge(a.moments, a.weights, b.moments, b.weights)
+    return dataclasses.replace(a, moments=moments, weights=a.weights + b.weights)
+
+
+@jax.jit
+def _estimate(totals: Statistics, options: Regularisation, priors: Any) -> tuple[Joint, Array]:
+    return maximise(totals, options, priors)
+
+
+def maximise(
+    totals: Statistics, options: Regularisation, priors: Any = None, *, may_be_empty: bool = False
+) -> tuple[Joint, Bool[Array, "classes columns"]]:
+    """The estimate, which is NaN if anything is wrong, and the places where none exists."""
+    weights = totals.weights
+    options, is_bad = _inputs.prepared(options, totals.num_columns, weights.dtype)
+    family, stack, flaws = totals.family._estimate(totals.moments, weights, options)
+    if not may_be_empty:
+        flaws |= (weights == 0)[:, None]
+    is_bad |= flaws.any() | jnp.isnan(weights).any()
+    if priors is not None:
+        weights = priors.astype(weights.dtype)
+        is_bad |= ~_inputs.are_probabilities(weights)
+    stack, log_priors = _inputs.spoiled((stack, safe_log(weights / weights.sum())), is_bad)
+    return Joint(family, stack, log_priors, totals.num_columns, totals.num_classes), flaws
+
+
+def raise_flaw(family: Family, weights: Any, flaws: Any, noun: str = "class") -> None:
+    """Raise if some class has no estimate."""
+    weights, flaws = np.asarray(weights), np.asarray(flaws)
+    if np.isnan(weights).any():
+        raise ValueError("the rows hold a bad value; summarise them outside jit to see which.")
+    if not flaws.any():
+        return
+    is_empty = (weights == 0) & flaws.any(1)
+    if is_empty.any():
+        raise ValueError(
+            f"{noun} {is_empty.argmax()} is empty: it has no rows of positive weight. Add some, or "
+            f"leave the {noun} out."
+        )
+    label, column = first_index(flaws)
+    raise ValueError(f"{noun} {label} has no estimate: {family._flaw(column, column)}")

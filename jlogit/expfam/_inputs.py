@@ -1,0 +1,215 @@
+"""Checks of the arguments: shapes always, values when they are concrete and a flag is set."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jlogit._arrays import AnyArray, first_index, is_traced
+from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse, to_device, to_scipy
+from jlogit.expfam._family import Family, Regularisation
+from jlogit.expfam._joint import Joint, Member, as_joint, class_count
+from jlogit.regression import _inputs as shared
+
+T = TypeVar("T")
+
+# How far from 1 a sum of probabilities may be; half precision stays within it.
+SUM_TOLERANCE = 5e-3
+
+
+def family(value: Any, columns: int, count: int) -> Family:
+    if not isinstance(value, Family):
+        raise ValueError(
+            f"family is {value!r}; pass an instance, such as expfam.Gaussian() or expfam.Poisson()."
+        )
+    if columns == 0:
+        raise ValueError("x has no columns, so there is nothing to model.")
+    value._check(columns, count)
+    return value
+
+
+def joint(value: Any, *, or_member: bool = False) -> Joint:
+    if or_member and isinstance(value, Member):
+        return as_joint(value)
+    if not isinstance(value, Joint):
+        expected = "a Joint or a Member" if or_member else "a Joint"
+        raise ValueError(
+            f"expected {expected}, got a {type(value).__name__}; from an EM fit, pass its model."
+        )
+    if np.shape(value.log_weights) != (class_count(value.num_classes),):
+        raise ValueError(
+            f"log_weights has shape {np.shape(value.log_weights)}, expected "
+            f"({class_count(value.num_classes)},); for a stack of joints use vmap."
+        )
+    return value
+
+
+def rows(family: Any, x: Any, *, columns: int | None = None) -> Matrix:
+    """A table to fit, or any array of rows for a model of `columns`."""
+    if not is_sparse(x):
+        x = shared.table(x) if columns is None else shared.rows(x)
+    elif isinstance(family, Family) and not family._takes_sparse:
+        raise ValueError(
+            f"x is sparse, which Bernoulli, Multinomial and Poisson take but "
+            f"{type(family).__name__} does not; convert it with toarray()."
+        )
+    else:
+        x = as_sparse(x)
+    if columns is not None and x.shape[-1] != columns:
+        remedy = "; for one column pass x[..., None]" if columns == 1 else ""
+        raise ValueError(f"x has {x.shape[-1]} columns but the model has {columns}{remedy}.")
+    return x
+
+
+def place(
+    family: Family, x: Matrix, dtype: np.dtype, *, counted: Any = None, fitted: bool = False
+) -> tuple[Any, np.ndarray]:
+    """`x` less a shift, ready for a jitted call, and that shift.
+
+    The shift spares Gaussian columns far from zero the rounding of a cast. A `fitted` family
+    knows where they lie.
+    """
+    columns = x.shape[-1]
+    if isinstance(x, Sparse):
+        return x, np.zeros(columns, dtype)
+    if fitted and isinstance(x, np.ndarray) and not np.can_cast(x.dtype, dtype):
+        origin = None if is_traced(family) else np.asarray(family._origin(columns), dtype)
+        if origin is not None and origin.any():
+            with np.errstate(over="ignore", invalid="ignore"):
+                moved = np.empty(x.shape, dtype)
+                return np.subtract(x, origin.astype(np.float64), moved, casting="unsafe"), origin
+    movable = family._movable(columns)
+    counted = None if counted is None or is_traced(counted) else np.ravel(counted) > 0
+    moved, shift = to_device(x, dtype, centre=bool(movable.any()), counted=counted)
+    if shift[~movable].any():
+        moved = moved + np.where(movable, 0, shift)
+    return moved, np.where(movable, shift, 0)
+
+
+def sanitised(family: Family, x: Any, dtype: Any) -> tuple[Any, Array]:
+    """Traced rows with a harmless one in place of each outside the support, and the good ones."""
+    if isinstance(x, Sparse):
+        return x, family._is_possible(x)
+    x = x.astype(dtype)
+    is_possible = family._is_possible(x)
+    filler = jnp.where(is_possible.any(), x[is_possible.argmax()], 1)
+    return jnp.where(is_possible[:, None], x, lax.stop_gradient(filler)), is_possible
+
+
+def cast(tree: T, dtype: Any) -> T:
+    """`tree` with its floats in `dtype`."""
+
+    def one(leaf: Any) -> Any:
+        return (
+            jnp.asarray(leaf, dtype)
+            if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+            else leaf
+        )
+
+    return jax.tree.map(one, tree)
+
+
+def spoiled(tree: T, is_bad: Array) -> T:
+    return jax.tree.map(lambda leaf: jnp.where(is_bad, jnp.nan, leaf), tree)
+
+
+def regularisation(
+    family: Family, columns: int, smoothing: Any, shrinkage: Any, ridge: Any
+) -> Regularisation:
+    options: dict[str, Any] = {
+        "smoothing": number("smoothing", smoothing),
+        "shrinkage": number("shrinkage", shrinkage),
+        "ridge": shared.penalty("ridge", ridge, columns),
+    }
+    for name, value in options.items():
+        if is_traced(value):
+            continue
+        shared.check_non_negative(name, value, np.dtype(np.float32))
+        if name == "shrinkage" and value > 1:
+            raise ValueError(f"shrinkage is {value}; it lies between 0 and 1.")
+        if name not in family._options and np.any(value):
+            takes = " and ".join(dict.fromkeys(family._options)) or "no regularisation"
+            raise ValueError(
+                f"{name} has no effect on {type(family).__name__}, which takes {takes}."
+            )
+    return Regularisation(**options)
+
+
+def prepared(options: Regularisation, columns: int, dtype: Any) -> tuple[Regularisation, Array]:
+    """Traced options in `dtype`, and whether any is out of range."""
+    smoothing, shrinkage, ridge = (jnp.asarray(v, dtype) for v in jax.tree.leaves(options))
+    is_good = (smoothing >= 0) & (shrinkage >= 0) & (shrinkage <= 1) & (ridge >= 0).all()
+    return Regularisation(smoothing, shrinkage, jnp.broadcast_to(ridge, columns)), ~is_good
+
+
+def number(name: str, value: Any) -> AnyArray:
+    value = shared.real(name, value)
+    if value.shape:
+        raise ValueError(f"{name} has shape {value.shape}; give one number.")
+    return value
+
+
+def are_probabilities(values: Array) -> Array:
+    """Whether each last axis holds a distribution."""
+    return (values >= 0).all(-1) & (jnp.abs(values.sum(-1) - 1) <= SUM_TOLERANCE)
+
+
+def check_probabilities(name: str, values: AnyArray) -> None:
+    if is_traced(values):
+        return
+    shared.check_non_negative(name, values, np.dtype(np.float32))
+    sums = np.asarray(values, np.float64).sum(-1)
+    is_bad = np.abs(sums - 1) > SUM_TOLERANCE
+    if is_bad.any():
+        index = first_index(is_bad)
+        raise ValueError(f"{name}{list(index) if index else ''} sums to {sums[index]:g}, not to 1.")
+
+
+def priors(value: Any, count: int) -> AnyArray | None:
+    if value is None:
+        return None
+    value = shared.real("priors", value)
+    if value.shape != (count,):
+        raise ValueError(f"priors has shape {value.shape}; give one per class, ({count},).")
+    check_probabilities("priors", value)
+    return value
+
+
+def shape(value: int | tuple[int, ...]) -> tuple[int, ...]:
+    sizes = tuple(np.atleast_1d(value).astype(int).tolist())
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape is {value}; sizes must not be negative.")
+    return sizes
+
+
+def check_support(family: Family, x: Matrix, dtype: Any, counted: Any = None) -> None:
+    """Raise for the first entry of a counted row that the family rules out."""
+    counted = np.broadcast_to(True if counted is None else np.asarray(counted) != 0, x.shape[:-1])
+    if isinstance(x, Sparse):
+        entries = to_scipy(x).tocoo()
+        is_bad = ~np.asarray(family.in_support(entries.data)) & counted[entries.row]
+        found = [
+            ((entries.row[i], entries.col[i]), entries.data[i]) for i in np.flatnonzero(is_bad)[:1]
+        ]
+        values: Any = x
+    else:
+        with np.errstate(over="ignore"):
+            values = jnp.asarray(np.asarray(x).astype(dtype))
+        is_bad = ~np.asarray(family.in_support(values)) & counted[..., None]
+        found = [(index, np.asarray(x)[tuple(index)]) for index in np.argwhere(is_bad)[:1]]
+        values = values.reshape(-1, x.shape[-1])
+    for index, value in found:
+        column = int(index[-1])
+        raise ValueError(
+            f"x{list(map(int, index))} is {value}, outside the support of column {column}: "
+            f"{family._support(column)}."
+        )
+    is_bad = ~np.asarray(family._is_possible(values)).reshape(counted.shape) & counted
+    if is_bad.any():
+        raise ValueError(
+            f"x{list(first_index(is_bad))} is outside the support: its counts do not sum to the "
+            "Multinomial's total."
+        )

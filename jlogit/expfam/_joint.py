@@ -1,0 +1,99 @@
+"""A member of a family, and a joint distribution of rows and classes."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jlogit._arrays import record, static
+from jlogit.expfam import _rows
+from jlogit.expfam._family import Family, Params
+
+
+@record
+class Member:
+    """One distribution over rows, from `member` or `Joint.member`.
+
+    Attributes:
+        family: Its family.
+        params: Its parameters, in the form that the family computes best with.
+        num_columns: The length of a row. Static.
+    """
+
+    family: Family
+    params: Params
+    num_columns: int = static()
+
+    @property
+    def natural(self) -> Float[Array, " statistics"]:
+        """The natural parameters."""
+        return self.family._natural(self.params)
+
+    @property
+    def mean_statistic(self) -> Float[Array, " statistics"]:
+        """The mean parameters."""
+        return self.family._mean_statistic(self.params)
+
+    @property
+    def mean(self) -> Float[Array, " columns"]:
+        """The expected row."""
+        return self.family._mean(self.params)
+
+    def to_numpyro(self) -> Any:
+        """The same distribution in NumPyro, with the usual names for its parameters."""
+        from numpyro import distributions
+
+        return self.family._numpyro(distributions, self.params)
+
+
+@record
+class Joint:
+    """``p(x, y) = priors[y] p(x | y)``, with every ``p(x | y)`` in one family.
+
+    Attributes:
+        family: That family.
+        params: The members' parameters, stacked along a first axis of classes.
+        log_weights: The logarithms of the class priors, up to a shift.
+        num_columns: The length of a row. Static.
+        num_classes: None for two classes with binary labels and results. Static.
+    """
+
+    family: Family
+    params: Params
+    log_weights: Float[Array, " classes"]
+    num_columns: int = static()
+    num_classes: int | None = static()
+
+    @property
+    def priors(self) -> Float[Array, " classes"]:
+        return jax.nn.softmax(self.log_weights)
+
+    @property
+    def natural(self) -> Float[Array, "classes statistics"]:
+        """Each class's natural parameters."""
+        return jax.vmap(self.family._natural)(self.params)
+
+    @property
+    def means(self) -> Float[Array, "classes columns"]:
+        """Each class's expected row."""
+        return jax.vmap(self.family._mean)(self.params)
+
+    def member(self, label: int) -> Member:
+        """The distribution of the rows of one class."""
+        if not 0 <= operator.index(label) < class_count(self.num_classes):
+            last = class_count(self.num_classes) - 1
+            raise ValueError(f"there is no class {label}; the classes are 0 to {last}.")
+        return Member(self.family, _rows.member_of(self.params, int(label)), self.num_columns)
+
+
+def class_count(num_classes: int | None) -> int:
+    return 2 if num_classes is None else num_classes
+
+
+def as_joint(member: Member) -> Joint:
+    """A member as a joint of one class, so that one code path serves both."""
+    stack = _rows.stack_of_one(member.params)
+    weight = jnp.zeros(1, jax.tree.leaves(stack)[0].dtype)
+    return Joint(member.family, stack, weight, member.num_columns, 1)

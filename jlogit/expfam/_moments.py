@@ -1,0 +1,112 @@
+"""Class means and scatter that keep their digits however far a column lies from zero."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jlogit._arrays import einsum, record
+from jlogit.expfam import _rows
+from jlogit.expfam._rows import Assignment
+from jlogit.expfam._special import share
+
+
+@record
+class Moments:
+    """Each class's mean is ``anchor + offset``, two floats that hold more digits than one.
+
+    Attributes:
+        anchor: One of the class's rows, so that a constant column has no scatter at all.
+        scatter: Summed products of deviations from the class means: ``(columns, columns)`` for a
+            shared covariance, else ``(classes, columns[, columns])``.
+    """
+
+    anchor: Float[Array, "classes columns"]
+    offset: Float[Array, "classes columns"]
+    scatter: Float[Array, "..."]
+
+
+def _scatter(kind: str, weights: Array, deviations: Array) -> Array:
+    """From weights ``(classes, rows)`` and deviations ``(classes, rows, columns)``."""
+    scaled = weights[..., None] * deviations
+    if kind == "diagonal":
+        return (scaled * deviations).sum(1)
+    return einsum("knd,kne->de" if kind == "shared" else "knd,kne->kde", scaled, deviations)
+
+
+def summarise(kind: str, x: Array, assignment: Assignment) -> Moments:
+    weights, labels = assignment.matrix, assignment.labels
+    anchor = lax.stop_gradient(x[weights.argmax(0)])
+    mass = weights.sum(0)[:, None]
+    if labels is None:
+        deviations = x - anchor[:, None]
+        offset = share(einsum("nk,knd->kd", weights, deviations), mass)
+        return Moments(anchor, offset, _scatter(kind, weights.T, deviations - offset[:, None]))
+    deviations = x - anchor[labels]
+    offset = share(_rows.totals(deviations, weights), mass)
+    deviations -= offset[labels]
+    if kind == "diagonal":
+        scatter = _rows.totals(deviations**2, weights)
+    elif kind == "shared":
+        scatter = einsum("nd,ne->de", assignment.weights[:, None] * deviations, deviations)
+    else:
+        scatter = einsum("nkd,ne->kde", weights[..., None] * deviations[:, None], deviations)
+    return Moments(anchor, offset, scatter)
+
+
+def merge(kind: str, a: Moments, weight_a: Array, b: Moments, weight_b: Array) -> Moments:
+    """Chan, Golub and LeVeque's update, anchored at the heavier part."""
+    keeps_a = (weight_a >= weight_b)[:, None]
+    gap = (b.anchor - a.anchor) + (b.offset - a.offset)
+    gap = jnp.where(((weight_a == 0) | (weight_b == 0))[:, None], 0, gap)
+    share_a, share_b = (share(w, weight_a + weight_b)[:, None] for w in (weight_a, weight_b))
+    return Moments(
+        jnp.where(keeps_a, a.anchor, b.anchor),
+        jnp.where(keeps_a, a.offset + share_b * gap, b.offset - share_a * gap),
+        a.scatter + b.scatter + _scatter(kind, weight_a[:, None] * share_b, gap[:, None]),
+    )
+
+
+def shifted(moments: Moments, shift: Array) -> Moments:
+    # The barrier keeps the compiler from cancelling the shift, and with it the rounding error.
+    anchor = lax.optimization_barrier(moments.anchor + shift)
+    return Moments(anchor, moments.offset + (moments.anchor - (anchor - shift)), moments.scatter)
+
+
+def round_origin(moments: Moments, variances: Array, weights: Array) -> tuple[Array, Array]:
+    """A round number near the middle of each column, and its size in standard deviations.
+
+    Rounding makes it zero for centred data, and constant under a small change of the data.
+    """
+    moments, variances, weights = lax.stop_gradient((moments, variances, weights))
+    means, shares = moments.anchor + moments.offset, (weights / weights.sum())[:, None]
+    middle = means[0] + (shares * (means - means[0])).sum(0)
+    spread = jnp.sqrt((shares * variances).sum(0))
+    step = jnp.ldexp(jnp.ones_like(spread), jnp.frexp(spread)[1])
+    origin = jnp.round(middle / step) * step
+    return origin, jnp.abs(origin) / spread
+
+
+def factor(covariance: Array) -> tuple[Array, Array]:
+    """The Cholesky factor, and for each column the share of it that the others leave unexplained.
+
+    Where the factor does not exist, that share is zero at a column that is to blame.
+    """
+    size, eps = len(covariance), jnp.finfo(covariance.dtype).eps
+    variances = jnp.diagonal(covariance)
+    scale = jnp.sqrt(jnp.where(variances == 0, 1, variances))
+    correlation = covariance / scale / scale[:, None]
+    root = jnp.linalg.cholesky(correlation)
+    # Only to name a column: a failed factor is NaN throughout, and this one still shows the cause.
+    padded = lax.stop_gradient(correlation) + 64 * size * eps * jnp.eye(size, dtype=root.dtype)
+    pivots = jnp.diagonal(jnp.linalg.cholesky(padded))
+    unexplained = 1 / (invert(lax.stop_gradient(root)) ** 2).sum(0)
+    blamed = jnp.where(jnp.arange(size) == jnp.nan_to_num(pivots).argmin(), 0, 1)
+    return scale[:, None] * root, jnp.where(jnp.isnan(unexplained).any(), blamed, unexplained)
+
+
+def invert(root: Array) -> Array:
+    identity = jnp.eye(root.shape[-1], dtype=root.dtype)
+    return jax.scipy.linalg.solve_triangular(
+        root, jnp.broadcast_to(identity, root.shape), lower=True
+    )

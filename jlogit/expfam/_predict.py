@@ -1,0 +1,192 @@
+"""Densities, Bayes' rule and draws.
+
+`x` is sparse or has shape ``(..., columns)``. A row outside the family's support raises
+`ValueError`; under a trace its result is NaN, or -1 from `predict`.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jlogit import _labels, _log_probs
+from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, weighted
+from jlogit._matrix import Matrix, MatrixLike, Sparse
+from jlogit.expfam import _inputs, _rows
+from jlogit.expfam._joint import Joint, Member, class_count
+from jlogit.expfam._rows import Rows
+from jlogit.expfam._special import choose
+from jlogit.regression import _inputs as shared
+
+
+def predict_proba(joint: Joint, x: MatrixLike) -> Float[Array, "*rows_classes"]:
+    """``P(y | x)`` by Bayes' rule: ``(rows, classes)``, or the positive class's if binary.
+
+    Example:
+        >>> from jlogit.expfam import Gaussian, fit
+        >>> joint = fit(Gaussian(), [[-3.0], [-1.0], [1.0], [3.0]], [0, 0, 1, 1])
+        >>> predict_proba(joint, [[0.0]]).tolist()
+        [0.5]
+    """
+    return call(_proba, _inputs.joint(joint), x)
+
+
+def predict_log_proba(joint: Joint, x: MatrixLike) -> Float[Array, "*rows_classes"]:
+    """The logarithm of `predict_proba`, accurate where that would round to 0 or 1."""
+    return call(_log_proba, _inputs.joint(joint), x)
+
+
+def predict(joint: Joint, x: MatrixLike) -> Int[Array, " *rows"]:
+    """The most probable class. A tie goes to the lower."""
+    return call(_most_probable, _inputs.joint(joint), x)
+
+
+def log_prob(
+    model: Joint | Member, x: MatrixLike, y: ArrayLike | None = None
+) -> Float[Array, " *rows"]:
+    """``log p(x)`` for each row, or with the labels `y` of a joint, ``log p(x, y)``."""
+    if y is None:
+        return call(_marginal, _inputs.joint(model, or_member=True), x)
+    return call(_with_labels, _inputs.joint(model), x, y)
+
+
+def sample(key: Array, model: Joint | Member, shape: int | tuple[int, ...] = ()) -> Any:
+    """Rows of shape ``(*shape, columns)`` from a member, or rows and their classes from a joint."""
+    x, y = _sample(key, _inputs.joint(model, or_member=True), _inputs.shape(shape))
+    return x if isinstance(model, Member) else (x, y)
+
+
+def kl(p: Member, q: Member) -> Float[Array, ""]:
+    """``KL(p ‖ q)`` in nats, between two members of a family or any two Gaussians."""
+    if not (isinstance(p, Member) and isinstance(q, Member)):
+        raise ValueError("kl takes two members, such as expfam.member(...) or joint.member(0).")
+    if p.num_columns != q.num_columns or not p.family._is_comparable(q.family):
+        raise ValueError("p and q must belong to one family, with the same number of columns.")
+    return _kl(p, q)
+
+
+@jax.jit
+def _kl(p: Member, q: Member) -> Array:
+    return p.family._kl(p.params, q.family, q.params)
+
+
+@partial(jax.jit, static_argnames="shape")
+def _sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    first, second = jax.random.split(key)
+    y = choose(first, joint.priors[None], jnp.zeros(shape, jnp.int32))
+    y = jnp.where(jnp.isnan(joint.priors).any(), -1, y)
+    return draw(second, joint, y), y
+
+
+def draw(key: Array, joint: Joint, labels: Array) -> Array:
+    """A row of each given class. Where that is -1, the row is NaN, or -1 if it is of integers."""
+    x = joint.family._draw(key, joint.params, labels.ravel())
+    x = x.reshape(*labels.shape, joint.num_columns)
+    marker = jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else -1
+    return jnp.where(labels[..., None] < 0, marker, x)
+
+
+# Takes the joint, the log-densities in two parts and the labels.
+_Head = Callable[[Joint, Array, Array, Any], Array]
+
+
+def _posterior(joint: Joint, scores: Array) -> Array:
+    return _log_probs.log_softmax(scores + joint.log_weights)
+
+
+def _log_proba(joint: Joint, scores: Array, common: Array, y: None) -> Array:
+    return _posterior(joint, scores)[:, 1 if joint.num_classes is None else slice(None)]
+
+
+def _proba(joint: Joint, scores: Array, common: Array, y: None) -> Array:
+    return jnp.exp(_log_proba(joint, scores, common, y))
+
+
+def _most_probable(joint: Joint, scores: Array, common: Array, y: None) -> Array:
+    scores += joint.log_weights
+    is_defined = (scores > -jnp.inf).any(1) & ~jnp.isnan(scores).any(1)
+    return jnp.where(is_defined, scores.argmax(1).astype(jnp.int32), -1)
+
+
+def _marginal(joint: Joint, scores: Array, common: Array, y: None) -> Array:
+    scores += jax.nn.log_softmax(joint.log_weights)
+    is_impossible = (scores == -jnp.inf).all(1)
+    total = jax.nn.logsumexp(jnp.where(is_impossible[:, None], 0, scores), 1)
+    return jnp.where(is_impossible, -jnp.inf, total + common)
+
+
+def _with_labels(joint: Joint, scores: Array, common: Array, y: Array) -> Array:
+    scores += jax.nn.log_softmax(joint.log_weights)
+    if joint.num_classes is None:
+        share = _labels.proportions(y, scores.dtype)
+        return weighted(1 - share, scores[:, 0]) + weighted(share, scores[:, 1]) + common
+    labels = _labels.class_indices(y, joint.num_classes)
+    chosen = jnp.take_along_axis(scores, labels[:, None], 1)[:, 0]
+    return jnp.where(labels < 0, jnp.nan, chosen + common)
+
+
+def call(head: _Head, joint: Joint, x: MatrixLike, y: ArrayLike | None = None) -> Array:
+    x = _inputs.rows(joint.family, x, columns=joint.num_columns)
+    y = None if y is None else shared.labels(y, x.shape[:-1])
+    dtype = float_dtype(x, joint.log_weights)
+    moved, shift = _inputs.place(joint.family, x, dtype, fitted=True)
+    result, is_bad = _evaluate(head, joint, moved, shift, y)
+    if not is_traced(result, joint, x, y) and is_bad:
+        if y is not None:
+            _labels.check_labels(y, joint.num_classes)
+        found = np.asarray(result)
+        found = found < 0 if head is _most_probable else np.isnan(found)
+        raise_undefined(joint, x, dtype, found.reshape(*x.shape[:-1], -1).any(-1))
+    return result
+
+
+def check_model(joint: Joint) -> None:
+    if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(joint)):
+        raise ValueError("the model holds NaN; make it outside jit and vmap to see why.")
+
+
+def raise_undefined(joint: Joint, x: Matrix, dtype: Any, is_bad: Any, counted: Any = None) -> None:
+    check_model(joint)
+    _inputs.check_support(joint.family, x, dtype, counted)
+    raise ValueError(
+        f"x{list(first_index(is_bad)) or ''} has probability zero in every class. It holds a value "
+        f"that no class has seen, which smoothing allows for, or its density overflows {dtype}."
+    )
+
+
+@partial(jax.jit, static_argnames="head")
+def _evaluate(head: _Head, joint: Joint, x: Rows, shift: Array, y: Any) -> tuple[Array, Array]:
+    rows = x.shape[:-1]
+    joint = _inputs.cast(joint, shift.dtype)
+    x = x if isinstance(x, Sparse) else x.reshape(math.prod(rows), joint.num_columns)
+    scores, common, is_possible = densities(joint, x, shift)
+    result = head(joint, scores, common, None if y is None else y.ravel())
+    marker = -1 if head is _most_probable else jnp.nan
+    result = jnp.where(lax.expand_dims(is_possible, range(1, result.ndim)), result, marker)
+    is_bad = result < 0 if head is _most_probable else jnp.isnan(result)
+    return result.reshape(rows + result.shape[1:]), is_bad.any()
+
+
+def densities(joint: Joint, x: Rows, shift: Array) -> tuple[Array, Array, Array]:
+    """``log p(x + shift | y)`` as ``(rows, classes)`` plus ``(rows,)``, and the rows it holds for.
+
+    The second part cancels in Bayes' rule. A row outside the support gets the values of another,
+    which keeps NaN out of the gradients.
+    """
+    dtype, count = shift.dtype, class_count(joint.num_classes)
+    if x.shape[0] == 0:
+        return jnp.zeros((0, count), dtype), jnp.zeros(0, dtype), jnp.zeros(0, bool)
+    family = joint.family._moved(shift)
+    score = family._scorer(joint.params)
+
+    def of_block(block: Rows) -> tuple[Array, Array, Array]:
+        block, is_possible = _inputs.sanitised(family, block, dtype)
+        return *score(block), is_possible
+
+    return _rows.map_blocks(of_block, x, family._width(joint.num_columns, count))
