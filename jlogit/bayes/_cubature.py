@@ -69,3 +69,40 @@ def log_predictive(means: Float[Array, " classes"], spread: Array) -> Float[Arra
     """The log of each class's average probability."""
     log_probs, _, weights = node_log_probs(means, spread, PREDICTION_NODES)
     return jax.nn.logsumexp(log_probs + jnp.log(weights), axis=1)
+
+
+def _errors(log_probs: Array, y: Array) -> Array:
+    """``y - probs``, accurate when the label's probability is nearly 1."""
+    return jnp.where(y > 0, -jnp.expm1(log_probs), -jnp.exp(log_probs))
+
+
+def terms_at_mean(scores: Array, y: Array) -> tuple[Array, Array, Array]:
+    """The log-likelihood of one-hot `y`, its slope, and the probabilities."""
+    log_probs = _log_probs.log_softmax(scores)
+    return (y * log_probs).sum(), _errors(log_probs, y), jnp.exp(log_probs)
+
+
+def expected_terms(
+    means: Array, spread: Array, y: Array
+) -> tuple[Array, Array, Array, tuple[Array, Array]]:
+    """The mean log-likelihood of one-hot `y`, and its slopes in `means` and in `spread`.
+
+    Last come the probabilities at the nodes and the nodes' weights.
+    """
+    log_probs, nodes, weights = node_log_probs(means, spread, FIT_NODES)
+    errors = weights * _errors(log_probs, y[:, None])
+    by_spread = (errors * nodes).sum(1) if spread.ndim == 1 else matmul(errors, nodes.T)
+    value = (y * (weights * log_probs).sum(1)).sum()
+    return value, errors.sum(1), by_spread, (jnp.exp(log_probs), weights)
+
+
+def fisher(probs: Float[Array, " classes"]) -> Float[Array, "classes classes"]:
+    """Minus the Hessian of the log-likelihood in the scores."""
+    others = probs[:, None] * probs * (1 - jnp.eye(len(probs), dtype=probs.dtype))
+    return jnp.diag(others.sum(1)) - others
+
+
+def fisher_root(probs: Array, weights: Array) -> Float[Array, "contrasts contrasts"]:
+    """``R`` such that ``R.T @ R`` is the mean over the nodes of `fisher`, for the contrasts."""
+    errors = jnp.eye(len(probs), dtype=probs.dtype)[1:, :, None] - probs[1:, None]
+    return triangular_root((errors * jnp.sqrt(probs * weights)).reshape(len(errors), -1)).T

@@ -6,6 +6,7 @@ which defeats Gauss-Hermite. The trapezoid rule in ``asinh(score)`` resolves bot
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxtyping import Array
 
 from jlogit import _log_probs
 from jlogit._arrays import ratio, weighted
-from jlogit.links import Link
+from jlogit.links import Link, cloglog
 
 _NODES = 64
 _REACH = 6.5
@@ -59,13 +60,30 @@ def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Ar
     return nodes, jnp.log(spacing * (2 * jnp.pi) ** -0.5) - nodes**2 / 2
 
 
+def normal_rule(mean: Array, sd: Array) -> tuple[Array, Array]:
+    """Weights and scores for a mean over ``N(mean, sd**2)``."""
+    nodes, log_weights = _rule(mean, sd)
+    return jax.nn.softmax(log_weights), mean + sd * nodes
+
+
 def expected_log_likelihood(
     link: Link, orders: int, mean: Array, sd: Array, y: Array
 ) -> list[Array]:
     """The mean of one row's log-likelihood and of its derivatives below order `orders`."""
-    nodes, log_weights = _rule(mean, sd)
-    weights, scores = jax.nn.softmax(log_weights), mean + sd * nodes
-    return [(weights * _log_probs.bernoulli(link, k, scores, y)).sum() for k in range(orders)]
+    weights, scores = normal_rule(mean, sd)
+    if link is not cloglog:
+        return [(weights * _log_probs.bernoulli(link, k, scores, y)).sum() for k in range(orders)]
+    # A negative's loss is exp(score), whose mean can come from far beyond the nodes.
+    negative = (y - 1) * jnp.exp(jnp.where(y < 1, mean + sd**2 / 2, 0))
+    positives = (_log_probs.bernoulli(link, k, scores, jnp.ones_like(y)) for k in range(orders))
+    return [y * (weights * positive).sum() + negative for positive in positives]
+
+
+def binary_terms(link: Link, orders: int, means: Array, sds: Array | None, y: Array) -> list[Array]:
+    """`expected_log_likelihood` for each row; without `sds`, the same at the means."""
+    if sds is None:
+        return [_log_probs.bernoulli(link, k, means, y) for k in range(orders)]
+    return over_rows(partial(expected_log_likelihood, link, orders), means, sds, y)
 
 
 def _tilted(link: Link, mean: Array, sd: Array, y: Array, weight: Array) -> tuple[Array, Array]:

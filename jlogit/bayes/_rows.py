@@ -10,7 +10,7 @@ from jlogit import _labels
 from jlogit._arrays import AnyArray, record
 from jlogit._matrix import Sparse, placed
 from jlogit.bayes import _belief
-from jlogit.bayes._variational import Evidence
+from jlogit.bayes._evidence import Evidence, evidence_of
 from jlogit.regression import _inputs
 from jlogit.regression._model import class_shape
 
@@ -75,4 +75,13 @@ def cleaned(
 
 def evidence(belief: _belief.Belief, rows: CleanRows) -> Evidence:
     """The rows in the coordinates where `belief` is standard normal."""
-    return Evidence(*_belief.whiten(belief, rows.x, rows.offset), rows.y, rows.weight, belief.link)
+    return evidence_of(belief, rows.x, rows.y, rows.weight, rows.offset)
+
+
+def check_values(prior: _belief.Belief, x: Any, rows: Rows) -> None:
+    """Raise for the first bad value; `x` is as the caller gave it."""
+    dtype = prior.loc.dtype
+    _belief.check_values("prior", prior)
+    x = rows.x if isinstance(rows.x, Sparse) else _inputs.table(x)
+    _inputs.check_rows(x, rows.y, rows.weight, prior.num_classes, dtype)
+    _inputs.check_finite("offset", rows.offset, dtype)

@@ -1,6 +1,9 @@
-"""Variational inference on one batch."""
+"""Gaussian posteriors of one batch: variational inference and Laplace's approximation."""
 
+import dataclasses
+import operator
 import warnings
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,9 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
+from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
-from jlogit.bayes import _belief, _rows, _variational
+from jlogit.bayes import _belief, _priors, _rows, _variational
 from jlogit.bayes._belief import Belief
+from jlogit.bayes._evidence import Evidence, Tails, axes
+from jlogit.bayes._priors import Prior, ShrinkagePrior
 from jlogit.regression import _inputs
 
 MAX_STEPS = 500
@@ -22,7 +28,9 @@ class Approximation:
 
     Attributes:
         posterior: It can serve as the next prior.
-        log_evidence: The ELBO, a lower bound on ``log P(y | x)`` under the prior.
+        log_evidence: An estimate of ``log P(y | x)`` under the prior. From `svi` it is the ELBO,
+            a lower bound.
+        num_steps: Steps on all rows.
     """
 
     posterior: Belief
@@ -33,27 +41,32 @@ class Approximation:
 
 def svi(
     key: Array,
-    prior: Belief,
-    x: ArrayLike,
+    prior: Prior,
+    x: MatrixLike,
     y: ArrayLike,
     *,
     sample_weight: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    batch_size: int | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> Approximation:
-    """The full-covariance Gaussian that maximises the ELBO of `numpyro_model`.
+    """The Gaussian, full or diagonal like the prior, that maximises the ELBO of `numpyro_model`.
 
     The ELBO is computed by quadrature and climbed by natural gradients, so there is no learning
-    rate and no sampling noise. A step costs O(rows x weights² + weights³).
+    rate and no sampling noise. A step costs O(rows x weights² + weights³), or for a diagonal
+    prior some products with `x`.
 
     Args:
-        key: A random key. The result for a binary model does not depend on it.
-        prior: From `normal_prior`, or an earlier posterior. Its dtype sets the precision.
-        x: Shape ``(rows, features)``.
-        y: Bool, 0/1, -1/+1 or proportions.
+        key: A random key, which only orders the minibatches.
+        prior: A normal, Laplace or Student-t prior, or an earlier posterior. Its dtype sets the
+            precision.
+        x: Shape ``(rows, features)``, dense or sparse.
+        y: Bool, 0/1, -1/+1 or proportions; for softmax, class indices.
         sample_weight: Multiplies each row's log-likelihood. A row of weight 0 is ignored.
-        offset: Added to each row's score.
+        offset: Added to each row's scores.
+        batch_size: If given, the first pass takes a stochastic step per minibatch of dense rows.
+            Steps on all rows then remove the noise, so the optimum is the same.
         tol: Stop when a step would gain fewer nats than this; about 1e-6 in float32 by default.
         max_steps: 500 by default.
 
@@ -70,20 +83,50 @@ def svi(
         -0.53
     """
     check_key(key)
-    rows = _rows.checked("prior", prior, x, y, sample_weight, offset)
-    result, is_bad = _svi(prior, rows, *_inputs.stopping(tol, max_steps, MAX_STEPS))
-    if not is_traced(result.converged) and not result.converged:
-        if is_bad and not is_traced(result):
-            dtype = prior.loc.dtype
-            _belief.check_values("prior", prior)
-            _inputs.check_rows(_inputs.table(x), rows.y, rows.weight, None, dtype)
-            _inputs.check_finite("offset", rows.offset, dtype)
-        warnings.warn(
-            f"SVI did not converge in {result.num_steps} steps; raise max_steps, or standardise "
-            "the columns or narrow the prior if scores under it reach the millions.",
-            ConvergenceWarning,
-            stacklevel=2,
+    if isinstance(prior, ShrinkagePrior) and prior.family == "horseshoe":
+        raise ValueError("no Gaussian resembles a horseshoe's posterior; use bayes.nuts.")
+    base = _priors.base_of(prior)
+    rows = _rows.checked("prior", base, x, y, sample_weight, offset, sparse=True)
+    if batch_size is not None:
+        if operator.index(batch_size) < 1:
+            raise ValueError(f"batch_size is {batch_size}; give an integer of at least 1, or None.")
+        if isinstance(rows.x, Sparse) and base.is_diagonal:
+            raise ValueError("minibatches of a diagonal prior need dense x; leave out batch_size.")
+        batch_size = operator.index(batch_size) if batch_size < len(rows.y) else None
+    stopping = _inputs.stopping(tol, max_steps, MAX_STEPS)
+    result, is_bad = _fit(key, prior, rows, *stopping, batch_size=batch_size)
+    _report("SVI", result, is_bad, base, x, rows)
+    return result
+
+
+def laplace(
+    prior: Belief,
+    x: MatrixLike,
+    y: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+) -> Approximation:
+    """The Gaussian at the posterior's mode whose precision is the Hessian there.
+
+    A diagonal prior keeps the Hessian's diagonal. The arguments, costs and errors are those of
+    `svi`, which is more accurate when the data are few or nearly separable.
+
+    Example:
+        >>> result = laplace(_belief.normal_prior(0), jnp.zeros((4, 0)), [1, 0, 0, 0])
+        >>> round(float(result.posterior.mean.intercept), 3)
+        -0.505
+    """
+    if isinstance(prior, ShrinkagePrior):
+        raise ValueError(
+            f"bayes.laplace needs a normal prior, and this one is {prior.family}; use bayes.nuts"
+            f"{'' if prior.family == 'horseshoe' else ' or bayes.svi'}."
         )
+    rows = _rows.checked("prior", prior, x, y, sample_weight, offset, sparse=True)
+    result, is_bad = _fit(None, prior, rows, *_inputs.stopping(tol, max_steps, MAX_STEPS))
+    _report("Laplace's approximation", result, is_bad, prior, x, rows)
     return result
 
 
@@ -93,16 +136,50 @@ def check_key(key: Any) -> None:
         raise ValueError(f"key is a {type(key).__name__}; pass a key such as jax.random.key(0).")
 
 
-@jax.jit
-def _svi(
-    prior: Belief, rows: _rows.Rows, tol: Array | None, max_steps: AnyArray
-) -> tuple[Approximation, Array]:
-    clean, is_skipped = _rows.cleaned(rows, prior.loc.dtype)
-    evidence = _rows.evidence(prior, clean)
-    guide, elbo, converged, steps = _variational.maximise(
-        evidence, None, tol=tol, max_steps=max_steps
+def _report(
+    method: str, result: Approximation, is_bad: Array, prior: Belief, x: Any, rows: _rows.Rows
+) -> None:
+    if is_traced(result.converged) or result.converged:
+        return
+    if is_bad and not is_traced(result):
+        _rows.check_values(prior, x, rows)
+    warnings.warn(
+        f"{method} did not converge in {result.num_steps} steps; raise max_steps, or standardise "
+        "the columns or narrow the prior if scores under it reach the millions.",
+        ConvergenceWarning,
+        stacklevel=3,
     )
-    is_bad = is_skipped.any() | jnp.isnan(elbo)
-    poison = jnp.where(is_bad, jnp.nan, 0).astype(elbo.dtype)
-    posterior, elbo = jax.tree.map(lambda leaf: leaf + poison, (guide.belief(prior), elbo))
-    return Approximation(posterior, elbo, converged & ~is_bad, steps), is_bad
+
+
+def _with_tails(evidence: Evidence, prior: ShrinkagePrior) -> Evidence:
+    base = prior.base
+    basis = None if base.is_diagonal else axes(base) / _belief.marginal_sds(base)[:, None]
+    tails = Tails(basis, prior.df, int(_priors.is_coefficient(base).sum()))
+    return dataclasses.replace(evidence, tails=tails)
+
+
+@partial(jax.jit, static_argnames="batch_size")
+def _fit(
+    key: Array | None,
+    prior: Prior,
+    rows: _rows.Rows,
+    tol: Array | None,
+    max_steps: AnyArray,
+    batch_size: int | None = None,
+) -> tuple[Approximation, Array]:
+    """SVI, or without a key Laplace's approximation; and whether the input was bad."""
+    base = _priors.base_of(prior)
+    clean, is_skipped = _rows.cleaned(rows, base.loc.dtype, base.num_classes)
+    evidence = _rows.evidence(base, clean)
+    if isinstance(prior, ShrinkagePrior):
+        evidence = _with_tails(evidence, prior)
+    if key is None:
+        found = _variational.find_mode(evidence, tol=tol, max_steps=max_steps)
+    else:
+        guess = _variational.minibatch_guess(key, evidence, batch_size) if batch_size else None
+        found = _variational.maximise(evidence, guess, tol=tol, max_steps=max_steps)
+    guide, value, converged, steps = found
+    is_bad = is_skipped.any() | jnp.isnan(value)
+    poison = jnp.where(is_bad, jnp.nan, 0).astype(value.dtype)
+    posterior, value = jax.tree.map(lambda leaf: leaf + poison, (guide.belief(base), value))
+    return Approximation(posterior, value, converged & ~is_bad, steps), is_bad

@@ -1,165 +1,177 @@
-"""The Gaussian that maximises the evidence lower bound (ELBO), by natural-gradient steps.
+"""Gaussian approximations of a posterior, by natural-gradient steps.
 
-All is in coordinates where the prior is standard normal. Each step works in those of the current
-approximation, where the matrix to factor tends to the identity however the columns are scaled.
+One climb finds either the maximum of the evidence lower bound (ELBO) or, with the likelihood
+taken at the mean and not averaged, the mode and its curvature.
 """
 
-import dataclasses
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.sparse.linalg import cg
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jlogit._arrays import AnyArray, einsum, matmul, record, select, static, weighted
+from jlogit._arrays import AnyArray, select
+from jlogit.bayes import _diagonal, _full
 from jlogit.bayes._belief import Belief
-from jlogit.bayes._quadrature import expected_log_likelihood, over_rows, standard_deviation
-from jlogit.links import Link
+from jlogit.bayes._evidence import Evidence, Guide, Point, axes, compose, unit_like
+
+# A shift of the mean and a triangular change of the root, in a guide's own coordinates.
+_Change = tuple[Array, Array]
 
 
-@record
-class Evidence:
-    """Rows whose scores are ``centres + loadings @ u``."""
-
-    centres: Float[Array, " rows"]
-    loadings: Float[Array, "rows weights"]
-    y: Float[Array, " rows"]
-    weight: Float[Array, " rows"]
-    link: Link = static()
-
-
-@record
-class Guide:
-    """``u ~ N(loc, root @ root.T)``; `log_det` is that of `root`."""
-
-    loc: Float[Array, " weights"]
-    root: Float[Array, "weights weights"]
-    log_det: Float[Array, ""]
-
-    def moved(self, shift: Array, factor: Array) -> "Guide":
-        """This guide changed within its own coordinates; `factor` is triangular."""
-        log_det = self.log_det + jnp.log(jnp.diag(factor)).sum()
-        return Guide(self.loc + matmul(self.root, shift), matmul(self.root, factor), log_det)
-
-    def belief(self, prior: Belief) -> Belief:
-        loc, root = prior.loc + matmul(prior.root, self.loc), matmul(prior.root, self.root)
-        return dataclasses.replace(prior, loc=loc, root=root)
+def _family(evidence: Evidence) -> ModuleType:
+    return _diagonal if evidence.is_diagonal else _full
 
 
 def guide_of(belief: Belief, prior: Belief) -> Guide:
     """`belief` in the coordinates of `prior`; NaN if that is degenerate."""
-    both = jnp.linalg.solve(prior.root, jnp.column_stack([belief.loc - prior.loc, belief.root]))
+    if prior.is_diagonal:
+        root = belief.root / prior.root
+        return Guide((belief.loc - prior.loc) / prior.root, root, jnp.log(root).sum())
+    both = jnp.linalg.solve(axes(prior), jnp.column_stack([belief.loc - prior.loc, belief.root]))
     return Guide(both[:, 0], both[:, 1:], jnp.linalg.slogdet(both[:, 1:])[1])
-
-
-def _cautious_guide(evidence: Evidence) -> Guide:
-    """The prior, narrowed until no row's score is wide. From a wide one, steps start tiny."""
-    scale = lax.rsqrt(1 + (evidence.weight[:, None] * evidence.loadings**2).sum(0) / 4)
-    return Guide(jnp.zeros_like(scale), jnp.diag(scale), jnp.log(scale).sum())
-
-
-@record
-class _Point:
-    """A guide with its ELBO and natural gradient, which is zero at the optimum.
-
-    Attributes:
-        precision: The precision that the guide should have, in its own coordinates.
-        residual: Roughly the nats that a full step would gain.
-    """
-
-    guide: Guide
-    elbo: Array
-    gradient: Array
-    precision: Array
-    residual: Array
-
-
-def _expectations(
-    evidence: Evidence, guide: Guide, orders: int
-) -> tuple[Array, Array, list[Array]]:
-    """The ELBO, the loadings in the guide's coordinates, and the rows' expected derivatives."""
-    loadings = matmul(evidence.loadings, guide.root)
-    means = evidence.centres + matmul(evidence.loadings, guide.loc)
-    integrate = partial(expected_log_likelihood, evidence.link, orders)
-    terms = over_rows(integrate, means, standard_deviation(loadings), evidence.y)
-    terms = [weighted(evidence.weight, term) for term in terms]
-    squares = (guide.loc**2).sum() + (guide.root**2).sum()
-    return terms[0].sum() - (squares - len(guide.loc)) / 2 + guide.log_det, loadings, terms[1:]
-
-
-def _gradient(guide: Guide, loadings: Array, slopes: Array) -> Array:
-    return (slopes[:, None] * loadings).sum(0) - matmul(guide.loc, guide.root)
-
-
-def _evaluate(evidence: Evidence, guide: Guide) -> _Point:
-    elbo, loadings, (slopes, bends) = _expectations(evidence, guide, 3)
-    gradient = _gradient(guide, loadings, slopes)
-    precision = einsum("ni,nj->ij", guide.root, guide.root)
-    precision -= einsum("ni,nj->ij", bends[:, None] * loadings, loadings)
-    error = precision - jnp.eye(len(gradient), dtype=elbo.dtype)
-    return _Point(guide, elbo, gradient, precision, (gradient**2).sum() / 2 + (error**2).sum() / 4)
 
 
 def absorb(evidence: Evidence, guide: Guide) -> Guide:
     """The prior times a Gaussian stand-in for the likelihood that is accurate around `guide`."""
-    _, loadings, (slopes, bends) = _expectations(evidence, guide, 3)
-    # The precision can be very ill-conditioned here, so factor it without forming it.
-    roots = jnp.sqrt(jnp.where(bends < 0, -bends, 1)) * (bends < 0)
-    upper = jnp.linalg.qr(jnp.concatenate([guide.root, roots[:, None] * loadings]), mode="r")
-    upper *= jnp.sign(jnp.diag(upper))[:, None]
-    shift = cho_solve((upper, False), _gradient(guide, loadings, slopes))
-    return guide.moved(shift, solve_triangular(upper, jnp.eye(len(upper), dtype=upper.dtype)))
+    return _family(evidence).absorb(evidence, guide)
 
 
 def maximise(
     evidence: Evidence, guess: Guide | None, *, tol: AnyArray | None, max_steps: AnyArray
 ) -> tuple[Guide, Array, Array, Array]:
     """The best guide, its ELBO, whether it converged and the number of steps."""
-    fixed, guess = lax.stop_gradient((evidence, guess))
-    start = _cautious_guide(fixed)
+    point, converged, steps = climb(evidence, guess, tol, max_steps, at_mean=False)
+    return *_differentiable(evidence, point.guide, point.value), converged, steps
+
+
+def find_mode(
+    evidence: Evidence, *, tol: AnyArray | None, max_steps: AnyArray
+) -> tuple[Guide, Array, Array, Array]:
+    """Like `maximise`, for Laplace's approximation and its estimate of the log evidence."""
+    family = _family(evidence)
+    point, converged, steps = climb(evidence, None, tol, max_steps, at_mean=True)
+
+    def newton(carry: tuple[Guide, Array], _: None) -> tuple[tuple[Guide, Array], None]:
+        point = family.evaluate(evidence, carry[0], True)
+        return (family.advance(point, 1.0), point.value), None
+
+    # Newton steps from the optimum go nowhere but carry its derivatives: two make those of the
+    # mode right to third order, and one more those of the curvature.
+    found = point.guide, point.value
+    guide, value = select(converged, lax.scan(newton, found, length=3)[0], found)
+    return guide, value + guide.log_det, converged, steps
+
+
+def minibatch_guess(key: Array, evidence: Evidence, batch_size: int) -> Guide:
+    """One pass of stochastic natural-gradient steps over the rows in random order."""
+    evidence, family = lax.stop_gradient(evidence), _family(evidence)
+    count = len(evidence.y)
+    order = jax.random.permutation(key, count)[: count - count % batch_size]
+    share = jnp.asarray(count / batch_size, evidence.y.dtype)
+
+    def step(guide: Guide, batch: tuple[Array, Array]) -> tuple[Guide, None]:
+        index, memory = batch
+        point = family.evaluate(evidence.subset(index, share), guide, False, memory)
+        moved = family.advance(point, 1 / (1 + memory))
+        return select(jnp.isfinite(moved.loc.sum() + moved.log_det), moved, guide), None
+
+    # A rate of about 2/t forgets the first steps, and still averages over most of the pass.
+    memories = 1 + jnp.arange(count // batch_size, dtype=share.dtype) / 2
+    batches = order.reshape(-1, batch_size), memories
+    return lax.scan(step, family.cautious_guide(evidence), batches)[0]
+
+
+def climb(
+    evidence: Evidence,
+    guess: Guide | None,
+    tol: AnyArray | None,
+    max_steps: AnyArray | int,
+    *,
+    at_mean: bool,
+) -> tuple[Point, Array, Array]:
+    """The optimum, without derivatives, whether it converged and the number of steps."""
+    family, (fixed, guess) = _family(evidence), lax.stop_gradient((evidence, guess))
+    start = family.cautious_guide(fixed)
     starts = [start] if guess is None else [start, guess]
     dtype = start.loc.dtype
-    eps, identity = float(jnp.finfo(dtype).eps), jnp.eye(len(start.loc), dtype=dtype)
+    eps = float(jnp.finfo(dtype).eps)
     target = 8 * eps if tol is None else tol
 
-    def is_converged(point: _Point) -> Array:
+    def is_converged(point: Point, rate: Array) -> Array:
         # Rounding the mean by its last bit leaves a residual that grows with the data.
-        floor = 64 * eps**2 * jnp.abs(point.elbo) * len(identity)
-        return (point.residual <= target + floor) & jnp.isfinite(point.elbo)
+        floor = 64 * eps**2 * jnp.abs(point.value) * len(start.loc)
+        # Nearly collinear columns leave more, which shows in that no step helps.
+        floor += jnp.where(rate < 1e-3, 1e4 * eps, 0)
+        return (point.residual <= target + floor) & jnp.isfinite(point.value)
 
-    def step(carry: tuple[_Point, Array, Array]) -> tuple[_Point, Array, Array]:
+    def step(carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         point, rate, count = carry
-        lower = lax.linalg.cholesky(identity + rate * (point.precision - identity))
-        shift = rate * cho_solve((lower, True), point.gradient)
-        moved = point.guide.moved(shift, solve_triangular(lower, identity, lower=True).T)
-        trial = _evaluate(fixed, select(count < 0, select(count == -1, starts[-1], start), moved))
-        # Near the optimum only the residual is above rounding; far away only the ELBO is a guide.
-        rounding = 1e-4 + 16 * eps * jnp.abs(point.elbo)
-        is_closer = trial.residual < point.residual
-        is_higher = trial.elbo > point.elbo + rounding
-        is_accepted = is_higher | (is_closer & (trial.elbo > point.elbo - 10 * rounding))
-        is_accepted |= count == -len(starts)
-        # A gradient that turns back means the step overshot.
-        is_steady = (count < 0) | (is_accepted & ((trial.gradient * point.gradient).sum() >= 0))
-        rate = jnp.where(
-            is_steady, jnp.minimum(1.25 * rate, 1), jnp.where(is_accepted, 0.8, 0.4) * rate
+        first = select(count == -1, starts[-1], start)
+        trial = family.evaluate(
+            fixed, select(count < 0, first, family.advance(point, rate)), at_mean
         )
+        # Near the optimum only the residual is above rounding; far away only the value is a guide.
+        rounding = 1e-4 + 16 * eps * jnp.abs(point.value)
+        is_closer = trial.residual < point.residual
+        is_higher = (trial.value > point.value + rounding) & jnp.isfinite(trial.residual)
+        is_accepted = is_higher | (is_closer & (trial.value > point.value - 10 * rounding))
+        is_accepted |= count == -len(starts)
+        # A gradient that turns back means that the step overshot, which Newton's can afford.
+        goes_forward = at_mean | ((trial.gradient * point.direction).sum() >= 0)
+        is_steady = (count < 0) | (is_accepted & goes_forward)
+        faster = jnp.minimum((2 if at_mean else 1.25) * rate, 1)
+        rate = jnp.where(is_steady, faster, jnp.where(is_accepted, 0.8, 0.4) * rate)
         return select(is_accepted, trial, point), rate, count + 1
 
-    def goes_on(carry: tuple[_Point, Array, Array]) -> Array:
+    def goes_on(carry: tuple[Point, Array, Array]) -> Array:
         point, rate, count = carry
-        is_hopeless = jnp.isnan(point.elbo) | (rate < 1e-30)
-        return ~is_converged(point) & ~is_hopeless & (count < max_steps)
+        is_hopeless = jnp.isnan(point.value) | (rate < 1e-30)
+        return ~is_converged(point, rate) & ~is_hopeless & (count < max_steps)
 
     # The first trips evaluate the starts, which saves compiling the evaluation again.
-    zero, infinity = jnp.zeros((), dtype), jnp.full((), jnp.inf, dtype)
-    point = _Point(start, zero, jnp.zeros_like(start.loc), identity, infinity)
-    point, _, count = lax.while_loop(goes_on, step, (point, zero + 1, jnp.int32(-len(starts))))
-    return *_differentiable(evidence, point.guide, point.elbo), is_converged(point), count.clip(0)
+    zero, far = jnp.zeros((), dtype), jnp.full_like(start.loc, jnp.inf)
+    point = Point(start, zero, far, unit_like(start.root), far)
+    point, rate, count = lax.while_loop(goes_on, step, (point, zero + 1, jnp.int32(-len(starts))))
+    return point, is_converged(point, rate), count.clip(0)
+
+
+def _triangle(factor: Array) -> Array:
+    return factor if factor.ndim == 1 else jnp.tril(factor)
+
+
+def _conditions(evidence: Evidence, guide: Guide) -> Callable[[_Change], tuple[Array, _Change]]:
+    """The ELBO and its gradient, as a function of a change to `guide`."""
+
+    def elbo(change: _Change) -> Array:
+        factor = unit_like(guide.root) + _triangle(change[1])
+        return _family(evidence).elbo(evidence, guide.moved(change[0], factor))
+
+    return jax.value_and_grad(elbo)
+
+
+def _no_change(guide: Guide) -> _Change:
+    return jnp.zeros_like(guide.loc), jnp.zeros_like(guide.root)
+
+
+def _response(evidence: Evidence, guide: Guide, push: _Change) -> Guide:
+    """How far the optimum `guide` moves if `push` is added to the ELBO's gradient."""
+    _, hessian = jax.linearize(lambda c: _conditions(evidence, guide)(c)[1], _no_change(guide))
+
+    def multiply(change: _Change) -> _Change:
+        shift, factor = hessian(change)
+        # The unused upper triangle is given unit curvature.
+        return -shift, change[1] - _triangle(change[1]) - factor
+
+    def solve(multiply: Callable[[_Change], _Change], rhs: _Change) -> _Change:
+        return cg(multiply, rhs, tol=float(jnp.finfo(guide.loc.dtype).eps) ** 0.75)[0]
+
+    shift, factor = lax.custom_linear_solve(multiply, push, solve, symmetric=True)
+    stretch = factor.sum() if factor.ndim == 1 else jnp.trace(factor)
+    return Guide(compose(guide.root, shift), compose(guide.root, _triangle(factor)), stretch)
 
 
 @jax.custom_jvp
@@ -168,28 +180,26 @@ def _differentiable(evidence: Evidence, guide: Guide, elbo: Array) -> tuple[Guid
     return guide, elbo
 
 
-@_differentiable.defjvp
+@jax.custom_jvp
+def _differentiable_again(evidence: Evidence, guide: Guide, elbo: Array) -> tuple[Guide, Array]:
+    """`_differentiable`, for use in its own rule.
+
+    Linearising a `scan` replaces a custom function by its body. This body, a Newton step of
+    length zero, then still has the right first derivative, and so the optimum the right second.
+    """
+    conditions = _conditions(evidence, guide)(_no_change(guide))
+    gain, push = jax.tree.map(lambda leaf: leaf - lax.stop_gradient(leaf), conditions)
+    step = _response(lax.stop_gradient(evidence), guide, push)
+    return jax.tree.map(jnp.add, guide, step), elbo + gain
+
+
 def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    _, frame, _ = lax.stop_gradient(primals)
-    identity = jnp.eye(len(frame.loc), dtype=frame.loc.dtype)
+    guide, elbo = _differentiable_again(*primals)
+    _, (gain, push) = jax.jvp(
+        lambda evidence: _conditions(evidence, guide)(_no_change(guide)), primals[:1], tangents[:1]
+    )
+    return (guide, elbo), (_response(primals[0], guide, push), gain)
 
-    def guide_at(change: tuple[Array, Array]) -> Guide:
-        return frame.moved(change[0], identity + jnp.tril(change[1]))
 
-    def optimum(evidence: Evidence) -> tuple[Guide, Array]:
-        def loss(change: tuple[Array, Array]) -> Array:
-            return -_expectations(evidence, guide_at(change), 1)[0]
-
-        def solve(multiply: Any, rhs: tuple[Array, Array]) -> tuple[Array, Array]:
-            def definite(v: tuple[Array, Array]) -> tuple[Array, Array]:
-                # The unused upper triangle is given unit curvature.
-                shift, factor = multiply(v)
-                return shift, factor + jnp.triu(v[1], 1)
-
-            return lax.custom_linear_solve(definite, rhs, lambda f, b: cg(f, b)[0], symmetric=True)
-
-        here = jnp.zeros_like(frame.loc), jnp.zeros_like(identity)
-        change = lax.custom_root(jax.grad(loss), here, lambda _, change: change, solve)
-        return guide_at(change), -loss(change)
-
-    return jax.jvp(optimum, primals[:1], tangents[:1])
+_differentiable.defjvp(_differentiable_jvp)
+_differentiable_again.defjvp(_differentiable_jvp)

@@ -1,0 +1,187 @@
+"""Data and a Gaussian guess at the posterior, in coordinates ``u`` that whiten the prior."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy import special, stats
+from jaxtyping import Array, Float
+
+from jlogit._arrays import derivative, matmul, record, select, static
+from jlogit.bayes import _belief, _cubature, _design, _quadrature
+from jlogit.bayes._belief import Belief
+from jlogit.links import Link
+
+
+@record
+class Tails:
+    """A prior under which the first entries of ``basis @ u`` are standard Student-t, or Laplace.
+
+    Attributes:
+        basis: An orthogonal matrix; None for a diagonal guide.
+        df: The degrees of freedom; None for Laplace.
+        count: How many they are. The rest, the intercepts, stay normal.
+    """
+
+    basis: Float[Array, "weights weights"] | None
+    df: Float[Array, ""] | None
+    count: int = static()
+
+
+@record
+class Evidence:
+    """Rows whose scores are `centres` plus a linear function of ``u``.
+
+    Attributes:
+        loadings: If `root` is None, that function's matrix. Otherwise the rows of x.
+        root: What ``u`` adds to the weights: their standard deviations if `is_diagonal`, else
+            ``(features + intercept, classes - 1, weights)`` for softmax contrasts. A first axis
+            of length one lets it be sliced along with the rows.
+        tails: None if the prior is Gaussian.
+    """
+
+    centres: Float[Array, " rows *classes"]
+    loadings: Float[Array, "rows columns"]
+    y: Float[Array, " rows *classes"]
+    weight: Float[Array, " rows"]
+    link: Link = static()
+    root: Array | None = None
+    tails: Tails | None = None
+    is_diagonal: bool = static(False)
+
+    def subset(self, index: Array, weight: Array) -> "Evidence":
+        """The rows at `index`, with their weights multiplied by `weight`."""
+        return dataclasses.replace(
+            self,
+            centres=self.centres[index],
+            loadings=self.loadings[index],
+            y=self.y[index],
+            weight=self.weight[index] * weight,
+        )
+
+    def scores(self, u: Array) -> Array:
+        if self.root is None:
+            return self.centres + _design.times(self.loadings, u)
+        root = self.root[0]
+        if self.is_diagonal:
+            return self.centres + _design.times(self.loadings, root * u.reshape(root.shape))
+        contrasts = _design.times(self.loadings, matmul(root, u))
+        return self.centres + _cubature.with_reference(contrasts, axis=1)
+
+
+@record
+class Guide:
+    """``u ~ N(loc, root @ root.T)``, where a vector stands for a diagonal `root`.
+
+    Attributes:
+        log_det: That of `root`.
+    """
+
+    loc: Float[Array, " weights"]
+    root: Float[Array, "weights weights"] | Float[Array, " weights"]
+    log_det: Float[Array, ""]
+
+    def moved(self, shift: Array, factor: Array) -> "Guide":
+        """This guide changed within its own coordinates; `factor` is triangular."""
+        diagonal = factor if factor.ndim == 1 else jnp.diag(factor)
+        return Guide(
+            self.loc + compose(self.root, shift),
+            compose(self.root, factor),
+            self.log_det + jnp.log(diagonal).sum(),
+        )
+
+    def belief(self, prior: Belief) -> Belief:
+        root = axes(prior)
+        loc = prior.loc + compose(root, self.loc)
+        return dataclasses.replace(prior, loc=loc, root=compose(root, self.root))
+
+
+@record
+class Point:
+    """A guide with its objective and natural gradient, which is zero at the optimum.
+
+    Attributes:
+        value: The ELBO, or the log-density of the mode up to a constant.
+        precision: The precision that the guide should have, in its own coordinates.
+        direction: The Newton step of a diagonal guide's mean; otherwise the gradient.
+    """
+
+    guide: Guide
+    value: Array
+    gradient: Array
+    precision: Array
+    direction: Array
+
+    @property
+    def residual(self) -> Array:
+        """Roughly the nats that a full step would gain."""
+        error = self.precision - unit_like(self.precision)
+        return jnp.abs((self.gradient * self.direction).sum()) / 2 + (error**2).sum() / 4
+
+
+def compose(root: Array, other: Array) -> Array:
+    return root * other if root.ndim == 1 else matmul(root, other)
+
+
+def unit_like(root: Array) -> Array:
+    return jnp.ones_like(root) if root.ndim == 1 else jnp.eye(len(root), dtype=root.dtype)
+
+
+def axes(prior: Belief) -> Array:
+    """The root of `prior` that defines ``u``.
+
+    Data say nothing about a shift of all softmax classes. Those directions get axes of their
+    own, or in float32 their width would drown the contrasts of a column with large values.
+    """
+    if prior.num_classes is None or prior.is_diagonal:
+        return prior.root
+    size, root = len(prior.loc), _belief.by_feature(prior.root, prior.num_classes)
+    contrasts = lax.stop_gradient(root[:, 1:] - root[:, :1]).reshape(-1, size)
+    rotated = matmul(root, jnp.linalg.qr(contrasts.T, mode="complete")[0])
+    exact = jnp.where(jnp.arange(size) < len(contrasts), rotated, rotated[:, :1])
+    return (lax.stop_gradient(exact) + (rotated - lax.stop_gradient(rotated))).reshape(size, size)
+
+
+def evidence_of(prior: Belief, x: Array, y: Array, weight: Array, offset: Array) -> Evidence:
+    classes = prior.num_classes
+    if not prior.is_diagonal:
+        x = _design.dense(x, prior.loc.dtype)
+        if classes is None:
+            return Evidence(*_belief.whiten(prior, x, offset), y, weight, prior.link)
+    centres = _design.times(x, _belief.by_feature(prior.loc, classes)) + offset
+    root = _belief.by_feature(axes(prior), classes)
+    if not prior.is_diagonal:
+        root = root[:, 1:] - root[:, :1]
+    return Evidence(centres, x, y, weight, prior.link, root[None], None, prior.is_diagonal)
+
+
+def prior_terms(
+    tails: Tails | None, guide: Guide, at_mean: bool
+) -> tuple[Array, Array, Array, Array]:
+    """The prior's part of the objective, and the loadings, slopes and bends of its factors."""
+    loc, root = guide.loc, guide.root
+    if tails is None:
+        spread = 0 if at_mean else (len(loc) - (root**2).sum()) / 2 + guide.log_det
+        return spread - (loc**2).sum() / 2, root, -loc, -jnp.ones_like(loc)
+    if tails.basis is not None:
+        loc, root = matmul(tails.basis, loc), matmul(tails.basis, root)
+    sds = root if root.ndim == 1 else _quadrature.standard_deviation(root)
+    if tails.df is None:
+        slopes, bends = -special.erf(loc / sds / 2**0.5), -2 * stats.norm.pdf(loc / sds) / sds
+        values = slopes * loc + bends * sds**2 - jnp.log(2.0)
+    else:
+        df = tails.df
+
+        def expected(mean: Array, sd: Array) -> list[Array]:
+            weights, nodes = _quadrature.normal_rule(mean, sd)
+            orders = (derivative(lambda u: stats.t.logpdf(u, df), k) for k in range(3))
+            return [(weights * function(nodes)).sum() for function in orders]
+
+        values, slopes, bends = jax.vmap(expected)(loc, sds)
+    normal = stats.norm.logpdf(loc) - sds**2 / 2, -loc, -1
+    values, slopes, bends = select(
+        jnp.arange(len(loc)) < tails.count, (values, slopes, bends), normal
+    )
+    entropy = guide.log_det + len(loc) * jnp.log(2 * jnp.pi * jnp.e) / 2
+    return values.sum() + entropy, root, slopes, bends

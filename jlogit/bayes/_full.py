@@ -1,0 +1,150 @@
+"""The objective and steps of a guide with a full covariance.
+
+Each step works in the coordinates of the current guide, where the matrix to factor tends to the
+identity however the columns are scaled.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array
+
+from jlogit._arrays import einsum, matmul, weighted
+from jlogit.bayes import _cubature, _design
+from jlogit.bayes._evidence import Evidence, Guide, Point, prior_terms, unit_like
+from jlogit.bayes._quadrature import binary_terms, over_rows, standard_deviation
+
+_NUMBERS_AT_ONCE = 1 << 21
+
+
+def cautious_guide(evidence: Evidence) -> Guide:
+    """The prior, narrowed until no row's score is wide. From a wide one, steps start tiny."""
+    rows = jnp.sqrt(evidence.weight)[:, None] * _with_ones(evidence)
+    if evidence.root is not None:
+        rows = einsum("ni,ikp->nkp", jnp.linalg.qr(rows, mode="r"), evidence.root[0])
+    scale = lax.rsqrt(1 + (rows**2).sum(tuple(range(rows.ndim - 1))) / 4)
+    return Guide(jnp.zeros_like(scale), jnp.diag(scale), jnp.log(scale).sum())
+
+
+def _with_ones(evidence: Evidence) -> Array:
+    x = evidence.loadings
+    missing = 0 if evidence.root is None else evidence.root.shape[1] - x.shape[1]
+    return jnp.pad(x, [(0, 0), (0, missing)], constant_values=1)
+
+
+def _softmax_loadings(evidence: Evidence, root: Array) -> Array:
+    loadings = _design.times(evidence.loadings, root.reshape(len(root), -1))
+    return loadings.reshape(len(loadings), *root.shape[1:])
+
+
+def _softmax_row(at_mean: bool, means: Array, loadings: Array, y: Array) -> list[Array]:
+    """A row's expected log-likelihood, its slope in the contrasts, and its bend times `loadings`."""
+    if at_mean:
+        value, slope, probs = _cubature.terms_at_mean(means, y)
+        return [value, slope[1:], matmul(-_cubature.fisher(probs)[1:, 1:], loadings)]
+    lower = _cubature.triangular_root(loadings)
+    value, slope, by_spread, _ = _cubature.expected_terms(means, _cubature.with_reference(lower), y)
+    # The mean Hessian would agree only as far as the nodes are exact, and the climb would stall.
+    inner = jnp.tril(matmul(lower.T, by_spread[1:]))
+    pull = matmul(inner + jnp.tril(inner, -1).T, solve_triangular(lower, loadings, lower=True))
+    return [value, slope[1:], solve_triangular(lower.T, pull)]
+
+
+def _softmax_sums(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Array]:
+    assert evidence.root is not None
+    root = matmul(evidence.root[0], guide.root)
+    count, (_, contrasts, size) = len(evidence.y), root.shape
+
+    def sums(block: Evidence) -> list[Array]:
+        loadings = _softmax_loadings(block, root)
+        rows = jax.vmap(partial(_softmax_row, at_mean))(block.scores(guide.loc), loadings, block.y)
+        values, slopes, pulls = (jax.vmap(weighted)(block.weight, terms) for terms in rows)
+        by_weight = einsum("ni,nkp->ikp", _with_ones(block), pulls)
+        return [values.sum(), (slopes[..., None] * loadings).sum((0, 1)), by_weight]
+
+    at_once = max(_NUMBERS_AT_ONCE // (contrasts * max(size, _cubature.FIT_NODES)), 64)
+    if count <= at_once:
+        totals = sums(evidence)
+    else:
+
+        def add(totals: list[Array], start: Array) -> tuple[list[Array], None]:
+            index = start + jnp.arange(at_once)
+            block = evidence.subset(index.clip(max=count - 1), index < count)
+            return jax.tree.map(jnp.add, totals, sums(block)), None
+
+        zeros = [jnp.zeros(shape, root.dtype) for shape in ((), (size,), root.shape)]
+        totals, _ = lax.scan(jax.checkpoint(add), zeros, jnp.arange(0, count, at_once))  # pyright: ignore[reportPrivateImportUsage]
+    bend = einsum("ikp,ikq->pq", root, totals[2])
+    return [*totals[:2], (bend + bend.T) / 2]
+
+
+def _binary_rows(
+    evidence: Evidence, guide: Guide, orders: int, at_mean: bool
+) -> tuple[Array, list[Array]]:
+    loadings = matmul(evidence.loadings, guide.root)
+    sds = None if at_mean else standard_deviation(loadings)
+    terms = binary_terms(evidence.link, orders, evidence.scores(guide.loc), sds, evidence.y)
+    return loadings, [weighted(evidence.weight, term) for term in terms]
+
+
+def _sums(loadings: Array, slopes: Array, bends: Array) -> tuple[Array, Array]:
+    gradient = (slopes[:, None] * loadings).sum(0)
+    return gradient, einsum("ni,nj->ij", bends[:, None] * loadings, loadings)
+
+
+def elbo(evidence: Evidence, guide: Guide) -> Array:
+    if evidence.root is None:
+        fit = _binary_rows(evidence, guide, 1, False)[1][0].sum()
+    else:
+        fit = _softmax_sums(evidence, guide, False)[0]
+    return fit + prior_terms(evidence.tails, guide, False)[0]
+
+
+def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | float = 0.0) -> Point:
+    """The objective and its derivatives. Only a diagonal guide has a use for `memory`."""
+    if evidence.root is None:
+        loadings, (values, *terms) = _binary_rows(evidence, guide, 3, at_mean)
+        fit, (gradient, bend) = values.sum(), _sums(loadings, *terms)
+    else:
+        fit, gradient, bend = _softmax_sums(evidence, guide, at_mean)
+    value, *factors = prior_terms(evidence.tails, guide, at_mean)
+    prior_gradient, prior_bend = _sums(*factors)
+    gradient += prior_gradient
+    return Point(guide, fit + value, gradient, -bend - prior_bend, gradient)
+
+
+def advance(point: Point, rate: Array | float) -> Guide:
+    """The guide after a natural-gradient step, which at rate 1 is Newton's."""
+    identity = unit_like(point.precision)
+    lower = lax.linalg.cholesky(identity + rate * (point.precision - identity))
+    shift = rate * cho_solve((lower, True), point.gradient)
+    return point.guide.moved(shift, solve_triangular(lower, identity, lower=True).T)
+
+
+def absorb(evidence: Evidence, guide: Guide) -> Guide:
+    if evidence.root is None:
+        loadings, (_, slopes, bends) = _binary_rows(evidence, guide, 3, False)
+        roots = (jnp.sqrt(jnp.where(bends < 0, -bends, 1)) * (bends < 0))[:, None] * loadings
+        gradient = (slopes[:, None] * loadings).sum(0)
+    else:
+
+        def row(means: Array, loadings: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+            spread = _cubature.with_reference(_cubature.triangular_root(loadings))
+            _, slope, _, (probs, mass) = _cubature.expected_terms(means, spread, y)
+            fisher = _cubature.fisher_root(probs, mass)
+            return weight * matmul(slope[1:], loadings), jnp.sqrt(weight) * matmul(fisher, loadings)
+
+        loadings = _softmax_loadings(evidence, matmul(evidence.root[0], guide.root))
+        rows = evidence.scores(guide.loc), loadings, evidence.y, evidence.weight
+        gradients, roots = over_rows(
+            row, *rows, cost=evidence.y.shape[1] ** 2 * _cubature.FIT_NODES
+        )
+        gradient, roots = gradients.sum(0), roots.reshape(-1, len(guide.loc))
+    # The precision can be very ill-conditioned here, so factor it without forming it.
+    upper = jnp.linalg.qr(jnp.concatenate([guide.root, roots]), mode="r")
+    upper *= jnp.sign(jnp.diag(upper))[:, None]
+    shift = cho_solve((upper, False), gradient - matmul(guide.loc, guide.root))
+    return guide.moved(shift, solve_triangular(upper, unit_like(upper)))
