@@ -3,9 +3,13 @@
 Walking backward through Viterbi's messages, each position has a best tag given the next one, and
 any other tag there has a known regret. A path's score is the best score less its regrets. Undoing
 a path's earliest regret gives its parent, which is at least as good. So the next best path is
-always a child of one already found, and only the k best children need be remembered.
+always a child of one already found, and each of those remembers only its best remaining child.
 """
 
+from dataclasses import replace
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -17,18 +21,30 @@ from jlogit.crf._paths import best_messages, scores_into
 
 
 @record
-class _Queue:
-    """Paths that wait their turn, best first.
+class _Found:
+    """The paths found so far, by rank.
+
+    A departure is where a path leaves its parent, and for which tag: ``position * tags + tag``.
+    A gap is a path's score less the best score, or ``-inf`` if there is no such path.
 
     Attributes:
-        gaps: Each one's score less the best score; ``-inf`` for an empty slot.
-        parents: The rank of the path that it follows after its departure.
-        departures: Where it leaves that path, and for which tag: ``position * tags + tag``.
+        child_departures: Those of each path's best child that has not been found yet.
+        child_gaps: Likewise.
     """
 
-    gaps: Float[Array, " k"]
-    parents: Int[Array, " k"]
+    paths: Int[Array, "k time"]
     departures: Int[Array, " k"]
+    gaps: Float[Array, " k"]
+    child_departures: Int[Array, " k"]
+    child_gaps: Float[Array, " k"]
+
+    def with_child(self, rank: Array, gap: Array, changes: Array) -> "_Found":
+        best = lax.argmax(changes, 0, jnp.int32)
+        return replace(
+            self,
+            child_departures=self.child_departures.at[rank].set(best),
+            child_gaps=self.child_gaps.at[rank].set(gap + changes[best]),
+        )
 
 
 def best_paths(lattice: Lattice, k: int) -> tuple[Int[Array, "k time"], Bool[Array, " k"]]:
@@ -37,39 +53,43 @@ def best_paths(lattice: Lattice, k: int) -> tuple[Int[Array, "k time"], Bool[Arr
     time, tags = lattice.emissions.shape
     entering, last = best_messages(lattice)
     leaving = jnp.concatenate([entering, last[None]])[1:]
+    follow = jax.vmap(partial(_follow, lattice, leaving), (None, 0))
 
-    def take_next(state: tuple[Array, Array, Array, _Queue]) -> tuple[Array, Array, Array, _Queue]:
-        rank, paths, exists, queue = state
-        gap = queue.gaps[0]
-        path, changes = _follow(lattice, leaving, paths[queue.parents[0]], queue.departures[0])
-        waiting = queue.gaps.at[0].set(-jnp.inf)
-        gaps, kept = lax.top_k(jnp.concatenate([waiting, gap + changes.ravel()]), k)
-        is_old = kept < k
-        queue = _Queue(
-            gaps,
-            jnp.where(is_old, queue.parents[kept % k], rank),
-            jnp.where(is_old, queue.departures[kept % k], kept - k),
+    def take_next(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
+        rank, found = state
+        parent = found.child_gaps.argmax()
+        departure, gap = found.child_departures[parent], found.child_gaps[parent]
+        # Walking the parent again costs less than storing all its children.
+        both = jnp.stack([found.departures[parent], departure])
+        (_, path), (siblings, children) = follow(found.paths[parent], both)
+        is_tied = (siblings == siblings[departure]) & (jnp.arange(len(siblings)) > departure)
+        # A sequence that has run out of paths still makes the trips of the rest of its batch.
+        remains = ((siblings < siblings[departure]) | is_tied) & (gap > -jnp.inf)
+        found = found.with_child(parent, found.gaps[parent], jnp.where(remains, siblings, -jnp.inf))
+        return rank + 1, replace(
+            found.with_child(rank, gap, children),
+            paths=found.paths.at[rank].set(path),
+            departures=found.departures.at[rank].set(departure),
+            gaps=found.gaps.at[rank].set(gap),
         )
-        path = jnp.where(lattice.mask & (gap > -jnp.inf), path, -1)
-        return rank + 1, paths.at[rank].set(path), exists.at[rank].set(gap > -jnp.inf), queue
 
-    def has_more(state: tuple[Array, Array, Array, _Queue]) -> Array:
+    def has_more(state: tuple[Array, _Found]) -> Array:
         # One answer for the whole batch: `vmap` would otherwise copy every path on every trip.
-        return (state[0] < k) & anywhere(state[-1].gaps[0] > -jnp.inf)
+        return (state[0] < k) & anywhere(state[1].child_gaps.max() > -jnp.inf)
 
     # The best path departs beyond the end, and so takes the best tag everywhere.
-    gaps = jnp.where((jnp.arange(k) == 0) & (last.max() > -jnp.inf), 0, -jnp.inf)
-    queue = _Queue(
-        gaps.astype(last.dtype), jnp.zeros(k, jnp.int32), jnp.full(k, time * tags, jnp.int32)
-    )
-    start = jnp.int32(0), jnp.full((k, time), -1, jnp.int32), jnp.zeros(k, bool), queue
-    return lax.while_loop(has_more, take_next, start)[1:3]
+    beyond, nothing = jnp.full(k, time * tags, jnp.int32), jnp.full(k, -jnp.inf, last.dtype)
+    first = nothing.at[0].set(jnp.where(last.max() > -jnp.inf, 0, -jnp.inf))
+    found = _Found(jnp.zeros((k, time), jnp.int32), beyond, nothing, beyond, first)
+    _, found = lax.while_loop(has_more, take_next, (jnp.int32(0), found))
+    exists = found.gaps > -jnp.inf
+    return jnp.where(exists[:, None] & lattice.mask, found.paths, -1), exists
 
 
 def _follow(
     lattice: Lattice, leaving: Array, parent: Array, departure: Array
-) -> tuple[Int[Array, " time"], Float[Array, "time tags"]]:
-    """The path that departs from `parent`, and the change of score to each of its children."""
+) -> tuple[Int[Array, " time"], Float[Array, " departures"]]:
+    """The path that departs from `parent`, and the change of score by each departure from it."""
     (time, tags), incoming = leaving.shape, lattice.transitions.T
     position, (turn, turn_tag) = jnp.arange(time), jnp.divmod(departure, tags)
     fixed = jnp.where(position == turn, turn_tag, parent)
@@ -84,4 +104,6 @@ def _follow(
     steps = leaving, fixed, is_free, lattice.positions()
     _, (path, options) = lax.scan(step, jnp.zeros_like(lattice.end), steps, reverse=True)
     is_child = is_free[:, None] & (path[:, None] != jnp.arange(tags))
-    return path, jnp.where(is_child, options - finite_max(options), -jnp.inf)
+    changes = jnp.where(is_child, options - finite_max(options), -jnp.inf)
+    # The last entry is the departure beyond the end.
+    return path, jnp.append(changes, -jnp.inf)

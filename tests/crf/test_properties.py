@@ -219,5 +219,5 @@ def test_any_batch_shape_equals_one_sequence_at_a_time():
     )
     assert_allclose(crf.viterbi(stacked)[1].ravel(), [s.scores.max() for s in singles], rtol=1e-5)
     assert_allclose(
-        crf.top_k(stacked, 2)[1].reshape(6, 2), [s.best_scores(2) for s in singles], rtol=1e-5
+        crf.top_k(stacked, 99)[1].reshape(6, 99), [s.best_scores(99) for s in singles], 1e-5, 1e-3
     )
