@@ -1,5 +1,6 @@
-"""What `summary` returns, and how it prints."""
+"""What `summary` returns, and how it prints as text and as HTML."""
 
+import html
 import textwrap
 from collections.abc import Sequence
 
@@ -11,6 +12,9 @@ from jlogit.regression._model import Logistic
 
 SEPARATED, NOT_IDENTIFIED, DROPPED = "separated", "not identified", "zero under L1"
 _WIDTH = 88
+
+# A row of headings and the rows below it. Each is a name, numbers and a mark.
+Block = list[list[str]]
 
 
 @record
@@ -33,20 +37,26 @@ class MarginalEffects:
     notes: tuple[str, ...] = static()
 
     def __repr__(self) -> str:
+        return _as_text(*self._parts())
+
+    def _repr_html_(self) -> str:
+        return _as_html(*self._parts())
+
+    def _parts(self) -> tuple[list[str], list[Block], Sequence[str]]:
         fields = (self.estimate, self.std_err, self.z, self.p_value, self.lower, self.upper)
         classes = self.class_names if self.estimate.ndim == 2 else self.class_names[1:]
         values = np.stack(fields, -1).reshape(len(self.estimate), len(classes), len(fields))
-        rows = []
+        blocks = []
         for k, label in enumerate(classes):
-            rows += [[], [f"P(y = {label})", *_headings("effect", self.level), ""]]
-            rows += [[name, *_cells(values[j, k]), ""] for j, name in enumerate(self.feature_names)]
+            rows = [[name, *_cells(values[j, k]), ""] for j, name in enumerate(self.feature_names)]
+            blocks.append([[f"P(y = {label})", *_headings("effect", self.level), ""], *rows])
         title = "Average marginal effects: the change in probability per unit of a feature"
-        return "\n".join([title, *_aligned(rows), *_wrapped(self.notes)])
+        return [title], blocks, self.notes
 
 
 @record
 class Summary:
-    """Wald inference for a fit, in float64 NumPy arrays. Print it for a table.
+    """Wald inference for a fit, in float64 NumPy arrays. It prints as a table, in notebooks too.
 
     The first seven fields are shaped like the model. A parameter that is fixed at zero, not
     identified or without a finite estimate has NaN for its standard error and all that follows
@@ -110,6 +120,12 @@ class Summary:
         return ("intercept",) * self.fit_intercept + self.feature_names
 
     def __repr__(self) -> str:
+        return _as_text(self._header(), self._blocks(), self.notes)
+
+    def _repr_html_(self) -> str:
+        return _as_html(self._header(), self._blocks(), self.notes)
+
+    def _blocks(self) -> list[Block]:
         is_binary, reference = self.estimate.num_classes is None, self.reference_class
         fields = (self.estimate, self.std_err, self.z, self.p_value, self.lower, self.upper)
         values = np.stack([np.concatenate([f.intercept[None], f.coef]) for f in fields], -1)
@@ -119,13 +135,14 @@ class Summary:
             headings += ["odds ratio", *headings[-2:]]
             with np.errstate(over="ignore"):
                 values = np.concatenate([values, np.exp(values[..., [0, 4, 5]])], -1)
-        rows, marks = [], iter(self.marks)
+        blocks, marks = [], iter(self.marks)
         for k in [0] if is_binary else np.delete(range(len(self.class_names)), reference):
             title = "" if is_binary else f"{self.class_names[k]} vs {self.class_names[reference]}"
-            rows += [[], [title, *headings, ""]]
+            rows = [[title, *headings, ""]]
             for j, name in enumerate(self._row_names()):
                 rows.append([name, *_cells(values[j, k]), next(marks)])
-        return "\n".join([*self._header(), *_aligned(rows), *_wrapped(self.notes)])
+            blocks.append(rows)
+        return blocks
 
     def _header(self) -> list[str]:
         if self.estimate.num_classes is None:
@@ -158,6 +175,28 @@ def _cells(values: np.ndarray) -> list[str]:
         return [cells[0], *"-" * (len(cells) - 1)]
     cells[2:4] = f"{values[2]:.2f}", "<0.0001" if values[3] < 1e-4 else f"{values[3]:.4f}"
     return cells
+
+
+def _as_text(header: list[str], blocks: list[Block], notes: Sequence[str]) -> str:
+    rows = [row for block in blocks for row in [[], *block]]
+    return "\n".join([*header, *_aligned(rows), *_wrapped(notes)])
+
+
+def _as_html(header: list[str], blocks: list[Block], notes: Sequence[str]) -> str:
+    def element(tag: str, text: str, side: str = "left") -> str:
+        style = f"text-align: {side}; white-space: pre-wrap"
+        return f'<{tag} style="{style}">{html.escape(text)}</{tag}>'
+
+    def line(row: list[str], tag: str) -> str:
+        numbers = "".join(element(tag, cell, "right") for cell in row[1:-1])
+        return f"<tr>{element('th', row[0])}{numbers}{element(tag, row[-1])}</tr>"
+
+    parts = [element("p", "\n".join(header)), "<table>"]
+    for headings, *rows in blocks:
+        parts += ["<tbody>", line(headings, "th"), *(line(row, "td") for row in rows), "</tbody>"]
+    parts += ["</table>", *(element("p", f"Note: {note}") for note in notes)]
+    # The classes keep MathJax 2 and 3 from reading names with dollar signs as formulas.
+    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, "</div>"])
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
