@@ -22,6 +22,7 @@ __all__ = [
     "Matrix",
     "MatrixLike",
     "Sparse",
+    "SparseDesign",
     "as_sparse",
     "is_sparse",
     "pair_index",

@@ -4,6 +4,7 @@ Rows of similar length share a bucket and are padded to its width, and the produ
 per slot. On a CPU that is several times as fast as a scatter or as a gather followed by a sum.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -52,9 +53,7 @@ class Layout:
             sums.append(functools.reduce(jnp.add, terms))
         if self.num_long:
             for groups, count in ((self.runs, len(self.owners)), (self.owners, self.num_long)):
-                sums[-1] = jax.ops.segment_sum(
-                    sums[-1], groups, count, indices_are_sorted=True, mode="promise_in_bounds"
-                )
+                sums[-1] = jax.ops.segment_sum(sums[-1], groups, count, mode="promise_in_bounds")
         # XLA would fuse a concatenation into the gather, with a branch for each element.
         joined, start = jnp.zeros((sum(map(len, sums)), *dense.shape[1:]), dense.dtype), 0
         for part in sums:
@@ -66,7 +65,12 @@ class Layout:
 
     def squared(self) -> "Layout":
         buckets = tuple(Bucket(bucket.indices, bucket.values**2) for bucket in self.buckets)
-        return Layout(buckets, self.runs, self.owners, self.positions, self.num_long)
+        return dataclasses.replace(self, buckets=buckets)
+
+    def renumbered(self, columns: Int[Array, " columns"]) -> "Layout":
+        """The matrix with each column moved to the place that `columns` gives it."""
+        buckets = tuple(Bucket(_gather(columns, b.indices), b.values) for b in self.buckets)
+        return dataclasses.replace(self, buckets=buckets)
 
 
 def _gather(values: Array, indices: Array) -> Array:
@@ -101,9 +105,11 @@ def build(compressed: Any) -> Layout:
     owner = np.repeat(np.arange(len(rows), dtype=np.int32), counts)
     rank = np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts, counts)
     first = starts[rows][owner] + width * rank
-    add(rows, first, (starts + lengths)[rows][owner], width)
+    # Pieces that read the same stretch of the dense operand go together, so it stays in cache.
+    order = np.argsort(compressed.indices[first] >> 6, kind="stable")
+    add(rows, first[order], (starts + lengths)[rows][owner[order]], width)
     opens_run = rank % _PIECES_PER_RUN == 0
-    runs: Any = np.cumsum(opens_run, dtype=np.int32) - 1
+    runs: Any = (np.cumsum(opens_run, dtype=np.int32) - 1)[order]
     return Layout(
         tuple(buckets), runs, jnp.asarray(owner[opens_run]), jnp.asarray(positions), len(rows)
     )

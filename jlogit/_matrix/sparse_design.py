@@ -1,11 +1,12 @@
 """A sparse design. It is scaled but not centred, which would fill it."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jlogit._arrays import record, static
 from jlogit._matrix.dense import Dense
@@ -81,6 +82,23 @@ class SparseDesign:
         sampled = jnp.concatenate([values.at[:, picked].get(mode="clip"), factor[None]])
         design = Dense(block / self.scale, None, None, self.intercept)
         return design.gram(sampled, lambda part: to_weights(part[:-1]) * part[-1])
+
+    def restricted(
+        self, features: Int[Array, " kept"], slots: Int[Array, " features"]
+    ) -> "SparseDesign":
+        """The design of some `features`, where `slots` gives each feature's place among them.
+
+        The others must share a place whose parameter is zero and whose result is ignored.
+        """
+        x, features = self.x, jnp.minimum(features, len(self.scale) - 1)
+        by_columns = dataclasses.replace(x.by_columns, positions=x.by_columns.positions[features])
+        parts = x.by_rows.renumbered(slots), by_columns, x.origin[features], x.scale[features]
+        return SparseDesign(
+            Sparse(*parts, entries=None, shape=(x.shape[0], len(features))),
+            self.scale[features],
+            None if self.shift is None else self.shift[features],
+            self.intercept,
+        )
 
     def for_autodiff(self) -> "SparseDesign":
         return self

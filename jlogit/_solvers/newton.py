@@ -6,49 +6,19 @@ from a sample of rows.
 """
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from jlogit._arrays import record, replace_where
-from jlogit._solvers import separation
+from jlogit._solvers import progress, separation
 from jlogit._solvers.cg import conjugate_gradients
 from jlogit._solvers.line_search import backtrack
 from jlogit._solvers.preconditioners import Preconditioner, precondition
 from jlogit._solvers.problem import Problem, dot
-from jlogit._solvers.status import Status
+from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
 
-RUNNING = -1
 _MAX_PRODUCTS = 250
 # Curvature can fall by a factor e in one step, and an old factor would hide that.
 _MAX_AGE = 6
-# Scores that still move by more than this have not settled, however little the loss gains.
-MAX_MOVE = 5e-3
-
-
-@record
-class Solution:
-    """Where a solver stopped.
-
-    Attributes:
-        escape: A direction along which the loss falls for ever, or zeros.
-    """
-
-    params: Array
-    value: Array
-    status: Array
-    num_steps: Array
-    escape: Array
-
-
-@record
-class Start:
-    """A first iterate with its scores. The gradient and preconditioner count if `is_ready`."""
-
-    params: Array
-    scores: Array
-    gradient: Array | None
-    preconditioner: Preconditioner
-    is_ready: Array
 
 
 @record
@@ -79,9 +49,7 @@ def minimise(
         factor_cost: The cost of a new preconditioner, in Hessian-vector products.
     """
     loss, dtype = problem.loss, start.params.dtype
-    eps = float(jnp.finfo(dtype).eps)
-    counted = loss.weight > 0
-    mean_weight = loss.weight.sum() / counted.sum().astype(dtype)
+    eps, mean_weight = float(jnp.finfo(dtype).eps), progress.mean_weight(problem)
     full = start.preconditioner.factor is not None
     is_exact = full and problem.design.gram_rows == problem.design.shape[0]
 
@@ -113,8 +81,7 @@ def minimise(
         )
         step, change = solve.step, solve.change
         gain = -0.5 * dot(gradient, step)
-        sizes = jnp.where(counted, jnp.abs(change), 0)
-        reach, move = sizes.max(), (sizes / (1 + jnp.abs(s.scores))).max()
+        reach, move = progress.movement(problem, s.scores, change)
         length, losses = backtrack(problem, s.params, s.scores, s.losses, step, change, gain, reach)
 
         is_minor = gain <= tol * mean_weight + noise
@@ -124,15 +91,11 @@ def minimise(
         num_stalls = jnp.where(is_stalled, s.num_stalls + 1, 0)
         is_settled = is_minor & (move <= jnp.minimum(tol, MAX_MOVE)) & solve.done
         at_limit = (num_stalls >= 3) & solve.done & (is_minor | (gain <= 4 * eps * value))
-        status = jnp.select(
-            [
-                ~jnp.isfinite(gradient).all(),
-                evidence.is_conclusive & (is_minor | (num_stalls >= 3)),
-                is_settled | at_limit,
-                (num_stalls >= 10) | jnp.isnan(gain),
-            ],
-            [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
-            RUNNING,
+        status = progress.status(
+            gradient,
+            is_separated=evidence.is_conclusive & (is_minor | (num_stalls >= 3)),
+            is_converged=is_settled | at_limit,
+            is_stalled=(num_stalls >= 10) | jnp.isnan(gain),
         )
         return _State(
             jnp.where(length > 0, s.params + length * step, s.params),
@@ -145,7 +108,7 @@ def minimise(
             jnp.where(move < 2 * MAX_MOVE, jnp.minimum(gain, s.best_gain), jnp.inf),
             num_stalls,
             evidence,
-            status.astype(jnp.int32),
+            status,
             s.num_steps + 1,
         )
 
@@ -164,21 +127,4 @@ def minimise(
         jnp.int32(RUNNING),
         zero,
     )
-    end = lax.while_loop(
-        lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state
-    )
-    return conclude(problem, end.params, end.losses, end.status, end.num_steps, end.evidence)
-
-
-def conclude(
-    problem: Problem,
-    params: Array,
-    losses: Array,
-    status: Array,
-    num_steps: Array,
-    evidence: separation.Evidence,
-) -> Solution:
-    unfinished = jnp.where(evidence.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
-    status = jnp.where(status == RUNNING, unfinished, status)
-    escape = jnp.where(status == Status.SEPARATED, evidence.direction, 0)
-    return Solution(params, losses.sum() + problem.penalty(params), status, num_steps, escape)
+    return progress.run(problem, iterate, state, max_steps)

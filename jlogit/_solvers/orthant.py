@@ -11,12 +11,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jlogit._arrays import record, select
-from jlogit._solvers import separation
+from jlogit._solvers import progress, separation, working_set
 from jlogit._solvers.cg import conjugate_gradients
-from jlogit._solvers.newton import MAX_MOVE, RUNNING, Solution, Start, conclude
-from jlogit._solvers.preconditioners import precondition
+from jlogit._solvers.preconditioners import Preconditioner, precondition
 from jlogit._solvers.problem import Problem, dot
-from jlogit._solvers.status import Status
+from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
 
 _MAX_PRODUCTS = 100
 
@@ -38,8 +37,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
     """Minimise until the step that the optimality conditions call for is below `tol`."""
     loss, l1, dtype = problem.loss, problem.l1, start.params.dtype
     assert l1 is not None
-    eps, counted = float(jnp.finfo(dtype).eps), loss.weight > 0
-    mean_weight = loss.weight.sum() / counted.sum().astype(dtype)
+    eps, mean_weight = float(jnp.finfo(dtype).eps), progress.mean_weight(problem)
     full = start.preconditioner.factor is not None
     # Shifting all classes of a feature can leave both loss and penalty flat.
     least_damping = eps if start.params.ndim == 1 else eps**0.75
@@ -69,46 +67,44 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         preconditioner = precondition(local, curvature, full=full, diagonal=diagonal)
         value = s.losses.sum()
         noise = preconditioner.noise(value)
-        solve = conjugate_gradients(
-            local,
-            curvature,
-            preconditioner,
-            -local.project(gradient),
-            reduction=0.01 if full else 0.1,
-            noise=noise,
-            trust=False,
-            max_products=_MAX_PRODUCTS,
-        )
-        length, params, change, losses = _search(problem, s, solve.step, signs, gradient)
 
-        gain = (jnp.where(is_waiting, urge, 0).sum() - dot(gradient, solve.step)) / 2
+        def solver(part: Problem, scaling: Preconditioner, rhs: Array) -> tuple[Array, Array]:
+            solve = conjugate_gradients(
+                part,
+                curvature,
+                scaling,
+                rhs,
+                reduction=0.01 if full else 0.1,
+                noise=noise,
+                trust=False,
+                max_products=_MAX_PRODUCTS,
+            )
+            return solve.step, solve.change
+
+        step, planned = working_set.solve(solver, local, preconditioner, -local.project(gradient))
+        length, params, change, losses = _search(problem, s, step, signs, gradient)
+
+        gain = (jnp.where(is_waiting, urge, 0).sum() - dot(gradient, step)) / 2
         # Clipping can turn a step that changes no probability into one that does.
-        sizes = jnp.maximum(jnp.abs(loss.identify(solve.change)), jnp.abs(loss.identify(change)))
-        sizes = jnp.where(counted, sizes, 0)
-        move = (sizes / (1 + jnp.abs(s.scores))).max()
+        sizes = jnp.maximum(jnp.abs(loss.identify(planned)), jnp.abs(loss.identify(change)))
+        reach, move = progress.movement(problem, s.scores, sizes)
         is_minor = gain <= tol * mean_weight + noise
-        evidence = separation.observe(
-            s.evidence, problem, solve.step, solve.change, sizes.max(), is_minor
-        )
+        evidence = separation.observe(s.evidence, problem, step, planned, reach, is_minor)
         is_undamped = s.damping <= 1e-3
         is_still = move <= jnp.minimum(tol, MAX_MOVE)
         if not full:
             # On wide data the optimum is nearly flat, and scores drift long after the objective
             # has settled. A loose `tol` accepts that, unless a row is still running down a tail.
-            is_still |= (length == 1) & (sizes.max() <= jnp.minimum(10 * tol, 0.5) * loss.tail_step)
+            is_still |= (length == 1) & (reach <= jnp.minimum(10 * tol, 0.5) * loss.tail_step)
         is_optimal = urge.max() <= (2 * tol) ** 2 * mean_weight
         is_settled = is_optimal & is_minor & is_still & is_undamped
         is_noise = (gain + urge.max() <= 4 * eps * value) & (move < 2 * MAX_MOVE)
         num_stalls = jnp.where((length == 0) | is_noise, s.num_stalls + 1, 0)
-        status = jnp.select(
-            [
-                ~jnp.isfinite(smooth).all(),
-                evidence.is_conclusive & is_minor,
-                is_settled | (is_noise & (num_stalls >= 8)),
-                (num_stalls >= 20) | jnp.isnan(gain),
-            ],
-            [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
-            RUNNING,
+        status = progress.status(
+            smooth,
+            is_separated=evidence.is_conclusive & is_minor,
+            is_converged=is_settled | (is_noise & (num_stalls >= 8)),
+            is_stalled=(num_stalls >= 20) | jnp.isnan(gain),
         )
         damping = jnp.clip(s.damping * jnp.where(length == 1, 0.25, 4), least_damping, 10)
         return _State(
@@ -119,7 +115,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             length < 1,
             num_stalls,
             evidence,
-            status.astype(jnp.int32),
+            status,
             s.num_steps + 1,
         )
 
@@ -135,10 +131,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         jnp.int32(RUNNING),
         zero,
     )
-    end = lax.while_loop(
-        lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state
-    )
-    return conclude(problem, end.params, end.losses, end.status, end.num_steps, end.evidence)
+    return progress.run(problem, iterate, state, max_steps)
 
 
 def _search(

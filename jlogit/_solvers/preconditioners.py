@@ -64,17 +64,16 @@ def precondition(
     """
     l2, design = problem.l2, problem.design
     is_estimate = design.gram_rows < design.shape[0]
-    if diagonal is None:
-        diagonal = (
-            problem.loss.hessian_diagonal(curvature, design) if is_estimate or not full else l2
-        )
+    if diagonal is None and (is_estimate or not full):
+        diagonal = problem.loss.hessian_diagonal(curvature, design)
     if not full:
+        assert diagonal is not None
         # On wide data most eigenvalues sit at the penalty; the plain diagonal would spread them.
         scale = _inverse_root(diagonal + (100 if problem.l1 is None else 1) * l2)
         return Preconditioner(scale, None, jnp.asarray(1e-2, l2.dtype))
 
     hessian = problem.loss.hessian(curvature, design, l2, problem.is_tied)
-    if is_estimate:
+    if is_estimate and diagonal is not None:
         # A sample misses rare columns.
         lack = (diagonal + l2).ravel() - jnp.diag(hessian)
         hessian += jnp.diag(jnp.where(lack > jnp.diag(hessian) / 2, lack, 0))

@@ -14,9 +14,9 @@ from jaxtyping import Array
 from jlogit._arrays import select
 from jlogit._matrix import Dense
 from jlogit._solvers.line_search import backtrack
-from jlogit._solvers.newton import Start
 from jlogit._solvers.preconditioners import precondition
 from jlogit._solvers.problem import Problem, dot
+from jlogit._solvers.progress import Start
 
 _ROWS_PER_PARAM = 200
 _MAX_SAMPLE_STEPS = 12

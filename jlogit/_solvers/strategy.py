@@ -9,9 +9,10 @@ from jaxtyping import Array
 from jlogit._arrays import select
 from jlogit._matrix import Dense
 from jlogit._solvers import orthant, sampling
-from jlogit._solvers.newton import Solution, Start, minimise
+from jlogit._solvers.newton import minimise
 from jlogit._solvers.preconditioners import placeholder, precondition
 from jlogit._solvers.problem import Problem
+from jlogit._solvers.progress import Solution, Start
 
 _ALWAYS_FACTOR = 512
 _MAX_FACTOR = 2048

@@ -14,9 +14,9 @@ from jaxtyping import Array
 from jlogit._arrays import derivative, matmul
 from jlogit._matrix import Design
 from jlogit._solvers.implicit import for_autodiff
-from jlogit._solvers.newton import Solution
 from jlogit._solvers.preconditioners import damped_cholesky
 from jlogit._solvers.problem import Problem
+from jlogit._solvers.progress import Solution
 from jlogit._solvers.status import Status
 from jlogit.links import Link
 

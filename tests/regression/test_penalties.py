@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
-from scipy import optimize, special, stats
+from scipy import optimize, sparse, special, stats
 from sklearn.linear_model import LogisticRegression
 
 import jlogit
@@ -55,6 +55,21 @@ def test_l1_meets_its_optimality_conditions(classes, solver, features, seed, l1,
     x = ((x + 3) * 10 ** rng.uniform(-1, 1, features)).astype(np.float32).astype(float)
     fit = jlogit.fit(x, y, num_classes=classes, l1=l1, l2=l2, solver=solver)
     assert violation(fit.model, x, y, l1, l2) < 1e-3
+
+
+@pytest.mark.parametrize("classes", [None, 3])
+def test_l1_on_wide_sparse_data_with_few_or_many_active_columns(classes):
+    rng = np.random.default_rng(0)
+    x = sparse.random_array((200, 9000), density=0.01, rng=rng) + sparse.coo_array(
+        (np.ones(9000), (np.arange(9000) % 200, np.arange(9000)))
+    )
+    y, converted = rng.integers(classes or 2, size=200), jlogit.as_sparse(x)
+    for l1, l2, overflows in [(0.3, 0.0, False), (0.01, 1.0, True)]:
+        fit = jlogit.fit(converted, y, num_classes=classes, l1=l1, l2=l2)
+        active = np.asarray(fit.model.coef).reshape(9000, -1).any(1)
+        assert active.any()
+        assert (active.sum() > 9000 / 8) == overflows
+        assert violation(fit.model, x.toarray(), y, l1, l2) < 1e-3
 
 
 def test_l1_on_raw_breast_cancer_has_liblinears_zeros():

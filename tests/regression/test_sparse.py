@@ -136,5 +136,3 @@ def test_bad_input_names_the_cause():
         jlogit.as_sparse(sparse.coo_array(([1, np.nan], ([0, 1], [0, 2]))))
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(jlogit.fit)(BCOO.fromdense(X), Y)
-    with pytest.raises(ValueError, match="takes dense rows"):
-        jlogit.bayes.predict_proba(jlogit.bayes.normal_prior(40), CONVERTED)

@@ -1,0 +1,77 @@
+"""What the solvers share: where they start and end, and how they measure a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlogit._arrays import record
+from jlogit._solvers.preconditioners import Preconditioner
+from jlogit._solvers.problem import Problem
+from jlogit._solvers.status import Status
+
+RUNNING = -1
+# Scores that still move by more than this have not settled, however little the loss gains.
+MAX_MOVE = 5e-3
+
+
+@record
+class Solution:
+    """Where a solver stopped.
+
+    Attributes:
+        escape: A direction along which the loss falls for ever, or zeros.
+    """
+
+    params: Array
+    value: Array
+    status: Array
+    num_steps: Array
+    escape: Array
+
+
+@record
+class Start:
+    """A first iterate with its scores. The gradient and preconditioner count if `is_ready`."""
+
+    params: Array
+    scores: Array
+    gradient: Array | None
+    preconditioner: Preconditioner
+    is_ready: Array
+
+
+def mean_weight(problem: Problem) -> Array:
+    """The mean over the rows that count, which makes a tolerance blind to padding and units."""
+    weight = problem.loss.weight
+    return weight.sum() / (weight > 0).sum().astype(weight.dtype)
+
+
+def movement(problem: Problem, scores: Array, change: Array) -> tuple[Array, Array]:
+    """The largest change of a score that counts: as it is, and relative to one plus its size."""
+    sizes = jnp.where(problem.loss.weight > 0, jnp.abs(change), 0)
+    return sizes.max(), (sizes / (1 + jnp.abs(scores))).max()
+
+
+def status(
+    gradient: Array, *, is_separated: Array, is_converged: Array, is_stalled: Array
+) -> Array:
+    return jnp.select(
+        [~jnp.isfinite(gradient).all(), is_separated, is_converged, is_stalled],
+        [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
+        RUNNING,
+    ).astype(jnp.int32)
+
+
+def run(
+    problem: Problem, iterate: Callable[[Any], Any], state: Any, max_steps: Array | int
+) -> Solution:
+    """Iterate on a state with `params`, `losses`, `evidence`, `status` and `num_steps`."""
+    s = lax.while_loop(lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state)
+    unfinished = jnp.where(s.evidence.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
+    outcome = jnp.where(s.status == RUNNING, unfinished, s.status)
+    escape = jnp.where(outcome == Status.SEPARATED, s.evidence.direction, 0)
+    value = s.losses.sum() + problem.penalty(s.params)
+    return Solution(s.params, value, outcome, s.num_steps, escape)
