@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jlogit import links
-from jlogit._arrays import AnyArray, ArrayLike, is_traced
+from jlogit._arrays import AnyArray, ArrayLike, is_traced, select
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import _fit, _inputs
@@ -132,10 +132,29 @@ def follow(
     max_steps: AnyArray,
     solver: str,
 ) -> Fit:
-    def step(model: Logistic, penalties: Penalties) -> tuple[Logistic, Fit]:
-        fit = estimate(task, *penalties, model, tol, max_steps, solver)
-        return jax.tree.map(jnp.nan_to_num, lax.stop_gradient(fit.model)), fit
+    def step(models: tuple[Logistic, Logistic], given: tuple) -> tuple[tuple, Fit]:
+        (before, last), (penalties, stride) = models, given
+        start = jax.tree.map(lambda a, b: b + stride * (b - a), before, last)
+        if l1 is not None:
+            keeps_sign = start.coef * last.coef > 0
+            start = dataclasses.replace(start, coef=jnp.where(keeps_sign, start.coef, 0))
+        fit = estimate(task, *penalties, start, tol, max_steps, solver)
+        model = jax.tree.map(jnp.nan_to_num, lax.stop_gradient(fit.model))
+        return (select(fit.converged, last, model), model), fit
 
     classes, dtype = class_shape(task.num_classes), task.origin.dtype
     zero = Logistic(jnp.zeros((task.x.shape[1], *classes), dtype), jnp.zeros(classes, dtype))
-    return lax.scan(step, dataclasses.replace(zero, link=task.link), (l2, l1))[1]
+    zero = dataclasses.replace(zero, link=task.link)
+    return lax.scan(step, (zero, zero), ((l2, l1), _strides(l2, l1).astype(dtype)))[1]
+
+
+def _strides(l2: AnyArray, l1: AnyArray | None) -> Array:
+    """How far to carry on the last change of the model, for a start nearer to each optimum.
+
+    A path is nearly straight in the logarithm of the penalty. A grid that jumps or turns gets 0.
+    """
+    total = sum(jnp.reshape(p, (len(p), -1)).sum(1) for p in (l2, l1) if p is not None)
+    moves = jnp.diff(jnp.log(lax.stop_gradient(total)))
+    ratios = moves[1:] / moves[:-1]
+    ratios = jnp.where((ratios > 0) & (ratios < 2) & (jnp.abs(moves[1:]) < 1.5), ratios, 0)
+    return jnp.pad(ratios, (min(len(l2), 2), 0))

@@ -23,6 +23,12 @@ def test_a_path_equals_separate_fits_and_compiles_once(compilations):
     assert not compiled
 
 
+@pytest.mark.parametrize("l2", [[8, 4, 2, 1, 0.5, 0.25], [1, 2, 1, 1, 0, 1e4]], ids=str)
+def test_a_path_may_be_smooth_or_turn_repeat_and_jump(l2):
+    path = jlogit.fit_path(X, Y, l2=np.array(l2, float))
+    assert_allclose(path.model.coef, [newton(X, Y, value)[0] for value in l2], atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"offset": 3 * X[:, 0] ** 2}, {"num_classes": 2}], ids=list
 )
