@@ -5,6 +5,7 @@ lose after it. Blocks avoid a second copy of ``x``, stay in cache, and keep each
 short enough that its float32 sum is accurate.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jlogit import _devices
 from jlogit._arrays import accumulate, einsum, matmul, record, static
+from jlogit._matrix.products import sum_over_rows
 
-_BLOCK_ENTRIES = 1 << 19
-_BLOCK_ROWS = (256, 1 << 13)
+# A block's entries, and its least and most rows. On an accelerator blocks only bound the memory.
+_CPU_BLOCK = 1 << 19, 256, 1 << 13
+_ACCELERATOR_BLOCK = 1 << 28, 256, 1 << 24
 _PROFILE_ROWS = 15
 
 _Mask = Callable[[Array], Array]
@@ -67,18 +71,21 @@ class Dense:
 
         def block_gram(z: Array, part: Array, once: _Mask) -> tuple[None, Array]:
             w = once(to_weights(part))
-            if self.intercept:
-                z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
+            z = self._completed(z)
             if by_pairs:
-                return None, einsum("qn,pn->qp", w, z.T[first] * z.T[second])
-            return None, einsum("qdn,ne->qde", w[:, None] * z.T, z)
+                return None, sum_over_rows(w, (z.T[first] * z.T[second]).T)
+            return None, sum_over_rows(w[:, None] * z.T, z)
 
         width = len(first) + count if by_pairs else count * columns
         total = self._pass(block_gram, values, width)[1]
         return total[:, pair_index(columns, diagonal=True)] if by_pairs else total
 
     def take(self, rows: Int[Array, " sample"]) -> "Dense":
-        return Dense(self._standardised(self.x[rows]), None, None, self.intercept)
+        return dataclasses.replace(self, x=self.x[rows]).stored()
+
+    def stored(self) -> "Dense":
+        """The same matrix written out, with its column of ones."""
+        return Dense(self._completed(self._standardised(self.x)), None, None, intercept=False)
 
     def for_autodiff(self) -> "Dense":
         # The transpose of a loop over slices would build a whole cotangent of x for each block.
@@ -89,15 +96,21 @@ class Dense:
             return x
         return (x.astype(self.centre.dtype) - self.centre) * (1 / self.scale)
 
+    def _completed(self, z: Array) -> Array:
+        return jnp.pad(z, ((0, 0), (0, 1)), constant_values=1) if self.intercept else z
+
     def _times(self, z: Array, params: Array) -> Array:
         coef = params[..., : z.shape[1]]
-        product = matmul(z, coef) if coef.ndim == 1 else einsum("kd,nd->kn", coef, z)
+        if coef.ndim > 1:
+            product = einsum("kd,nd->kn", coef, z)
+        else:
+            product = matmul(z, coef) if _devices.is_cpu() else (z * coef).sum(1)
         return product + params[..., -1:] if self.intercept else product
 
     def _sum(self, z: Array, values: Array) -> Array:
         # A tree of sums is the more accurate; between blocks, compensation does the same.
-        is_whole = values.ndim == 1 and self.centre is None
-        product = (values[:, None] * z).sum(0) if is_whole else matmul(values, z)
+        by_tree = values.ndim == 1 and (self.centre is None or not _devices.is_cpu())
+        product = (values[:, None] * z).sum(0) if by_tree else sum_over_rows(values, z)
         if not self.intercept:
             return product
         return jnp.concatenate([product, values.sum(-1, keepdims=True)], -1)
@@ -147,7 +160,8 @@ def pair_index(size: int, *, diagonal: bool) -> np.ndarray:
 
 def _blocks(rows: int, width: int) -> tuple[int, int]:
     """The size and number of equal blocks that cover the rows."""
-    limit = int(np.clip(_BLOCK_ENTRIES // max(width, 1), *_BLOCK_ROWS))
+    entries, least, most = _CPU_BLOCK if _devices.is_cpu() else _ACCELERATOR_BLOCK
+    limit = int(np.clip(entries // max(width, 1), least, most))
     count = max(-(-rows // limit), 1)
     return -(-rows // count), count
 
@@ -181,6 +195,4 @@ def standardise(
     scale = jnp.maximum(scale, lax.stop_gradient(min_scale))
 
     design = Dense(x, centre, scale, intercept)
-    if _blocks(*x.shape)[1] == 1:
-        design = Dense(design._standardised(x), None, None, intercept)
-    return design, centre, scale
+    return design.stored() if _blocks(*x.shape)[1] == 1 else design, centre, scale

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
+from jlogit import _devices
 from jlogit._arrays import AnyArray
 
 _ALIGNMENT = 64
@@ -24,7 +25,9 @@ def to_device(
         counted: The rows that matter; all by default.
     """
     origin = np.zeros(x.shape[-1], dtype)
-    if not isinstance(x, np.ndarray) or x.size == 0 or (x.dtype == dtype and x.size < _LARGE):
+    if not isinstance(x, np.ndarray) or x.size == 0:
+        return x, origin
+    if x.dtype == dtype and (x.size < _LARGE or not _devices.is_cpu()):
         return x, origin
     rows = x.reshape(-1, x.shape[-1])
     if centre and not np.can_cast(x.dtype, dtype):

@@ -8,9 +8,11 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from jlogit._arrays import matmul
+from jlogit import _devices
+from jlogit._arrays import einsum, matmul
 
 _LONG = 1 << 14
+_RUN = 1 << 10
 
 
 @jax.custom_jvp
@@ -33,6 +35,23 @@ def _product_jvp(
         is_long = coef.ndim == 1 and value.size > _LONG
         tangent += (x * d_coef).sum(-1) if is_long else matmul(x, d_coef)
     return value, tangent
+
+
+def sum_over_rows(
+    values: Float[Array, "*kinds rows"], x: Float[Array, "rows columns"]
+) -> Float[Array, "*kinds columns"]:
+    """``values @ x``.
+
+    An accelerator takes the rows in short runs, which share out the work and keep the digits.
+    """
+    rows, columns = x.shape
+    run = max(_RUN, 4 * columns)
+    whole = rows // run * run
+    if _devices.is_cpu() or whole < 4 * run:
+        return matmul(values, x)
+    runs = values[..., :whole].reshape(*values.shape[:-1], -1, run)
+    sums = einsum("...rn,rnd->r...d", runs, x[:whole].reshape(-1, run, columns))
+    return sums.sum(0) + matmul(values[..., whole:], x[whole:])
 
 
 def split_product(origin: Float[Array, " features"], coef: Array) -> tuple[Array, Array]:

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jlogit._arrays import einsum, matmul, ratio
+from jlogit._arrays import einsum, ratio
+from jlogit.crf import _sweeps
 from jlogit.crf._chain import Lattice
 from jlogit.crf._exact import Posterior, finite_max
+from jlogit.crf._sweeps import Sweep
 
 
 def posterior(lattice: Lattice) -> tuple[Posterior, Array]:
@@ -27,10 +29,12 @@ def posterior(lattice: Lattice) -> tuple[Posterior, Array]:
     start, start_shift = _exponentiate(lattice.start)
     end, end_shift = _exponentiate(lattice.end)
 
-    messages, _ = _sweep(odds, kernel, start, mask, is_linked, 0.0, reverse=False)
     # The backward pass adds back all that underflow can drop, so it bounds the truth from above.
     # A path that both passes lose would otherwise stay hidden, however much it gains in between.
-    _, futures = _sweep(odds, kernel.T, end + dropped, mask, is_followed, dropped, reverse=True)
+    messages, futures = _sweeps.both(
+        Sweep(odds, mask, is_linked, kernel, start, jnp.zeros((), odds.dtype)),
+        Sweep(odds, mask, is_followed, kernel.T, end + dropped, jnp.asarray(dropped, odds.dtype)),
+    )
 
     totals = messages.sum(-1)
     overlaps = jnp.where(mask, (messages * futures).sum(-1), 1)
@@ -55,28 +59,3 @@ def posterior(lattice: Lattice) -> tuple[Posterior, Array]:
 def _exponentiate(scores: Array) -> tuple[Array, Array]:
     shift = finite_max(scores, None)
     return jnp.exp(scores - shift), shift.reshape(())
-
-
-def _sweep(
-    odds: Array,
-    kernel: Array,
-    first: Array,
-    mask: Array,
-    is_linked: Array,
-    floor: float,
-    *,
-    reverse: bool,
-) -> tuple[Array, Array]:
-    """Each position's message, and the factor in it that came from its neighbour.
-
-    ``message'[j] = odds[j] * (sum_i message[i] kernel[i, j] + floor) / sum_i message[i]``
-    """
-
-    def step(message: Array, here: tuple) -> tuple[Array, tuple[Array, Array]]:
-        odds, is_used, is_linked = here
-        arriving = ratio(matmul(message, kernel) + floor, message.sum())
-        arriving = jnp.where(is_linked, arriving, first)
-        message = jnp.where(is_used, arriving * odds, message)
-        return message, (message, arriving)
-
-    return lax.scan(step, jnp.ones_like(first), (odds, mask, is_linked), reverse=reverse)[1]
