@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 import jlogit
 from benchmarks import data, harness, references, tuning
@@ -23,7 +23,10 @@ def bootstrap() -> list[Row]:
 
     # The peer is tuned on the first 50 samples.
     solvers = ("newton-cholesky", "liblinear", "lbfgs", "newton-cg")
-    each = [tuning.scikit_learn(x, y, 1.0, solvers=solvers) for x, y in zip(xs, ys, strict=True)]
+    each = [
+        tuning.scikit_learn(x, y, 1.0, solvers=solvers) + tuning.glum(x, y, 1.0, 0.0, ["irls-ls"])
+        for x, y in zip(xs, ys, strict=True)
+    ]
     tight = [[solve(1e-10) for _, solve in settings[:1]] for settings in each[:50]]
     gaps = [tuning.gap_to_best(xs[i], ys[i], 1.0, 0.0, [models[i], *tight[i]]) for i in range(50)]
     size = [50]
@@ -35,9 +38,9 @@ def bootstrap() -> list[Row]:
         return max(one(result) for one, result in zip(gaps, results, strict=False))
 
     harness.require(fits.converged.all() and gap(models) <= tuning.GAP, "a bootstrap fit missed")
-    peers = tuning.fastest(
-        [(f"a loop of {name}", loop(i)) for i, (name, _) in enumerate(each[0])], gap, 10
-    )
+    loops = [(f"a loop of {name}", loop(i)) for i, (name, _) in enumerate(each[0])]
+    peers = tuning.fastest([pair for pair in loops if "glum" not in pair[0]], gap, 10)
+    peers += tuning.fastest([pair for pair in loops if "glum" in pair[0]], gap, None)
     size[0] = len(each)
     return harness.compare(
         "1,000 bootstrap fits, 500 x 10",
@@ -111,6 +114,24 @@ def search() -> list[Row]:
             for s in ("newton-cholesky", "lbfgs", "newton-cg")
         ]
         peers = tuning.fastest(settings, gap, 2, loosest=1e-4)
+    glum = harness.import_peer("glum", "glum")
+    if glum is not None:
+        columns = [(sparse.csc_matrix(x[train]), y[train]) for train, _ in splits]
+
+        def paths(tol: float) -> list[np.ndarray]:
+            options = {"family": "binomial", "alpha_search": True, "gradient_tol": tol}
+            models = [
+                glum.GeneralizedLinearRegressor(alpha=l2 / len(y), l1_ratio=0, **options).fit(x, y)
+                for x, y in columns
+            ]
+            return [np.column_stack([m.coef_path_, m.intercept_path_]) for m in models]
+
+        peers += tuning.fastest(
+            [("glum's five paths", paths)],
+            lambda found: (objectives(found) / best - 1).max(),
+            None,
+            loosest=1e-3,
+        )
     return harness.compare(
         "5 folds x 30 penalties, a9a",
         ours,

@@ -18,28 +18,6 @@ _SETS: dict[str, Callable[[], Any]] = {
 }
 
 
-def _glum(x: Any, y: np.ndarray, l2: float, l1: float, solvers: tuple[str, ...]) -> list:
-    glum = harness.import_peer("glum", "glum")
-    if glum is None:
-        return []
-    from scipy import sparse
-
-    columns = sparse.csc_matrix(x)
-
-    def solve(solver: str, tol: float) -> tuning.Weights:
-        model = glum.GeneralizedLinearRegressor(
-            family="binomial",
-            alpha=(l1 + l2) / len(y),
-            l1_ratio=l1 / (l1 + l2),
-            solver=solver,
-            gradient_tol=tol,
-            max_iter=1000,
-        ).fit(columns, y)
-        return model.coef_, model.intercept_
-
-    return [(f"glum {solver}", partial(solve, solver)) for solver in solvers]
-
-
 def fit(name: str, l2: float, l1: float, target: float) -> list[Row]:
     x, y = _SETS[name]()
     converted, is_wide = jlogit.as_sparse(x), x.shape[1] > x.shape[0]
@@ -59,12 +37,12 @@ def fit(name: str, l2: float, l1: float, target: float) -> list[Row]:
         result.converged and gap(weights(result)) <= tuning.GAP, f"{name} missed the optimum"
     )
     best = tuning.fastest(settings, gap, target)
-    # glum's other solvers form the Hessian, which wide data does not allow.
+    # glum's other solvers, the only one for L1 among them, form a Hessian too large for wide data.
     rivals = () if l1 else ("lbfgs",) if is_wide else ("irls-ls", "lbfgs")
     rows = harness.compare(
         f"sparse fit, {name}, {'l1' if l1 else 'l2'}=1",
         ours,
-        best + tuning.fastest(_glum(x, y, l2, l1, rivals), gap, None),
+        best + tuning.fastest(tuning.glum(x, y, l2, l1, rivals), gap, None),
         cold_seconds=cold,
         memory=harness.temporary_bytes(ours, converted),
         accuracy=f"objective {gap(weights(result)):.0e} above the best",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from benchmarks import harness, references
 from benchmarks.harness import Peer
@@ -86,6 +87,28 @@ def scikit_learn(
 
     copies = x.astype(np.float64), x.astype(np.float32)
     return [setting(solver, copy) for solver in solvers for copy in copies]
+
+
+def glum(
+    x: Any, y: np.ndarray, l2: float, l1: float, solvers: Iterable[str]
+) -> list[tuple[str, Callable[[float], Weights]]]:
+    module = harness.import_peer("glum", "glum")
+    if module is None:
+        return []
+    columns = sparse.csc_matrix(x) if sparse.issparse(x) else x
+
+    def solve(solver: str, tol: float) -> Weights:
+        model = module.GeneralizedLinearRegressor(
+            family="binomial",
+            alpha=(l1 + l2) / len(y),
+            l1_ratio=l1 / (l1 + l2),
+            solver=solver,
+            gradient_tol=tol,
+            max_iter=1000,
+        ).fit(columns, y)
+        return model.coef_, model.intercept_
+
+    return [(f"glum {solver}", functools.partial(solve, solver)) for solver in solvers]
 
 
 def gap_to_best(
