@@ -19,13 +19,16 @@ from jlogit.expfam.kernels._regression import (
     predict_proba,
     scores,
 )
+from jlogit.expfam.kernels._transforms import FourierTransform, LaplaceTransform
 
 __all__ = [
     "RBF",
     "FeatureMap",
+    "FourierTransform",
     "Kernel",
     "KernelFit",
     "KernelLogistic",
+    "LaplaceTransform",
     "Nystrom",
     "RandomFourier",
     "Similarities",

@@ -40,8 +40,12 @@ class FeatureMap(abc.ABC):
     def _row(self, row: Float[Array, " inputs"]) -> Float[Array, " features"]:
         """The features of one shifted row."""
 
+    @property
+    def _entries_per_row(self) -> int:
+        return len(self.origin) * self.num_features
+
     def _rows(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows features"]:
-        return _kernel.map_rows(self._row, x, x.shape[1] * self.num_features)
+        return _kernel.map_rows(self._row, x, self._entries_per_row)
 
     def __call__(self, x: ArrayLike) -> Float[Array, "*rows features"]:
         return evaluate(self, x, None)
@@ -58,6 +62,10 @@ class Similarities(FeatureMap):
     @property
     def num_features(self) -> int:
         return self.landmarks.shape[-2]
+
+    @property
+    def _entries_per_row(self) -> int:
+        return self.landmarks.size * self.kernel._terms
 
     def _row(self, row: Array) -> Array:
         return _kernel.against(self.kernel, row, self.landmarks)
@@ -100,6 +108,10 @@ class RandomFourier(FeatureMap):
     @property
     def num_features(self) -> int:
         return 2 * self.frequencies.shape[-2]
+
+    @property
+    def _entries_per_row(self) -> int:
+        return self.num_features
 
     def _row(self, row: Array) -> Array:
         phase = matmul(self.frequencies, row)
@@ -235,6 +247,6 @@ def _evaluate(features: FeatureMap, x: Array, coef: Array | None) -> tuple[Array
         result = _kernel.map_rows(
             lambda row: matmul(features._row(row), coef.astype(x.dtype)),
             rows,
-            x.shape[-1] * features.num_features,
+            features._entries_per_row,
         )
     return result.reshape(x.shape[:-1] + result.shape[1:]), ~jnp.isfinite(result).all()

@@ -51,6 +51,11 @@ class Kernel(abc.ABC):
         """This kernel with arrays as parameters. Raises if it does not suit rows of that width."""
         return self
 
+    @property
+    def _terms(self) -> int:
+        """How many rows of scratch space `pair` needs."""
+        return 1
+
 
 @record
 class RBF(Kernel):
@@ -152,4 +157,4 @@ def against(kernel: Kernel, row: Array, z: Array) -> Array:
 
 @jax.jit
 def pairwise(kernel: Kernel, x: Array, z: Array) -> Array:
-    return map_rows(lambda row: against(kernel, row, z), x, z.size)
+    return map_rows(lambda row: against(kernel, row, z), x, z.size * kernel._terms)
