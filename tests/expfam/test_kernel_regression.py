@@ -122,7 +122,7 @@ def test_features_serve_batch_bayesian_and_online_learners(make):
     probs = kernels.predict_proba(fit(features).model, NEW)
     assert np.abs(probs - dual_fit(Y, None, length_scale=1)[1]).mean() < 0.04
 
-    prior, learner = bayes.normal_prior(features.num_features), online.svi()
+    prior, learner = bayes.normal_prior(features.num_features), online.adf()
     state = online.run(learner, learner.init(KEY, prior), features(X), Y)[0]
     assert np.abs(bayes.predict_proba(learner.posterior(state), features(NEW)) - probs).max() < 0.1
 

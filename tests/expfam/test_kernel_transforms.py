@@ -79,7 +79,7 @@ CASES = {
 def assert_is_gram_of(got, features, mass):
     right = ((features * mass) @ features.conj().T).real
     np.testing.assert_allclose(got, right, atol=5e-5)
-    assert np.linalg.eigvalsh(np.asarray(got, float)).min() > -3e-6 * np.max(got)
+    assert np.linalg.eigvalsh(np.asarray(got, float)).min() > -5e-7 * np.trace(got)
 
 
 @pytest.mark.parametrize("name", CASES)

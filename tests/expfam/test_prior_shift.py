@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import jlogit
-from jlogit.expfam._prior_shift import fit_prior_shift, shift_priors
+from jlogit.expfam import fit_prior_shift, shift_priors
 
 ROWS, MEANS, OLD = 2000, np.array([-1.0, 0.0, 1.5]), np.array([0.2, 0.5, 0.3])
 

@@ -175,12 +175,9 @@ def from_rows(
     if weight is not None and not is_traced(weight) and not np.asarray(weight).any():
         raise ValueError("every sample_weight is zero, so there is nothing to fit.")
     origin = _kernel.choose_origin(kernel, x, dtype, weight)
-    rows = _kernel.shifted(x, origin)
-    features, is_bad = _whiten(key, kernel, origin, rows, weight, count)
+    features, is_bad = _whiten(key, kernel, origin, _kernel.shifted(x, origin), weight, count)
     if not is_traced(features, is_bad) and is_bad:
-        variances = jax.vmap(kernel.pair)(rows, rows)
-        if not np.isfinite(variances).all():
-            _kernel.raise_undefined(x, variances)
+        _kernel.check_domain(kernel, x, origin)
         raise ValueError(f"the kernel is not finite and positive definite on x in {dtype}.")
     return features
 

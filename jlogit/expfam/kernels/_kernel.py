@@ -104,7 +104,8 @@ def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Arra
     origin = choose_origin(kernel, z, dtype)
     result = pairwise(kernel, shifted(x, origin), shifted(z, origin))
     if not is_traced(result) and not np.isfinite(result).all():
-        _inputs.check_finite("z", None if z is x else z, dtype)
+        check_domain(kernel, x, origin)
+        check_domain(kernel, z, origin, name="z")
         raise_undefined(x, result)
     return result
 
@@ -131,12 +132,20 @@ def shifted(x: AnyArray, origin: AnyArray) -> AnyArray:
         return (x - np.asarray(origin, np.float64)).astype(origin.dtype)
 
 
-def raise_undefined(x: AnyArray, result: Array) -> None:
+def check_domain(kernel: Kernel, x: AnyArray, origin: AnyArray, *, name: str = "x") -> None:
+    """Raise for the first row whose kernel with itself is not finite."""
+    rows = shifted(x, origin)
+    variances = jnp.where(jnp.isfinite(rows).all(1), jax.vmap(kernel.pair)(rows, rows), jnp.nan)
+    if not np.isfinite(variances).all():
+        raise_undefined(x, variances, name=name)
+
+
+def raise_undefined(x: AnyArray, result: Array, *, name: str = "x") -> None:
     """Name the cause of the first row of `result` that is not finite."""
-    _inputs.check_finite("x", x, result.dtype)
+    _inputs.check_finite(name, x, result.dtype)
     row = first_index(~np.isfinite(result))[: x.ndim - 1]
     raise ValueError(
-        f"the kernel is undefined or overflows {result.dtype} at x{list(row) if row else ''}; "
+        f"the kernel is undefined or overflows {result.dtype} at {name}{list(row) if row else ''}; "
         "keep the rows within its domain, and its parameters finite."
     )
 

@@ -1,4 +1,4 @@
-"""Kernels from the Laplace and Fourier transforms of a distribution (Banerjee's Theorems 6 to 8)."""
+"""Kernels from a distribution's Laplace and Fourier transforms (Banerjee's Theorems 6 to 8)."""
 
 from typing import Any, ClassVar
 
@@ -59,7 +59,9 @@ class LaplaceTransform(Kernel):
 
     def _log_transform(self, natural: Array) -> Array:
         if not isinstance(self.base, Family):
-            return Tilted(_inputs.cast(_joint(self.base), natural.dtype), False).log_partition(natural)
+            return Tilted(_inputs.cast(_joint(self.base), natural.dtype), False).log_partition(
+                natural
+            )
         family = _inputs.cast(self.base, natural.dtype)
         return jnp.where(family.in_domain(natural), family.log_partition(natural), jnp.nan)
 
