@@ -91,6 +91,10 @@ class Family:
         """The fields of `Regularisation` that have an effect."""
         return ()
 
+    @property
+    def _is_maximum_likelihood(self) -> bool:
+        return True
+
     def _support(self, column: int) -> str:
         return f"{type(self).__name__} does not take this value"
 

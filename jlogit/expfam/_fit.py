@@ -85,7 +85,7 @@ def statistics(
     sample_weight: ArrayLike | None = None,
 ) -> Statistics:
     """Summarise a batch, which may be empty or lack some classes. The arguments are `fit`'s."""
-    x, num_classes = _inputs.rows(family, x), _labels.checked_num_classes(num_classes)
+    x, num_classes = _inputs.table(family, x), _labels.checked_num_classes(num_classes)
     family, dtype = _inputs.family(family, x.shape[1], class_count(num_classes)), float_dtype(x)
     y, weight = shared.labels(y, x.shape[:1]), shared.weights(sample_weight, x.shape[:1])
     moved, shift = _inputs.place(family, x, dtype, counted=weight)
@@ -201,7 +201,7 @@ def maximise(
     is_bad |= flaws.any() | jnp.isnan(weights).any()
     if priors is not None:
         weights = priors.astype(weights.dtype)
-        is_bad |= ~_inputs.are_probabilities(weights)
+        is_bad |= jnp.isnan(_inputs.log_probabilities(weights)).any()
     stack, log_priors = _inputs.spoiled((stack, safe_log(weights / weights.sum())), is_bad)
     return Joint(family, stack, log_priors, totals.num_columns, totals.num_classes), flaws
 

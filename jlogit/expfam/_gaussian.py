@@ -98,6 +98,10 @@ class Gaussian(Family):
     def _options(self) -> tuple[str, ...]:
         return "shrinkage", "ridge"
 
+    @property
+    def _is_maximum_likelihood(self) -> bool:
+        return not self.unbiased
+
     def _support(self, column: int) -> str:
         return "Gaussian takes finite values, without NaN or inf"
 

@@ -12,12 +12,13 @@ from jlogit._arrays import AnyArray, first_index, is_traced
 from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse, to_device, to_scipy
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._joint import Joint, Member, as_joint, class_count
+from jlogit.expfam._special import safe_log
 from jlogit.regression import _inputs as shared
 
 T = TypeVar("T")
 
 # How far from 1 a sum of probabilities may be; half precision stays within it.
-SUM_TOLERANCE = 5e-3
+_SUM_TOLERANCE = 5e-3
 
 
 def family(value: Any, columns: int, count: int) -> Family:
@@ -47,10 +48,14 @@ def joint(value: Any, *, or_member: bool = False) -> Joint:
     return value
 
 
+def table(family: Any, x: Any) -> Matrix:
+    return rows(family, x) if is_sparse(x) else shared.table(x)
+
+
 def rows(family: Any, x: Any, *, columns: int | None = None) -> Matrix:
-    """A table to fit, or any array of rows for a model of `columns`."""
+    """Any array of rows, for a model of `columns`."""
     if not is_sparse(x):
-        x = shared.table(x) if columns is None else shared.rows(x)
+        x = shared.rows(x)
     elif isinstance(family, Family) and not family._takes_sparse:
         raise ValueError(
             f"x is sparse, which Bernoulli, Multinomial and Poisson take but "
@@ -82,7 +87,7 @@ def place(
                 moved = np.empty(x.shape, dtype)
                 return np.subtract(x, origin.astype(np.float64), moved, casting="unsafe"), origin
     movable = family._movable(columns)
-    counted = None if counted is None or is_traced(counted) else np.ravel(counted) > 0
+    counted = None if counted is None or is_traced(counted) else np.asarray(counted).ravel() > 0
     moved, shift = to_device(x, dtype, centre=bool(movable.any()), counted=counted)
     if shift[~movable].any():
         moved = moved + np.where(movable, 0, shift)
@@ -152,9 +157,10 @@ def number(name: str, value: Any) -> AnyArray:
     return value
 
 
-def are_probabilities(values: Array) -> Array:
-    """Whether each last axis holds a distribution."""
-    return (values >= 0).all(-1) & (jnp.abs(values.sum(-1) - 1) <= SUM_TOLERANCE)
+def log_probabilities(values: Array) -> Array:
+    """The logarithms, with NaN along each last axis that is not a distribution."""
+    is_good = (values >= 0).all(-1) & (jnp.abs(values.sum(-1) - 1) <= _SUM_TOLERANCE)
+    return spoiled(safe_log(values), ~is_good[..., None])
 
 
 def check_probabilities(name: str, values: AnyArray) -> None:
@@ -162,7 +168,7 @@ def check_probabilities(name: str, values: AnyArray) -> None:
         return
     shared.check_non_negative(name, values, np.dtype(np.float32))
     sums = np.asarray(values, np.float64).sum(-1)
-    is_bad = np.abs(sums - 1) > SUM_TOLERANCE
+    is_bad = np.abs(sums - 1) > _SUM_TOLERANCE
     if is_bad.any():
         index = first_index(is_bad)
         raise ValueError(f"{name}{list(index) if index else ''} sums to {sums[index]:g}, not to 1.")

@@ -86,8 +86,7 @@ def _weighted(stack: Member, priors: Any) -> Joint:
     leaf = jax.tree.leaves(stack.params)[0]
     count = len(leaf)
     priors = _inputs.priors(np.full(count, 1 / count) if priors is None else priors, count)
-    priors = jnp.asarray(priors, leaf.dtype)
-    log_priors = _inputs.spoiled(safe_log(priors), ~_inputs.are_probabilities(priors))
+    log_priors = _inputs.log_probabilities(jnp.asarray(priors, leaf.dtype))
     return Joint(stack.family, stack.params, log_priors, stack.num_columns, count)
 
 

@@ -4,7 +4,6 @@
 `ValueError`; under a trace its result is NaN, or -1 from `predict`.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from jlogit import _labels, _log_probs
 from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, weighted
-from jlogit._matrix import Matrix, MatrixLike, Sparse
+from jlogit._matrix import Matrix, MatrixLike
 from jlogit.expfam import _inputs, _rows
 from jlogit.expfam._joint import Joint, Member, class_count
 from jlogit.expfam._rows import Rows
@@ -164,8 +163,7 @@ def raise_undefined(joint: Joint, x: Matrix, dtype: Any, is_bad: Any, counted: A
 def _evaluate(head: _Head, joint: Joint, x: Rows, shift: Array, y: Any) -> tuple[Array, Array]:
     rows = x.shape[:-1]
     joint = _inputs.cast(joint, shift.dtype)
-    x = x if isinstance(x, Sparse) else x.reshape(math.prod(rows), joint.num_columns)
-    scores, common, is_possible = densities(joint, x, shift)
+    scores, common, is_possible = densities(joint, _rows.flat(x), shift)
     result = head(joint, scores, common, None if y is None else y.ravel())
     marker = -1 if head is _most_probable else jnp.nan
     result = jnp.where(lax.expand_dims(is_possible, range(1, result.ndim)), result, marker)

@@ -82,6 +82,10 @@ class Product(Family):
     def _options(self) -> tuple[str, ...]:
         return tuple(name for family in self.families for name in family._options)
 
+    @property
+    def _is_maximum_likelihood(self) -> bool:
+        return all(family._is_maximum_likelihood for family in self.families)
+
     def _support(self, column: int) -> str:
         family, index = self._owner(column)
         return family._support(index)

@@ -1,6 +1,7 @@
 """Rows of data, dense or sparse: their classes, their products and passes over them in blocks."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -46,6 +47,11 @@ class Assignment:
     @property
     def of_classes(self) -> Float[Array, " classes"]:
         return self.matrix.sum(0)
+
+
+def flat(x: Rows) -> Rows:
+    """An array of rows as a table."""
+    return x if isinstance(x, Sparse) else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def times(x: Rows, coef: Float[Array, "classes columns"]) -> Float[Array, "rows classes"]:

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit._arrays import matmul, static
-from jlogit._matrix import Sparse
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Family, Params, Scorer
 from jlogit.expfam._joint import Joint
@@ -70,8 +69,7 @@ class Tilted(Family):
         return jax.nn.logsumexp(self._components(natural)[1])
 
     def log_base(self, x: Array) -> Array:
-        rows = x if isinstance(x, Sparse) else x.reshape(-1, x.shape[-1])
-        scores, common = self._inner._scorer(self.base.params)(rows)
+        scores, common = self._inner._scorer(self.base.params)(_rows.flat(x))
         scores += jax.nn.log_softmax(self.base.log_weights)
         return (jax.nn.logsumexp(scores, 1) + common).reshape(x.shape[:-1])
 

@@ -1,0 +1,181 @@
+"""The EM loop that mixtures and HMMs share."""
+
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jlogit._arrays import (
+    AnyArray,
+    as_indices,
+    describe_first,
+    is_traced,
+    record,
+    replace_where,
+    select,
+)
+from jlogit._labels import class_indices
+from jlogit.expfam import _inputs
+from jlogit.expfam._family import Family, Regularisation
+from jlogit.expfam._joint import Joint
+from jlogit.regression import ConvergenceWarning
+from jlogit.regression import _inputs as shared
+
+_MAX_STEPS = 1_000_000
+
+
+@record
+class EMFit:
+    """The result of `fit_mixture` or `fit_hmm_em`.
+
+    Attributes:
+        model: A `Joint` or an `HMM`.
+        history: The objective at the start and after each of `max_steps` steps. It never falls,
+            and repeats its last value once EM has stopped.
+        num_steps: The steps taken.
+        converged: Whether the last step gained less than the tolerance.
+    """
+
+    model: Any
+    history: Float[Array, " steps"]
+    num_steps: Int[Array, ""]
+    converged: Bool[Array, ""]
+
+    @property
+    def objective(self) -> Float[Array, ""]:
+        """The model's summed log-likelihood, plus the terms of `smoothing` and `ridge`."""
+        return self.history[..., -1]
+
+
+@record
+class Diagnosis:
+    """What the last M step knew of each class, to explain a failure."""
+
+    weights: Float[Array, " classes"]
+    flaws: Bool[Array, "classes columns"]
+
+
+@record
+class _State:
+    model: Any
+    diagnosis: Diagnosis
+    expected: Any
+    objective: Array
+    num_steps: Array
+    is_running: Array
+    converged: Array
+
+
+def climb(
+    maximise: Callable[[Any], tuple[Any, Diagnosis]],
+    expect: Callable[[Any], tuple[Any, Array]],
+    expected: Any,
+    least_gain: Array,
+    max_steps: int,
+) -> tuple[EMFit, Diagnosis]:
+    """Alternate the two steps, starting with `maximise`. If either fails, the model is NaN."""
+
+    def advance(old: _State) -> _State:
+        model, diagnosis = maximise(old.expected)
+        expected, objective = expect(model)
+        has_failed = ~jnp.isfinite(objective)
+        model, objective = _inputs.spoiled((model, objective), has_failed)
+        # In exact arithmetic a step cannot lose. One that rounding makes lose is not taken.
+        gain = objective - old.objective
+        rounding = jnp.sqrt(jnp.finfo(gain.dtype).eps) * jnp.abs(objective) + least_gain
+        is_running = gain > least_gain
+        flags = is_running, ~is_running & (gain >= -rounding)
+        taken = _State(model, diagnosis, expected, objective, old.num_steps + 1, *flags)
+        kept = _State(old.model, old.diagnosis, expected, old.objective, old.num_steps, *flags)
+        return select(gain < 0, kept, taken)
+
+    # A scan of skipped steps, unlike a while loop, has a reverse-mode derivative.
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def step(state: _State, _: None) -> tuple[_State, Array]:
+        state = replace_where(state.is_running, lambda: advance(state), state)
+        return state, state.objective
+
+    model, diagnosis = jax.tree.map(jnp.zeros_like, jax.eval_shape(maximise, expected))
+    worst = jnp.full((), -jnp.inf, least_gain.dtype)
+    first = _State(model, diagnosis, expected, worst, jnp.int32(-1), jnp.bool_(1), jnp.bool_(0))
+    last, history = lax.scan(step, first, length=max_steps + 1)
+    return EMFit(last.model, history, last.num_steps, last.converged), last.diagnosis
+
+
+def penalties(joint: Joint, options: Regularisation) -> tuple[Array, Float[Array, " classes"]]:
+    """What regularisation adds to the objective, and to a row's log-density in each class."""
+    options = _inputs.prepared(options, joint.num_columns, joint.log_weights.dtype)[0]
+    once, per_row = jax.vmap(joint.family._penalty, (0, None))(joint.params, options)
+    return once.sum(), per_row
+
+
+def partial_labels(labels: Array, count: int) -> tuple[Array, Array]:
+    """Labels as int32 with -1 for unknown, and which were neither that nor a class."""
+    indices = class_indices(labels, count)
+    return indices, (indices < 0) & (labels != -1)
+
+
+def checked_labels(name: str, labels: Any, shape: tuple[int, ...]) -> AnyArray:
+    if labels is None:
+        return np.full(shape, -1, np.int32)
+    labels = as_indices(name, labels)
+    if labels.shape != shape:
+        raise ValueError(
+            f"{name} has shape {labels.shape}, expected {shape}; give one per row of x."
+        )
+    return labels
+
+
+def check_labels(name: str, labels: AnyArray, lowest: int, count: int, used: Any = True) -> None:
+    is_bad = ~np.isin(labels, np.arange(lowest, count)) & np.asarray(used, bool)
+    if is_bad.any():
+        unknown = ", or -1 for unknown" if lowest else ""
+        raise ValueError(
+            f"{describe_first(name, labels, is_bad)}; expected integers 0 to {count - 1}{unknown}."
+        )
+
+
+def positive_integer(name: str, value: Any) -> int:
+    try:
+        if operator.index(value) >= 1:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise ValueError(f"{name} is {value!r}; give a static integer of at least 1.")
+
+
+def stopping(family: Family, tol: Any, max_steps: Any) -> tuple[AnyArray, int]:
+    if not family._is_maximum_likelihood:
+        raise ValueError("an unbiased covariance maximises no likelihood; EM needs unbiased=False.")
+    tolerance, limit = _inputs.number("tol", tol), positive_integer("max_steps", max_steps)
+    shared.check_non_negative("tol", tolerance, np.dtype(np.float32))
+    if limit > _MAX_STEPS:
+        raise ValueError(
+            f"max_steps is past the limit of {_MAX_STEPS:,}; go on from a result with init."
+        )
+    return tolerance, limit
+
+
+def has_failed(result: EMFit, *inputs: Any) -> bool:
+    """Whether a concrete fit is NaN. One that merely stopped early gets a warning."""
+    if is_traced(result, inputs):
+        return False
+    if np.isnan(np.asarray(result.history)[-1]):
+        return True
+    if not result.converged:
+        steps = int(result.num_steps)
+        cause = (
+            "raise max_steps or tol"
+            if steps == len(result.history) - 1
+            else "the next step would lower the likelihood. Regularise more or use float64"
+        )
+        warnings.warn(
+            f"EM did not converge in {steps} steps; {cause}.", ConvergenceWarning, stacklevel=3
+        )
+    return False

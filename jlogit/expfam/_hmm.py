@@ -1,0 +1,202 @@
+"""Joint distributions of sequences and their states, and the chains that are their conditionals."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jlogit import crf
+from jlogit._arrays import (
+    AnyArray,
+    ArrayLike,
+    as_array,
+    describe_first,
+    float_dtype,
+    is_traced,
+    record,
+)
+from jlogit._matrix import MatrixLike
+from jlogit.expfam import _inputs, _predict, _rows
+from jlogit.expfam._joint import Joint, class_count
+from jlogit.expfam._rows import Rows
+
+
+@record
+class HMM:
+    """A hidden Markov model.
+
+    Attributes:
+        initial_probs: The first state's distribution.
+        transition_probs: Row ``i`` is the distribution of the state after ``i``.
+        emissions: Its classes are the states' distributions, as from `mixture`. Its priors play
+            no part; a fit sets them to the states' shares of the positions.
+    """
+
+    initial_probs: Float[ArrayLike, " states"]
+    transition_probs: Float[ArrayLike, "states states"]
+    emissions: Joint
+
+
+@record
+class SequenceJoint:
+    """The joint from `from_crf`: an HMM whose states follow a chain that need not be normalised.
+
+    Attributes:
+        emissions: Its classes are the states' distributions, and its `log_weights` score a state
+            at each position.
+        transitions: Scores of adjacent states, as in `crf.Chain`, like `start` and `end`.
+    """
+
+    emissions: Joint
+    transitions: Float[Array, "states states"]
+    start: Float[Array, " states"]
+    end: Float[Array, " states"]
+
+
+Sequences = HMM | SequenceJoint
+
+
+def hmm_to_chain(
+    initial_probs: ArrayLike,
+    transition_probs: ArrayLike,
+    emission_log_probs: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+) -> crf.Chain:
+    """The CRF that is an HMM's posterior over states. Its log-partition is the HMM's evidence.
+
+    Args:
+        initial_probs: Shape ``(..., states)``.
+        transition_probs: ``(..., states, states)``, with rows that sum to 1. Zeros forbid.
+        emission_log_probs: ``(..., time, states)``: ``log p(x_t | state)``.
+        mask: ``(..., time)``; a false position is skipped.
+
+    Example:
+        >>> chain = hmm_to_chain([1, 0], [[0, 1], [1, 0]], jnp.log(jnp.full((3, 2), 0.5)))
+        >>> round(float(jnp.exp(crf.log_partition(chain))), 3), crf.viterbi(chain)[0].tolist()
+        (0.125, [0, 1, 0])
+    """
+    emissions = as_array("emission_log_probs", emission_log_probs)
+    if emissions.ndim < 2:
+        raise ValueError(
+            f"emission_log_probs has shape {emissions.shape}; expected (..., time, states)."
+        )
+    probs = checked_probs(initial_probs, transition_probs, emissions.shape[-1])
+    start, transitions = _logs(*probs, float_dtype(*probs, emissions))
+    return crf.Chain(
+        emissions, transitions, start, mask=None if mask is None else as_array("mask", mask)
+    )
+
+
+def checked_probs(initial: Any, transitions: Any, count: int) -> tuple[AnyArray, AnyArray]:
+    given = {"initial_probs": (initial, (count,)), "transition_probs": (transitions, (count,) * 2)}
+    arrays = []
+    for name, (value, shape) in given.items():
+        arrays.append(as_array(name, value))
+        if arrays[-1].shape[-len(shape) :] != shape:
+            raise ValueError(f"{name} has shape {arrays[-1].shape}, but there are {count} states.")
+        _inputs.check_probabilities(name, arrays[-1])
+    return arrays[0], arrays[1]
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _logs(initial: Array, transitions: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    initial, transitions = initial.astype(dtype), transitions.astype(dtype)
+    return _inputs.log_probabilities(initial), _inputs.log_probabilities(transitions)
+
+
+def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) -> crf.Chain:
+    """The posterior over the states of `x`, of shape ``(..., time, columns)``, as a chain.
+
+    ``crf.log_partition`` of it is ``log p(x)`` and ``crf.score`` is ``log p(x, states)``. Use
+    ``crf.marginals`` for each position's posterior and ``crf.viterbi`` to decode.
+    """
+    model = checked(model)
+    joint = model.emissions
+    x, mask = sequences(joint.family, x, mask, joint.num_columns)
+    dtype = float_dtype(x, joint.log_weights)
+    moved, shift = _inputs.place(joint.family, x, dtype, counted=mask, fitted=True)
+    chain, is_bad = _to_chain(model, moved, shift, mask)
+    if not is_traced(chain, is_bad, model, x) and is_bad:
+        _predict.check_model(joint)
+        _inputs.check_support(joint.family, x, dtype, mask)
+        raise ValueError(f"a density overflows {dtype}; rescale x.")
+    return chain
+
+
+@jax.jit
+def _to_chain(model: Sequences, x: Rows, shift: Array, mask: Array) -> tuple[crf.Chain, Array]:
+    chain, is_bad = posterior(_inputs.cast(model, shift.dtype), x, shift, mask)
+    return chain, is_bad.any()
+
+
+def posterior(model: Sequences, x: Rows, shift: Array, mask: Array) -> tuple[crf.Chain, Array]:
+    """The chain, with NaN emissions at the flagged positions."""
+    prior = _prior(model, mask, shift.dtype)
+    scores, common, is_possible = _predict.densities(model.emissions, _rows.flat(x), shift)
+    densities = _inputs.spoiled(scores + common[:, None], ~is_possible[:, None])
+    emissions = prior.emissions + densities.reshape(*mask.shape, scores.shape[1])
+    emissions = jnp.where(mask[..., None] == 0, 0, emissions)
+    if isinstance(model, SequenceJoint):
+        prior = dataclasses.replace(prior, end=model.end - crf.log_partition(prior)[..., None])
+    return dataclasses.replace(prior, emissions=emissions), jnp.isnan(emissions).any(-1)
+
+
+def _prior(model: Sequences, mask: Array, dtype: Any) -> crf.Chain:
+    """The distribution of the states alone."""
+    shape = (mask.shape[-1], len(model.emissions.log_weights))
+    if isinstance(model, SequenceJoint):
+        emissions = jnp.broadcast_to(model.emissions.log_weights, shape)
+        return crf.Chain(emissions, model.transitions, model.start, model.end, mask)
+    start, transitions = _logs(model.initial_probs, model.transition_probs, dtype)
+    return crf.Chain(jnp.zeros(shape, dtype), transitions, start, mask=mask)
+
+
+def sample_sequences(
+    key: Array, model: Sequences, length: int, shape: int | tuple[int, ...] = ()
+) -> tuple[Array, Int[Array, "*shape time"]]:
+    """Sequences of shape ``(*shape, length, columns)``, and their states."""
+    return _sample(key, checked(model), _inputs.shape(length)[0], _inputs.shape(shape))
+
+
+@partial(jax.jit, static_argnames=("length", "shape"))
+def _sample(key: Array, model: Sequences, length: int, shape: tuple) -> tuple[Array, Array]:
+    first, second = jax.random.split(key)
+    prior = _prior(model, jnp.ones(length, bool), model.emissions.log_weights.dtype)
+    states = crf.sample(first, prior, shape)
+    return _predict.draw(second, model.emissions, states), states
+
+
+def checked(model: Any) -> Sequences:
+    if not isinstance(model, Sequences):
+        raise ValueError(
+            f"expected an HMM or a SequenceJoint, got a {type(model).__name__}; from an EM fit, "
+            "pass its model."
+        )
+    count = class_count(_inputs.joint(model.emissions).num_classes)
+    if isinstance(model, SequenceJoint):
+        return model
+    initial, transitions = checked_probs(model.initial_probs, model.transition_probs, count)
+    if (initial.ndim, transitions.ndim) != (1, 2):
+        raise ValueError("this HMM's probabilities have batch axes; for a stack of HMMs use vmap.")
+    return HMM(initial, transitions, model.emissions)
+
+
+def sequences(family: Any, x: Any, mask: Any, columns: int | None = None) -> tuple[Any, AnyArray]:
+    """`x` as sequences, and their mask."""
+    x = _inputs.rows(family, x, columns=columns)
+    if len(x.shape) < 2:
+        raise ValueError(f"x has shape {x.shape}; expected (..., time, columns).")
+    mask = np.ones(x.shape[:-1], bool) if mask is None else as_array("mask", mask)
+    if mask.shape != x.shape[:-1]:
+        raise ValueError(
+            f"mask has shape {mask.shape}, expected {x.shape[:-1]} for x of shape {x.shape}, whose "
+            "last two axes must be time and columns."
+        )
+    if mask.dtype != bool and not is_traced(mask) and (is_bad := ~np.isin(mask, (0, 1))).any():
+        raise ValueError(f"{describe_first('mask', mask, is_bad)}; a mask is bool or 0/1.")
+    return x, mask

@@ -1,0 +1,234 @@
+"""HMMs fitted by counting labelled states, or by the Baum-Welch form of EM."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jlogit import crf
+from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced, record, weighted
+from jlogit._labels import class_indices
+from jlogit._matrix import MatrixLike
+from jlogit.expfam import _em, _fit, _hmm, _inputs, _mixture, _rows, _seeding
+from jlogit.expfam._em import Diagnosis, EMFit
+from jlogit.expfam._family import Family, Regularisation
+from jlogit.expfam._hmm import HMM
+from jlogit.expfam._rows import Assignment, Rows
+from jlogit.expfam._special import safe_log
+from jlogit.regression import _inputs as shared
+
+
+@record
+class _Task:
+    family: Family
+    x: Rows
+    shift: Array
+    states: Array
+    mask: Array
+    options: Regularisation
+    transition_smoothing: Array
+
+
+@record
+class _Counts:
+    """How often each state emits each position, comes first, and follows each other."""
+
+    positions: Assignment
+    initial: Float[Array, " states"]
+    transitions: Float[Array, "states states"]
+
+
+def fit_hmm(
+    family: Family,
+    x: MatrixLike,
+    states: ArrayLike,
+    *,
+    num_states: int,
+    mask: ArrayLike | None = None,
+    transition_smoothing: ArrayLike = 0.0,
+    smoothing: ArrayLike = 0.0,
+    shrinkage: ArrayLike = 0.0,
+    ridge: ArrayLike = 0.0,
+) -> HMM:
+    """The maximum-likelihood HMM for sequences whose states are known.
+
+    Args:
+        family: That of the emissions, regularised by `smoothing`, `shrinkage` and `ridge` as in
+            `fit`. With smoothing, a Bernoulli, categorical or multinomial state may be absent.
+        x: Shape ``(..., time, columns)``.
+        states: Shape ``(..., time)``.
+        num_states: Static.
+        mask: ``(..., time)``; a false position is skipped, whatever it holds.
+        transition_smoothing: A count added to every first state and every transition. A state
+            that nothing follows gets uniform transitions.
+
+    Raises:
+        ValueError: For a bad shape or value, or a state without an estimate. Under a trace all
+            but the first give a model of NaN.
+
+    Example:
+        >>> from jlogit.expfam import Poisson
+        >>> hmm = fit_hmm(Poisson(), [[1], [1], [5], [7]], [0, 0, 1, 1], num_states=2)
+        >>> hmm.transition_probs.tolist(), hmm.emissions.means.tolist()
+        ([[0.5, 0.5], [0.0, 1.0]], [[1.0], [6.0]])
+    """
+    if states is None:
+        raise ValueError("states is None; for sequences without labels use fit_hmm_em.")
+    count = _em.positive_integer("num_states", num_states)
+    x, task = _task(
+        family, x, states, mask, count, transition_smoothing, smoothing, shrinkage, ridge
+    )
+    hmm, diagnosis = _fit_hmm(task, count)
+    if not is_traced(hmm, task) and np.isnan(hmm.emissions.log_weights).any():
+        _check_values(x, task, 0, count)
+        _mixture.raise_failure(family, diagnosis, None, "state")
+    return hmm
+
+
+def fit_hmm_em(
+    key: Array,
+    family: Family,
+    x: MatrixLike,
+    states: ArrayLike | None = None,
+    *,
+    num_states: int,
+    mask: ArrayLike | None = None,
+    transition_smoothing: ArrayLike = 0.0,
+    smoothing: ArrayLike = 0.0,
+    ridge: ArrayLike = 0.0,
+    init: HMM | None = None,
+    tol: ArrayLike = 1e-6,
+    max_steps: int = 500,
+) -> EMFit:
+    """Fit an HMM by EM to sequences of whose states some, or none, are known.
+
+    An unknown state is -1. The other arguments are those of `fit_hmm` and `fit_mixture`, and
+    `tol` is in nats per position. Without `transition_smoothing`, a transition that `init`
+    forbids stays forbidden.
+    """
+    count = _em.positive_integer("num_states", num_states)
+    x, task = _task(family, x, states, mask, count, transition_smoothing, smoothing, 0.0, ridge)
+    start = None if init is None else _hmm.checked(init)
+    if start is not None:
+        _mixture.check_start(start.emissions, family, x, count)
+    result, diagnosis = _fit_hmm_em(key, task, start, count, *_em.stopping(family, tol, max_steps))
+    if _em.has_failed(result, task, start):
+        _check_values(x, task, -1, count)
+        _mixture.raise_failure(family, diagnosis, start and start.emissions, "state")
+    return result
+
+
+def _task(
+    family: Family, x: Any, states: Any, mask: Any, count: int, added: Any, *options: Any
+) -> tuple[Any, _Task]:
+    x, mask = _hmm.sequences(family, x, mask)
+    if math.prod(x.shape[:-1]) == 0 or not (is_traced(mask) or np.any(mask)):
+        raise ValueError("x has no unmasked position, so there is nothing to fit.")
+    family, dtype = _inputs.family(family, x.shape[-1], count), float_dtype(x)
+    added = _inputs.number("transition_smoothing", added)
+    shared.check_non_negative("transition_smoothing", added, dtype)
+    parts: tuple[AnyArray, ...] | Any = (
+        *_inputs.place(family, x, dtype, counted=mask),
+        _em.checked_labels("states", states, mask.shape),
+        mask,
+        _inputs.regularisation(family, x.shape[-1], *options),
+        added,
+    )
+    return x, _Task(family, *parts)
+
+
+def _check_values(x: Any, task: _Task, lowest: int, count: int) -> None:
+    _em.check_labels("states", task.states, lowest, count, task.mask)
+    _inputs.check_support(task.family, x, task.shift.dtype, task.mask)
+
+
+def _weights(task: _Task, is_bad_state: Array) -> Array:
+    """1 for each position in use, 0 for the masked ones and NaN for bad ones."""
+    is_bad = (task.mask != 0) & (is_bad_state | (task.mask != 1)) | (task.transition_smoothing < 0)
+    return _inputs.spoiled(task.mask.astype(task.shift.dtype), is_bad).ravel()
+
+
+def _maximise(task: _Task, counts: _Counts) -> tuple[HMM, Diagnosis]:
+    def normalised(values: Array) -> Array:
+        values = values.astype(task.shift.dtype) + task.transition_smoothing.astype(
+            task.shift.dtype
+        )
+        values = jnp.where(values.sum(-1, keepdims=True) == 0, 1, values)
+        return values / values.sum(-1, keepdims=True)
+
+    positions = counts.positions
+    totals = _fit.summarise(task.family, _rows.flat(task.x), task.shift, positions, positions.count)
+    joint, flaws = _fit.maximise(totals, task.options, may_be_empty=True)
+    probs = normalised(counts.initial), normalised(counts.transitions)
+    probs = _inputs.spoiled(probs, jnp.isnan(joint.log_weights).any())
+    return HMM(*probs, joint), Diagnosis(totals.weights, flaws)
+
+
+@partial(jax.jit, static_argnames="count")
+def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
+    states, is_used = class_indices(task.states, count), task.mask != 0
+    weights, states = _weights(task, states < 0), jnp.maximum(states, 0)
+    latest = lax.cummax(jnp.where(is_used, jnp.arange(is_used.shape[-1]), -1), is_used.ndim - 1)
+    before = jnp.roll(latest, 1, -1).at[..., 0].set(-1)
+    # The extra row counts the states that nothing precedes. Integers count exactly.
+    previous = jnp.where(before < 0, count, jnp.take_along_axis(states, before, -1))
+    pairs = (
+        jnp.zeros((count + 1, count), jnp.int32).at[previous, states].add(is_used.astype(jnp.int32))
+    )
+    return _maximise(
+        task, _Counts(Assignment(weights, states.ravel(), count), pairs[-1], pairs[:-1])
+    )
+
+
+@partial(jax.jit, static_argnames=("count", "max_steps"))
+def _fit_hmm_em(
+    key: Array, task: _Task, init: HMM | None, count: int, tol: Array, max_steps: int
+) -> tuple[EMFit, Diagnosis]:
+    dtype = task.shift.dtype
+    states, is_bad = _em.partial_labels(task.states, count)
+    weights = _weights(task, is_bad)
+    is_allowed = (states[..., None] < 0) | (states[..., None] == jnp.arange(count))
+
+    def positions(shares: Array) -> Assignment:
+        return Assignment(shares.reshape(-1, count) * weights[:, None], None, count)
+
+    def counted(hmm: HMM, handicaps: Any) -> tuple[_Counts, Array]:
+        chain = _hmm.posterior(hmm, task.x, task.shift, task.mask)[0]
+
+        def evidence(emissions: Array, start: Array, transitions: Array) -> Array:
+            scores = dataclasses.replace(
+                chain, emissions=emissions, start=start, transitions=transitions
+            )
+            return crf.log_partition(scores).sum()
+
+        # The gradient in a score is its expected count, with no time x states² array.
+        emissions = jnp.where(is_allowed, chain.emissions + handicaps, -jnp.inf)
+        total, (shares, *pairs) = jax.value_and_grad(evidence, (0, 1, 2))(
+            emissions, chain.start, chain.transitions
+        )
+        return _Counts(positions(shares), *pairs), total
+
+    def expect(hmm: HMM) -> tuple[_Counts, Array]:
+        once, handicaps = _em.penalties(hmm.emissions, task.options)
+        counts, total = counted(hmm, handicaps)
+        logs = sum(
+            safe_log(jnp.asarray(p)).sum() for p in (hmm.initial_probs, hmm.transition_probs)
+        )
+        return counts, total + once + weighted(
+            task.transition_smoothing.astype(dtype), jnp.asarray(logs)
+        )
+
+    if init is None:
+        shares = _seeding.first_guess(key, _rows.flat(task.x), states.ravel(), weights, count)
+        counts = _Counts(positions(shares), jnp.ones(count, dtype), jnp.ones((count, count), dtype))
+    else:
+        counts, total = counted(_inputs.cast(init, dtype), 0)
+        counts = _inputs.spoiled(counts, ~jnp.isfinite(total))
+    least_gain = tol.astype(dtype) * weights.sum()
+    return _em.climb(partial(_maximise, task), expect, counts, least_gain, max_steps)

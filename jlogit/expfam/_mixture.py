@@ -1,0 +1,158 @@
+"""Mixtures fitted by EM to rows of which some, or none, have labels."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jlogit._arrays import ArrayLike, float_dtype
+from jlogit._matrix import MatrixLike
+from jlogit.expfam import _em, _fit, _inputs, _predict, _seeding
+from jlogit.expfam._em import Diagnosis, EMFit
+from jlogit.expfam._family import Family, Regularisation
+from jlogit.expfam._joint import Joint, class_count
+from jlogit.expfam._rows import Assignment, Rows
+from jlogit.regression import _inputs as shared
+
+
+def fit_mixture(
+    key: Array,
+    family: Family,
+    x: MatrixLike,
+    y: ArrayLike | None = None,
+    *,
+    num_classes: int,
+    sample_weight: ArrayLike | None = None,
+    smoothing: ArrayLike = 0.0,
+    ridge: ArrayLike = 0.0,
+    init: Joint | None = None,
+    tol: ArrayLike = 1e-6,
+    max_steps: int = 500,
+) -> EMFit:
+    """Maximise ``log p(x, y)`` over the labelled rows plus ``log p(x)`` over the others, by EM.
+
+    EM finds a local maximum. It starts from `init`, else from the labelled rows if every class
+    has some, else from k-means.
+
+    Args:
+        key: For k-means.
+        family: As in `fit`, like `x`, `smoothing` and `ridge`.
+        x: Shape ``(rows, columns)``.
+        y: Class indices, with -1 for a row without a label. None if no row has one.
+        num_classes: The number of components. Static.
+        sample_weight: Small weights on the unlabelled rows limit their say.
+        init: A joint to start from.
+        tol: Stop after a step that gains less than this many nats per unit of weight.
+        max_steps: The limit on steps. Static.
+
+    Raises:
+        ValueError: For a bad shape or value, or if a class collapses. Under a trace all but the
+            first give a model of NaN.
+
+    Warns:
+        ConvergenceWarning: If EM did not converge. Under a trace, read ``converged``.
+
+    Example:
+        >>> from jlogit.expfam import Poisson
+        >>> x, y = [[0], [1], [2], [29], [30], [31]], [0, -1, -1, -1, -1, 1]
+        >>> result = fit_mixture(jax.random.key(0), Poisson(), x, y, num_classes=2)
+        >>> result.model.means.round().tolist()
+        [[1.0], [30.0]]
+    """
+    x, count = _inputs.table(family, x), _em.positive_integer("num_classes", num_classes)
+    family, dtype, (rows, columns) = (
+        _inputs.family(family, x.shape[1], count),
+        float_dtype(x),
+        x.shape,
+    )
+    if rows == 0:
+        raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
+    y, weight = _em.checked_labels("y", y, (rows,)), shared.weights(sample_weight, (rows,))
+    options = _inputs.regularisation(family, columns, smoothing, 0.0, ridge)
+    if init is not None:
+        check_start(_inputs.joint(init), family, x, count)
+    moved, shift = _inputs.place(family, x, dtype, counted=weight)
+    result, diagnosis = _fit_mixture(
+        key,
+        family,
+        moved,
+        shift,
+        y,
+        weight,
+        options,
+        init,
+        count,
+        *_em.stopping(family, tol, max_steps),
+    )
+    if _em.has_failed(result, x, y, weight, init):
+        shared.check_non_negative("sample_weight", weight, dtype)
+        _em.check_labels("y", y, -1, count)
+        _inputs.check_support(family, x, dtype, weight)
+        raise_failure(family, diagnosis, init, "class")
+    return result
+
+
+def check_start(start: Joint, family: Family, x: Any, count: int) -> None:
+    _inputs.rows(start.family, x, columns=start.num_columns)
+    if class_count(start.num_classes) != count:
+        raise ValueError(f"init has {class_count(start.num_classes)} components, not {count}.")
+    if (start.family._movable(x.shape[-1]) != family._movable(x.shape[-1])).any():
+        raise ValueError("init and family must be Gaussian in the same columns.")
+
+
+def raise_failure(family: Family, diagnosis: Diagnosis, start: Joint | None, noun: str) -> None:
+    if start is not None:
+        _predict.check_model(start)
+    if not jnp.isnan(diagnosis.weights).any():
+        _fit.raise_flaw(family, diagnosis.weights, diagnosis.flaws, noun)
+    raise ValueError(
+        "the likelihood is not finite: init gives some of the data probability zero, every weight "
+        "is zero, or x overflows."
+    )
+
+
+@partial(jax.jit, static_argnames=("count", "max_steps"))
+def _fit_mixture(
+    key: Array,
+    family: Family,
+    x: Rows,
+    shift: Array,
+    y: Array,
+    weight: Array | None,
+    options: Regularisation,
+    init: Joint | None,
+    count: int,
+    tol: Array,
+    max_steps: int,
+) -> tuple[EMFit, Diagnosis]:
+    dtype = shift.dtype
+    labels, is_bad = _em.partial_labels(y, count)
+    weights = jnp.ones(len(y), dtype) if weight is None else weight.astype(dtype)
+    weights = _inputs.spoiled(weights, is_bad | (weights < 0))
+    is_allowed = (labels[:, None] < 0) | (labels[:, None] == jnp.arange(count))
+
+    def maximise(shares: Array) -> tuple[Joint, Diagnosis]:
+        assignment = Assignment(shares * weights[:, None], None, count)
+        totals = _fit.summarise(family, x, shift, assignment, count)
+        joint, flaws = _fit.maximise(totals, options)
+        return joint, Diagnosis(totals.weights, flaws)
+
+    def posterior(joint: Joint, handicaps: Any) -> tuple[Array, Array]:
+        scores, common, _ = _predict.densities(joint, x, shift)
+        scores += jax.nn.log_softmax(joint.log_weights) + handicaps
+        scores = jnp.where(weights[:, None] == 0, 0, jnp.where(is_allowed, scores, -jnp.inf))
+        per_row = jax.nn.logsumexp(scores, 1) + jnp.where(weights == 0, 0, common)
+        return jax.nn.softmax(scores), jnp.sum(weights * per_row)
+
+    def expect(joint: Joint) -> tuple[Array, Array]:
+        once, handicaps = _em.penalties(joint, options)
+        shares, likelihood = posterior(joint, handicaps)
+        return shares, likelihood + once
+
+    if init is None:
+        shares = _seeding.first_guess(key, x, labels, weights, count)
+    else:
+        shares = posterior(_inputs.cast(init, dtype), 0)[0]
+    return _em.climb(maximise, expect, shares, tol.astype(dtype) * weights.sum(), max_steps)

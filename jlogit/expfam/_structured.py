@@ -1,0 +1,124 @@
+"""From a CRF to a joint distribution: ``p(x, y)`` in proportion to ``base(x) exp(score(x, y))``."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jlogit import crf
+from jlogit._arrays import ArrayLike, as_array, describe_first, is_traced, record
+from jlogit.expfam import _inputs
+from jlogit.expfam._convert import from_logistic
+from jlogit.expfam._hmm import SequenceJoint
+from jlogit.expfam._special import choose, safe_log
+from jlogit.regression import Logistic
+from jlogit.regression import _inputs as shared
+
+# How many trailing axes of each field of a chain belong to one sequence.
+_OWN_AXES = {"emissions": 2, "transitions": 2, "start": 1, "end": 1, "mask": 1, "edges": 3}
+
+
+def from_crf(
+    model: Logistic,
+    transitions: ArrayLike,
+    base: Any,
+    *,
+    start: ArrayLike | None = None,
+    end: ArrayLike | None = None,
+) -> SequenceJoint:
+    """The joint of a CRF with linear emission scores, for a base of independent positions.
+
+    Each tag emits from its tilt of the base, as in `from_logistic`, and the tags form a Markov
+    chain. Pass the result to `to_chain` and `sample_sequences`, at any length.
+
+    Args:
+        model: A softmax model whose scores for a position are the CRF's emissions there.
+        transitions: The CRF's scores, as in `crf.Chain`, like `start` and `end`.
+        base: The distribution of one position; anything that `from_logistic` takes.
+    """
+    joint = from_logistic(model, base)
+    count, dtype = len(joint.log_weights), joint.log_weights.dtype
+
+    def scores(name: str, value: Any, *shape: int) -> Array:
+        value = np.zeros(shape) if value is None else as_array(name, value)
+        if value.shape != shape:
+            raise ValueError(f"{name} has shape {value.shape}, expected {shape} for {count} tags.")
+        if not is_traced(value) and (is_bad := ~(np.asarray(value) < np.inf)).any():
+            found = describe_first(name, value, is_bad)
+            raise ValueError(f"{found}; a score is finite, or -inf to forbid.")
+        return jnp.asarray(value, dtype)
+
+    pairs = scores("transitions", transitions, count, count)
+    return SequenceJoint(joint, pairs, scores("start", start, count), scores("end", end, count))
+
+
+@record
+class ChainJoint:
+    """The joint from `from_chain`, over a list of inputs and their tags.
+
+    Attributes:
+        chain: The conditional of the tags for each input.
+        input_log_probs: ``log p(x)`` for each input.
+    """
+
+    chain: crf.Chain
+    input_log_probs: Float[Array, " inputs"]
+
+    def log_prob(self, tags: ArrayLike) -> Float[Array, "*batch inputs"]:
+        """``log p(x, tags)`` for each input. `tags` broadcasts against ``(inputs, time)``."""
+        return self.input_log_probs + crf.log_prob(self.chain, tags)
+
+    def sample(
+        self, key: Array, shape: int | tuple[int, ...] = ()
+    ) -> tuple[Int[Array, "*shape"], Int[Array, "*shape time"]]:
+        """Indices of inputs, and tags for them."""
+        return _sample(key, self, _inputs.shape(shape))
+
+
+def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint:
+    """The joint of any CRF, for a base that is a weighted list of whole input sequences.
+
+    Args:
+        chain: The CRF's scores for each input, along one batch axis.
+        weights: In proportion to the base's probability of each input; equal by default.
+
+    Example:
+        >>> chain = crf.Chain(jnp.log(jnp.array([[[1.0, 1.0]], [[2.0, 4.0]]])), jnp.zeros((2, 2)))
+        >>> jnp.exp(from_chain(chain).input_log_probs).round(2).tolist()
+        [0.25, 0.75]
+    """
+    masses = crf.log_partition(chain)
+    if masses.ndim != 1:
+        raise ValueError(f"the chain has batch shape {masses.shape}; expected (inputs,).")
+    if weights is not None:
+        weights = shared.real("weights", weights)
+        if weights.shape != masses.shape:
+            raise ValueError(
+                f"weights has shape {weights.shape}; give one per input, {masses.shape}."
+            )
+        shared.check_non_negative("weights", weights, masses.dtype)
+        masses += safe_log(jnp.asarray(weights, masses.dtype))
+    if not is_traced(masses) and not np.isfinite(masses).any():
+        raise ValueError("no input has both a positive weight and a legal path.")
+    given = {name: getattr(chain, name) for name in _OWN_AXES}
+    arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
+    return ChainJoint(crf.Chain(**arrays), jax.nn.log_softmax(masses))
+
+
+@partial(jax.jit, static_argnames="shape")
+def _sample(key: Array, joint: ChainJoint, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    first, second = jax.random.split(key)
+    probs = jnp.exp(joint.input_log_probs)
+    inputs = choose(first, probs[None], jnp.zeros(shape, jnp.int32))
+
+    def chosen(value: Any, own_axes: int) -> Any:
+        if value is None or value.ndim == own_axes:
+            return value
+        return jnp.broadcast_to(value, (len(probs), *value.shape[1:]))[inputs]
+
+    fields = {name: chosen(getattr(joint.chain, name), own) for name, own in _OWN_AXES.items()}
+    tags, is_bad = crf.sample(second, crf.Chain(**fields)), jnp.isnan(probs).any()
+    return jnp.where(is_bad, -1, inputs), jnp.where(is_bad, -1, tags)
