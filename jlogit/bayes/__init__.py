@@ -1,21 +1,33 @@
-"""Bayesian logistic regression with Gaussian beliefs."""
+"""Bayesian logistic regression: priors, Gaussian and sampled posteriors, and their predictions."""
 
 from jlogit.bayes._belief import Belief, normal_prior
-from jlogit.bayes._model import numpyro_model
-from jlogit.bayes._predict import predict_proba, sample
-from jlogit.bayes._priors import ShrinkagePrior, laplace_prior, student_t_prior
+from jlogit.bayes._draws import Chains, Draws, to_arviz
+from jlogit.bayes._model import hierarchical_model, numpyro_model
+from jlogit.bayes._nuts import hierarchical, nuts
+from jlogit.bayes._predict import Uncertainty, credible_interval, predict_proba, sample, uncertainty
+from jlogit.bayes._priors import ShrinkagePrior, horseshoe_prior, laplace_prior, student_t_prior
 from jlogit.bayes._svi import Approximation, laplace, svi
 
 __all__ = [
     "Approximation",
     "Belief",
+    "Chains",
+    "Draws",
     "ShrinkagePrior",
+    "Uncertainty",
+    "credible_interval",
+    "hierarchical",
+    "hierarchical_model",
+    "horseshoe_prior",
     "laplace",
     "laplace_prior",
     "normal_prior",
     "numpyro_model",
+    "nuts",
     "predict_proba",
     "sample",
     "student_t_prior",
     "svi",
+    "to_arviz",
+    "uncertainty",
 ]

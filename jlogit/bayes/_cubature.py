@@ -12,26 +12,35 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import _log_probs
-from jlogit._arrays import matmul
+from jlogit._arrays import AnyArray, matmul
 
 FIT_NODES = 256
 PREDICTION_NODES = 2048
 
 
 @functools.cache
+def even_nodes(dimensions: int, count: int) -> np.ndarray:
+    """Equally likely standard normal nodes ``(dimensions, count)``; any run of them is even too."""
+    # scipy.stats is slow to import, and a binary belief never gets here.
+    from scipy import special, stats
+
+    sobol = stats.qmc.Sobol(dimensions, seed=0)  # pyright: ignore[reportCallIssue]
+    return special.ndtri(sobol.random_base2((count - 1).bit_length())[:count].T + 2.0**-31)
+
+
+@functools.cache
 def rule(dimensions: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes ``(dimensions, count or more)`` and weights that are exact for cubic polynomials."""
-    # scipy.stats is slow to import, and binary models never get here.
-    from scipy import special, stats
+    from scipy import special
 
     half = max(count // 2, 1 << (2 * dimensions).bit_length())
     if dimensions == 1:
-        uniform = (np.arange(half)[:, None] + half + 0.5) / (2 * half)
+        nodes = special.ndtri((np.arange(half)[None] + half + 0.5) / (2 * half))
     else:
-        uniform = stats.qmc.Sobol(dimensions, seed=0).random(half)  # pyright: ignore[reportCallIssue]
+        nodes = even_nodes(dimensions, half)
     # A confident row's loss comes from the tails, so the nodes are wider than the normal.
     width = 1 + dimensions**-0.75
-    nodes = width * special.ndtri(uniform).T
+    nodes = width * nodes
     weights = special.softmax(-(nodes**2).sum(0) * (1 - width**-2) / 2)
     values, vectors = np.linalg.eigh((nodes * weights) @ nodes.T)
     nodes = (vectors / np.sqrt(values)) @ vectors.T @ nodes
@@ -58,11 +67,15 @@ def with_reference(contrasts: Array, axis: int = 0) -> Array:
     return jnp.pad(contrasts, padding)
 
 
+def scores_at(means: Array, spread: Array, nodes: AnyArray) -> Float[Array, "classes nodes"]:
+    nodes = jnp.asarray(nodes, means.dtype)
+    return means[:, None] + (spread[:, None] * nodes if spread.ndim == 1 else matmul(spread, nodes))
+
+
 def node_log_probs(means: Array, spread: Array, count: int) -> tuple[Array, Array, Array]:
     """Each class's log-probability at each node ``(classes, nodes)``, the nodes, their weights."""
     nodes, weights = (jnp.asarray(part, means.dtype) for part in rule(spread.shape[-1], count))
-    noise = spread[:, None] * nodes if spread.ndim == 1 else matmul(spread, nodes)
-    return _log_probs.log_softmax(means[:, None] + noise, 0), nodes, weights
+    return _log_probs.log_softmax(scores_at(means, spread, nodes), 0), nodes, weights
 
 
 def log_predictive(means: Float[Array, " classes"], spread: Array) -> Float[Array, " classes"]:

@@ -19,7 +19,7 @@ class Tails:
     """A prior under which the first entries of ``basis @ u`` are standard Student-t, or Laplace.
 
     Attributes:
-        basis: An orthogonal matrix; None for a diagonal guide.
+        basis: An orthogonal matrix, or None for the identity.
         df: The degrees of freedom; None for Laplace.
         count: How many they are. The rest, the intercepts, stay normal.
     """
@@ -128,18 +128,30 @@ def unit_like(root: Array) -> Array:
     return jnp.ones_like(root) if root.ndim == 1 else jnp.eye(len(root), dtype=root.dtype)
 
 
-def axes(prior: Belief) -> Array:
-    """The root of `prior` that defines ``u``.
+def rotation_of(prior: Belief) -> Float[Array, "weights weights"] | None:
+    """What turns ``u`` into the coordinates of ``prior.root``; None if they are the same.
 
-    Data say nothing about a shift of all softmax classes. Those directions get axes of their
-    own, or in float32 their width would drown the contrasts of a column with large values.
+    Data say nothing about a shift of all softmax classes. Those directions get the last axes to
+    themselves, or in float32 their width would drown the contrasts of a column of large values.
     """
     if prior.num_classes is None or prior.is_diagonal:
+        return None
+    root = _belief.by_feature(lax.stop_gradient(prior.root), prior.num_classes)
+    contrasts = (root[:, 1:] - root[:, :1]).reshape(-1, len(prior.loc))
+    return jnp.linalg.qr(contrasts.T, mode="complete")[0]
+
+
+def axes(prior: Belief) -> Array:
+    """The root of `prior` that defines ``u``."""
+    rotation = rotation_of(prior)
+    if rotation is None:
         return prior.root
-    size, root = len(prior.loc), _belief.by_feature(prior.root, prior.num_classes)
-    contrasts = lax.stop_gradient(root[:, 1:] - root[:, :1]).reshape(-1, size)
-    rotated = matmul(root, jnp.linalg.qr(contrasts.T, mode="complete")[0])
-    exact = jnp.where(jnp.arange(size) < len(contrasts), rotated, rotated[:, :1])
+    size, rotated = (
+        len(rotation),
+        _belief.by_feature(matmul(prior.root, rotation), prior.num_classes),
+    )
+    # Along the last axes the classes differ only by rounding.
+    exact = jnp.where(jnp.arange(size) < size - len(rotated), rotated, rotated[:, :1])
     return (lax.stop_gradient(exact) + (rotated - lax.stop_gradient(rotated))).reshape(size, size)
 
 

@@ -1,45 +1,89 @@
-"""The Bayesian model as a NumPyro program."""
+"""The Bayesian models as NumPyro programs."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
-from jlogit._arrays import ArrayLike, matmul
-from jlogit.bayes import _belief
-from jlogit.bayes._belief import Belief
+from jlogit._arrays import ArrayLike
+from jlogit._matrix import MatrixLike, Sparse
+from jlogit.bayes import _belief, _hierarchy, _priors
+from jlogit.bayes._hierarchy import Hierarchy
+from jlogit.bayes._priors import Prior
 from jlogit.regression import Logistic, _inputs, scores
 
 
 def numpyro_model(
-    prior: Belief,
-    x: ArrayLike,
+    prior: Prior,
+    x: MatrixLike,
     y: ArrayLike | None = None,
     *,
     sample_weight: ArrayLike | None = None,
     offset: ArrayLike | None = None,
 ) -> Logistic:
-    """A NumPyro model with jlogit's likelihood, for any of NumPyro's inference methods.
+    """The model of `nuts` and `svi`, with jlogit's likelihood, for any of NumPyro's methods.
 
-    Its latent site ``"whitened"`` is standard normal, which suits guides and samplers whatever
-    the prior's shape. ``"coef"`` and ``"intercept"`` are deterministic sites, and ``"y"`` is
-    observed, or drawn if `y` is None. It returns the drawn model, so other models can call it.
+    Its latent site ``"whitened"`` holds the weights in units of their prior, which suits guides
+    and samplers whatever that prior's shape. ``"coef"`` and ``"intercept"`` are deterministic
+    sites, and ``"y"`` is observed, or drawn if `y` is None. It returns the drawn model, so other
+    models can call it.
     """
-    # NumPyro is slow to import, and nothing else in the package needs it.
+    x = _inputs.matrix(x)
+    _belief.checked("prior", _priors.base_of(prior), x.shape[1])
+    return _program(Hierarchy(prior), x, y, None, sample_weight, offset)
+
+
+def hierarchical_model(
+    x: MatrixLike,
+    y: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    *,
+    num_groups: int | None = None,
+    prior: Prior | None = None,
+    slopes: Sequence[int] = (),
+    group_scale: ArrayLike = 1.0,
+    learn_scale: str | None = None,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+) -> Logistic:
+    """The model of `hierarchical`, with the same arguments, as a NumPyro program.
+
+    Besides the sites of `numpyro_model` it records those that apply of ``"coef_scale"``,
+    ``"group_effects"`` and ``"group_scale"``. It returns the model that the groups share.
+    """
+    x = _inputs.matrix(x)
+    parts = _hierarchy.checked(prior, x, groups, num_groups, slopes, group_scale, learn_scale)
+    return _program(parts[0], x, y, parts[1], sample_weight, offset)
+
+
+def _program(
+    hierarchy: Hierarchy, x: Any, y: Any, groups: Any, sample_weight: Any, offset: Any
+) -> Logistic:
+    # NumPyro is slow to import, and only models and samplers need it.
     import numpyro
-    from numpyro import distributions
 
-    from jlogit.bayes._distribution import Bernoulli
+    from jlogit.bayes import _sites
+    from jlogit.bayes._distribution import Labels
 
-    x = _inputs.table(x)
-    prior, rows = _belief.checked("prior", prior, x.shape[1]), x.shape[:1]
-    weight = _inputs.weights(sample_weight, rows)
-    _inputs.check_non_negative("sample_weight", weight, prior.loc.dtype)
-    standard = distributions.Normal(jnp.zeros_like(prior.loc), 1).to_event(1)
-    whitened = jnp.asarray(numpyro.sample("whitened", standard))
-    model = _belief.to_model(prior, prior.loc + matmul(prior.root, whitened))
+    base, rows = _priors.base_of(hierarchy.prior), x.shape[:1]
+    weight, dtype = _inputs.weights(sample_weight, rows), base.loc.dtype
+    _inputs.check_non_negative("sample_weight", weight, dtype)
+    factors, whitened = _sites.feature_factors(hierarchy), _sites.whitened(hierarchy)
+    if factors is not None:
+        whitened *= _sites.weight_factors(hierarchy, factors)
+        numpyro.deterministic("coef_scale", factors * _priors.feature_scales(base))
+    model = _belief.to_model(base, _belief.colour(base, whitened))
     numpyro.deterministic("coef", model.coef)
     numpyro.deterministic("intercept", model.intercept)
-    likelihood = Bernoulli(scores(model, x, offset=offset), weight, prior.link)
-    with numpyro.plate("rows", len(x)):
-        numpyro.sample(
-            "y", likelihood, obs=None if y is None else jnp.asarray(_inputs.labels(y, rows))
-        )
+    total = scores(model, x, offset=offset)
+    effects, spread = _sites.group_effects(hierarchy)
+    if effects is not None:
+        numpyro.deterministic("group_effects", effects)
+        numpyro.deterministic("group_scale", spread)
+        x = x if isinstance(x, Sparse) else jnp.asarray(x, dtype)
+        columns = _hierarchy.varying_columns(x, hierarchy.slopes, dtype)
+        total += _hierarchy.group_scores(effects, columns, groups)
+    with numpyro.plate("rows", rows[0]):
+        observed = None if y is None else jnp.asarray(_inputs.labels(y, rows))
+        numpyro.sample("y", Labels(total, weight, base.link, base.num_classes), obs=observed)
     return model

@@ -1,79 +1,232 @@
-"""Predictions averaged over a belief."""
+"""Predictions averaged over a posterior, and how uncertain they are.
 
+`x` is sparse or has shape ``(..., features)``. A NaN or infinite entry raises `ValueError`; under
+a trace that row's result is NaN.
+"""
+
+import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-from jlogit._arrays import ArrayLike, is_traced
+from jlogit import _log_probs
+from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
 from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed
-from jlogit.bayes import _belief, _cubature, _design
+from jlogit.bayes import _belief, _cubature, _draws, _hierarchy, _quadrature, _scores
 from jlogit.bayes._belief import Belief
-from jlogit.bayes._quadrature import log_predictive, over_rows, root_of, standard_deviation
+from jlogit.bayes._draws import Draws
+from jlogit.bayes._svi import check_key
+from jlogit.links import Link
 from jlogit.regression import Logistic, _inputs
+from jlogit.regression._model import class_shape
+
+Posterior = Belief | Draws
 
 
-def sample(key: Array, belief: Belief, shape: int | tuple[int, ...] = ()) -> Logistic:
-    """Models drawn from `belief`, stacked along `shape`. Apply them with `vmap`."""
-    belief = _belief.checked("belief", belief)
+@record
+class Uncertainty:
+    """The entropy of each row's prediction in nats, split by its cause.
+
+    Attributes:
+        total: The sum of the other two.
+        noise: What would be left if the weights were known: the aleatoric part.
+        ignorance: What more data could remove: the epistemic part, which is the mutual
+            information between the label and the weights.
+    """
+
+    total: Float[Array, " *rows"]
+    noise: Float[Array, " *rows"]
+    ignorance: Float[Array, " *rows"]
+
+
+def sample(key: Array, posterior: Posterior, shape: int | tuple[int, ...] = ()) -> Logistic:
+    """Models drawn from `posterior`, stacked along `shape`. Apply them with `vmap`.
+
+    `Draws` are picked with replacement, and give the weights that all groups share.
+    """
+    check_key(key)
     shape = tuple(np.atleast_1d(shape).astype(int).tolist())
+    if isinstance(posterior, Draws):
+        models = _draws.pooled(_draws.checked("posterior", posterior)).models
+        picks = jax.random.randint(key, shape, 0, len(models.coef))
+        return jax.tree.map(lambda leaf: leaf[picks], models)
+    belief = _belief.checked("posterior", posterior)
     noise = jax.random.normal(key, (*shape, len(belief.loc)), belief.loc.dtype)
     return _belief.to_model(belief, _belief.colour(belief, noise))
 
 
 def predict_proba(
-    posterior: Belief, x: MatrixLike, *, offset: ArrayLike | None = None
-) -> Float[Array, " *rows"]:
-    """The probability of the positive class, or of each class, averaged over `posterior`."""
+    posterior: Posterior,
+    x: MatrixLike,
+    *,
+    offset: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Float[Array, " *rows_classes"]:
+    """The positive class's probability, or every class's, averaged over `posterior`.
+
+    It is less extreme than the prediction of the mean model, the more so the less is known.
+
+    Args:
+        posterior: A `Belief` or `Draws`.
+        x: Shape ``(..., features)``, or sparse.
+        offset: Added to each row's scores.
+        groups: For a posterior with groups, each row's. A new group is -1 or any index past the
+            known ones, and is averaged over all that it might be. None makes every row's new.
+
+    Example:
+        >>> belief = Belief(jnp.array([1.0]), jnp.array([[2.0]]))
+        >>> round(float(predict_proba(belief, [])), 4)
+        0.6477
+    """
+    return _call("mean", posterior, x, offset, groups)
+
+
+def credible_interval(
+    posterior: Posterior,
+    x: MatrixLike,
+    *,
+    level: float = 0.95,
+    offset: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> tuple[Float[Array, " *rows_classes"], Float[Array, " *rows_classes"]]:
+    """The lower and upper end of the central interval that holds each probability.
+
+    `level` is the interval's posterior mass. The other arguments are those of `predict_proba`.
+    """
+    mass = _inputs.real("level", level)
+    if mass.shape or not (is_traced(mass) or 0 < mass < 1):
+        raise ValueError(f"level is {level}; give one number between 0 and 1, such as 0.95.")
+    return _call("interval", posterior, x, offset, groups, (1 - mass) / 2)
+
+
+def uncertainty(
+    posterior: Posterior,
+    x: MatrixLike,
+    *,
+    offset: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Uncertainty:
+    """How much of each prediction's entropy is noise, and how much ignorance of the weights.
+
+    The arguments are those of `predict_proba`.
+    """
+    return _call("entropy", posterior, x, offset, groups)
+
+
+def _call(kind: str, posterior: Any, x: Any, offset: Any, groups: Any, tail: Any = None) -> Any:
     x = as_sparse(x) if is_sparse(x) else _inputs.rows(x)
-    dtype = _belief.checked("posterior", posterior, x.shape[-1]).loc.dtype
-    offset = _inputs.offsets(offset, x.shape[:-1], posterior.num_classes)
-    probs, is_bad = _predict(posterior, placed(x, dtype, centre=False)[0], offset)
-    if not is_traced(probs) and is_bad:
+    if isinstance(posterior, Draws):
+        _draws.checked("posterior", posterior, x.shape[-1])
+    else:
+        _belief.checked("posterior", posterior, x.shape[-1])
+    dtype, _, classes = _kind_of(posterior)
+    offset = _inputs.offsets(offset, x.shape[:-1], classes)
+    if groups is not None:
+        if getattr(posterior, "group_effects", None) is None:
+            raise ValueError("this posterior has no groups; leave out groups.")
+        groups = _hierarchy.group_indices(groups, x.shape[:-1])
+    rows = placed(x, dtype, centre=False)[0]
+    result, is_bad = _summarise(kind, posterior, rows, offset, groups, tail)
+    if not is_traced(result) and is_bad:
         _inputs.check_rows(x, None, None, None, dtype)
         _inputs.check_finite("offset", offset, dtype)
-        _belief.check_values("posterior", posterior)
-        raise ValueError(f"a score's variance overflows {dtype}; rescale x.")
-    return probs
+        if groups is not None:
+            _hierarchy.check_groups(groups, ~_is_group(groups), "from 0, and -1 for a new one")
+        for path, leaf in jax.tree.leaves_with_path(posterior):
+            _inputs.check_finite(f"posterior{jax.tree_util.keystr(path)}", leaf, dtype)
+        raise ValueError(f"a score or its variance overflows {dtype}; rescale x.")
+    return result
 
 
-def score_moments(belief: Belief, x: Array | Sparse, offset: Array | None) -> tuple[Array, Array]:
-    """The mean of each row's scores, and their standard deviation or `_cubature` spread."""
-    classes = belief.num_classes
+def _kind_of(posterior: Posterior) -> tuple[np.dtype, Link, int | None]:
+    if isinstance(posterior, Draws):
+        models = posterior.models
+        return float_dtype(models.coef), models.link, models.num_classes
+    return posterior.loc.dtype, posterior.link, posterior.num_classes
+
+
+def _is_group(groups: Any) -> Array:
+    return (groups >= -1) & (groups % 1 == 0)
+
+
+@partial(jax.jit, static_argnames="kind")
+def _summarise(
+    kind: str, posterior: Posterior, x: Any, offset: Any, groups: Any, tail: Any
+) -> tuple[Any, Array]:
+    (dtype, link, classes), rows = _kind_of(posterior), x.shape[:-1]
+    count, each = math.prod(rows), class_shape(classes)
     if not isinstance(x, Sparse):
-        x = x.astype(belief.loc.dtype)
-    loc, root = _belief.by_feature(belief.loc, classes), _belief.by_feature(belief.root, classes)
-    means = _design.times(x, loc) + (0 if offset is None else offset.astype(loc.dtype))
-    if belief.is_diagonal:
-        return means, root_of(_design.times(x, root**2, squared=True))
-    if classes is None:
-        return means, standard_deviation(_design.times(x, root))
-    contrasts = (root[:, 1:] - root[:, :1]).reshape(len(root), -1)
-
-    def spread(row: Array) -> Array:
-        loadings = _design.times(row, contrasts).reshape(classes - 1, -1)
-        return _cubature.with_reference(_cubature.triangular_root(loadings))
-
-    return means, over_rows(spread, _design.dense(x, loc.dtype), cost=contrasts.shape[1])
-
-
-@jax.jit
-def _predict(belief: Belief, x: Array | Sparse, offset: Array | None) -> tuple[Array, Array]:
-    rows, classes = x.shape[:-1], belief.num_classes
-    count = int(np.prod(rows))
-    if not isinstance(x, Sparse):
-        x = x.reshape(count, x.shape[-1])
-    if offset is not None and offset.ndim:
-        offset = offset.reshape(count, *offset.shape[len(rows) :])
-    means, spreads = score_moments(belief, x, offset)
-    if classes is None:
-        log_probs, _ = over_rows(partial(log_predictive, belief.link), means, spreads)
-        is_good = jnp.isfinite(means + spreads)
+        x = x.astype(dtype).reshape(count, x.shape[-1])
+    offset = jnp.full((*rows, *each), 0 if offset is None else offset, dtype).reshape(count, *each)
+    tail = (
+        None if tail is None else jnp.where((tail > 0) & (tail < 0.5), tail, jnp.nan).astype(dtype)
+    )
+    if isinstance(posterior, Draws):
+        groups = jnp.full(count, -1) if groups is None else groups.reshape(count)
+        offset = jax.vmap(jnp.where, (0, 0, None))(_is_group(groups), offset, jnp.nan)
+        summarise = partial(_of_values, kind, link, tail)
+        result = _scores.over_draws(summarise, posterior, x, offset, groups.astype(jnp.int32))
     else:
-        cost = classes * _cubature.PREDICTION_NODES
-        log_probs = over_rows(_cubature.log_predictive, means, spreads, cost=cost)
-        is_good = jnp.isfinite((means + log_probs).sum(-1, keepdims=True))
-    probs = jnp.where(is_good, jnp.exp(log_probs), jnp.nan)
-    return probs.reshape((*rows, *means.shape[1:])), ~is_good.all()
+        summarise = partial(_of_normal if classes is None else _of_normals, kind, link, tail)
+        cost = 64 if classes is None else classes * _cubature.PREDICTION_NODES
+        result = _quadrature.over_rows(summarise, *_scores.moments(posterior, x, offset), cost=cost)
+    is_bad = jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(result)))
+    return jax.tree.map(lambda leaf: leaf.reshape((*rows, *leaf.shape[1:])), result), is_bad
+
+
+def _log_probs_of(link: Link, scores: Array) -> Float[Array, "outcomes values"]:
+    if scores.ndim == 2:
+        return _log_probs.log_softmax(scores, 0)
+    return jnp.stack([link.log_sf(scores), link.log_cdf(scores)])
+
+
+def _split(log_probs: Float[Array, "outcomes values"], weights: Array | float) -> Uncertainty:
+    masses = weights * jnp.exp(log_probs)
+    log_means = jax.nn.logsumexp(log_probs + jnp.log(weights), 1, keepdims=True)
+    noise = -weighted(masses, log_probs).sum()
+    # This is a mean of divergences, so only rounding can make it negative.
+    ignorance = jnp.maximum(jnp.where(masses > 0, masses * (log_probs - log_means), 0).sum(), 0)
+    return Uncertainty(noise + ignorance, noise, ignorance)
+
+
+def _if_finite(result: Any, *inputs: Array) -> Any:
+    is_finite = jnp.stack([jnp.isfinite(values).all() for values in inputs]).all()
+    return jax.tree.map(lambda leaf: jnp.where(is_finite, leaf, jnp.nan), result)
+
+
+def _of_values(kind: str, link: Link, tail: Any, scores: Array) -> Any:
+    """The summary of one row's equally likely scores."""
+    if kind == "entropy":
+        return _if_finite(_split(_log_probs_of(link, scores), 1 / scores.shape[-1]), scores)
+    probs = link.inverse(scores) if scores.ndim == 1 else jnp.exp(_log_probs_of(link, scores))
+    if kind == "mean":
+        return _if_finite(probs.mean(-1), scores)
+    return _if_finite(tuple(jnp.quantile(probs, jnp.stack([tail, 1 - tail]), -1)), scores)
+
+
+def _of_normal(kind: str, link: Link, tail: Any, mean: Array, sd: Array) -> Any:
+    """The summary of a binary model's normal score."""
+    if kind == "mean":
+        result = jnp.exp(_quadrature.log_predictive(link, mean, sd)[0])
+    elif kind == "interval":
+        result = link.inverse(mean + sd * ndtri(tail)), link.inverse(mean - sd * ndtri(tail))
+    else:
+        weights, scores = _quadrature.normal_rule(mean, sd)
+        result = _split(_log_probs_of(link, scores), weights)
+    return _if_finite(result, mean, sd)
+
+
+def _of_normals(kind: str, link: Link, tail: Any, means: Array, spread: Array) -> Any:
+    """The summary of a softmax model's normal scores."""
+    if kind == "interval":
+        nodes = _cubature.even_nodes(spread.shape[-1], _cubature.PREDICTION_NODES)
+        return _of_values(kind, link, tail, _cubature.scores_at(means, spread, nodes))
+    if kind == "mean":
+        return _if_finite(jnp.exp(_cubature.log_predictive(means, spread)), means, spread)
+    log_probs, _, weights = _cubature.node_log_probs(means, spread, _cubature.PREDICTION_NODES)
+    return _if_finite(_split(log_probs, weights), means, spread)

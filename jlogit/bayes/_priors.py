@@ -1,6 +1,5 @@
 """Priors with heavier tails than the normal's, which shrink small weights and spare large ones."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import links
-from jlogit._arrays import ArrayLike, as_array, is_traced, record, static
+from jlogit._arrays import ArrayLike, as_array, float_dtype, is_traced, record, static
 from jlogit.bayes import _belief
 from jlogit.bayes._belief import Belief, normal_prior
 
@@ -18,15 +17,15 @@ class ShrinkagePrior:
     """Independent coefficients with heavy tails, and a normal intercept.
 
     Attributes:
-        base: The normal prior with the same scales.
+        base: The normal prior with the same scales; for the horseshoe, with the slab's.
         df: The degrees of freedom of a Student-t.
-        slab_scale: The horseshoe's limit on large coefficients.
+        global_scale: The horseshoe's `scale`.
         family: ``"laplace"``, ``"student_t"`` or ``"horseshoe"``.
     """
 
     base: Belief
     df: Float[Array, ""] | None
-    slab_scale: Float[Array, ""] | None
+    global_scale: Float[Array, " features"] | None
     family: str = static()
 
 
@@ -87,9 +86,9 @@ def horseshoe_prior(
     ``2 * k / (d - k) / sqrt(rows)`` is a good `scale` for standardised columns. The other
     arguments are those of `normal_prior`.
     """
-    base = _base(d, scale, intercept_scale, fit_intercept, num_classes, link, "diagonal")
-    slab = positive("slab_scale", slab_scale, base.loc.dtype)
-    return ShrinkagePrior(base, None, slab, "horseshoe")
+    positive("slab_scale", slab_scale, float_dtype(), d)
+    base = _base(d, slab_scale, intercept_scale, fit_intercept, num_classes, link, "diagonal")
+    return ShrinkagePrior(base, None, positive("scale", scale, base.loc.dtype, d), "horseshoe")
 
 
 def _base(
@@ -110,26 +109,29 @@ def _base(
         link=link,
         covariance=covariance,
     )
-    if not is_traced(base) and not _belief.marginal_sds(base).all():
+    sds = _belief.marginal_sds(base)
+    if not is_traced(sds) and not sds.all():
         raise ValueError("a scale is 0; give positive scales, and drop a column to leave it out.")
     return base
 
 
-def positive(name: str, value: ArrayLike, dtype: np.dtype) -> Array:
-    """One positive number; under a trace NaN if it is not."""
-    number = as_array(name, value)
-    if number.shape or not (is_traced(number) or 0 < number < np.inf):
-        raise ValueError(f"{name} is {value}; give one positive, finite number.")
-    return jnp.where(number > 0, jnp.asarray(number, dtype), jnp.nan)
+def positive(name: str, value: ArrayLike, dtype: np.dtype, count: int | None = None) -> Array:
+    """One positive number, or `count` of them; under a trace NaN for one that is not."""
+    numbers, shape = as_array(name, value), () if count is None else (count,)
+    is_positive = (numbers > 0) & (numbers < np.inf)
+    if numbers.shape not in ((), shape) or not (is_traced(is_positive) or is_positive.all()):
+        more = "" if count is None else f", or {count} of them"
+        raise ValueError(f"{name} is {value}; give one positive, finite number{more}.")
+    return jnp.where(is_positive, jnp.full(shape, numbers, dtype), jnp.nan)
 
 
 def base_of(prior: Any) -> Belief:
     return prior.base if isinstance(prior, ShrinkagePrior) else prior
 
 
-def is_coefficient(base: Belief) -> np.ndarray:
-    return np.arange(len(base.loc)) < _belief.num_features(base) * (base.num_classes or 1)
+def num_coefficients(base: Belief) -> int:
+    return _belief.num_features(base) * (base.num_classes or 1)
 
 
-def with_scales(base: Belief, sds: Array) -> Belief:
-    return dataclasses.replace(base, root=sds if base.is_diagonal else jnp.diag(sds))
+def feature_scales(base: Belief) -> Float[Array, " features"]:
+    return _belief.marginal_sds(base)[: num_coefficients(base) : base.num_classes or 1]

@@ -15,7 +15,7 @@ from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
 from jlogit.bayes import _belief, _priors, _rows, _variational
 from jlogit.bayes._belief import Belief
-from jlogit.bayes._evidence import Evidence, Tails, axes
+from jlogit.bayes._evidence import Evidence, Tails, rotation_of
 from jlogit.bayes._priors import Prior, ShrinkagePrior
 from jlogit.regression import _inputs
 
@@ -153,8 +153,7 @@ def _report(
 
 def _with_tails(evidence: Evidence, prior: ShrinkagePrior) -> Evidence:
     base = prior.base
-    basis = None if base.is_diagonal else axes(base) / _belief.marginal_sds(base)[:, None]
-    tails = Tails(basis, prior.df, int(_priors.is_coefficient(base).sum()))
+    tails = Tails(rotation_of(base), prior.df, _priors.num_coefficients(base))
     return dataclasses.replace(evidence, tails=tails)
 
 

@@ -1,0 +1,140 @@
+"""A posterior given by draws, and what a sampler reports about them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jlogit._arrays import record, static
+from jlogit._extras import require
+from jlogit.regression import Logistic
+from jlogit.regression._model import class_shape
+
+MAX_R_HAT = 1.01
+MIN_ESS_PER_CHAIN = 100
+
+
+@record
+class Draws:
+    """Draws from a posterior. Every array starts with the axes ``(chains, draws)``.
+
+    Attributes:
+        models: The weights that all groups share.
+        coef_scale: Each feature's prior scale, if it was learned.
+        group_effects: What each group adds to its effects: the intercept, then the coefficients
+            of the columns in `slopes`.
+        group_scale: The standard deviation of each effect among groups.
+    """
+
+    models: Logistic
+    coef_scale: Float[Array, "chains draws features"] | None = None
+    group_effects: Float[Array, "chains draws groups effects *classes"] | None = None
+    group_scale: Float[Array, "chains draws effects"] | None = None
+    slopes: tuple[int, ...] = static((), kw_only=True)
+
+    @property
+    def mean(self) -> Logistic:
+        """The mean of each weight. To predict, use `bayes.predict_proba` and not this model."""
+        return self._reduced(jnp.mean)
+
+    @property
+    def std(self) -> Logistic:
+        """The standard deviation of each weight."""
+        return self._reduced(jnp.std)
+
+    def _reduced(self, statistic: Any) -> Logistic:
+        # Counted from the end, so that a stack of posteriors from vmap works too.
+        end = np.ndim(self.models.intercept) - len(class_shape(self.models.num_classes))
+        return jax.tree.map(lambda leaf: statistic(leaf, axis=(end - 2, end - 1)), self.models)
+
+
+@record
+class Chains:
+    """The result of a sampler.
+
+    Attributes:
+        r_hat: Each weight's rank-normalised split R-hat, near 1 if the chains agree.
+        ess: Each weight's bulk effective sample size.
+        max_r_hat: The worst R-hat of anything in `posterior`, scales and group effects included.
+        min_ess: Likewise the worst effective sample size.
+        diverging: Whether the trajectory to each draw broke down, which biases the result.
+        energy: The Hamiltonian at each draw, up to a constant.
+        num_steps: The leapfrog steps that each draw took.
+    """
+
+    posterior: Draws
+    r_hat: Logistic
+    ess: Logistic
+    max_r_hat: Float[Array, ""]
+    min_ess: Float[Array, ""]
+    diverging: Bool[Array, "chains draws"]
+    energy: Float[Array, "chains draws"]
+    num_steps: Int[Array, "chains draws"]
+
+    @property
+    def num_divergences(self) -> Int[Array, ""]:
+        return self.diverging.sum((-2, -1))
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        """No divergences, every R-hat at most 1.01, and 100 effective draws per chain."""
+        is_long_enough = self.min_ess >= MIN_ESS_PER_CHAIN * self.diverging.shape[-2]
+        return (self.num_divergences == 0) & (self.max_r_hat <= MAX_R_HAT) & is_long_enough
+
+
+def checked(name: str, draws: Draws, width: int | None = None) -> Draws:
+    """`draws`, if they are one posterior and fit rows of `width` features."""
+    shape, classes = np.shape(draws.models.coef), class_shape(draws.models.num_classes)
+    if len(shape) != 3 + len(classes) or 0 in shape[:2]:
+        raise ValueError(
+            f"{name} has coef {shape}, expected (chains, draws, features{', classes' * len(classes)}"
+            "); for a stack of posteriors use vmap."
+        )
+    if width is not None and width != shape[2]:
+        raise ValueError(f"x has {width} features but {name} has {shape[2]}.")
+    return draws
+
+
+def pooled(draws: Draws) -> Draws:
+    """`draws` with one axis for the draws of all chains."""
+    count = np.prod(np.shape(draws.models.coef)[:2])
+    return jax.tree.map(lambda leaf: jnp.reshape(leaf, (count, *np.shape(leaf)[2:])), draws)
+
+
+def to_arviz(result: Chains, *, feature_names: list[str] | None = None) -> Any:
+    """The draws and sampler statistics of `nuts` or `hierarchical`, as ArviZ's inference data."""
+    if not isinstance(result, Chains):
+        raise ValueError(
+            f"result is a {type(result).__name__}; pass what bayes.nuts or bayes.hierarchical "
+            "returned."
+        )
+    draws = checked("result", result.posterior)
+    width = draws.models.coef.shape[2]
+    features = list(range(width) if feature_names is None else feature_names)
+    if len(features) != width:
+        raise ValueError(f"feature_names has {len(features)} names for {width} features.")
+    classes = ["class"] * (draws.models.num_classes is not None)
+    variables = {
+        "coef": (draws.models.coef, ["feature", *classes]),
+        "intercept": (draws.models.intercept, classes),
+        "coef_scale": (draws.coef_scale, ["feature"]),
+        "group_effects": (draws.group_effects, ["group", "effect", *classes]),
+        "group_scale": (draws.group_scale, ["effect"]),
+    }
+    # ArviZ cannot diagnose what was never sampled, such as an intercept fixed at zero.
+    kept = {name: pair for name, pair in variables.items() if np.any(pair[0])}
+    stats = {"diverging": result.diverging, "energy": result.energy, "n_steps": result.num_steps}
+    groups = jax.device_get(
+        {"posterior": {name: values for name, (values, _) in kept.items()}, "sample_stats": stats}
+    )
+    effects = ["intercept", *(str(features[column]) for column in draws.slopes)]
+    labels = {
+        "coords": {"feature": features, "effect": effects},
+        "dims": {name: dims for name, (_, dims) in kept.items()},
+    }
+    arviz = require("arviz", "arviz")
+    if arviz.__version__.startswith("0."):
+        return arviz.from_dict(**groups, **labels)
+    return arviz.from_dict(groups, **labels)

@@ -1,0 +1,113 @@
+"""What a sampled model consists of besides its data, and the checks of that."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jlogit._arrays import (
+    AnyArray,
+    as_indices,
+    describe_first,
+    float_dtype,
+    is_traced,
+    record,
+    static,
+)
+from jlogit._labels import class_indices
+from jlogit._matrix import Sparse
+from jlogit.bayes import _belief, _design, _priors
+from jlogit.bayes._priors import Prior, ShrinkagePrior
+
+
+@record
+class Hierarchy:
+    """A prior on the shared weights, and what is learned above it.
+
+    Attributes:
+        group_scale: The scale of the prior on each effect's spread; None without groups.
+    """
+
+    prior: Prior
+    group_scale: Float[Array, " effects"] | None = None
+    num_groups: int = static(0)
+    slopes: tuple[int, ...] = static(())
+    learn_scale: str | None = static(None)
+
+
+def checked(
+    prior: Prior | None,
+    x: AnyArray | Sparse,
+    groups: Any,
+    num_groups: int | None,
+    slopes: Sequence[int],
+    group_scale: Any,
+    learn_scale: str | None,
+) -> tuple[Hierarchy, AnyArray | None]:
+    """The arguments of a hierarchical model, and `groups` as an array."""
+    count, width = x.shape
+    if prior is None:
+        scale = jnp.asarray(5, float_dtype(x))
+        prior = _belief.normal_prior(width, scale=scale, covariance="diagonal")
+    base = _belief.checked("prior", _priors.base_of(prior), width)
+    _check_learn_scale(prior, learn_scale)
+    columns = tuple(map(operator.index, slopes))
+    if groups is None:
+        if columns or num_groups is not None:
+            raise ValueError("groups is None, but num_groups or slopes is given; pass the groups.")
+        if learn_scale is None:
+            raise ValueError("give groups or learn_scale, or use bayes.nuts for a fixed prior.")
+        return Hierarchy(prior, learn_scale=learn_scale), None
+    if num_groups is None or operator.index(num_groups) < 1:
+        raise ValueError(f"num_groups is {num_groups}; give the number of groups, at least 1.")
+    if len(set(columns)) < len(columns) or not set(columns) <= set(range(width)):
+        raise ValueError(f"slopes is {columns}; give distinct columns from 0 to {width - 1}.")
+    scales = _priors.positive("group_scale", group_scale, base.loc.dtype, 1 + len(columns))
+    groups = group_indices(groups, (count,))
+    if not is_traced(groups):
+        check_groups(groups, ~np.isin(groups, np.arange(num_groups)), f"0 to {num_groups - 1}")
+    return Hierarchy(prior, scales, operator.index(num_groups), columns, learn_scale), groups
+
+
+def _check_learn_scale(prior: Prior, learn_scale: str | None) -> None:
+    if learn_scale is None:
+        return
+    if learn_scale not in ("shared", "per_feature"):
+        raise ValueError(f'learn_scale is {learn_scale!r}; give "shared", "per_feature" or None.')
+    if isinstance(prior, ShrinkagePrior) and prior.family == "horseshoe":
+        raise ValueError("the horseshoe learns its own scales; leave out learn_scale.")
+    root = _priors.base_of(prior).root
+    if root.ndim == 2 and not is_traced(root) and np.any(root - np.diag(np.diag(root))):
+        raise ValueError("learn_scale needs a prior of independent weights, as from normal_prior.")
+
+
+def group_indices(groups: Any, rows: tuple[int, ...]) -> AnyArray:
+    if not is_traced(groups) and any(isinstance(g, str) for g in np.ravel(groups)[:1]):
+        raise ValueError("groups holds text; number them with np.unique(return_inverse=True).")
+    groups = as_indices("groups", groups)
+    if groups.shape != rows:
+        raise ValueError(f"groups has shape {groups.shape}, expected {rows}; give one per row.")
+    return groups
+
+
+def check_groups(groups: AnyArray, is_bad: Any, allowed: str) -> None:
+    if is_bad.any():
+        raise ValueError(
+            f"{describe_first('groups', groups, is_bad)}; groups are the integers {allowed}."
+        )
+
+
+def varying_columns(x: Array | Sparse, slopes: tuple[int, ...], dtype: np.dtype) -> Array:
+    """What multiplies each effect of a row's group: 1, then the columns in `slopes`."""
+    picks = jnp.arange(x.shape[1] + 1)[:, None] == jnp.array([x.shape[1], *slopes])
+    return _design.times(x, picks.astype(dtype))
+
+
+def group_scores(effects: Array, columns: Array, groups: Array) -> Array:
+    """What effects ``(groups, effects, *classes)`` add to the scores; NaN for a bad group."""
+    index = class_indices(groups, len(effects))
+    own = effects.at[index].get(mode="fill", wrap_negative_indices=False)
+    return (own * columns.reshape(*columns.shape, *[1] * (effects.ndim - 2))).sum(1)

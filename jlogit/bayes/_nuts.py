@@ -1,0 +1,179 @@
+"""Sampling a posterior, with or without a hierarchy above the weights."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from jlogit._arrays import ArrayLike, is_traced
+from jlogit._matrix import MatrixLike
+from jlogit._solvers.status import ConvergenceWarning
+from jlogit.bayes import _hierarchy, _priors, _rows
+from jlogit.bayes._belief import Belief
+from jlogit.bayes._draws import MAX_R_HAT, MIN_ESS_PER_CHAIN, Chains
+from jlogit.bayes._hierarchy import Hierarchy
+from jlogit.bayes._priors import Prior
+from jlogit.bayes._svi import check_key
+from jlogit.regression import _inputs
+
+_MAX_NUMBERS = 10**9
+
+
+def nuts(
+    key: Array,
+    prior: Prior,
+    x: MatrixLike,
+    y: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    num_chains: int = 4,
+    num_warmup: int = 500,
+    num_samples: int = 1000,
+    target_accept: float | None = None,
+    max_tree_depth: int = 10,
+) -> Chains:
+    """Draws from the exact posterior of `numpyro_model`, by NumPyro's no-U-turn sampler.
+
+    It moves in coordinates whitened by a Laplace fit, so columns need no scaling.
+
+    Args:
+        key: A random key.
+        prior: Any of this package's priors, or a Gaussian posterior.
+        x: Shape ``(rows, features)``, dense or sparse.
+        y: Bool, 0/1, -1/+1 or proportions; for softmax, class indices.
+        sample_weight: Multiplies each row's log-likelihood. A row of weight 0 is ignored.
+        offset: Added to each row's scores.
+        num_chains: They run side by side on one device.
+        num_warmup: Draws per chain that tune the sampler and are dropped.
+        num_samples: Draws kept per chain.
+        target_accept: Nearer 1 means smaller steps and fewer divergences. The default is 0.85
+            for a normal prior and 0.95 otherwise.
+        max_tree_depth: A draw takes at most ``2**max_tree_depth`` steps.
+
+    Raises:
+        ValueError: For a bad shape or value. Under a trace a bad value gives NaN draws.
+
+    Warns:
+        ConvergenceWarning: For divergences, an R-hat above 1.01, or fewer than 100 effective
+            draws per chain.
+    """
+    rows = _rows.checked("prior", _priors.base_of(prior), x, y, sample_weight, offset, sparse=True)
+    if target_accept is None:
+        target_accept = 0.85 if isinstance(prior, Belief) else 0.95
+    sizes = num_chains, num_warmup, num_samples, max_tree_depth
+    return _sample(key, Hierarchy(prior), x, rows, None, target_accept, sizes)
+
+
+def hierarchical(
+    key: Array,
+    x: MatrixLike,
+    y: ArrayLike,
+    groups: ArrayLike | None = None,
+    *,
+    num_groups: int | None = None,
+    prior: Prior | None = None,
+    slopes: Sequence[int] = (),
+    group_scale: ArrayLike = 1.0,
+    learn_scale: str | None = None,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    num_chains: int = 4,
+    num_warmup: int = 1000,
+    num_samples: int = 1000,
+    target_accept: float = 0.95,
+    max_tree_depth: int = 10,
+) -> Chains:
+    """`nuts` for a model whose weights vary by group, or whose prior's scale is learned.
+
+    Each group adds its own normal effects to the intercept and to the coefficients in `slopes`.
+    Effects are independent and non-centred. Every learned scale has a half-Student-t prior with
+    three degrees of freedom.
+
+    Args:
+        key: A random key.
+        x: Shape ``(rows, features)``, dense or sparse.
+        y: As in `nuts`. For binomial counts, give proportions and the trials as `sample_weight`.
+        groups: Each row's group, from 0 to ``num_groups - 1``. None leaves only `learn_scale`.
+        num_groups: The number of groups. Some may have no rows.
+        prior: On the weights that groups share. It also sets the link and the classes. The
+            default is ``normal_prior(features, scale=5.0)``.
+        slopes: The columns whose coefficients vary by group.
+        group_scale: The scale of the prior on an effect's standard deviation among groups: one
+            number, or one for the intercept and one per slope.
+        learn_scale: ``"shared"`` multiplies the scales of the coefficients in `prior` by one
+            learned factor, and ``"per_feature"`` by one each.
+        sample_weight: As in `nuts`.
+        offset: As in `nuts`.
+        num_chains: As in `nuts`.
+        num_warmup: As in `nuts`.
+        num_samples: As in `nuts`.
+        target_accept: As in `nuts`.
+        max_tree_depth: As in `nuts`.
+    """
+    x = _inputs.matrix(x)
+    hierarchy, groups = _hierarchy.checked(
+        prior, x, groups, num_groups, slopes, group_scale, learn_scale
+    )
+    base = _priors.base_of(hierarchy.prior)
+    rows = _rows.checked("prior", base, x, y, sample_weight, offset, sparse=True)
+    sizes = num_chains, num_warmup, num_samples, max_tree_depth
+    return _sample(key, hierarchy, x, rows, groups, target_accept, sizes)
+
+
+def _sample(
+    key: Array,
+    hierarchy: Hierarchy,
+    x: Any,
+    rows: _rows.Rows,
+    groups: Any,
+    target_accept: float,
+    sizes: tuple[int, ...],
+) -> Chains:
+    check_key(key)
+    least = {"num_chains": 1, "num_warmup": 1, "num_samples": 4, "max_tree_depth": 1}
+    options = dict(zip(least, map(operator.index, sizes), strict=True))
+    for name, value in options.items():
+        if value < least[name]:
+            raise ValueError(f"{name} is {value}; give an integer of at least {least[name]}.")
+    if not (is_traced(target_accept) or 0 < target_accept < 1):
+        raise ValueError(f"target_accept is {target_accept}; give a number between 0 and 1.")
+    base = _priors.base_of(hierarchy.prior)
+    effects = hierarchy.num_groups * (1 + len(hierarchy.slopes)) * (base.num_classes or 1)
+    numbers = (len(base.loc) + effects) * sizes[0] * (sizes[1] + sizes[2])
+    if numbers > _MAX_NUMBERS:
+        raise ValueError(
+            f"the chains would hold {numbers:,} numbers, past the limit of {_MAX_NUMBERS:,}; take "
+            "fewer draws, or use bayes.svi with a diagonal prior."
+        )
+    # Sampling is slow, so bad values are looked for first.
+    if not is_traced(rows, base):
+        with jax.ensure_compile_time_eval():
+            _rows.check_values(base, x, rows)
+
+    # This imports NumPyro, which is slow.
+    from jlogit.bayes import _sampler
+
+    result = _sampler.run(key, hierarchy, rows, groups, target_accept, **options)
+    if not is_traced(result) and not result.converged:
+        warnings.warn(_complaint(result), ConvergenceWarning, stacklevel=3)
+    return result
+
+
+def _complaint(result: Chains) -> str:
+    found, least = [], MIN_ESS_PER_CHAIN * len(result.diverging)
+    if result.num_divergences:
+        found.append(
+            f"{result.num_divergences} of {result.diverging.size} draws diverged, so raise "
+            "target_accept or narrow the prior"
+        )
+    if not result.max_r_hat <= MAX_R_HAT:
+        found.append(f"R-hat reaches {result.max_r_hat:.3f}, so raise num_warmup and num_samples")
+    if not result.min_ess >= least:
+        found.append(
+            f"an effective sample size is {result.min_ess:.0f}, below {least}, so raise num_samples"
+        )
+    return f"NUTS may be inaccurate: {'; '.join(found)}."

@@ -1,0 +1,141 @@
+"""NumPyro's no-U-turn sampler on a whitened posterior, as one compiled program."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+from numpyro import handlers
+from numpyro.infer import NUTS
+from numpyro.infer.util import log_density
+
+from jlogit import _log_probs
+from jlogit._arrays import AnyArray, weighted
+from jlogit.bayes import _belief, _hierarchy, _priors, _rows, _sites, _whitening
+from jlogit.bayes._diagnostics import diagnose
+from jlogit.bayes._draws import Chains, Draws
+from jlogit.bayes._hierarchy import Hierarchy
+from jlogit.bayes._rows import CleanRows
+
+# Groups change the shared weights' posterior, so up to this many get a dense mass matrix.
+_MAX_DENSE = 50
+# These sites are positive, and are sampled as logarithms.
+_SCALES = ("global", "local", "scale_factor", "group_scale_factor")
+
+_Position = dict[str, Array]
+
+
+class _Target:
+    """The posterior density in the sampler's coordinates, named after the model's sites."""
+
+    def __init__(self, hierarchy: Hierarchy, rows: CleanRows, groups: AnyArray | None) -> None:
+        self.hierarchy, self.rows, self.groups = hierarchy, rows, groups
+        self.base = _priors.base_of(hierarchy.prior)
+        self.pilot = _whitening.pilot_of(self.base, rows)
+        self.stand_in = _whitening.stand_in(self.pilot)
+        self.columns = _hierarchy.varying_columns(rows.x, hierarchy.slopes, self.base.loc.dtype)
+        # Only differences matter, and float32 would lose them in a total over many rows.
+        self.baseline = self.log_likelihoods(self.pilot.evidence.scores(self.pilot.guide.loc))
+
+    def log_likelihoods(self, scores: Array) -> Array:
+        if self.base.num_classes is None:
+            return _log_probs.bernoulli(self.base.link, 0, scores, self.rows.y)
+        return (self.rows.y * _log_probs.log_softmax(scores)).sum(1)
+
+    def priors(self) -> tuple[Any, ...]:
+        parts = _sites.feature_factors, _sites.whitened, _sites.group_effects
+        return tuple(part(self.hierarchy) for part in parts)
+
+    def start(self, key: Array) -> _Position:
+        sites = handlers.trace(handlers.seed(self.priors, key)).get_trace()
+        shapes = {name: site["value"].shape for name, site in sites.items()}
+        shapes.pop("whitened_intercept", None)
+        shapes["whitened"] = self.base.loc.shape
+        position = {
+            name: jax.random.uniform(part, shape, self.base.loc.dtype, -1, 1)
+            for (name, shape), part in zip(
+                shapes.items(), jax.random.split(key, len(shapes)), strict=True
+            )
+        }
+        if self.hierarchy.group_scale is not None:
+            # On a column of large values, the prior's own spread would saturate the link.
+            reach = self.hierarchy.group_scale * jnp.abs(self.columns).max(0, initial=0)
+            position["group_scale_factor"] -= jnp.log1p(reach)
+        return position
+
+    def evaluate(self, position: _Position) -> tuple[Array, Draws]:
+        """Minus the log-density, and the draw that `position` stands for."""
+        hierarchy, base = self.hierarchy, self.base
+        logs = {name: value for name, value in position.items() if name in _SCALES}
+        sites = position | {name: jnp.exp(value) for name, value in logs.items()}
+        log_jacobian = sum(value.sum() for value in logs.values())
+        factors = handlers.substitute(_sites.feature_factors, sites)(hierarchy)
+        if factors is None:
+            whitened, scores = self.pilot.place(position["whitened"])
+            scaled, coef_scale = whitened, None
+        else:
+            spread = _sites.weight_factors(hierarchy, factors)
+            whitened, volume = self.stand_in.place(position["whitened"], spread)
+            scaled, coef_scale = whitened * spread, factors * _priors.feature_scales(base)
+            scores, log_jacobian = self.pilot.scores(scaled), log_jacobian + volume
+        sites |= _sites.split_whitened(hierarchy, whitened)
+        effects, group_scale = handlers.substitute(_sites.group_effects, sites)(hierarchy)
+        if effects is not None:
+            scores += _hierarchy.group_scores(effects, self.columns, self.groups)
+        fit = weighted(self.rows.weight, self.log_likelihoods(scores) - self.baseline).sum()
+        model = _belief.to_model(base, _belief.colour(base, scaled))
+        draw = Draws(model, coef_scale, effects, group_scale, slopes=hierarchy.slopes)
+        return -(fit + log_density(self.priors, (), {}, sites)[0] + log_jacobian), draw
+
+
+@partial(jax.jit, static_argnames=("num_chains", "num_warmup", "num_samples", "max_tree_depth"))
+def run(
+    key: Array,
+    hierarchy: Hierarchy,
+    rows: _rows.Rows,
+    groups: AnyArray | None,
+    target_accept: Any,
+    *,
+    num_chains: int,
+    num_warmup: int,
+    num_samples: int,
+    max_tree_depth: int,
+) -> Chains:
+    base = _priors.base_of(hierarchy.prior)
+    clean, is_skipped = _rows.cleaned(rows, base.loc.dtype, base.num_classes)
+    target = _Target(hierarchy, clean, groups)
+    is_dense = groups is not None and len(base.loc) <= _MAX_DENSE
+
+    def chain(key: Array) -> tuple[Any, ...]:
+        kernel = NUTS(
+            potential_fn=lambda position: target.evaluate(position)[0],
+            target_accept_prob=jnp.asarray(target_accept, base.loc.dtype),  # pyright: ignore[reportArgumentType]
+            dense_mass=[("whitened",)] if is_dense else False,  # pyright: ignore[reportArgumentType]
+            max_tree_depth=max_tree_depth,
+        )
+
+        def step(state: Any, _: None) -> tuple[Any, tuple[Array, ...]]:
+            state = kernel.sample(state, (), {})
+            return state, (state.z, state.diverging, state.energy, state.num_steps)
+
+        first, second = jax.random.split(key)
+        state = kernel.init(first, num_warmup, target.start(second), (), {})
+        _, history = lax.scan(step, state, length=num_warmup + num_samples)
+        positions, *stats = jax.tree.map(lambda leaf: leaf[num_warmup:], history)
+        return lax.map(lambda position: target.evaluate(position)[1], positions), *stats
+
+    draws, diverging, energy, num_steps = jax.vmap(chain)(jax.random.split(key, num_chains))
+    is_bad = is_skipped.any() | jnp.isnan(energy).any()
+    draws = jax.tree.map(lambda leaf: jnp.where(is_bad, jnp.nan, leaf), draws)
+    return Chains(draws, *_diagnostics(draws), diverging, energy, num_steps)
+
+
+def _diagnostics(draws: Draws) -> tuple[Any, ...]:
+    """The weights' R-hat and effective sample size, and the worst of each over all of `draws`."""
+    _, unravel = ravel_pytree(jax.tree.map(lambda leaf: leaf[0, 0], draws))
+    r_hat, ess = diagnose(jax.vmap(jax.vmap(lambda draw: ravel_pytree(draw)[0]))(draws))
+    poison = 0 * r_hat.sum()
+    return unravel(r_hat).models, unravel(ess).models, r_hat.max() + poison, ess.min() + poison

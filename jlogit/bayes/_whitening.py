@@ -1,0 +1,92 @@
+"""Coordinates in which a sampler sees a nearly standard normal, from a Laplace fit.
+
+Any such change leaves the posterior as it is. A poor one only makes sampling slow.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from jlogit._arrays import matmul, record
+from jlogit.bayes import _rows, _variational
+from jlogit.bayes._belief import Belief
+from jlogit.bayes._evidence import Evidence, Guide, compose, rotation_of, unit_like
+from jlogit.bayes._quadrature import standard_deviation
+from jlogit.bayes._rows import CleanRows
+
+# A diagonal prior of up to this many weights is whitened with their correlations.
+_MAX_WHITENED = 1000
+# With learned scales, each gradient factors a matrix of this many weights at most.
+_MAX_REFACTORED = 64
+
+
+@record
+class Pilot:
+    """A Laplace fit, in the coordinates of its `evidence`.
+
+    Attributes:
+        rotation: Turns those coordinates into the whitened weights, if they differ.
+    """
+
+    evidence: Evidence
+    guide: Guide
+    rotation: Float[Array, "weights weights"] | None
+
+    def place(self, position: Array) -> tuple[Array, Array]:
+        """The whitened weights at a standard normal `position`, and the rows' scores."""
+        u = self.guide.loc + compose(self.guide.root, position)
+        return self.rotated(u), self.evidence.scores(u)
+
+    def rotated(self, values: Array) -> Array:
+        return values if self.rotation is None else matmul(self.rotation, values)
+
+    def scores(self, whitened: Array) -> Array:
+        u = whitened if self.rotation is None else matmul(whitened, self.rotation)
+        return self.evidence.scores(u)
+
+
+def pilot_of(prior: Belief, rows: CleanRows) -> Pilot:
+    if prior.is_diagonal and len(prior.loc) <= _MAX_WHITENED:
+        prior = dataclasses.replace(prior, root=jnp.diag(prior.root), is_diagonal=False)
+    evidence = _rows.evidence(prior, rows)
+    point, _, _ = _variational.climb(evidence, None, jnp.asarray(1e-2), 100, at_mean=True)
+    return Pilot(evidence, point.guide, rotation_of(prior))
+
+
+@record
+class StandIn:
+    """The likelihood as if ``matrix @ whitened`` had been seen as `target` with unit noise.
+
+    Under learned scales, a weight that the data determine needs centred coordinates and one
+    that they do not needs non-centred ones. This gives each its own blend.
+    """
+
+    matrix: Float[Array, "weights weights"] | Float[Array, " weights"]
+    target: Float[Array, " weights"]
+
+    def place(self, position: Array, factors: Array) -> tuple[Array, Array]:
+        """The whitened weights at `position` before `factors` multiply them, and log-Jacobian."""
+        scaled = self.matrix * factors
+        if scaled.ndim == 1:
+            upper = jnp.hypot(scaled, 1)
+            return (scaled * self.target / upper + position) / upper, -jnp.log(upper).sum()
+        basis, upper = jnp.linalg.qr(jnp.concatenate([unit_like(scaled), scaled]))
+        signs, centre = jnp.sign(jnp.diag(upper)), matmul(self.target, basis[len(scaled) :])
+        log_jacobian = -jnp.log(signs * jnp.diag(upper)).sum()
+        return solve_triangular(upper, centre + signs * position), log_jacobian
+
+
+def stand_in(pilot: Pilot) -> StandIn:
+    loc, root = pilot.rotated(pilot.guide.loc), pilot.rotated(pilot.guide.root)
+    # The share of the precision that the data gave; it is kept positive for the divisions.
+    least = 1e-4
+    if root.ndim == 1 or len(loc) > _MAX_REFACTORED:
+        sds = root if root.ndim == 1 else standard_deviation(root)
+        shares = jnp.sqrt(jnp.maximum(1 - sds**2, least))
+        return StandIn(shares / sds, loc / sds / shares)
+    values, vectors = jnp.linalg.eigh(unit_like(root) - matmul(root.T, root))
+    shares = jnp.sqrt(jnp.maximum(values, least))
+    matrix = jnp.linalg.solve(root.T, vectors).T
+    return StandIn(shares[:, None] * matrix, matmul(matrix, loc) / shares)
