@@ -1,0 +1,133 @@
+"""A classifier of two features, over the plane."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jlogit import _labels, bayes
+from jlogit._arrays import ArrayLike, as_array
+from jlogit._extras import require
+from jlogit.plot import _canvas
+from jlogit.plot._canvas import LITERAL, Axes
+from jlogit.regression import Logistic, predict_proba
+
+_GRID, _DRAWS, _AGREEMENT = 120, 400, 0.95
+
+
+def decision_surface(
+    model: Any,
+    x: ArrayLike,
+    y: ArrayLike | None = None,
+    *,
+    feature_names: Sequence[str] | None = None,
+    class_names: Sequence[str] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The predicted class over two features, paler where its probability is lower.
+
+    Thin lines mark where that probability is 0.75 and 0.95. For a posterior, hatching covers the
+    region where under 95% of its models agree on the class.
+
+    Args:
+        model: A `Logistic`, a posterior from `jlogit.bayes`, or any function from rows to
+            probabilities, of shape ``(rows,)`` for the positive class or ``(rows, classes)``.
+        x: Shape ``(rows, 2)``. The plot covers these points.
+        y: Their labels, as for `jlogit.fit`. A proportion takes the colour of its majority.
+        feature_names: By default a DataFrame's columns, or x0 and x1.
+        class_names: One per class; for a binary model, the negative and then the positive.
+        ax: Where to draw.
+    """
+    columns = getattr(x, "columns", None) if feature_names is None else feature_names
+    points = np.asarray(as_array("x", x), float)
+    if points.shape[1:] != (2,) or not points.size or not np.isfinite(points).all():
+        raise ValueError(f"x has shape {points.shape}; expected finite points of shape (rows, 2).")
+    features = _canvas.names("feature_names", columns, 2, "x")
+    margin = np.where(np.ptp(points, 0) > 0, 0.15 * np.ptp(points, 0), 1)
+    across, up = np.linspace(points.min(0) - margin, points.max(0) + margin, _GRID).T
+    grid = np.stack(np.meshgrid(across, up), -1).reshape(-1, 2)
+    probs, agreement = _predictions(model, grid)
+    count = probs.shape[1]
+    classes = _canvas.names("class_names", class_names, count, "class ")
+    labels = None if y is None else _class_indices(y, len(points), count)
+
+    width = max(_canvas.extent(classes)[0], 1.2)
+    ax = _canvas.axes(ax, 5.6 + width, max(4.4, 1.2 + 0.23 * count))
+    colours, patches = _canvas.colours(count), require("matplotlib.patches", "plot")
+    handles = []
+    for k, (name, colour) in enumerate(zip(classes, colours, strict=True)):
+        _shade(ax, across, up, probs, k, colour)
+        mine = points[:0] if labels is None else points[labels == k]
+        handles += ax.plot(*mine.T, "o", color=colour, mec="0.2", mew=0.5, ms=4.5, label=name)
+    if labels is None:
+        ax.plot(*points.T, ".", color="0.3", ms=3)
+    thin = {"colors": "0.35", "linewidths": 0.5}
+    ax.clabel(ax.contour(across, up, _square(probs.max(1)), [0.75, 0.95], **thin), fontsize=8)
+    if agreement is not None:
+        doubt = ax.contourf(
+            across, up, _square(agreement), [-1, _AGREEMENT], colors="none", hatches=["///"]
+        )
+        doubt.set(edgecolor="0.6", linewidth=0)
+        label = f"under {_AGREEMENT:.0%} of\nmodels agree"
+        handles.append(patches.Patch(facecolor="none", edgecolor="0.6", hatch="///", label=label))
+    ax.set_xlabel(_canvas.wrapped(features[0]), **LITERAL)
+    ax.set_ylabel(_canvas.wrapped(features[1]), **LITERAL)
+    _canvas.legend(ax, handles, outside=True)
+    return ax
+
+
+def _square(values: np.ndarray) -> np.ndarray:
+    return values.reshape(_GRID, _GRID)
+
+
+def _predictions(model: Any, grid: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each class's probability and, for a posterior, the share of draws that agree on the class."""
+    agreement = None
+    if isinstance(model, Logistic):
+        probs = predict_proba(model, grid)
+    elif isinstance(model, bayes.Belief | bayes.Draws):
+        probs = bayes.predict_proba(model, grid)
+        agreement = _agreement(bayes.sample(jax.random.key(0), model, _DRAWS), grid)
+    elif callable(model):
+        probs = model(grid)
+    else:
+        raise ValueError(
+            f"model is a {type(model).__name__}; give a fit's .model, a result's .posterior, or a "
+            "function from rows to probabilities."
+        )
+    probs = np.asarray(probs, float)
+    probs = np.column_stack([1 - probs, probs]) if probs.ndim == 1 else probs
+    is_shaped = probs.ndim == 2 and len(probs) == len(grid) and probs.shape[1] > 1
+    if not is_shaped or not (np.abs(probs - 0.5) < 0.501).all():
+        raise ValueError("model must give probabilities, of shape (rows,) or (rows, classes).")
+    return probs, agreement
+
+
+def _agreement(draws: Logistic, grid: np.ndarray) -> np.ndarray:
+    coefs, intercepts = np.asarray(draws.coef, float), np.asarray(draws.intercept, float)
+    votes, threshold = np.zeros((len(grid), draws.num_classes or 2)), float(draws.link(0.5))
+    for coef, intercept in zip(coefs, intercepts, strict=True):
+        scores = grid @ coef + intercept
+        chosen = scores > threshold if draws.num_classes is None else scores.argmax(1)
+        votes[np.arange(len(grid)), chosen.astype(int)] += 1
+    return votes.max(1) / len(coefs)
+
+
+def _class_indices(y: ArrayLike, rows: int, count: int) -> np.ndarray:
+    labels = np.asarray(as_array("y", y))
+    if labels.shape != (rows,):
+        raise ValueError(f"y has shape {labels.shape}, expected ({rows},).")
+    _labels.check_labels(labels, None if count == 2 else count)
+    return labels > 0.5 if count == 2 else labels
+
+
+def _shade(ax: Axes, across: Any, up: Any, probs: np.ndarray, k: int, colour: Any) -> None:
+    """Class `k`'s region, deeper the further it leads the runner-up, and its boundary."""
+    lead = _square(probs[:, k] - np.delete(probs, k, 1).max(1))
+    if lead.max() <= 0:
+        return
+    to_rgba = require("matplotlib.colors", "plot").to_rgba
+    shades = [to_rgba(colour, alpha) for alpha in np.linspace(0.03, 0.42, 10)]
+    ax.contourf(across, up, lead, np.linspace(0, 1.001, 11), colors=shades)
+    ax.contour(across, up, lead, [0], colors="0.15", linewidths=1.2)
