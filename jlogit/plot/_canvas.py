@@ -67,4 +67,4 @@ def legend(ax: Axes, handles: Sequence[Any], *, outside: bool = False, **options
     # The names go in afterwards, since matplotlib hides those that start with an underscore.
     box = ax.legend(shown, [""] * len(shown), **options)
     for text, handle in zip(box.get_texts(), shown, strict=True):
-        text.set(text=wrapped(handle.get_label()), **LITERAL)
+        text.set(text=wrapped(str(handle.get_label())), **LITERAL)

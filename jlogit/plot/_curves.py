@@ -125,7 +125,7 @@ def cumulative_loss(
 
     ax = _canvas.axes(ax, 5.5 + max(_canvas.extent(totals)[0], 2.2))
     curves = {name: total - floor[: len(total)] for name, total in totals.items()}
-    lines = [ax.plot(curve, label=name)[0] for name, curve in curves.items()]
+    lines = [ax.plot(curve, linewidth=2.5, label=name)[0] for name, curve in curves.items()]
     if bounds is not None:
         rows = rows.ravel().astype(int)
         shown = np.abs(np.concatenate([*curves.values(), np.ravel(bounds.best) - floor[rows]]))
