@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jlogit._arrays import AnyArray, is_traced, record, replace_where
 from jlogit.bayes import Belief
-from jlogit.online import _diagonal, _filter, _rows, _scores
+from jlogit.online import _diagonal, _filter, _rows, _scores, _settled
 from jlogit.online._drift import Drift
 from jlogit.online._filter import Filtered
 from jlogit.online._learner import Flags, Learner
@@ -61,7 +61,7 @@ class ADF(Learner[ADFState]):
         if state.belief.is_diagonal:
             filtered, moments = _diagonal.filter_rows(filtered, rows, drift)
         elif drift is None:
-            filtered, moments = _rows.scan(_filter.step, filtered, rows)
+            filtered, moments = _settled.filter_rows(filtered, rows)
         else:
             (filtered, num_waiting), moments = _with_drift(filtered, num_waiting, rows, drift)
         state = ADFState(filtered.belief, filtered.excess, state.prior, num_waiting)

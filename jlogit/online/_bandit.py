@@ -90,22 +90,21 @@ def run_bandit(
             f"x has shape {x.shape} and rewards {rewards.shape}; expected (rounds, arms, features) "
             "and (rounds, arms)."
         )
-    state, (arms, info, flags) = _run_bandit(key, learner, state, x, rewards, policy)
-    _learner.warn(flags, 2)
-    return state, arms, info
+    state, (arms, *report) = _run_bandit(key, learner, state, x, rewards, policy)
+    return state, arms, _learner.reported(*report, stacklevel=2)
 
 
 @partial(jax.jit, static_argnames="policy")
 def _run_bandit(
     key: Array, learner: Learner[State], state: State, x: Array, rewards: Array, policy: Policy
-) -> tuple[State, tuple[Array, Info, Flags]]:
+) -> tuple[State, tuple[Array, Array, Array, Flags]]:
     _check_binary(learner._belief(state))
 
     def play(state: State, round_: tuple[Array, Array, Array]) -> tuple[State, Any]:
         key, rows, payouts = round_
         arm = jnp.asarray(policy(key, learner._posterior(state), rows))
         reward = jnp.where((arm >= 0) & (arm < len(rows)), payouts[arm], jnp.nan)
-        state, info, flags = _learner.advance(learner, state, rows[arm], reward, None, None, 1)
-        return state, (arm, info, flags)
+        state, *report = _learner.advance(learner, state, rows[arm], reward, None, None, 1)
+        return state, (arm, *report)
 
     return lax.scan(play, state, (jax.random.split(key, len(x)), x, rewards))

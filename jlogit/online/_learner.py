@@ -1,6 +1,7 @@
 """The interface of sequential learners, and running one over a stream."""
 
 import abc
+import math
 import operator
 import warnings
 from functools import partial
@@ -12,8 +13,8 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
-from jlogit._arrays import ArrayLike, is_traced, record
-from jlogit._matrix import MatrixLike
+from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
+from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
 from jlogit.bayes import Belief, _belief, _svi
 from jlogit.online import _rows, _scores
@@ -49,9 +50,9 @@ class Info:
 
     log_loss: Float[Array, " rows"]
     skipped: Bool[Array, " rows"]
-    converged: Bool[Array, " rows"]
-    buffer_full: Bool[Array, " rows"]
-    outside_radius: Bool[Array, " rows"]
+    converged: Bool[AnyArray, " rows"]
+    buffer_full: Bool[AnyArray, " rows"]
+    outside_radius: Bool[AnyArray, " rows"]
 
 
 # What a learner may flag for a row, and the warning that it becomes outside a trace.
@@ -118,9 +119,10 @@ class Learner(abc.ABC, Generic[State]):
         x, offset = _rows.features(x), _rows.numbers("offset", offset)
         probs = _predict(self, state, x, offset)
         # Looking at the input and not at the result lets the call return before the device does.
-        if not isinstance(probs, Tracer):
-            _check_finite("x", x.entries.values if isinstance(x, Compressed) else x, probs.dtype)
-            _check_finite("offset", offset, probs.dtype)
+        if not (offset is None and _is_plain_row(x)) and not is_traced(probs):
+            values = x.entries.values if isinstance(x, Compressed) else x
+            _inputs.check_finite("x", None if isinstance(x, Sparse) else values, probs.dtype)
+            _inputs.check_finite("offset", offset, probs.dtype)
         return probs
 
     @abc.abstractmethod
@@ -193,25 +195,31 @@ def check_full(name: str, prior: Belief) -> None:
         )
 
 
-def warn(flags: Flags, stacklevel: int) -> None:
+def reported(losses: Array, skipped: Array, flags: Flags, *, stacklevel: int) -> Info:
+    """The `Info`, after a warning for each concrete flag that is set.
+
+    A learner without flags makes no one wait for the device, and pays for no arrays of them there.
+    """
+    never = np.zeros(losses.shape, bool)
+    known: dict[str, Any] = dict.fromkeys(_WARNINGS, never)
     for name, flag in flags.items():
-        if not isinstance(flag, Tracer) and (is_set := np.asarray(flag)).any():
+        known[name] = flag if isinstance(flag, Tracer) else np.asarray(flag)
+        if not isinstance(flag, Tracer) and known[name].any():
             category, message = _WARNINGS[name]
-            warnings.warn(message.format(is_set.argmax()), category, stacklevel=stacklevel + 1)
+            warnings.warn(message.format(known[name].argmax()), category, stacklevel=stacklevel + 1)
+    return Info(losses, skipped, ~known.pop("unconverged"), **known)
 
 
-def _check_finite(name: str, values: Any, dtype: np.dtype) -> None:
-    if isinstance(values, np.ndarray | Array) and not is_traced(values):
-        host = np.asarray(values)
-        if not float(np.abs(host).max(initial=0)) <= float(np.finfo(dtype).max):
-            _inputs.check_finite(name, host, dtype)
+def _is_plain_row(x: Any) -> bool:
+    """Whether `x` is short, on the host and surely finite. At this size Python beats NumPy."""
+    return type(x) is np.ndarray and x.size <= 256 and math.hypot(*x.ravel().tolist()) < 1e38
 
 
 def _checked_run(
     learner: Learner[State], state: State, x: Any, y: Any, weight: Any, offset: Any, size: Any
 ) -> tuple[State, Info]:
     # Shapes are checked while tracing, so that a repeated call runs next to no Python.
-    state, info, flags = advance(
+    state, losses, skipped, flags = advance(
         learner,
         state,
         _rows.features(x),
@@ -220,8 +228,7 @@ def _checked_run(
         _rows.numbers("offset", offset),
         size if learner._learns_in_batches() else 1,
     )
-    warn(flags, 3)
-    return state, info
+    return state, reported(losses, skipped, flags, stacklevel=3)
 
 
 @jax.jit
@@ -237,13 +244,13 @@ def _posterior(learner: Learner[State], state: State) -> Belief:
 @partial(jax.jit, static_argnums=6)
 def advance(
     learner: Learner[State], state: State, x: Any, y: Any, weight: Any, offset: Any, size: Any
-) -> tuple[State, Info, Flags]:
-    """`run` on arrays, in batches of `size` or in one, with the flags that call for warnings."""
+) -> tuple[State, Array, Array, Flags]:
+    """`run` on arrays, in batches of `size` or in one: the state, losses, skips and flags."""
     learner._check(state)
     if len(x.shape) == 1 and y.ndim == 0:
         batch = jax.tree.map(lambda values: values[None], (x, y, weight, offset))
-        state, info, flags = advance(learner, state, *batch, size)
-        return state, jax.tree.map(lambda values: values[0], info), flags
+        state, *report = advance(learner, state, *batch, size)
+        return state, *jax.tree.map(lambda values: values[0], report)
 
     belief = learner._belief(state)
     rows, is_bad = _rows.cleaned(belief, x, y, weight, offset)
@@ -257,9 +264,8 @@ def advance(
     losses, flags = rows.weight, {}
     if size:
         state, (losses, flags) = _rows.in_batches(learn, state, rows, _block(rows, belief, size))
-    losses, never = jnp.where(is_bad, jnp.nan, losses), jnp.zeros_like(is_bad)
-    unconverged, *others = (flags.get(name, never) for name in _WARNINGS)
-    return state, Info(losses, jnp.isnan(losses), ~unconverged, *others), flags
+    losses = jnp.where(is_bad, jnp.nan, losses)
+    return state, losses, jnp.isnan(losses), flags
 
 
 @jax.jit

@@ -39,15 +39,19 @@ class Rows:
 
 def features(x: Any) -> Any:
     """`x` in a form that can enter a jitted call."""
-    return _sparse.compressed(x) if is_sparse(x) else numbers("x", x)
+    return numbers("x", x) if type(x) is np.ndarray or not is_sparse(x) else _sparse.compressed(x)
 
 
 def numbers(name: str, value: Any) -> Any:
     """`value` as an array or None. Host integers become floats, as JAX would wrap large ones."""
-    if value is None or (type(value) is np.ndarray and value.dtype.kind == "f"):
-        return value
-    array = as_array(name, value)
-    return array.astype(np.float64) if isinstance(array, np.ndarray) else array
+    if value is None:
+        return None
+    if type(value) in (int, float, bool):
+        return np.array(value, np.float64)
+    if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
+        value = as_array(name, value)
+    is_integer = type(value) is np.ndarray and value.dtype.kind != "f"
+    return value.astype(np.float64) if is_integer else value
 
 
 def cleaned(
@@ -128,10 +132,10 @@ def scan(
 
 
 def in_batches(
-    step: Callable[[Carry, Rows], tuple[Carry, Any]], carry: Carry, rows: Rows, size: int
+    step: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, rows: Rows | tuple, size: int
 ) -> tuple[Carry, Any]:
     """`scan` over batches of `size` rows, for a `step` whose outputs have one entry per row."""
-    count = len(rows.y)
+    count = len(jax.tree.leaves(rows)[0])
     if count <= size:
         return step(carry, rows)
     num_batches = -(-count // size)
@@ -140,7 +144,10 @@ def in_batches(
         padding = [(0, num_batches * size - count)] + [(0, 0)] * (values.ndim - 1)
         return jnp.pad(values, padding).reshape(num_batches, size, *values.shape[1:])
 
-    carry, outputs = scan(step, carry, per_row(batched, rows))
+    if isinstance(rows, Rows):
+        carry, outputs = scan(step, carry, per_row(batched, rows))
+    else:
+        carry, outputs = lax.scan(step, carry, jax.tree.map(batched, rows))
     return carry, jax.tree.map(lambda values: lax.collapse(values, 0, 2)[:count], outputs)
 
 

@@ -14,11 +14,14 @@ from jaxtyping import Array, Float
 
 from jlogit import _log_probs
 from jlogit._arrays import weighted
-from jlogit.bayes import _cubature, _quadrature
+from jlogit.bayes import _cubature
 from jlogit.bayes._belief import Belief, whiten
 from jlogit.bayes._quadrature import over_rows, root_of
-from jlogit.online import _rows
+from jlogit.online import _rows, _sites
 from jlogit.online._rows import Rows
+
+# One wide score sends this many rows to the long rule.
+_BATCH = 128
 
 
 def spread(belief: Belief, loadings: Float[Array, "*classes weights"]) -> Array:
@@ -71,8 +74,10 @@ def moments(belief: Belief, rows: Rows) -> tuple[Array, Array]:
 def log_predictive(belief: Belief, means: Array, spreads: Array) -> Float[Array, "rows outcomes"]:
     """The log-probabilities averaged over normal scores; NaN where these are not finite."""
     if belief.num_classes is None:
-        integrate = partial(_quadrature.log_predictive, belief.link)
-        averaged = jnp.stack(over_rows(integrate, means, root_of(spreads))[::-1], -1)
+        integrate = jax.vmap(partial(_sites.log_predictive, belief.link))
+        _, averaged = _rows.in_batches(
+            lambda _, batch: (None, integrate(*batch)), None, (means, root_of(spreads)), _BATCH
+        )
     else:
         roots = root_of(spreads) if spreads.ndim == 2 else spreads
         cost = belief.num_classes * _cubature.PREDICTION_NODES

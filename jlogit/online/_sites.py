@@ -9,10 +9,12 @@ from jaxtyping import Array, Float
 
 from jlogit import _log_probs, links
 from jlogit._arrays import matmul, record, replace_where, weighted
-from jlogit.bayes._quadrature import root_of, tilted_moments
+from jlogit.bayes import _quadrature
+from jlogit.bayes._quadrature import root_of
 from jlogit.links import Link
 
-_NODES, _MASSES = np.polynomial.hermite_e.hermegauss(16)
+# Nodes and masses, exact to about 1e-8 for a score whose standard deviation is at most 1.
+HERMITE = np.polynomial.hermite_e.hermegauss(16)
 # Above this weight a row's likelihood can be narrower than the spacing of the general rule.
 _HEAVY = 4.0
 
@@ -44,11 +46,29 @@ def binary(link: Link, mean: Array, variance: Array, y: Array, weight: Array) ->
         shift, shrink = replace_where(
             weight > _HEAVY,
             lambda: _around_mode(link, mean, safe, y, weight),
-            tilted_moments(link, mean, safe, y, weight),
+            _quadrature.tilted_moments(link, mean, safe, y, weight),
         )
         return Site(shift / safe, (1 - shrink**2) / safe / safe, shrink**2)
 
     return replace_where(~is_resolved & (sd > 0) & (weight > 0), wide, narrow)
+
+
+def log_predictive(link: Link, mean: Array, sd: Array) -> Float[Array, " 2"]:
+    """The log-probabilities of 0 and 1, by a short rule wherever that is exact."""
+    nodes, masses = (jnp.asarray(part, mean.dtype) for part in HERMITE)
+    # Integrate the less likely label; the other follows without cancellation.
+    is_positive = link.log_cdf(mean) < -np.log(2).item()
+    scores = mean + jnp.minimum(sd, 1) * nodes
+    values = jnp.where(is_positive, link.log_cdf(scores), link.log_sf(scores))
+    below, above = values[len(nodes) // 2 - 1], values[len(nodes) // 2]
+    ratio = (masses * jnp.exp(jnp.minimum(values - above, 40))).sum() / masses.sum()
+    lesser = above + jnp.log(ratio)
+    narrow = jnp.where(is_positive == jnp.array([False, True]), lesser, jnp.log1p(-jnp.exp(lesser)))
+    # The two middle nodes show how far a steep tail tilts the normal.
+    is_resolved = (sd <= 1) & (jnp.abs(above - below) <= 0.8)
+    return replace_where(
+        ~is_resolved, lambda: jnp.stack(_quadrature.log_predictive(link, mean, sd)[::-1]), narrow
+    )
 
 
 def _narrow(link: Link, mean: Array, sd: Array, y: Array, weight: Array) -> Site:
@@ -57,12 +77,12 @@ def _narrow(link: Link, mean: Array, sd: Array, y: Array, weight: Array) -> Site
     Late in a stream a row moves the moments by less than their rounding error, so the changes
     are integrated and not the moments.
     """
-    nodes, masses = jnp.asarray(_NODES, mean.dtype), jnp.asarray(_MASSES, mean.dtype)
+    nodes, masses = (jnp.asarray(part, mean.dtype) for part in HERMITE)
     value, slope, bend = (
         weighted(weight, _log_probs.bernoulli(link, order, mean + sd * nodes, y))
         for order in range(3)
     )
-    middle = len(_NODES) // 2
+    middle = len(nodes) // 2
     mass = masses * jnp.exp(jnp.minimum(value - value[middle], 40))
     change = slope - slope[middle]
     total, first, second = jnp.stack([mass, mass * change, mass * (bend + change**2)]).sum(1)
