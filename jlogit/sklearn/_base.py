@@ -11,7 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, check_array, get_tags
+from sklearn.utils import Tags, check_array, check_random_state, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -183,8 +183,17 @@ def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
     return weight
 
 
+def check_two_classes(indices: np.ndarray, weight: np.ndarray) -> None:
+    if np.count_nonzero(np.bincount(indices, weight)) < 2:
+        raise ValueError("the rows of positive weight hold only one class; a fit needs two.")
+
+
 def read_link(link: Any) -> links.Link:
     return link if isinstance(link, links.Link) else _LINKS[choice("link", link, list(_LINKS))]
+
+
+def read_key(random_state: Any) -> jax.Array:
+    return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
 
 
 def choice(name: str, value: Any, options: Sequence[Any]) -> Any:

@@ -1,20 +1,18 @@
 """What `LogisticRegression` and `LogisticRegressionCV` share: options, prediction, the summary."""
 
 import warnings
-from functools import partial
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse
 from sklearn.utils import Tags
 from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.validation import check_is_fitted
 
 from jlogit import links, regression
 from jlogit.regression import Fit, Logistic, Summary
-from jlogit.sklearn import _base, _padding
+from jlogit.sklearn import _base
+from jlogit.sklearn._discriminative import Discriminative
 from jlogit.sklearn._problem import Options
 
 _OWN_SOLVERS = ("auto", "newton", "cg")
@@ -23,7 +21,7 @@ _PEER_SOLVERS = ("lbfgs", "liblinear", "newton-cg", "newton-cholesky", "sag", "s
 _PENALTIES = ("auto", "l1", "l2", "elasticnet", None, "none", "deprecated")
 
 
-class LinearClassifier(_base.Classifier):
+class LinearClassifier(Discriminative):
     """Predicts from `coef_` and `intercept_` in NumPy, so that no batch size compiles."""
 
     penalty: str | None
@@ -31,7 +29,6 @@ class LinearClassifier(_base.Classifier):
     tol: float | None
     fit_intercept: bool
     intercept_scaling: float
-    class_weight: Any
     solver: str
     max_iter: int
     multi_class: str
@@ -52,32 +49,6 @@ class LinearClassifier(_base.Classifier):
         if self._num_classes is None:
             parts = coef[0], self.intercept_.reshape(())
         return Logistic(*parts, link=self._link)
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """The scores: ``(rows, classes)``, or ``(rows,)`` and positive for the second of two.
-
-        A link such as cloglog does not give one half at zero; the score that does is subtracted.
-        """
-        scores = self._scores(X)
-        if self._link is links.logit:
-            return scores
-        with _base.precision(scores.dtype):
-            return scores - float(self._link(0.5))
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The most probable label of each row."""
-        scores = self.decision_function(X)
-        return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
-
-    def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The log-probability of each of `classes_`, accurate where the probability rounds."""
-        scores = self._scores(X)
-        if scores.ndim == 2:
-            return special.log_softmax(scores, axis=1)
-        if self._link is links.logit:
-            return special.log_expit(np.stack([-scores, scores], 1))
-        with _base.precision(scores.dtype):
-            return _padding.by_rows(partial(_both_tails, self._link), scores)
 
     def summary(
         self, X: Any = None, y: Any = None, sample_weight: Any = None, **options: Any
@@ -127,17 +98,13 @@ class LinearClassifier(_base.Classifier):
         tags.input_tags.sparse = True
         return tags
 
-    @property
-    def _link(self) -> links.Link:
-        result = getattr(self, "result_", None)
-        return _base.read_link(self.link) if result is None else result.model.link
-
     def _scores(self, X: Any) -> np.ndarray:
         x = self._read_rows(X)
         scores = safe_sparse_dot(x, self.coef_.T, dense_output=True) + self.intercept_
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def _set_model(self, model: Logistic) -> None:
+        self._link = model.link
         self.coef_ = np.array(model.coef.T, ndmin=2, order="C")
         self.intercept_ = np.array(model.intercept, ndmin=1)
 
@@ -190,32 +157,8 @@ class LinearClassifier(_base.Classifier):
             raise ValueError(f"firth=True does not combine with an L1 penalty; set {name} to 0.")
         return ratios
 
-    def _class_weights(self, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """Each row's factor from `class_weight`."""
-        size = len(self.classes_)
-        if not isinstance(self.class_weight, dict):
-            if _base.choice("class_weight", self.class_weight, (None, "balanced")) is None:
-                return np.ones(len(y))
-            totals = np.bincount(y, weight, size)
-            return (totals.sum() / size / np.where(totals > 0, totals, 1))[y]
-        labels = self.classes_.tolist()
-        unknown = [key for key in self.class_weight if key not in labels]
-        # A fold may lack a class that has a weight; then every class it does have must be named.
-        if unknown and any(label not in self.class_weight for label in labels):
-            raise ValueError(
-                f"class_weight names {_base.listed(unknown)}, but the classes are "
-                f"{_base.listed(labels)}."
-            )
-        factors = [self.class_weight.get(label, 1) for label in labels]
-        return np.array([_base.number("a class_weight", factor, 0) for factor in factors])[y]
-
 
 def reciprocal(values: Any) -> Any:
     """`C` from `alpha` or the reverse. No penalty is infinity for the one and zero for the other."""
     with np.errstate(divide="ignore"):
         return np.divide(1.0, values)
-
-
-@partial(jax.jit, static_argnames="link")
-def _both_tails(link: links.Link, scores: jax.Array) -> jax.Array:
-    return jnp.stack([link.log_sf(scores), link.log_cdf(scores)], 1)

@@ -190,7 +190,7 @@ class LogisticRegressionCV(LinearClassifier):
     def _held_out_scorer(self, x: Any, indices: np.ndarray, weight: np.ndarray | None) -> Any:
         # With class indices as labels, a named score such as "f1" finds its positive class.
         classes = self.classes_ if callable(self.scoring) else np.arange(len(self.classes_))
-        probe, scorer = LogisticRegression(link=self.link), self._scorer(classes)
+        probe, scorer = LogisticRegression(), self._scorer(classes)
         probe.classes_, probe.n_features_in_ = classes, self.n_features_in_
         weights = {} if weight is None else {"sample_weight": weight}
 

@@ -50,22 +50,25 @@ def padded(x: Any, rows: int, columns: int) -> np.ndarray | Sparse:
     """`x` with empty columns, and with more rows, which the caller gives weight zero."""
     if sparse.issparse(x) and rows * columns > _SMALL:
         return _padded_sparse(jax.device_get(as_sparse(x)), x.nnz, rows, columns)
-    result = extended(x.toarray() if sparse.issparse(x) else x, rows, columns)
+    return padded_dense(x.toarray() if sparse.issparse(x) else x, rows, columns)
+
+
+def padded_dense(x: np.ndarray, *shape: int) -> np.ndarray:
+    result = extended(x, *shape)
     # A real row is valid wherever the data is, and has no outlying score.
-    result[x.shape[0] :] = result[0]
+    result[len(x) :] = result[0]
     return result
 
 
 def by_rows(function: Callable[[np.ndarray], Any], x: np.ndarray) -> Any:
     """Apply a compiled function of rows to padded rows, and return host arrays for the real ones."""
-    rows = extended(x, bucket(len(x)))
-    rows[len(x) :] = x[0]
+    rows = padded_dense(x, bucket(len(x)))
     return jax.tree.map(lambda values: np.array(values)[: len(x)], function(rows))
 
 
 def _padded_sparse(x: Sparse, non_zeros: int, rows: int, columns: int) -> Sparse:
     # One coarse step serves every count, so that few of them can fall on either side of a step.
-    step = max(1 << max(non_zeros.bit_length() - 4, 0), 1 << 13)
+    step = max(1 << max(non_zeros.bit_length() - 5, 0), 1 << 13)
     entries = x.entries
     if entries is not None:
         size = _multiple(non_zeros, step)

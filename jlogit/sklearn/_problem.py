@@ -11,7 +11,7 @@ from jlogit import links, regression
 from jlogit.regression import Fit, Logistic, Status
 from jlogit.regression._model import class_shape
 from jlogit.sklearn import _padding
-from jlogit.sklearn._base import listed, precision
+from jlogit.sklearn._base import check_two_classes, listed, precision
 
 # Under a trace `fit` reports by status alone, which leaves the warning to the estimator.
 _fit = jax.jit(
@@ -62,8 +62,7 @@ class Problem:
 
     def fit(self, weight: np.ndarray, C: float, l1_ratio: float, init: Logistic | None) -> Fit:
         """The fit to the real rows and columns, in NumPy arrays."""
-        if len(np.unique(self._labels[weight > 0])) < 2:
-            raise ValueError("the rows of positive weight hold only one class; a fit needs two.")
+        check_two_classes(self._labels, weight)
         options, (rows, columns) = self._options, self._shape
         with precision(self._dtype):
             result = _fit(

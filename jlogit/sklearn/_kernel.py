@@ -1,0 +1,150 @@
+"""`KernelLogisticRegression`."""
+
+from functools import partial
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jlogit import links
+from jlogit.expfam import kernels
+from jlogit.expfam.kernels._features import MAX_LANDMARKS
+from jlogit.regression import Status
+from jlogit.sklearn import _base, _padding
+from jlogit.sklearn._discriminative import Discriminative
+
+# Under a trace the fit reports by status alone, which leaves the warning to the estimator.
+_fit = jax.jit(kernels.fit, static_argnames=["num_classes", "link", "fit_intercept"])
+
+_FAILURES = {
+    Status.MAX_STEPS: "did not converge; raise max_iter or lower C.",
+    Status.EMPTY_CLASS: "no finite estimate exists: a class has no row of positive weight.",
+}
+
+
+class KernelLogisticRegression(Discriminative):
+    """Logistic regression whose scores are a function in a kernel's Hilbert space.
+
+    Minimises ``C * sum(weight * nll) + |f|^2 / 2`` with `jlogit.expfam.kernels.fit`.
+
+    Args:
+        kernel: "rbf", or a `jlogit.expfam.kernels.Kernel`.
+        gamma: For "rbf", the kernel is ``exp(-gamma * |u - v|^2)``. "scale" is one over the summed
+            variances of the columns.
+        C: The inverse of the penalty's strength.
+        n_components: The number of features that approximate the kernel. None is exact, for at
+            most 10,000 rows.
+        approximation: How those features are drawn: "nystrom" or "fourier".
+        random_state: Seeds that draw.
+
+    The other arguments are those of `LogisticRegression`.
+
+    Attributes:
+        model_: The `jlogit.expfam.kernels.KernelLogistic`.
+        n_iter_: The number of Newton steps, shape ``(1,)``.
+    """
+
+    def __init__(
+        self,
+        kernel: str | kernels.Kernel = "rbf",
+        *,
+        gamma: float | str = "scale",
+        C: float = 1.0,
+        n_components: int | None = None,
+        approximation: str = "nystrom",
+        random_state: Any = None,
+        fit_intercept: bool = True,
+        class_weight: dict[Any, float] | str | None = None,
+        link: str | links.Link = "logit",
+        tol: float | None = None,
+        max_iter: int = 100,
+    ) -> None:
+        self.kernel = kernel
+        self.gamma = gamma
+        self.C = C
+        self.n_components = n_components
+        self.approximation = approximation
+        self.random_state = random_state
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.link = link
+        self.tol = tol
+        self.max_iter = max_iter
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to an array or a data frame, with labels of any one type."""
+        C = _base.number("C", self.C, 0, above=True)
+        if np.isinf(C):
+            raise ValueError("C is inf; a kernel model needs a penalty, so give a finite C.")
+        x, indices, weight = self._read_training(X, y, sample_weight)
+        kernel, rows = self._kernel(x, weight), self._padded_rows(len(x))
+        weight = weight * self._class_weights(indices, weight)
+        _base.check_two_classes(indices, weight)
+        x, weight = _padding.padded_dense(x, rows), _padding.extended(weight, rows)
+        self._link = _base.read_link(self.link)
+        with _base.precision(x.dtype):
+            result = _fit(
+                self._features(kernel, x, weight),
+                x,
+                _padding.extended(indices, rows),
+                num_classes=self._num_classes,
+                l2=1 / C,
+                link=self._link,
+                sample_weight=weight,
+                fit_intercept=bool(self.fit_intercept),
+                tol=None if self.tol is None else _base.number("tol", self.tol, 0),
+                max_steps=_base.count("max_iter", self.max_iter),
+            )
+        result = jax.tree.map(np.array, result)
+        status = Status(int(result.status))
+        if status == Status.INVALID_INPUT:
+            raise ValueError(f"the kernel is not finite and positive definite on X in {x.dtype}.")
+        self.model_, self.n_iter_ = result.model, np.array([result.num_steps], np.int32)
+        if not result.converged:
+            _base.warn(_FAILURES.get(status, f"C={C:g} is too large for {x.dtype}; lower it."))
+        return self._fitted()
+
+    def _scores(self, X: Any) -> np.ndarray:
+        x = self._read_rows(X)
+        with _base.precision(self.model_.linear.coef.dtype):
+            return _padding.by_rows(partial(kernels.scores, self.model_), x)
+
+    def _why_binary(self) -> str | None:
+        is_logit = self.link in ("logit", links.logit)
+        return None if is_logit else f"link={self.link!r}; leave link out"
+
+    def _kernel(self, x: np.ndarray, weight: np.ndarray) -> kernels.Kernel:
+        if isinstance(self.kernel, kernels.Kernel):
+            if self.gamma != "scale":
+                raise ValueError("gamma is for kernel='rbf'; a Kernel holds its own parameters.")
+            return self.kernel.checked(x.shape[1])
+        if self.kernel != "rbf":
+            raise ValueError(
+                f"kernel is {self.kernel!r}; give 'rbf' or a jlogit.expfam.kernels.Kernel."
+            )
+        if self.gamma == "scale":
+            deviations = x - np.average(x, 0, weight)
+            gamma = 1 / (np.average(deviations**2, 0, weight).sum() or 1)
+        else:
+            gamma = _base.number("gamma", self.gamma, 0, above=True)
+        return kernels.RBF(np.asarray((2 * gamma) ** -0.5))
+
+    def _padded_rows(self, rows: int) -> int:
+        if self.n_components is not None:
+            return _padding.bucket(rows)
+        if rows > MAX_LANDMARKS:
+            raise ValueError(
+                f"an exact kernel fit on {rows:,} rows is past the limit of {MAX_LANDMARKS:,}; "
+                "set n_components, for example to 1000."
+            )
+        return min(_padding.bucket(rows), MAX_LANDMARKS)
+
+    def _features(self, kernel: kernels.Kernel, x: np.ndarray, weight: np.ndarray) -> Any:
+        kind = _base.choice("approximation", self.approximation, ("nystrom", "fourier"))
+        if self.n_components is None:
+            return kernel
+        size = _base.count("n_components", self.n_components)
+        key = _base.read_key(self.random_state)
+        if kind == "nystrom":
+            return kernels.nystrom(key, kernel, x, size, sample_weight=weight)
+        return kernels.random_fourier(key, kernel, x, size + size % 2)
