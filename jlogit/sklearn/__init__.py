@@ -6,12 +6,14 @@ require("sklearn", "sklearn")
 require("narwhals", "sklearn")
 
 from jlogit.sklearn._base import ConvergenceWarning  # noqa: E402
+from jlogit.sklearn._generative import GenerativeClassifier  # noqa: E402
 from jlogit.sklearn._kernel import KernelLogisticRegression  # noqa: E402
 from jlogit.sklearn._logistic import LogisticRegression  # noqa: E402
 from jlogit.sklearn._logistic_cv import LogisticRegressionCV  # noqa: E402
 
 __all__ = [
     "ConvergenceWarning",
+    "GenerativeClassifier",
     "KernelLogisticRegression",
     "LogisticRegression",
     "LogisticRegressionCV",

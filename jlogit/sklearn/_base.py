@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import narwhals.stable.v2 as nw
@@ -18,6 +18,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jlogit import links, regression
 from jlogit._arrays import describe_first
 from jlogit._extras import require
+
+T = TypeVar("T")
 
 _LINKS = {link.name: link for link in (links.logit, links.probit, links.cloglog, links.cauchit)}
 
@@ -228,6 +230,11 @@ def listed(values: Sequence[Any]) -> str:
 def precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
     """Compute in `dtype`, in this thread only, whatever JAX's global setting is."""
     return jax.enable_x64(bool(dtype == np.float64))
+
+
+def on_host(tree: T) -> T:
+    """`tree` in NumPy arrays, which unlike JAX's stay float64 when they are unpickled."""
+    return jax.tree.map(np.array, tree)
 
 
 def warn(message: str) -> None:

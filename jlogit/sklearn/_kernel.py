@@ -95,7 +95,7 @@ class KernelLogisticRegression(Discriminative):
                 tol=None if self.tol is None else _base.number("tol", self.tol, 0),
                 max_steps=_base.count("max_iter", self.max_iter),
             )
-        result = jax.tree.map(np.array, result)
+        result = _base.on_host(result)
         status = Status(int(result.status))
         if status == Status.INVALID_INPUT:
             raise ValueError(f"the kernel is not finite and positive definite on X in {x.dtype}.")

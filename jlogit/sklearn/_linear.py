@@ -159,6 +159,6 @@ class LinearClassifier(Discriminative):
 
 
 def reciprocal(values: Any) -> Any:
-    """`C` from `alpha` or the reverse. No penalty is infinity for the one and zero for the other."""
+    """`C` from `alpha` or the reverse. An infinite `C` is an `alpha` of zero."""
     with np.errstate(divide="ignore"):
         return np.divide(1.0, values)

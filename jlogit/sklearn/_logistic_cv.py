@@ -97,7 +97,7 @@ class LogisticRegressionCV(LinearClassifier):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Search, then fit. `sample_weight` also weighs the scores; `groups` goes to the splitter."""
+        """Search, then fit. `sample_weight` also weighs the scores; `groups` is for `cv`."""
         if self.penalty in (None, "none"):
             raise ValueError(
                 "without a penalty there is nothing to choose; use LogisticRegression."

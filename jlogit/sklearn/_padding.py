@@ -60,10 +60,18 @@ def padded_dense(x: np.ndarray, *shape: int) -> np.ndarray:
     return result
 
 
-def by_rows(function: Callable[[np.ndarray], Any], x: np.ndarray) -> Any:
-    """Apply a compiled function of rows to padded rows, and return host arrays for the real ones."""
-    rows = padded_dense(x, bucket(len(x)))
-    return jax.tree.map(lambda values: np.array(values)[: len(x)], function(rows))
+def with_more_rows(x: Any) -> np.ndarray | Sparse:
+    """`x` with its columns as they are, and copies of one real row after the last."""
+    count = x.shape[0]
+    if not sparse.issparse(x):
+        return padded_dense(x, bucket(count))
+    order = extended(np.arange(count), bucket(count), fill=np.diff(x.indptr).argmin())
+    return padded(x[order], len(order), x.shape[1])
+
+
+def by_rows(function: Callable[[Any], Any], x: Any) -> Any:
+    """Apply a compiled function to padded rows, and return host arrays for the real ones."""
+    return jax.tree.map(lambda values: np.array(values)[: x.shape[0]], function(with_more_rows(x)))
 
 
 def _padded_sparse(x: Sparse, non_zeros: int, rows: int, columns: int) -> Sparse:
@@ -102,7 +110,10 @@ def _padded_layout(layout: Layout, rows: int, step: int) -> Layout:
     for width, part in parts:
         shape = width, _multiple(part.values.shape[1], step // width)
         values = extended(part.values, *shape).astype(dtype, copy=False)
-        buckets.append(Bucket(*_arrays(extended(part.indices, *shape), values)))
+        indices = extended(part.indices, *shape)
+        # As in any layout, a row's spare slots repeat its last index.
+        indices[len(part.indices) :] = indices[len(part.indices) - 1]
+        buckets.append(Bucket(*_arrays(indices, values)))
         moved.append(start + np.arange(part.values.shape[1], dtype=np.int32))
         start += shape[1]
 

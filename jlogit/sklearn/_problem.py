@@ -11,7 +11,7 @@ from jlogit import links, regression
 from jlogit.regression import Fit, Logistic, Status
 from jlogit.regression._model import class_shape
 from jlogit.sklearn import _padding
-from jlogit.sklearn._base import check_two_classes, listed, precision
+from jlogit.sklearn._base import check_two_classes, listed, on_host, precision
 
 # Under a trace `fit` reports by status alone, which leaves the warning to the estimator.
 _fit = jax.jit(
@@ -80,7 +80,7 @@ class Problem:
                 tol=options.tol,
                 max_steps=options.max_steps,
             )
-        result = jax.tree.map(np.array, result)
+        result = on_host(result)
         if result.status == Status.INVALID_INPUT:
             raise ValueError(f"the fit overflows {self._dtype}; rescale X, C or the weights.")
         return self._trimmed(result)
