@@ -1,0 +1,57 @@
+"""The generative estimator against scikit-learn's."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn import discriminant_analysis, naive_bayes
+from sklearn.datasets import load_iris
+from sklearn.model_selection import cross_val_score
+
+from jlogit.sklearn import GenerativeClassifier
+
+IRIS = load_iris()
+X, Y = IRIS.data[10:], IRIS.target_names[IRIS.target[10:]]
+COUNTS = np.round(X).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("family", "peer", "x"),
+    [
+        ("lda", discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr"), X),
+        ("qda", discriminant_analysis.QuadraticDiscriminantAnalysis(), X),
+        ("gaussian", naive_bayes.GaussianNB(var_smoothing=0), X + 1e9),
+        ("multinomial", naive_bayes.MultinomialNB(), COUNTS),
+        ("bernoulli", naive_bayes.BernoulliNB(), COUNTS > 2),
+    ],
+)
+def test_probabilities_equal_scikit_learns(family, peer, x):
+    model = pickle.loads(pickle.dumps(GenerativeClassifier(family).fit(x, Y)))
+    assert_allclose(model.predict_proba(x), peer.fit(x, Y).predict_proba(x), atol=1e-5)
+    assert_array_equal(model.predict(x), peer.predict(x))
+    assert_allclose(model.priors_, [40 / 140, 50 / 140, 50 / 140])
+
+
+def test_sparse_counts_equal_scikit_learns():
+    rng = np.random.default_rng(0)
+    x, y = sparse.csr_array(rng.poisson(8 / np.arange(1, 701), (300, 700))), rng.random(300) < 0.3
+    model = GenerativeClassifier("multinomial", smoothing=0.5).fit(x, y)
+    right = naive_bayes.MultinomialNB(alpha=0.5).fit(x, y)
+    assert_allclose(model.predict_log_proba(x), right.predict_log_proba(x), atol=1e-9)
+
+
+def test_uneven_folds_compile_nothing_new(compilations):
+    GenerativeClassifier().fit(X, Y).predict(X)
+    with compilations() as events:
+        assert cross_val_score(GenerativeClassifier(), X, Y, cv=6).mean() > 0.95
+    assert not events
+
+
+def test_a_singular_covariance_names_the_class_and_the_column():
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abcd"))
+    frame.loc[Y == "versicolor", "c"] = 4.0
+    with pytest.raises(ValueError, match=r"class 'versicolor' .* column 'c'"):
+        GenerativeClassifier("qda").fit(frame, Y)
+    assert GenerativeClassifier("qda", shrinkage=0.1).fit(frame, Y).score(frame, Y) > 0.9

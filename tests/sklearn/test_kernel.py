@@ -1,0 +1,51 @@
+"""The kernel estimator against logistic regression on an exact feature map."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import linear_model
+from sklearn.datasets import make_moons
+from sklearn.kernel_approximation import Nystroem
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+
+from jlogit.expfam import kernels
+from jlogit.sklearn import KernelLogisticRegression
+
+X, Y = make_moons(150, noise=0.2, random_state=0)
+NEW = make_moons(40, noise=0.3, random_state=1)[0]
+
+
+@pytest.mark.parametrize("options", [{"gamma": 2.0}, {"kernel": kernels.RBF(0.5)}])
+def test_the_exact_fit_equals_scikit_learns_on_all_landmarks(options):
+    shared = {"C": 3.0, "class_weight": {0: 2.0}}
+    model = pickle.loads(pickle.dumps(KernelLogisticRegression(**options, **shared).fit(X, Y)))
+    linear = linear_model.LogisticRegression(**shared, tol=1e-10, solver="newton-cg")
+    right = make_pipeline(Nystroem(gamma=2.0, n_components=150), linear).fit(X, Y)
+    assert_allclose(model.decision_function(NEW), right.decision_function(NEW), atol=1e-4)
+
+
+def test_a_search_compiles_nothing_new(compilations):
+    KernelLogisticRegression().fit(X, Y).predict(X)
+    with compilations() as events:
+        search = GridSearchCV(KernelLogisticRegression(), {"gamma": [1e-3, 3]}, cv=4).fit(X, Y)
+    assert not events
+    assert search.best_params_ == {"gamma": 3}
+
+
+@pytest.mark.parametrize("kind", ["nystrom", "fourier"])
+def test_an_approximation_is_close_and_seeded(kind):
+    options = {"n_components": 99, "approximation": kind, "random_state": 0}
+    first, second, exact = (
+        KernelLogisticRegression(**chosen).fit(X, Y).predict_proba(NEW)
+        for chosen in (options, options, {})
+    )
+    assert_array_equal(first, second)
+    assert_allclose(first, exact, atol=0.1 if kind == "fourier" else 1e-3)
+
+
+def test_too_many_rows_name_the_alternative():
+    with pytest.raises(ValueError, match="set n_components"):
+        KernelLogisticRegression().fit(np.zeros((10_001, 1)), np.arange(10_001) % 2)
