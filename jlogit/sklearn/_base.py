@@ -74,8 +74,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         x, labels = self._read_labelled(X, y, reset=True)
         self.classes_ = np.unique(labels if classes is None else _plain(classes))
         if len(self.classes_) < 2:
+            remedy = ", which partial_fit takes as classes=" * hasattr(self, "partial_fit")
             raise ValueError(
-                f"y holds only one class, {self._class_names[0]}; a fit needs at least two."
+                f"y holds only one class, {listed(self._class_names)}; a fit needs two{remedy}."
             )
         if len(self.classes_) > 2 and (cause := self._why_binary()):
             raise ValueError(
@@ -192,6 +193,16 @@ def check_two_classes(indices: np.ndarray, weight: np.ndarray) -> None:
 
 def read_link(link: Any) -> links.Link:
     return link if isinstance(link, links.Link) else _LINKS[choice("link", link, list(_LINKS))]
+
+
+def binary_link(link: Any) -> str | None:
+    """What `Classifier._why_binary` says of this link."""
+    return None if link in ("logit", links.logit) else f"link={link!r}; leave link out"
+
+
+def coef_and_intercept(model: regression.Logistic) -> tuple[np.ndarray, np.ndarray]:
+    """A model's arrays in scikit-learn's shapes."""
+    return np.array(model.coef.T, ndmin=2, order="C"), np.array(model.intercept, ndmin=1)
 
 
 def read_key(random_state: Any) -> jax.Array:

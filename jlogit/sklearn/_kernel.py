@@ -110,8 +110,7 @@ class KernelLogisticRegression(Discriminative):
             return _padding.by_rows(partial(kernels.scores, self.model_), x)
 
     def _why_binary(self) -> str | None:
-        is_logit = self.link in ("logit", links.logit)
-        return None if is_logit else f"link={self.link!r}; leave link out"
+        return _base.binary_link(self.link)
 
     def _kernel(self, x: np.ndarray, weight: np.ndarray) -> kernels.Kernel:
         if isinstance(self.kernel, kernels.Kernel):

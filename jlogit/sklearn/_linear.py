@@ -105,17 +105,16 @@ class LinearClassifier(Discriminative):
 
     def _set_model(self, model: Logistic) -> None:
         self._link = model.link
-        self.coef_ = np.array(model.coef.T, ndmin=2, order="C")
-        self.intercept_ = np.array(model.intercept, ndmin=1)
+        self.coef_, self.intercept_ = _base.coef_and_intercept(model)
 
     def _why_binary(self) -> str | None:
         causes = {
-            f"link={self.link!r}; leave link out": self.link not in ("logit", links.logit),
             "firth=True; use a finite C instead": self.firth,
             "solver='liblinear'; leave solver out": self.solver == "liblinear",
             "multi_class='ovr'; leave multi_class out": self.multi_class == "ovr",
         }
-        return next((cause for cause, applies in causes.items() if applies), None)
+        found = (cause for cause, applies in causes.items() if applies)
+        return next(found, _base.binary_link(self.link))
 
     def _options(self) -> Options:
         _base.choice("solver", self.solver, _OWN_SOLVERS + _PEER_SOLVERS)

@@ -1,0 +1,211 @@
+"""`BayesianLogisticRegression`."""
+
+from functools import partial
+from typing import Any, Self
+
+import jax
+import numpy as np
+from scipy import sparse, special
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from jlogit import bayes, links, online
+from jlogit.sklearn import _base, _padding
+
+# Under a trace these report by `converged` alone, which leaves the warning to the estimator.
+_METHODS = {
+    "svi": jax.jit(lambda *data, **options: bayes.svi(jax.random.key(0), *data, **options)),
+    "laplace": jax.jit(bayes.laplace),
+}
+
+
+class BayesianLogisticRegression(_base.Classifier):
+    """Binary or softmax regression with a Gaussian posterior, from one batch or from a stream.
+
+    Predictions are averaged over the posterior, so they are less extreme than those of `coef_`.
+
+    Args:
+        prior_scale: The prior standard deviation of the coefficients, in the columns' own units:
+            one number, or one per feature. Its square corresponds to `C`.
+        intercept_scale: That of the intercept; by default `prior_scale`.
+        fit_intercept: If false, the intercept is zero.
+        link: As in `LogisticRegression`.
+        covariance: "full", or "diagonal" for wide data, which ignores correlations.
+        method: How `fit` finds the Gaussian: "svi" or "laplace".
+        learner: The `jlogit.online` learner behind `partial_fit`. By default ``online.svi()``, or
+            ``online.adf()`` for a diagonal covariance.
+        tol: `fit` stops when a step would gain fewer nats than this.
+        max_iter: The limit on its steps.
+
+    Attributes:
+        coef_, intercept_: The posterior means, shaped as in `LogisticRegression`.
+        coef_std_, intercept_std_: The posterior standard deviations.
+        posterior_: The `jlogit.bayes.Belief`.
+        log_evidence_: The estimate of ``log P(y | X)`` by `fit`. `partial_fit` adds each new row's
+            weighted log-probability before it was learned.
+        n_iter_: The steps that `fit` took.
+
+    Example:
+        >>> model = BayesianLogisticRegression().fit([[0], [0], [1], [1]], ["no", "no", "yes", "no"])
+        >>> lower, upper = model.coef_interval()
+        >>> bool(lower[0, 0] < 0 < upper[0, 0])
+        True
+    """
+
+    def __init__(
+        self,
+        prior_scale: Any = 1.0,
+        *,
+        intercept_scale: float | None = None,
+        fit_intercept: bool = True,
+        link: str | links.Link = "logit",
+        covariance: str = "full",
+        method: str = "svi",
+        learner: online.Learner | None = None,
+        tol: float | None = None,
+        max_iter: int = 500,
+    ) -> None:
+        self.prior_scale = prior_scale
+        self.intercept_scale = intercept_scale
+        self.fit_intercept = fit_intercept
+        self.link = link
+        self.covariance = covariance
+        self.method = method
+        self.learner = learner
+        self.tol = tol
+        self.max_iter = max_iter
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Find the posterior of these rows under the prior, forgetting any earlier ones."""
+        method = _METHODS[_base.choice("method", self.method, list(_METHODS))]
+        x, indices, weight = self._read_training(X, y, sample_weight)
+        with _base.precision(x.dtype):
+            rows = _padding.with_more_rows(x)
+            result = method(
+                self._prior(x.dtype),
+                rows,
+                _padding.extended(indices, rows.shape[0]),
+                sample_weight=_padding.extended(weight, rows.shape[0]),
+                tol=None if self.tol is None else _base.number("tol", self.tol, 0),
+                max_steps=_base.count("max_iter", self.max_iter),
+            )
+            if np.isnan(result.log_evidence):
+                raise ValueError(f"the scores overflow {x.dtype}; rescale X or prior_scale.")
+            self._set_posterior(result.posterior)
+        self.log_evidence_, self.n_iter_ = float(result.log_evidence), int(result.num_steps)
+        self._stream = None
+        if not result.converged:
+            _base.warn(
+                f"did not converge in {self.n_iter_} steps; raise max_iter, standardise the "
+                "columns or lower prior_scale."
+            )
+        return self._fitted()
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Learn more rows, in order, after `fit` or from the prior. A refused batch changes nothing.
+
+        Args:
+            classes: Every label that may appear. Needed on the first call if `y` lacks some.
+        """
+        if self.__sklearn_is_fitted__():
+            if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+                raise ValueError(f"classes differs from the earlier {self._class_names}.")
+            x, labels = self._read_labelled(X, y, reset=False)
+            indices, weight = self._indices(labels), _base.read_weights(sample_weight, len(labels))
+        else:
+            x, indices, weight = self._read_training(X, y, sample_weight, classes)
+            with _base.precision(x.dtype):
+                self._set_posterior(self._prior(x.dtype))
+            self.log_evidence_, self.n_iter_, self._stream = 0.0, 0, None
+
+        # Each padding row costs a filter step, so a short batch gets little padding.
+        count = len(indices)
+        size = _padding.bucket(count, min(1 << (count - 1).bit_length(), 256))
+        if sparse.issparse(x) and not self.posterior_.is_diagonal:
+            x = x.toarray()
+        with _base.precision(self.coef_.dtype):
+            learner, state = self._stream or self._start()
+            state, info = learner.update(
+                state,
+                x[_padding.extended(np.arange(count), size)],
+                _padding.extended(indices, size),
+                sample_weight=_padding.extended(weight, size),
+            )
+            if len(skipped := np.flatnonzero(info.skipped)):
+                raise ValueError(f"row {skipped[0]} overflows {self.coef_.dtype}; rescale X.")
+            self._set_posterior(learner.posterior(state))
+        self._stream = _base.on_host((learner, state))
+        self.log_evidence_ -= float(weight @ np.asarray(info.log_loss)[:count])
+        return self._fitted()
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`, averaged over the posterior."""
+        probs = self._by_rows(bayes.predict_proba, X)
+        return np.stack([1 - probs, probs], 1) if probs.ndim == 1 else probs
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
+    def coef_interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of each coefficient's central credible interval, shaped like `coef_`."""
+        check_is_fitted(self)
+        return _interval(self.coef_, self.coef_std_, level)
+
+    def intercept_interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """Likewise for `intercept_`."""
+        check_is_fitted(self)
+        return _interval(self.intercept_, self.intercept_std_, level)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _why_binary(self) -> str | None:
+        return _base.binary_link(self.link)
+
+    def _prior(self, dtype: np.dtype) -> bayes.Belief:
+        scale, intercept_scale = np.asarray(self.prior_scale, dtype), self.intercept_scale
+        if scale.shape not in ((), (self.n_features_in_,)) or not (0 <= scale).all():
+            raise ValueError(
+                f"prior_scale is {self.prior_scale!r}; give one standard deviation, or one for "
+                f"each of the {self.n_features_in_} features."
+            )
+        return bayes.normal_prior(
+            self.n_features_in_,
+            scale=scale,
+            intercept_scale=None if intercept_scale is None else np.asarray(intercept_scale, dtype),
+            fit_intercept=self.fit_intercept,
+            num_classes=self._num_classes,
+            link=_base.read_link(self.link),
+            covariance=self.covariance,
+        )
+
+    def _start(self) -> tuple[online.Learner, Any]:
+        learner = self.learner
+        if learner is None:
+            learner = online.adf() if self.posterior_.is_diagonal else online.svi()
+        if not isinstance(learner, online.Learner):
+            raise ValueError(f"learner is {learner!r}; give one such as jlogit.online.adf().")
+        # A raw key is a plain array, which the state can keep on the host.
+        return learner, learner.init(jax.random.PRNGKey(0), self.posterior_)
+
+    def _set_posterior(self, posterior: bayes.Belief) -> None:
+        self.posterior_, (mean, std) = _base.on_host((posterior, _moments(posterior)))
+        self.coef_, self.intercept_ = _base.coef_and_intercept(mean)
+        self.coef_std_, self.intercept_std_ = _base.coef_and_intercept(std)
+
+    def _by_rows(self, function: Any, X: Any, **options: Any) -> Any:
+        x = self._read_rows(X)
+        with _base.precision(self.coef_.dtype):
+            return _padding.by_rows(partial(function, self.posterior_, **options), x)
+
+
+_moments = jax.jit(lambda belief: (belief.mean, belief.std))
+
+
+def _interval(mean: np.ndarray, std: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+    reach = float(special.ndtri((1 + _base.number("level", level, 0, 1)) / 2)) * std
+    return mean - reach, mean + reach
