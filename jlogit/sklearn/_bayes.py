@@ -148,6 +148,13 @@ class BayesianLogisticRegression(_base.Classifier):
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X))
 
+    def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of each probability's central credible interval, shaped like `predict_proba`."""
+        lower, upper = self._by_rows(bayes.credible_interval, X, level=level)
+        if lower.ndim == 2:
+            return lower, upper
+        return np.stack([1 - upper, lower], 1), np.stack([1 - lower, upper], 1)
+
     def coef_interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """The ends of each coefficient's central credible interval, shaped like `coef_`."""
         check_is_fitted(self)
