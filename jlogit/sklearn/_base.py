@@ -48,6 +48,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
         best = self.predict_log_proba(X).argmax(1)
         return self.classes_[best]
 
+    def __sklearn_clone__(self) -> Self:
+        clone = super().__sklearn_clone__()
+        # A link is static by identity, so every copy of a custom one would compile.
+        if isinstance(link := getattr(self, "link", None), links.Link):
+            clone.set_params(link=link)
+        return clone
+
     def __sklearn_is_fitted__(self) -> bool:
         return getattr(self, "_is_fitted", hasattr(self, "coef_"))
 

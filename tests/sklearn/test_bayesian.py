@@ -84,7 +84,9 @@ def test_laplace_on_sparse_softmax_has_the_ridge_estimate_as_its_mean():
 
 def test_a_search_compiles_nothing_new(compilations):
     BayesianLogisticRegression().fit(X, Y).predict(X)
-    search = GridSearchCV(BayesianLogisticRegression(), {"prior_scale": [0.01, 2]}, cv=5)
+    search = GridSearchCV(
+        BayesianLogisticRegression(), {"prior_scale": [0.01, 2]}, scoring="neg_log_loss"
+    )
     with compilations() as events:
         search.fit(X, Y)
     assert not events

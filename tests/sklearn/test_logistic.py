@@ -134,6 +134,11 @@ def test_a_link_shapes_every_prediction():
     assert_array_equal(pickle.loads(pickle.dumps(model)).predict(grid), chance > 0.5)
 
 
+def test_clones_share_a_custom_link():
+    link = jlogit.links.from_log_cdf(jax.nn.log_sigmoid)
+    assert clone(LogisticRegression(link=link)).link is link
+
+
 def test_firth_is_finite_on_separated_data():
     x, y = [[0], [0], [0], [0], [1], [1]], [0, 1, 0, 1, 1, 1]
     model = LogisticRegression(C=np.inf, firth=True).fit(x, y)
