@@ -46,7 +46,7 @@ class BayesianLogisticRegression(_base.Classifier):
         n_iter_: The steps that `fit` took.
 
     Example:
-        >>> model = BayesianLogisticRegression().fit([[0], [0], [1], [1]], ["no", "no", "yes", "no"])
+        >>> model = BayesianLogisticRegression().fit([[0], [0], [1], [1]], [0, 0, 1, 0])
         >>> lower, upper = model.coef_interval()
         >>> bool(lower[0, 0] < 0 < upper[0, 0])
         True
@@ -102,7 +102,7 @@ class BayesianLogisticRegression(_base.Classifier):
         return self._fitted()
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Learn more rows, in order, after `fit` or from the prior. A refused batch changes nothing.
+        """Learn more rows, in order, after `fit` or from the prior. A bad batch changes nothing.
 
         Args:
             classes: Every label that may appear. Needed on the first call if `y` lacks some.
@@ -175,7 +175,7 @@ class BayesianLogisticRegression(_base.Classifier):
 
     def _prior(self, dtype: np.dtype) -> bayes.Belief:
         scale, intercept_scale = np.asarray(self.prior_scale, dtype), self.intercept_scale
-        if scale.shape not in ((), (self.n_features_in_,)) or not (0 <= scale).all():
+        if scale.shape not in ((), (self.n_features_in_,)) or not (scale >= 0).all():
             raise ValueError(
                 f"prior_scale is {self.prior_scale!r}; give one standard deviation, or one for "
                 f"each of the {self.n_features_in_} features."

@@ -58,7 +58,7 @@ class CRF(BaseEstimator):
         verbose: Show a progress bar, and the accuracy on `X_dev`.
 
     The line search, calibration, `num_memories` and `period` settings do not change the optimum,
-    and have no effect. Those of the other algorithms, `model_filename` and `trainer_cls` are errors.
+    and have no effect. Those of other algorithms, `model_filename` and `trainer_cls` are errors.
 
     Attributes:
         model_: The `jlogit.tagger.Tagger`.

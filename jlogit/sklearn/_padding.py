@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from jlogit._matrix import Sparse, as_sparse
+from jlogit._matrix.host import _aligned_empty
 from jlogit._matrix.layout import Bucket, Layout
 from jlogit._matrix.sparse import Entries
 
@@ -53,8 +54,12 @@ def padded(x: Any, rows: int, columns: int) -> np.ndarray | Sparse:
     return padded_dense(x.toarray() if sparse.issparse(x) else x, rows, columns)
 
 
-def padded_dense(x: np.ndarray, *shape: int) -> np.ndarray:
-    result = extended(x, *shape)
+def padded_dense(x: np.ndarray, rows: int, columns: int | None = None) -> np.ndarray:
+    # On a CPU, JAX adopts an aligned buffer without a second copy.
+    result = _aligned_empty((rows, *x.shape[1:]) if columns is None else (rows, columns), x.dtype)
+    result[tuple(map(slice, x.shape))] = x
+    if columns is not None:
+        result[:, x.shape[1] :] = 0
     # A real row is valid wherever the data is, and has no outlying score.
     result[len(x) :] = result[0]
     return result

@@ -1,6 +1,6 @@
 """sklearn-crfsuite's measures of tagged sequences.
 
-Each ``flat_`` function is scikit-learn's measure of that name over all tokens, and takes its options.
+Each ``flat_`` function is scikit-learn's measure of that name over all tokens, with its options.
 """
 
 from collections.abc import Iterable, Sequence
