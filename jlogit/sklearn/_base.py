@@ -49,7 +49,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return self.classes_[best]
 
     def __sklearn_clone__(self) -> Self:
-        clone = super().__sklearn_clone__()
+        clone: Any = super().__sklearn_clone__()
         # A link is static by identity, so every copy of a custom one would compile.
         if isinstance(link := getattr(self, "link", None), links.Link):
             clone.set_params(link=link)

@@ -150,7 +150,7 @@ class CRF(BaseEstimator):
         with _base.precision(dtype), _base.progress(self.verbose, given, "step") as bar:
 
             def follow(state: tagger.Progress) -> bool:
-                entry = {"num": state.step, "loss": state.objective}
+                entry: dict[str, float] = {"num": state.step, "loss": state.objective}
                 log.iterations.append(entry | {"active_features": state.num_active})
                 if bar is not None:
                     bar.set_postfix(loss=f"{state.objective:.2f}", refresh=False)

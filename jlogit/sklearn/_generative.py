@@ -14,11 +14,11 @@ from jlogit import expfam
 from jlogit.sklearn import _base, _padding
 
 _FAMILIES = {
-    "lda": expfam.Gaussian("shared"),
-    "qda": expfam.Gaussian("per_class"),
-    "gaussian": expfam.Gaussian("diagonal"),
+    "lda": expfam.Gaussian("shared", unbiased=False),
+    "qda": expfam.Gaussian("per_class", unbiased=False),
+    "gaussian": expfam.Gaussian("diagonal", unbiased=False),
     "bernoulli": expfam.Bernoulli(),
-    "multinomial": expfam.Multinomial(),
+    "multinomial": expfam.Multinomial(total=None),
     "poisson": expfam.Poisson(),
 }
 _COUNTS = expfam.Bernoulli | expfam.Multinomial | expfam.Poisson

@@ -76,8 +76,9 @@ class LinearClassifier(Discriminative):
             raise ValueError("a pickle or copy holds no training data; call summary(X, y).")
         else:
             x, indices, weight = self._training
-        names = {"feature_names": self._feature_names, "class_names": self._class_names}
-        return regression.summary(self.result_, x, indices, sample_weight=weight, **names | options)
+        options.setdefault("feature_names", self._feature_names)
+        options.setdefault("class_names", self._class_names)
+        return regression.summary(self.result_, x, indices, sample_weight=weight, **options)
 
     def sparsify(self) -> Self:
         """Store `coef_` as a SciPy sparse array."""
@@ -91,7 +92,8 @@ class LinearClassifier(Discriminative):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "_training"}
+        state: Any = super().__getstate__()
+        return {key: value for key, value in state.items() if key != "_training"}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

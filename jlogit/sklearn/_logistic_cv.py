@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -109,7 +110,7 @@ class LogisticRegressionCV(LinearClassifier):
         x, indices, given_weight = self._read_training(X, y, sample_weight)
         weight = given_weight * self._class_weights(indices, given_weight)
         labels = self.classes_[indices]
-        splitter = check_cv(self.cv, labels, classifier=True)
+        splitter: Any = check_cv(self.cv, labels, classifier=True)
         rows = np.arange(len(labels))
         folds = [(rows[train], rows[test]) for train, test in splitter.split(x, labels, groups)]
         if not folds:
@@ -167,7 +168,9 @@ class LogisticRegressionCV(LinearClassifier):
     def _explain(self, result: Fit) -> str:
         return explain(result, self._feature_names, self._class_names)
 
-    def _paths(self, problem: Problem, weight: np.ndarray, fold: int) -> Any:
+    def _paths(
+        self, problem: Problem, weight: np.ndarray, fold: int
+    ) -> Iterator[tuple[tuple[int, ...], Fit]]:
         """Each fit of one fold with its index, from the strongest penalty to the weakest."""
         for i, l1_ratio in enumerate(self.l1_ratios_.tolist()):
             model = problem.zero_model()
@@ -202,7 +205,7 @@ class LogisticRegressionCV(LinearClassifier):
 
     def _set_search(self, C: float, l1_ratio: float, scores: np.ndarray, fits: list[Fit]) -> None:
         outputs = len(self.coef_)
-        paths = np.array([np.append(f.model.coef, f.model.intercept[None], 0).T for f in fits])
+        paths = np.array([np.column_stack(_base.coef_and_intercept(f.model)) for f in fits])
         paths = paths.reshape(*scores.shape, outputs, -1)[..., : None if self.fit_intercept else -1]
         steps = np.array([f.num_steps for f in fits]).reshape(scores.shape)
         values: tuple[Any, ...] = C, l1_ratio, scores, paths, steps

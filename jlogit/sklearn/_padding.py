@@ -93,13 +93,9 @@ def _padded_sparse(x: Sparse, non_zeros: int, rows: int, columns: int) -> Sparse
                 extended(entries.leverage, rows),
             )
         )
-    return Sparse(
-        _padded_layout(x.by_rows, rows, step),
-        _padded_layout(x.by_columns, columns, step),
-        *_arrays(extended(x.origin, columns), extended(x.scale, columns, fill=1)),
-        entries,
-        shape=(rows, columns),
-    )
+    origin, scale = _arrays(extended(x.origin, columns), extended(x.scale, columns, fill=1))
+    layouts = _padded_layout(x.by_rows, rows, step), _padded_layout(x.by_columns, columns, step)
+    return Sparse(*layouts, origin, scale, entries, shape=(rows, columns))
 
 
 def _padded_layout(layout: Layout, rows: int, step: int) -> Layout:

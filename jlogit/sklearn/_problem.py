@@ -57,8 +57,8 @@ class Problem:
 
     def zero_model(self) -> Logistic:
         classes = class_shape(self._options.num_classes)
-        coef, intercept = np.zeros((self._features, *classes)), np.zeros(classes)
-        return Logistic(coef, intercept, link=self._options.link)  # pyright: ignore[reportArgumentType]
+        zeros: Any = np.zeros((self._features, *classes)), np.zeros(classes)
+        return Logistic(*zeros, link=self._options.link)
 
     def fit(self, weight: np.ndarray, C: float, l1_ratio: float, init: Logistic | None) -> Fit:
         """The fit to the real rows and columns, in NumPy arrays."""
