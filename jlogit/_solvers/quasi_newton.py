@@ -13,8 +13,7 @@ from scipy.linalg import solve_triangular
 
 from jlogit._solvers.status import Status
 
-_MEMORY = 10
-_REFRESH = 4
+_MEMORY = 16
 _HALVINGS = 30
 
 
@@ -138,10 +137,10 @@ def minimise(
     max_steps: int,
     report: Callable[[Solution], bool],
 ) -> Solution:
-    """Minimise ``loss + l2/2 |w|² + l1 |w|₁`` to within `tol` times the objective, or `tol` / 100.
+    """Minimise ``loss + l2/2 |w|² + l1 |w|₁`` to within `tol` times the minimum, or `tol` / 100.
 
     That is proven by a lower bound where there is a useful one. Otherwise the last third of the
-    steps must together have gained less than half of it. `report` sees each step, and ends the
+    steps must together have gained less than a quarter of it. `report` sees each step, and ends the
     search by returning true.
     """
 
@@ -152,19 +151,20 @@ def minimise(
 
     here, memory, floor = visit(start), _Memory(start), _Floor(start, l1, l2)
     history, inverse = [here.objective], 1 / loss.stiffness()
+    next_refresh = 4
     while True:
-        steps, allowance = len(history) - 1, tol * max(here.objective, 0.01)
+        steps, allowance = len(history) - 1, tol / (1 + tol) * max(here.objective, 0.01)
         if loss.is_convex:
             floor.add(here)
         gap = max(here.objective - floor.value, 0.0)
         window = max(steps // 3, 10)
-        is_flat = steps >= window and history[-1 - window] - here.objective <= allowance / 2
+        is_flat = steps >= window and history[-1 - window] - here.objective <= allowance / 4
         status = Status.CONVERGED if gap <= allowance or is_flat else Status.MAX_STEPS
         solution = Solution(here.weights, here.objective, gap, status, steps)
         if (steps and report(solution)) or status == Status.CONVERGED or steps >= max_steps:
             return solution
-        if steps and steps % _REFRESH == 0:
-            inverse = 1 / loss.stiffness()
+        if steps == next_refresh:
+            inverse, next_refresh = 1 / loss.stiffness(), steps + max(steps // 4, 4)
 
         there, promise = _step(here, memory, inverse, l1, visit)
         if there is None and memory.count:

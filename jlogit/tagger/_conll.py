@@ -5,17 +5,20 @@ import os
 import re
 import zlib
 from collections import Counter
+from collections.abc import Callable
 
 _MARKER = re.compile(r"-DOCSTART-(\s|$)|#(begin|end) document")
-_METADATA = re.compile(r"# ?[\w.:-]+( \w+)? = |# new(doc|par)\b")
-_WORD_ID, _OTHER_ID = re.compile(r"\d+"), re.compile(r"\d+[-.]\d+")
-_SPACES, _NEWLINE = re.compile(r"[ \t]+"), re.compile(r"\r\n?|\n")
+_METADATA = re.compile(r"# ?[\w.:-]+( \w+)? =( |\w)|# new(doc|par)\b")
+_LABEL = re.compile(r"[BIESLU]-.+|[A-Z][A-Z$_-]*")
+_ID = re.compile(r"\d+([-.]\d+)?")
+_BLANKS, _NEWLINE = re.compile(r"[ \t]+"), re.compile(r"\r\n?|\n")
+_CONLLU_WIDTH = 10
 
 
 def read_conll(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list[list[list[str]]]:
     """A file's sentences, each a list of rows of column strings.
 
-    Blank lines end sentences. Columns are separated by tabs or, if there are none, by spaces.
+    Blank lines end sentences. Columns are separated by tabs or spaces.
     Document markers, comments, and CoNLL-U's multiword ranges and empty nodes are skipped. A name
     that ends in ``.gz`` is decompressed.
 
@@ -23,29 +26,34 @@ def read_conll(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
         ValueError: A row has another number of columns than the rest, or is not in `encoding`.
     """
     name = os.fspath(path)
-    lines = [line.strip(" \t") for line in _text(name, encoding).split("\n")]
-    plain = [line for line in lines if line and line[0] != "#" and not _MARKER.match(line)]
-    # With tabs a token may hold spaces, as in "New York" or "10 000".
-    has_tabs = 2 * sum("\t" in line for line in plain or lines) > len(plain)
-
-    def columns(line: str) -> list[str]:
-        if not has_tabs:
-            return _SPACES.split(line)
-        return [column.strip(" ") for column in line.split("\t")]
-
-    rows = list(map(columns, plain or filter(None, lines)))
+    texts = (line if line.strip() else "" for line in _text(name, encoding).split("\n"))
+    lines = ["" if _MARKER.match(line) else line.strip(" \t") for line in texts]
+    # The layout is judged by the lines that cannot be comments.
+    plain = [line for line in lines if line and line[0] != "#"] or [
+        line for line in lines if line and _LABEL.fullmatch(line.split()[-1])
+    ]
+    columns = _splitter(plain)
+    rows = list(map(columns, plain))
     width = max(counts := Counter(map(len, rows)), key=counts.__getitem__, default=0)
-    is_numbered = width >= 8 and all(
-        _WORD_ID.fullmatch(row[0]) or _OTHER_ID.fullmatch(row[0]) for row in rows
-    )
+    is_numbered = width >= _CONLLU_WIDTH and all(_ID.fullmatch(row[0]) for row in rows)
+    labels = {row[-1] for row in rows}
+
+    def is_comment(line: str, row: list[str], is_inside: bool) -> bool:
+        if is_numbered or _METADATA.match(line):
+            return True
+        if len(row) != width:
+            # One that ends in a label is a ragged row.
+            return not (row[-1] in labels and (is_inside or len(row) < width))
+        has_label = row[-1] in labels or _LABEL.fullmatch(row[-1])
+        return not (has_label or is_inside or "\t" in line or width == 1)
 
     sentences: list[list[list[str]]] = [[]]
     for number, line in enumerate(lines, 1):
-        if not line or _MARKER.match(line):
+        if not line:
             sentences.append([])
             continue
         row = columns(line)
-        if line[0] == "#" and (is_numbered or _is_comment(line, row, width, sentences[-1])):
+        if line[0] == "#" and is_comment(line, row, bool(sentences[-1])):
             continue
         if len(row) != width:
             raise ValueError(
@@ -53,14 +61,19 @@ def read_conll(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
                 f"{width}. Give every row the same columns, with _ for an empty one, and separate "
                 "all of them by tabs if a token holds a space."
             )
-        if not (is_numbered and _OTHER_ID.fullmatch(row[0])):
+        if not is_numbered or row[0].isdigit():
             sentences[-1].append(row)
     return list(filter(None, sentences))
 
 
-def _is_comment(line: str, row: list[str], width: int, earlier: list[list[str]]) -> bool:
-    """Whether a line that starts with ``#`` is no token. Comments stand before a sentence."""
-    return not earlier and (len(row) != width or bool(_METADATA.match(line)))
+def _splitter(lines: list[str]) -> Callable[[str], list[str]]:
+    """Split at any blanks if that makes a table, else at tabs, which let a token hold spaces."""
+    tabs = [line.count("\t") for line in lines if "\t" in line]
+    is_conllu = set(tabs) == {_CONLLU_WIDTH - 1}
+    is_table = len({len(_BLANKS.split(line)) for line in lines}) == 1
+    if 2 * len(tabs) <= len(lines) or (is_table and not is_conllu):
+        return _BLANKS.split
+    return lambda line: [column.strip(" ") for column in line.split("\t")]
 
 
 def _text(name: str, encoding: str) -> str:

@@ -69,7 +69,7 @@ def fit(
         all_transitions: Likewise for a label and the next.
         min_count: Leave out a pair or transition whose weighted values sum to less than this.
         tol: The relative distance from the least objective at which to stop. The default is 1e-7
-            up to 2,000 tokens and rises to 5e-4 at 100,000, where more steps cost real time.
+            up to 2,000 tokens and rises to 1e-3 at 100,000, where more steps cost real time.
         max_steps: 2,000 by default.
         callback: Called with a `Progress` after each step. Returning True stops the training.
 
@@ -112,9 +112,7 @@ def fit(
         np.zeros(loss.size, loss.dtype),
         l1=l1,
         l2=l2,
-        tol=min(max(5e-4 * (len(targets.weights) / 1e5) ** 2.2, 1e-7), 5e-4)
-        if tol is None
-        else tol,
+        tol=_default_tolerance(len(targets.weights)) if tol is None else tol,
         max_steps=max_steps,
         report=report,
     )
@@ -128,6 +126,10 @@ def fit(
     if not result.converged and not is_stopped:
         warnings.warn(result.explain(), ConvergenceWarning, stacklevel=2)
     return result
+
+
+def _default_tolerance(num_tokens: int) -> float:
+    return 10 ** float(np.interp(math.log(num_tokens), np.log([2_000, 100_000]), [-7, -3]))
 
 
 def _number(name: str, value: Any, *, signed: bool = False) -> float:

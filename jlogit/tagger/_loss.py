@@ -19,8 +19,7 @@ from jlogit.tagger._targets import Targets
 # Scores beyond the range of `_lanes` usually mean a step that was too long. If it happens this
 # often, they belong to the solution.
 _OVERFLOWS = 6
-_DAMPING = 0.5
-_BASE = 1.0
+_DAMPING = 0.65
 
 
 class Loss:
@@ -44,14 +43,14 @@ class Loss:
         self.overflows_left = _OVERFLOWS if self.is_convex else 0
         self.counts = targets.transition_counts()
 
-        # A CPU's vector unit takes eight labels at a time.
-        self.width = -(-len(targets.names) // 8) * 8
+        self.width = _lanes.width_for(len(targets.names))
         self.places, grid = _lanes.pack(self.lengths)
         self.shape = (*grid, self.width)
         self.num_weights = _products.padded_size(pairs.nnz)
         matrix = _rearranged(corpus.matrix, self.places, math.prod(grid), dtype)
         self.products = _products.build(matrix, pairs, self.width, self.num_weights - 1)
-        self.units = np.append(_units(matrix, pairs), np.ones(is_free.sum())).astype(dtype)
+        units = np.append(_units(matrix, pairs), np.ones(is_free.sum())) * targets.weights.mean()
+        self.units = units.clip(1e-30, 1e35).astype(dtype)
         self.buffers = [jax.device_put(np.zeros(self.shape, dtype), may_alias=False) for _ in "abc"]
 
     @cached_property
@@ -79,10 +78,11 @@ class Loss:
         self.buffers[0] = _scores(self.buffers[0], self.products, states)
         passes = self._in_lanes if self.overflows_left else self._in_batches
         value, self.pair_gradient = passes(self.transitions(weights))
-        if not math.isfinite(value):
+        if not math.isfinite(value + self.pair_gradient.sum()):
             self.overflows_left = max(self.overflows_left - 1, 0)
             return math.inf, np.zeros_like(weights)
-        return value, self._gathered(self.buffers[2], 1, self.pair_gradient)
+        # Rounding can push the loss of a perfect fit below zero.
+        return max(value, 0.0), self._gathered(self.buffers[2], 1, self.pair_gradient)
 
     def stiffness(self) -> np.ndarray:
         """The Hessian's diagonal, damped where it is large.
@@ -92,10 +92,9 @@ class Loss:
         """
         self.buffers[1] = _variances(self.buffers[1], self.buffers[2], self._position_weights)
         diagonal = self._gathered(self.buffers[1], 2, 0.1 * (self.counts + self.pair_gradient))
-        unit = self.units * float(self.targets.weights.mean())
         diagonal = np.abs(diagonal)
-        damping = (1 + diagonal / (self.ridge + _BASE * unit)) ** _DAMPING
-        return (diagonal + self.ridge + 1e-3 * unit) / damping
+        damping = (1 + diagonal / (self.ridge + self.units)) ** _DAMPING
+        return (diagonal + self.ridge + 1e-3 * self.units) / damping
 
     @cached_property
     def _position_weights(self) -> Array:
@@ -111,8 +110,8 @@ class Loss:
 
     def _in_lanes(self, transitions: np.ndarray) -> tuple[float, np.ndarray]:
         count = len(transitions)
-        padded = np.pad(transitions, (0, self.width - count), constant_values=-np.inf)
-        self.buffers, losses, pairs = _passes(self.buffers, self.lanes, padded)
+        padded = _lanes.padded_transitions(transitions)
+        self.buffers, losses, pairs = _passes(self.buffers, self.lanes, *padded)
         value = float(np.asarray(losses).sum(dtype=np.float64))
         return value, np.asarray(pairs)[:count, :count] - self.counts
 
@@ -149,13 +148,13 @@ def _rearranged(
 
 
 def _units(matrix: sparse.csr_array, pairs: sparse.csr_array) -> np.ndarray:
-    """For each weight, the mean square of its attribute's values."""
+    """For each weight, a typical square of its attribute's values. An outlier hardly moves it."""
     if (matrix.data == 1).all():
         return np.ones(pairs.nnz)
     size = matrix.shape[1]
-    squares = np.bincount(matrix.indices, matrix.data.astype(np.float64) ** 2, size)
+    logs = np.bincount(matrix.indices, np.log(np.abs(matrix.data)), size)
     counts = np.bincount(matrix.indices, minlength=size)
-    return np.repeat(np.where(counts, squares / counts.clip(1), 1), np.diff(pairs.indptr))
+    return np.repeat(np.exp(2 * logs / counts.clip(1)), np.diff(pairs.indptr))
 
 
 @partial(jax.jit, donate_argnums=0, keep_unused=True)
@@ -163,10 +162,7 @@ def _scores(buffer: Array, products: Products, weights: Array) -> Array:
     return products.scores(weights, math.prod(buffer.shape[:2])).reshape(buffer.shape)
 
 
-@partial(jax.jit, donate_argnums=0, keep_unused=True)
-def _passes(buffers: list[Array], lanes: _lanes.Lanes, transitions: Array) -> tuple:
-    losses, gradient, pairs, used = _lanes.loss_and_gradient(lanes, buffers[0], transitions)
-    return [*used, gradient], losses, pairs
+_passes = jax.jit(_lanes.passes, donate_argnums=0)
 
 
 @partial(jax.jit, static_argnums=(2, 3))

@@ -21,6 +21,14 @@ _WIDEST, _PIECE = 32, 16
 _OCCURRENCE_COST, _ROW_COST = 1 / 16, 1.0
 
 
+def gather(values: Array, indices: Array) -> Array:
+    return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _scatter(sums: Array, indices: Array, terms: Array) -> Array:
+    return sums.at[indices].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 @record
 class Rows:
     """A sparse matrix as pieces of equal width. Padding points to a row of zeros.
@@ -35,21 +43,14 @@ class Rows:
     owners: Int[Array, " pieces"] | None
 
     def times(self, dense: Array, num_rows: int, power: int = 1) -> Array:
-        terms = [_at(dense, indices).get(**_UNCHECKED) for indices in self.indices]
+        terms = [gather(dense, indices) for indices in self.indices]
         if self.values is not None:
             terms = [v[:, None] ** power * term for v, term in zip(self.values, terms, strict=True)]
         sums = functools.reduce(jnp.add, terms)
         if self.owners is None:
             return sums
         zeros = jnp.zeros((num_rows, dense.shape[1]), dense.dtype)
-        return _at(zeros, self.owners).add(sums, **_UNCHECKED)
-
-
-_UNCHECKED = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-
-
-def _at(values: Array, indices: Array):  # noqa: ANN202
-    return values.at[indices]
+        return _scatter(zeros, self.owners, sums)
 
 
 @record
@@ -73,18 +74,18 @@ class Products:
     values: Float[Array, " singles"] | None
 
     def scores(self, weights: Array, num_positions: int) -> Float[Array, "positions labels"]:
-        dense = self.by_position.times(_at(weights, self.table).get(**_UNCHECKED), num_positions)
-        singles = _at(weights, self.sources).get(**_UNCHECKED)
+        dense = self.by_position.times(gather(weights, self.table), num_positions)
+        singles = gather(weights, self.sources)
         singles = singles if self.values is None else singles * self.values
-        return _at(dense.ravel(), self.cells).add(singles, **_UNCHECKED).reshape(dense.shape)
+        return _scatter(dense.ravel(), self.cells, singles).reshape(dense.shape)
 
     def transposed(self, terms: Array, num_weights: int, power: int = 1) -> Array:
         """Each weight's sum of `terms` times its values to `power`. The last term must be zero."""
         table = self.by_attribute.times(terms, len(self.table), power)
-        singles = _at(terms.ravel(), self.cells).get(**_UNCHECKED)
+        singles = gather(terms.ravel(), self.cells)
         singles = singles if self.values is None else singles * self.values**power
-        sums = _at(jnp.zeros(num_weights, terms.dtype), self.sources).add(singles, **_UNCHECKED)
-        return _at(sums, self.table.ravel()).add(table.ravel(), **_UNCHECKED)
+        sums = _scatter(jnp.zeros(num_weights, terms.dtype), self.sources, singles)
+        return _scatter(sums, self.table.ravel(), table.ravel())
 
 
 def padded_size(size: int) -> int:

@@ -129,7 +129,7 @@ def choose_pairs(
     matrix = corpus.matrix
     by_label = (targets.given * targets.weights[:, None]).T.tocsr()
     if all_pairs:
-        return sparse.csr_array((by_label @ matrix).toarray().T >= min_count)
+        return sparse.csr_array(min_count <= (by_label @ matrix).toarray().T)
     if not (matrix.data > 0).all():
         # The imaginary part keeps a pair whose values sum to zero.
         matrix = sparse.csr_array((matrix.data + 1j, matrix.indices, matrix.indptr), matrix.shape)

@@ -1,0 +1,113 @@
+"""Tagging, against enumeration and CRFsuite."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from jlogit import tagger
+from jlogit.tagger import _items, _lanes, _predict
+from tests.tagger.corpora import corpus, log_probs
+
+X, Y = corpus()
+NEW = corpus(seed=5, size=8, longest=4)[0]
+
+
+@pytest.fixture(scope="module", params=[None, "BIO"])
+def model(request):
+    return tagger.fit(X, Y, scheme=request.param).model
+
+
+def test_all_three_answers_agree_with_enumeration(model):
+    answers = tagger.predict(model, NEW), tagger.marginals(model, NEW), tagger.top_k(model, NEW, 5)
+    for sentence, best, marginals, ranked in zip(NEW, *answers, strict=True):
+        right = {path: p for path, p in log_probs(model, sentence).items() if p > -np.inf}
+        order = sorted(right, key=right.get, reverse=True)[:5]
+        assert tuple(best) == order[0]
+        assert [tuple(path) for path, _ in ranked] == order
+        assert [p for _, p in ranked] == pytest.approx([right[path] for path in order], abs=1e-5)
+        for position, probs in enumerate(marginals):
+            sums = dict.fromkeys(model.labels, 0)
+            for path, log_prob in right.items():
+                sums[path[position]] += np.exp(log_prob)
+            assert probs == pytest.approx(sums, abs=1e-5)
+
+
+def test_empty_input_and_unseen_attributes(model):
+    assert tagger.predict(model, []) == tagger.marginals(model, []) == []
+    assert tagger.predict(model, [[], NEW[0], []]) == [[], *tagger.predict(model, NEW[:1]), []]
+    assert tagger.top_k(model, [[]], 5) == [[([], 0.0)]]
+    noisy = [[{**dict.fromkeys(item, 1), "unseen": 1e5} for item in x] for x in NEW]
+    assert tagger.marginals(model, noisy) == tagger.marginals(model, NEW)
+
+
+def test_values_of_1e5_give_sure_answers(model):
+    probs = tagger.marginals(model, [[{"w=1": 1e5}, {"w=1": 1e5}]])[0]
+    assert [row["O"] for row in probs] == [1, 1]
+
+
+def test_a_large_model_uses_a_sparse_table(model, monkeypatch):
+    monkeypatch.setattr(_predict, "_DENSE_CELLS", 0)
+    assert tagger.predict(dataclasses.replace(model), NEW) == tagger.predict(model, NEW)
+
+
+def test_changing_lengths_compile_a_few_programs(compilations):
+    model, items = tagger.fit(X, Y).model, [item for sentence in X * 3 for item in sentence]
+    sentences = [items[:length] for length in range(1, 250, 4)]
+    with compilations() as events:
+        alone = [tagger.predict(model, [sentence])[0] for sentence in sentences]
+        assert tagger.predict(model, sentences * 2) == alone * 2
+    assert len(events) <= 4
+
+
+def test_bad_calls_are_named(model):
+    with pytest.raises(ValueError, match=r"sentence 1, token 0: 'unseen' has the value inf"):
+        tagger.predict(model, [NEW[0], [{"unseen": np.inf}]])
+    with pytest.raises(ValueError, match="sentence 0, token 0: the scores are not finite"):
+        tagger.predict(dataclasses.replace(model, weights=model.weights * 9), [[{"w=1": 3e38}]])
+    with pytest.raises(ValueError, match=r"`\.model`"):
+        tagger.predict(tagger.fit(X, Y), NEW)
+    with pytest.raises(ValueError, match="k is 0"):
+        tagger.top_k(model, NEW, 0)
+    closed = dataclasses.replace(model, end=model.end - np.inf)
+    for call in tagger.predict, tagger.marginals:
+        with pytest.raises(ValueError, match="sentence 1: the scheme allows no labelling"):
+            call(closed, [[], NEW[0]])
+
+
+def test_the_strongest_weights_come_first(model):
+    for listing in tagger.state_weights, tagger.transition_weights:
+        sizes = np.abs(list(listing(model).values()))
+        assert np.isfinite(sizes).all()
+        assert sizes.tolist() == sorted(sizes, reverse=True)
+        assert list(listing(model, top=2)) == list(listing(model))[:2]
+
+
+def test_items_mean_what_they_do_in_python_crfsuite(monkeypatch):
+    peer = pytest.importorskip("pycrfsuite")
+    monkeypatch.setattr(_items, "_BLOCK", 2)
+    monkeypatch.setattr(_items, "_REMEMBERED_NUMBERS", 2)
+    sentence = [
+        ["a", "b:c"],
+        ("é", ""),
+        {"b": "c", "yes": True, "no": False, "n": 3, "x": -0.25},
+        {"n": np.float32(1.5), "yes": np.True_, "s": np.str_("t"), "x": -0.25},
+        {"d": {"e": {"f": 2.0, "g": "h"}}, "l": ["x", "y"], "t": {"z"}, b"raw": b"bytes"},
+        [b"a"],
+        {"a", "q"},
+        {},
+    ]
+    for given in sentence, peer.ItemSequence(sentence):
+        (matrix, _), names = _items.encode_new([given])
+        rows = [matrix[[i]] for i in range(len(sentence))]
+        got = [{names[j]: v for j, v in zip(r.indices, r.data, strict=True)} for r in rows]
+        assert got == peer.ItemSequence(sentence).items()
+
+
+@pytest.mark.parametrize("longest", [30, 1238, 50_000])
+def test_one_long_sentence_does_not_pad_the_others(longest):
+    lengths = np.append(np.random.default_rng(0).integers(1, 31, 8000), longest)
+    places, (time, lanes) = _lanes.pack(lengths)
+    assert len(set(places.tolist())) == lengths.sum()
+    assert places.max() < (time - 1) * lanes
+    assert time * lanes < 1.05 * lengths.sum() + longest

@@ -1,0 +1,129 @@
+"""Reading files, describing words and scoring chunks."""
+
+import gzip
+
+import numpy as np
+import pytest
+
+from benchmarks import data
+from jlogit import tagger
+
+TEXT = "Él PRP B-NP\n# # I-NP\n\n# # B-NP\n5 CD I-NP\n\n#tag NN O\n"
+ROWS = [[line.split() for line in block.splitlines()] for block in TEXT.split("\n\n")]
+
+
+def read(tmp_path, content, name="corpus.txt", **options):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return tagger.read_conll(tmp_path / name, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TEXT,
+        TEXT.replace(" ", "\t"),
+        TEXT.replace(" ", "   "),
+        TEXT.replace(" B", "\tB").replace(" I", "\tI").replace(" O", "\tO"),
+        TEXT.replace("5 CD I", "5\tCD\tI"),
+        TEXT.replace(" ", "\t").replace("5\tCD\tI", "5 CD I"),
+        TEXT.replace(" ", "\t\t"),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        TEXT.replace("\n", " \t\n"),
+        "\ufeff" + TEXT,
+        TEXT.rstrip(),
+        "\n\n" + TEXT.replace("\n\n", "\n\n \n\n") + "\n\n",
+        "-DOCSTART- -X- -X- O\n\n" + TEXT.replace("\n\n", "\n\n-DOCSTART-\n"),
+        "#begin document (a); part 000\n" + TEXT + "#end document\n",
+        "# a longer comment line\n# id = 1\n# id =1\n" + TEXT.replace("\n\n", "\n\n#\n# newpar\n"),
+        "# Sentence 1\n" + TEXT + "# the end of the file\n",
+        "# Sentence 1\n" + TEXT.replace(" ", "\t"),
+    ],
+)
+def test_spellings_of_one_file(tmp_path, text):
+    assert read(tmp_path, text) == ROWS
+
+
+def test_compression_and_encodings(tmp_path):
+    assert read(tmp_path, gzip.compress(TEXT.encode()), "corpus.gz") == ROWS
+    for encoding in "latin-1", "utf-16":
+        assert read(tmp_path, TEXT.encode(encoding), encoding=encoding) == ROWS
+    assert read(tmp_path, "") == read(tmp_path, "# only a comment\n") == []
+
+
+def test_tokens_keep_unusual_spaces(tmp_path):
+    assert read(tmp_path, "a\xa0b O\n\x85 O\n") == [[["a\xa0b", "O"], ["\x85", "O"]]]
+    assert read(tmp_path, "New York\tB\n1-2\tO\n") == [[["New York", "B"], ["1-2", "O"]]]
+    assert read(tmp_path, "a\t\tB\nb\tx\tO\n") == [[["a", "", "B"], ["b", "x", "O"]]]
+
+
+def test_conllu(tmp_path):
+    def row(number, form):
+        return "\t".join([number, form, *"________"])
+
+    lines = ["# sent_id = 1", "# text = a b c d e f g", row("1-2", "del"), row("1", "de")]
+    lines += [row("2", "el"), row("2.1", "elided"), row("3", "#"), row("4", "10 000")]
+    (sentence,) = read(tmp_path, "\n".join(lines))
+    assert [row[1] for row in sentence] == ["de", "el", "#", "10 000"]
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (TEXT.replace("5 CD", "5"), "a.txt", r"a\.txt, line 5: .* 2 columns, but most rows have 3"),
+        ("Él dijo PRP O\n" + TEXT, "a.txt", "line 1: .* tabs if a token holds a space"),
+        (TEXT.replace("# # I", "# I"), "a.txt", "line 2"),
+        (b"a O\r\n" * 9000 + b"\xe9 O", "a.txt", r"a\.txt, line 9001: .* encoding='latin-1'"),
+        (gzip.compress(b"a O\n\xe9 O"), "a.gz", "line 2: the bytes are not utf-8"),
+        (gzip.compress(b"a O\n"), "a.txt", r"must end in \.gz"),
+        (gzip.compress(b"a O\n")[:-6], "a.gz", "not a whole gzip file"),
+    ],
+    ids=lambda value: repr(value)[:12],
+)
+def test_faults_name_the_file_the_line_and_the_remedy(tmp_path, content, name, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, content, name)
+
+
+def test_the_public_corpora_have_their_published_sizes():
+    chunking = tagger.read_conll(data.path("conll2000_test.txt.gz"))
+    spanish = tagger.read_conll(data.path("esp.testb.gz"), encoding="latin-1")
+    sizes = [(len(corpus), sum(map(len, corpus))) for corpus in (chunking, spanish)]
+    assert sizes == [(2012, 47377), (1517, 51533)]
+
+
+def test_word_features():
+    items = tagger.word_features(["Covid-19", "in", "", "Åre"], window=1)
+    assert {"word=covid-19", "shape=Xx-d", "suffix=-19", "word[1]=in", "first"} <= set(items[0])
+    assert {"shape=Xx", "prefix=år", "word[-1]=", "last"} <= set(items[3])
+    assert not any("[2]" in name for name in items[0])
+    assert tagger.word_features([]) == []
+    for bad, message in ("one string", "split"), ([["row", "O"]], r"row\[0\]"):
+        with pytest.raises(ValueError, match=message):
+            tagger.word_features(bad)
+
+
+@pytest.mark.parametrize("prefixes", ["BI", "BIES"])
+@pytest.mark.parametrize("types", [["-A", "-B", "-WORK-OF-ART"], [""]])
+def test_chunk_scores_are_seqevals(prefixes, types):
+    peer = pytest.importorskip("seqeval.metrics")
+    rng, names = np.random.default_rng(0), ["O", *(p + t for p in prefixes for t in types)]
+    true = [rng.choice(names, size).tolist() for size in rng.integers(0, 9, 300)]
+    predicted = [[str(rng.choice(names)) if rng.random() < 0.3 else t for t in y] for y in true]
+    scores = tagger.chunk_scores(true, predicted)
+    report = peer.classification_report(true, predicted, output_dict=True)
+    assert set(scores.types) == {name for name in report if " avg" not in name}
+    for name, part in {**scores.by_type, "micro avg": scores}.items():
+        got = part.precision, part.recall, part.f1, part.num_true
+        assert got == pytest.approx(tuple(report[name].values()))
+
+
+def test_bilou_chunks_the_table_and_bad_labels():
+    scores = tagger.chunk_scores([["B-X", "L-X", "U-X", "U-Y"]], [["B-X", "L-X", "O", "U-Z"]])
+    assert (scores.num_correct, scores.num_predicted, scores.num_true) == (1, 2, 3)
+    assert str(scores).splitlines()[-1].split() == ["overall", "0.5000", "0.3333", "0.4000", "3"]
+    assert tagger.chunk_scores([], []).f1 == 0
+    with pytest.raises(ValueError, match="sentence 1 has 1 true labels but 0"):
+        tagger.chunk_scores([[], ["O"]], [[], []])
+    with pytest.raises(ValueError, match="sentence 0: 'NOUN' is not a chunk tag"):
+        tagger.chunk_scores([["NOUN"]], [["O"]])
