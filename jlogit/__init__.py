@@ -1,6 +1,7 @@
 """Logistic regression, linear-chain CRFs and sequential Bayesian learning in JAX."""
 
 from jlogit import bayes, crf, datasets, likelihoods, links, metrics, online
+from jlogit._out_of_core import fit_batches
 from jlogit.regression import (
     ConvergenceWarning,
     CrossValidation,
@@ -42,6 +43,7 @@ __all__ = [
     "cross_validate",
     "datasets",
     "fit",
+    "fit_batches",
     "fit_path",
     "likelihoods",
     "links",

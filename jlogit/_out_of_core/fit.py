@@ -1,0 +1,157 @@
+"""`fit_batches`: its arguments, its starting point and its result."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jlogit import _labels, links
+from jlogit._arrays import ArrayLike
+from jlogit._out_of_core.passes import Passes
+from jlogit._out_of_core.source import Source
+from jlogit._solvers.status import ConvergenceWarning, Status
+from jlogit.regression import Fit, Logistic, _inputs
+from jlogit.regression._estimate import _MAX_ROUNDING
+
+_MAX_HESSIAN_PARAMS = 2048
+
+
+def fit_batches(
+    batches: Iterable[tuple] | Callable[[], Iterable[tuple]],
+    *,
+    num_classes: int | None = None,
+    l2: ArrayLike = 0.0,
+    l1: ArrayLike | None = None,
+    link: links.Link = links.logit,
+    fit_intercept: bool = True,
+    init: Logistic | None = None,
+    tol: float = 1e-4,
+    max_steps: int = 500,
+) -> Fit:
+    """The optimum of `fit`, for data that is read in batches and never held at once.
+
+    Up to 2,048 parameters it takes Newton steps, about ten passes in all. Wider problems take
+    L-BFGS steps, a pass each, and need a penalty on every feature. It runs on the host in float64,
+    and cannot be traced.
+
+    Args:
+        batches: Something that can be iterated many times, or a function that returns a new
+            iterator. It gives the same rows on each pass, in any order, as tuples
+            ``(x, y[, sample_weight[, offset]])``. `x` is dense or sparse, and may be one
+            memory-mapped array of any size.
+        tol: Stop when what is left to gain is below this many nats, per unit of mean weight.
+
+    The other arguments are those of `fit`.
+
+    Example:
+        >>> batches = [([[0], [0], [0], [0]], [1, 0, 0, 0]), ([[1], [1], [1], [1]], [1, 1, 1, 0])]
+        >>> round(float(fit_batches(batches).model.coef[0]), 4)
+        2.1972
+    """
+    # SciPy's optimisers are slow to import.
+    from jlogit._out_of_core import minimise
+
+    num_classes = _labels.checked_num_classes(num_classes)
+    _inputs.stopping(tol, max_steps, max_steps)
+    source = Source(batches, num_classes, fit_intercept)
+    passes = Passes(source, num_classes, _inputs.link(link, num_classes), bool(fit_intercept))
+    classes, mean_weight = passes.survey()
+    if np.count_nonzero(classes) < 2:
+        raise ValueError(f"y holds only one class, {classes.argmax()}; a fit needs at least two.")
+    ridge, lasso = _per_param("l2", l2, passes), _per_param("l1", 0 if l1 is None else l1, passes)
+    num_features, full = len(source.origin), ridge.size <= _MAX_HESSIAN_PARAMS
+    if not full and not (ridge + lasso)[:, :num_features].all():
+        raise ValueError(
+            f"{ridge.size:,} parameters are too many for a Hessian, past the limit of "
+            f"{_MAX_HESSIAN_PARAMS:,}; give every feature a positive l2 or l1."
+        )
+
+    objective = minimise.Objective(passes, ridge, lasso, tol * mean_weight)
+    null, still = _null(passes, classes, ridge.shape), np.zeros(ridge.shape)
+    start = at_null = null, passes.evaluate(null, still, full=full)
+    if init is not None:
+        params = _to_params(init, passes)
+        warm = params, passes.evaluate(params, still, full=full)
+        start = warm if objective.prefers(warm, at_null) else start
+    end = (minimise.newton if full else minimise.quasi_newton)(objective, *start, max_steps)
+
+    params = end.params
+    if num_classes is not None:
+        params = params - np.where(lasso == 0, params.mean(0), 0)
+    model = _to_model(params, passes)
+    rounding = np.finfo(source.dtype).eps * np.abs(params[:, :num_features]) @ np.abs(source.origin)
+    status = end.status
+    if fit_intercept and not classes.all():
+        status = Status.EMPTY_CLASS
+    elif status == Status.CONVERGED and rounding.max() > _MAX_ROUNDING:
+        status = Status.IMPRECISE
+    # A column is named for how far it moves the scores, whatever its units.
+    escape = still if end.escape is None else np.abs(end.escape) / objective.scale(at_null[1])
+    escape = escape.max(0)[:num_features]
+    result = Fit(
+        model,
+        jnp.asarray(end.value, source.dtype),
+        jnp.int32(status),
+        jnp.int32(end.num_steps),
+        jnp.asarray(escape > 1e-2 * escape.max(initial=0)),
+        jnp.asarray(classes == 0),
+        jnp.asarray(ridge[0, :num_features], source.dtype),
+        None if l1 is None else jnp.asarray(lasso[0, :num_features], source.dtype),
+        passes.fit_intercept,
+        firth=False,
+    )
+    if status != Status.CONVERGED:
+        warnings.warn(result.explain(), ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def _per_param(name: str, penalty: Any, passes: Passes) -> np.ndarray:
+    num_features = len(passes.source.origin)
+    penalty = _inputs.penalty(name, penalty, num_features)
+    _inputs.check_non_negative(name, penalty, passes.source.dtype)
+    values = np.zeros((passes.num_classes or 1, num_features + passes.fit_intercept))
+    values[:, :num_features] = penalty
+    return values
+
+
+def _null(passes: Passes, classes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Parameters that predict the classes' frequencies."""
+    params, shares = np.zeros(shape), (classes / classes.sum()).clip(1e-12, 1 - 1e-6)
+    if passes.fit_intercept:
+        params[:, -1] = (
+            np.log(shares) if passes.num_classes else passes.link(jnp.asarray(shares[1]))
+        )
+    return params
+
+
+def _to_params(model: Logistic, passes: Passes) -> np.ndarray:
+    origin = passes.source.origin
+    model = _inputs.model("init", model, len(origin))
+    if model.num_classes != passes.num_classes:
+        raise ValueError(
+            f"init has num_classes={model.num_classes} but the fit has {passes.num_classes}."
+        )
+    _inputs.check_finite("init.coef", model.coef, passes.source.dtype)
+    _inputs.check_finite("init.intercept", model.intercept, passes.source.dtype)
+    coef = np.atleast_2d(np.asarray(model.coef, float).T)
+    intercept = np.asarray(model.intercept, float) + coef @ origin
+    return np.column_stack([coef, intercept]) if passes.fit_intercept else coef
+
+
+def _to_model(params: np.ndarray, passes: Passes) -> Logistic:
+    origin, dtype = passes.source.origin, passes.source.dtype
+    # The intercept makes up for the rounding of the coefficients.
+    coef = params[:, : len(origin)].astype(dtype)
+    intercept = (params[:, -1] - coef @ origin) * passes.fit_intercept
+    if passes.num_classes is None:
+        coef, intercept = coef[0], intercept[0]
+    else:
+        intercept -= intercept.mean()
+    return Logistic(
+        jnp.asarray(coef.T),
+        jnp.asarray(intercept, dtype),
+        link=passes.link,
+        num_classes=passes.num_classes,
+    )

@@ -1,0 +1,123 @@
+"""`fit_batches` reaches the optimum of `fit` without holding the data."""
+
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse, special
+from sklearn.linear_model import LogisticRegression
+
+import jlogit
+from benchmarks import references
+from jlogit import datasets, links
+from tests.cases import gaussian
+
+X, Y = gaussian()
+WEIGHT, OFFSET = np.arange(1000) % 3, np.sin(np.arange(1000))
+
+
+def split(*arrays, edges=(0, 1, 1, 400, None)):
+    return [tuple(a[i:j] for a in arrays) for i, j in itertools.pairwise(edges)]
+
+
+@pytest.mark.parametrize(
+    ("options", "convert"),
+    [
+        ({}, np.asarray),
+        ({"l2": 3, "link": links.probit, "fit_intercept": False}, sparse.csr_array),
+        ({"l1": [1, 1, 150], "l2": 1}, np.asarray),
+    ],
+)
+def test_batches_give_the_fit_in_memory(options, convert):
+    right = jlogit.fit(X, Y, sample_weight=WEIGHT, offset=OFFSET, **options)
+    got = jlogit.fit_batches(split(convert(X), 2 * Y - 1, WEIGHT, OFFSET), **options)
+    assert_allclose(got.model.coef, right.model.coef, atol=2e-5)
+    assert_array_equal(got.model.coef == 0, right.model.coef == 0)
+    assert_allclose(got.model.intercept, right.model.intercept, atol=2e-5)
+    assert_allclose(got.objective, right.objective, rtol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"l1": 2}], ids=str)
+def test_softmax_and_a_warm_start(options):
+    y = Y + (X[:, 0] + np.cos(np.arange(1000)) > 0).astype(int)
+    right = jlogit.fit(X, y, num_classes=3, **options)
+    got = jlogit.fit_batches(split(X, y), num_classes=3, **options)
+    assert_allclose(got.model.coef, right.model.coef, atol=1e-4)
+    assert_allclose(got.model.intercept, right.model.intercept, atol=1e-4)
+    again = jlogit.fit_batches(split(X, y), num_classes=3, init=got.model, **options)
+    assert again.num_steps == 1
+
+
+def test_raw_and_redundant_columns():
+    table = datasets.breast_cancer()
+    fit = jlogit.fit_batches(split(table.x, table.y), l2=1)
+    assert float(fit.objective) == pytest.approx(53.7946, abs=1e-4)
+    x = np.column_stack([1.7e9 + 86400 * X[:, 0], X[:, 1:], X[:, 1] + X[:, 2], np.ones(1000)])
+    model = jlogit.fit_batches(split(x, Y)).model
+    assert float(model.coef[0]) == pytest.approx(1.19913e-5, rel=1e-4)
+    assert float(jlogit.objective(model, x, Y)) == pytest.approx(532.668, abs=2e-3)
+
+
+@pytest.mark.parametrize(("l1", "l2"), [(0, 1), (0.3, 0)])
+def test_wide_sparse_batches_match_scikit_learn(l1, l2):
+    rng = np.random.default_rng(0)
+    x = sparse.random_array((500, 3000), density=0.01, rng=rng, format="csr")
+    y = rng.random(500) < special.expit(x @ rng.normal(size=3000))
+    peer = LogisticRegression(
+        C=1 / (l1 + l2), l1_ratio=l1 / (l1 + l2), solver="liblinear", fit_intercept=False, tol=1e-8
+    ).fit(x, y)
+    model = jlogit.fit_batches(split(x, y), l1=l1, l2=l2, fit_intercept=False).model
+    right = references.objective(peer.coef_[0], 0, x, y, l2, l1)
+    assert references.objective(model.coef, 0, x, y, l2, l1) == pytest.approx(right, rel=1e-5)
+    with pytest.raises(ValueError, match="every feature a positive l2"):
+        jlogit.fit_batches([(x, y)])
+
+
+def test_separation_and_an_empty_class_are_reported():
+    x = np.column_stack([X, (np.arange(1000) < 9) & Y])
+    with pytest.warns(jlogit.ConvergenceWarning, match="along column 3,"):
+        jlogit.fit_batches(split(x, Y))
+    far = jlogit.Logistic(np.array([1, -1, 0.5, 2000]), 0.0)
+    with pytest.warns(jlogit.ConvergenceWarning, match="along column 3,"):
+        jlogit.fit_batches(split(x, Y), init=far)
+    with pytest.warns(jlogit.ConvergenceWarning, match="no rows of class 2"):
+        jlogit.fit_batches(split(X, Y), num_classes=3, l2=1)
+
+
+def test_memory_is_flat_in_the_size_of_a_mapped_file(tmp_path):
+    def peak(copies):
+        np.save(tmp_path / "x.npy", np.tile(X.astype(np.float32), (copies, 1)))
+        np.save(tmp_path / "y.npy", np.tile(Y.astype(np.int64), copies))
+        mapped = [np.load(tmp_path / name, mmap_mode="r") for name in ("x.npy", "y.npy")]
+        tracemalloc.start()
+        fit = jlogit.fit_batches([mapped])
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert float(fit.objective) / copies == pytest.approx(532.668, abs=1e-3)
+        return used
+
+    assert peak(70) * 1.2 > peak(400)
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        (iter(split(X, Y)), "read only once"),
+        ([], "nothing to fit"),
+        ((X, Y), "expected a tuple"),
+        ([(X, Y), (X[:, :2], Y)], "in batch 1, x has 2 features"),
+        ([(X, Y), (sparse.csr_array(X), Y)], "dense and sparse"),
+        ([(X, Y[:5])], "one label per row"),
+        ([(X, Y), (np.where(X > 3, np.nan, X), Y)], r"in batch 1, x\[\d+, \d\] is nan"),
+        ([(X, Y), (X, 2 * Y - 1)], "mixes -1 with 0"),
+        ([(X, Y + 1)], "bad label"),
+        ([(X, Y, -WEIGHT)], "must not be negative"),
+        ([(X, 0 * Y)], "only one class"),
+        (lambda sizes=iter([500, 400]): [(X[: (n := next(sizes))], Y[:n])], "must not change"),  # noqa: B008
+    ],
+)
+def test_bad_input_names_the_cause(batches, message):
+    with pytest.raises(ValueError, match=message):
+        jlogit.fit_batches(batches)
