@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jlogit._arrays import AnyArray
 from jlogit._matrix import dense
-from jlogit._matrix.dense import Dense, pair_index
+from jlogit._matrix.dense import Dense, pair_index, take_rows
 from jlogit._matrix.design import Design
 from jlogit._matrix.host import to_device
 from jlogit._matrix.products import product, split_product
@@ -30,6 +30,7 @@ __all__ = [
     "product",
     "split_product",
     "standardise",
+    "take_rows",
     "to_device",
     "to_scipy",
 ]

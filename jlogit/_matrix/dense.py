@@ -36,6 +36,7 @@ class Dense:
     scale: Float[Array, " features"] | None
     intercept: bool = static()
     in_blocks: bool = static(True)
+    shards: int = static(1)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,15 +82,18 @@ class Dense:
         return total[:, pair_index(columns, diagonal=True)] if by_pairs else total
 
     def take(self, rows: Int[Array, " sample"]) -> "Dense":
-        return dataclasses.replace(self, x=self.x[rows]).stored()
+        """The given rows of each shard."""
+        return dataclasses.replace(self, x=take_rows(self.x, rows, self.shards, 0)).stored()
 
     def stored(self) -> "Dense":
         """The same matrix written out, with its column of ones."""
-        return Dense(self._completed(self._standardised(self.x)), None, None, intercept=False)
+        z = self._completed(self._standardised(self.x))
+        return Dense(z, None, None, intercept=False, shards=self.shards)
 
     def for_autodiff(self) -> "Dense":
         # The transpose of a loop over slices would build a whole cotangent of x for each block.
-        return Dense(self._standardised(self.x), None, None, self.intercept, in_blocks=False)
+        z = self._standardised(self.x)
+        return Dense(z, None, None, self.intercept, in_blocks=False, shards=self.shards)
 
     def _standardised(self, x: Array) -> Array:
         if self.centre is None or self.scale is None:
@@ -123,6 +127,8 @@ class Dense:
         `visit` returns values for each row, which are joined, and a term, which is summed;
         either may be None. The last block overlaps the one before, and `once` zeroes the repeats.
         """
+        if self.shards > 1:
+            return self._sharded_pass(visit, per_row, width)
         rows = len(self.x)
         size, count = _blocks(rows, width or self.x.shape[1])
         if count == 1 or not self.in_blocks:
@@ -148,6 +154,28 @@ class Dense:
         joined = None if values is None else jnp.zeros((*values.shape[:-1], rows), values.dtype)
         zero = None if term is None else jnp.zeros_like(term)
         return lax.fori_loop(0, count, step, (joined, zero, zero))[:2]
+
+    def _sharded_pass(
+        self, visit: Callable[[Array, Any, _Mask], Any], per_row: Any, width: int | None
+    ) -> tuple[Any, Any]:
+        def on_shard(x: Array, part: Any) -> tuple[Any, Any]:
+            return dataclasses.replace(self, x=x, shards=1)._pass(visit, part, width)
+
+        values, terms = jax.vmap(on_shard, (0, -2), (-2, 0))(
+            _devices.split_rows(self.x, self.shards), _devices.split_rows(per_row, self.shards, -1)
+        )
+        joined = None if values is None else lax.collapse(values, values.ndim - 2)
+        return joined, None if terms is None else terms.sum(0)
+
+
+def take_rows(values: Array, rows: Int[Array, " sample"], shards: int, axis: int) -> Array:
+    """The same `rows` of each shard, which therefore stay on their devices."""
+    axis %= values.ndim
+    before = (slice(None),) * axis
+    if shards == 1:
+        return values[*before, rows]
+    taken = _devices.split_rows(values, shards, axis)[*before, :, rows]
+    return lax.collapse(taken, axis, axis + 2)
 
 
 def pair_index(size: int, *, diagonal: bool) -> np.ndarray:
@@ -175,13 +203,13 @@ def standardise(
     weight. The centre is their median and the scale the geometric mean of their distances from
     it: an outlier moves neither, and a constant column becomes exactly zero.
     """
-    dtype = min_scale.dtype
+    dtype, shards = min_scale.dtype, _devices.num_shards(len(x))
     spread = (2 * np.arange(_PROFILE_ROWS) + 1) / (2 * _PROFILE_ROWS)
     if weight is None:
         picks = (spread * len(x)).astype(np.int32)
     else:
-        seen = jnp.cumsum(weight > 0)
-        picks = (seen[:, None] <= (spread * seen[-1]).astype(seen.dtype)).sum(0)
+        seen, total = _running_count(weight > 0, shards)
+        picks = (seen[:, None] <= (spread * total).astype(seen.dtype)).sum(0)
     sample = lax.stop_gradient(x[picks]).astype(dtype)
     sample = jnp.where(jnp.isfinite(sample), sample, 0)
 
@@ -194,5 +222,17 @@ def standardise(
     scale = jnp.exp(logs.sum(0) / jnp.maximum((distance > 0).sum(0), 1).astype(dtype))
     scale = jnp.maximum(scale, lax.stop_gradient(min_scale))
 
-    design = Dense(x, centre, scale, intercept)
-    return design.stored() if _blocks(*x.shape)[1] == 1 else design, centre, scale
+    design = Dense(x, centre, scale, intercept, shards=shards)
+    is_small = _blocks(len(x) // shards, x.shape[1])[1] == 1
+    return design.stored() if is_small else design, centre, scale
+
+
+def _running_count(flags: Array, shards: int) -> tuple[Array, Array]:
+    """The cumulative sum and the total. Shards exchange only their totals."""
+    if shards == 1:
+        seen = jnp.cumsum(flags)
+        return seen, seen[-1]
+    parts = _devices.split_rows(flags, shards)
+    is_before = jnp.arange(shards)[:, None] < jnp.arange(shards)
+    before = jnp.where(is_before, parts.sum(1, keepdims=True), 0).sum(0)
+    return (jnp.cumsum(parts, 1) + before[:, None]).ravel(), flags.sum()

@@ -6,6 +6,7 @@ per slot. On a CPU that is several times as fast as a scatter or as a gather fol
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,10 +15,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jlogit import _devices
 from jlogit._arrays import record, static
 
 # Longer rows are cut into pieces of the last width.
-_WIDTHS = (1, 2, 4, 8, 16)
+WIDTHS = (1, 2, 4, 8, 16)
 _PIECES_PER_RUN = 256
 
 
@@ -63,14 +65,44 @@ class Layout:
             )
         return _gather(joined, self.positions)
 
+    def mapped(self, function: Callable[[Bucket], Bucket]) -> "Layout":
+        return dataclasses.replace(self, buckets=tuple(map(function, self.buckets)))
+
     def squared(self) -> "Layout":
-        buckets = tuple(Bucket(bucket.indices, bucket.values**2) for bucket in self.buckets)
-        return dataclasses.replace(self, buckets=buckets)
+        return self.mapped(lambda bucket: Bucket(bucket.indices, bucket.values**2))
 
     def renumbered(self, columns: Int[Array, " columns"]) -> "Layout":
         """The matrix with each column moved to the place that `columns` gives it."""
-        buckets = tuple(Bucket(_gather(columns, b.indices), b.values) for b in self.buckets)
-        return dataclasses.replace(self, buckets=buckets)
+        return self.mapped(lambda bucket: Bucket(_gather(columns, bucket.indices), bucket.values))
+
+    def selected(self, rows: Int[Array, " kept"]) -> "Layout":
+        return dataclasses.replace(self, positions=self.positions[..., rows])
+
+
+@record
+class Stacked(Layout):
+    """The layouts of equal shards of the data, stacked along a first axis of every leaf.
+
+    Attributes:
+        is_transposed: Whether the shards stand side by side, and not one above the other.
+    """
+
+    is_transposed: bool = static()
+
+    @property
+    def shards(self) -> Layout:
+        return Layout(self.buckets, self.runs, self.owners, self.positions, self.num_long)
+
+    def times(self, dense: Array) -> Array:
+        if self.is_transposed:
+            parts = _devices.split_rows(dense, len(self.positions))
+            return jax.vmap(Layout.times)(self.shards, parts).sum(0)
+        # With a copy for each shard, a gradient sends one sum and not one for every slot.
+        copies = jnp.broadcast_to(dense, (len(self.positions), *dense.shape))
+        return lax.collapse(jax.vmap(Layout.times)(self.shards, copies), 0, 2)
+
+    def mapped(self, function: Callable[[Bucket], Bucket]) -> Layout:
+        return super().mapped(jax.vmap(function))
 
 
 def _gather(values: Array, indices: Array) -> Array:
@@ -95,11 +127,11 @@ def build(compressed: Any) -> Layout:
             positions[rows] = filled + np.arange(len(rows))
             filled += len(rows)
 
-    for low, high in zip((0, *_WIDTHS), _WIDTHS, strict=False):
+    for low, high in zip((0, *WIDTHS), WIDTHS, strict=False):
         rows = np.flatnonzero((lengths > low) & (lengths <= high))
         add(rows, starts[rows], starts[rows] + lengths[rows], high)
 
-    width = _WIDTHS[-1]
+    width = WIDTHS[-1]
     rows = np.flatnonzero(lengths > width)
     counts = -(-lengths[rows] // width)
     owner = np.repeat(np.arange(len(rows), dtype=np.int32), counts)
@@ -109,7 +141,6 @@ def build(compressed: Any) -> Layout:
     order = np.argsort(compressed.indices[first] >> 6, kind="stable")
     add(rows, first[order], (starts + lengths)[rows][owner[order]], width)
     opens_run = rank % _PIECES_PER_RUN == 0
-    runs: Any = (np.cumsum(opens_run, dtype=np.int32) - 1)[order]
-    return Layout(
-        tuple(buckets), runs, jnp.asarray(owner[opens_run]), jnp.asarray(positions), len(rows)
-    )
+    runs = (np.cumsum(opens_run, dtype=np.int32) - 1)[order]
+    rest: Any = runs, owner[opens_run], positions
+    return Layout(tuple(buckets), *rest, num_long=len(rows))

@@ -1,5 +1,7 @@
 """The sparse matrix that users pass around, and its conversions."""
 
+import dataclasses
+import operator
 import sys
 from typing import Any
 
@@ -7,9 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jlogit import _devices
 from jlogit._arrays import as_array, float_dtype, is_traced, record, static
 from jlogit._matrix import layout
-from jlogit._matrix.layout import Layout
+from jlogit._matrix.layout import Layout, Stacked
 
 # Past this width a Hessian is not worth estimating.
 _NARROW = 512
@@ -34,7 +37,8 @@ class Sparse:
     """A sparse matrix that can cross `jit`, from `as_sparse`. Only `shape` and `dtype` are public.
 
     It stores the matrix less `origin`, by rows and by columns, so that neither product scatters.
-    The origin is zero except in full columns that lie far from zero.
+    The origin is zero except in full columns that lie far from zero. On a mesh the layouts are
+    `Stacked`, and `entries` has a first axis of shards too.
     """
 
     by_rows: Layout
@@ -47,6 +51,13 @@ class Sparse:
     @property
     def dtype(self) -> np.dtype:
         return self.scale.dtype
+
+    def shards(self) -> tuple["Sparse", Any]:
+        """A sharded matrix as a stack of its shards, and the axes with which to `vmap` it."""
+        assert isinstance(self.by_rows, Stacked) and isinstance(self.by_columns, Stacked)
+        shape = self.by_rows.positions.shape[1], self.shape[1]
+        layouts, axes = (self.by_rows.shards, self.by_columns.shards), [0, 0, None, None, 0]
+        return Sparse(*layouts, self.origin, self.scale, self.entries, shape), Sparse(*axes, shape)
 
     def __repr__(self) -> str:
         return f"Sparse(shape={self.shape})"
@@ -75,6 +86,12 @@ def as_sparse(matrix: Any) -> Sparse:
     """
     if isinstance(matrix, Sparse):
         return matrix
+    rows, dtype = checked_rows(matrix)
+    return jax.device_put(on_host(rows, _origin(rows, dtype)))
+
+
+def checked_rows(matrix: Any) -> tuple[Any, np.dtype]:
+    """`to_scipy` of a matrix that is finite and not too large, and the dtype to compute in."""
     rows = to_scipy(matrix)
     dtype = float_dtype(as_array("x", rows.data))
     if max(*rows.shape, rows.nnz) >= 2**31 - 64:
@@ -86,7 +103,12 @@ def as_sparse(matrix: Any) -> Sparse:
             f"x[{row}, {rows.indices[bad[0]]}] is {rows.data[bad[0]]}; x must be finite in "
             f"{dtype}, without NaN or inf. Drop or replace such values."
         )
-    origin = _origin(rows, dtype)
+    return rows, dtype
+
+
+def on_host(rows: Any, origin: np.ndarray) -> Sparse:
+    """A CSR array as a `Sparse` of NumPy arrays. The columns with an origin must be full."""
+    dtype = origin.dtype
     values = rows.data - origin.astype(np.float64)[rows.indices] if origin.any() else rows.data
     rows = type(rows)((values.astype(dtype, copy=False), rows.indices, rows.indptr), rows.shape)
     columns = rows.tocsc()
@@ -95,7 +117,7 @@ def as_sparse(matrix: Any) -> Sparse:
     scale[filled] = np.add.reduceat(np.abs(columns.data), columns.indptr[filled])
     scale = np.where(scale > 0, scale / np.diff(columns.indptr).clip(1), 1).astype(dtype)
     parts: Any = layout.build(rows), layout.build(columns), origin, scale, _coordinates(rows, scale)
-    return jax.device_put(Sparse(*parts, shape=(int(rows.shape[0]), int(rows.shape[1]))))
+    return Sparse(*parts, shape=(int(rows.shape[0]), int(rows.shape[1])))
 
 
 def to_scipy(matrix: Any) -> Any:
@@ -111,7 +133,9 @@ def to_scipy(matrix: Any) -> Any:
     if len(matrix.shape) != 2:
         raise ValueError(f"x has shape {matrix.shape}; expected (rows, features).")
     if isinstance(matrix, Sparse):
-        matrix = sparse.coo_array(_entries(matrix), matrix.shape)
+        _devices.require_local(matrix, "x lies on several hosts, and this call needs it on one.")
+        parts = [sparse.coo_array(_entries(part), part.shape) for part in _host_shards(matrix)]
+        matrix = sparse.vstack(parts)
     elif not sparse.issparse(matrix):
         matrix = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
         matrix = matrix.update_layout(n_batch=0, n_dense=0, on_inefficient=None)
@@ -130,9 +154,23 @@ def to_scipy(matrix: Any) -> Any:
     return rows
 
 
+def _host_shards(matrix: Sparse) -> list[Sparse]:
+    if not isinstance(matrix.by_rows, Stacked):
+        return [matrix]
+    stack = matrix.shards()[0]
+    layouts = jax.device_get(stack.by_rows)
+    return [
+        dataclasses.replace(stack, by_rows=jax.tree.map(operator.itemgetter(i), layouts))
+        for i in range(len(layouts.positions))
+    ]
+
+
 def _entries(matrix: Sparse) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
     stored = jax.device_get(matrix.by_rows)
-    order = np.argsort(stored.positions)[np.count_nonzero(stored.positions == 0) :]
+    # The row behind each sum. Padding gets row 0, to which it adds nothing.
+    order = np.zeros(1 + sum(b.values.shape[1] for b in stored.buckets) + stored.num_long, int)
+    order[stored.positions] = np.arange(len(stored.positions))
+    order = order[1:]
     rows, columns, values = [np.zeros(0, int)], [np.zeros(0, int)], [np.zeros(0)]
     for bucket in stored.buckets:
         is_long = stored.num_long and bucket is stored.buckets[-1]

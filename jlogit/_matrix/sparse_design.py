@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jlogit import _devices
 from jlogit._arrays import record, static
 from jlogit._matrix.dense import Dense
+from jlogit._matrix.layout import Stacked
 from jlogit._matrix.sparse import Sparse
 
 _MIN_SAMPLE = 2048
@@ -64,6 +67,8 @@ class SparseDesign:
         return self._completed(product, weights, 2)
 
     def gram(self, values: Array, to_weights: Callable[[Array], Array]) -> Array:
+        if isinstance(self.x.by_rows, Stacked):
+            return self._sharded_gram(values, to_weights)
         entries, count = self.x.entries, self.gram_rows
         assert entries is not None
         chance = jnp.ones(self.shape[0], self.scale.dtype)
@@ -91,7 +96,7 @@ class SparseDesign:
         The others must share a place whose parameter is zero and whose result is ignored.
         """
         x, features = self.x, jnp.minimum(features, len(self.scale) - 1)
-        by_columns = dataclasses.replace(x.by_columns, positions=x.by_columns.positions[features])
+        by_columns = x.by_columns.selected(features)
         parts = x.by_rows.renumbered(slots), by_columns, x.origin[features], x.scale[features]
         return SparseDesign(
             Sparse(*parts, entries=None, shape=(x.shape[0], len(features))),
@@ -102,6 +107,17 @@ class SparseDesign:
 
     def for_autodiff(self) -> "SparseDesign":
         return self
+
+    def _sharded_gram(self, values: Array, to_weights: Callable[[Array], Array]) -> Array:
+        """Each shard draws a sample of its own."""
+
+        def on_shard(x: Sparse, part: Array) -> Array:
+            gram = dataclasses.replace(self, x=x).gram(part, to_weights)
+            return jnp.where(to_weights(part).sum() == 0, 0, gram)
+
+        shards, axes = self.x.shards()
+        parts = _devices.split_rows(values, self.shape[0] // shards.shape[0], -1)
+        return jax.vmap(on_shard, (axes, -2))(shards, parts).sum(0)
 
     def _completed(self, product: Array, values: Array, power: int) -> Array:
         total = values.sum(-1, keepdims=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._arrays import record
-from jlogit._matrix import Dense, Design
+from jlogit._matrix import Dense, Design, take_rows
 
 
 class RowLoss(Protocol):
@@ -114,10 +114,14 @@ class Problem:
         return self._penalised(self.design.rmatvec(row_terms), params)
 
     def take(self, rows: Int[Array, " sample"]) -> "Problem":
-        """An estimate of the whole problem from some of its rows."""
+        """An estimate of the whole problem from some rows of each shard."""
         assert isinstance(self.design, Dense)
-        loss, offset = jax.tree.map(lambda leaf: leaf[..., rows], (self.loss, self.offset))
-        loss = dataclasses.replace(loss, weight=loss.weight * (self.design.shape[0] / len(rows)))
+        shards = self.design.shards
+        loss, offset = jax.tree.map(
+            lambda leaf: take_rows(leaf, rows, shards, -1), (self.loss, self.offset)
+        )
+        factor = self.design.shape[0] / len(loss.weight)
+        loss = dataclasses.replace(loss, weight=loss.weight * factor)
         return Problem(self.design.take(rows), loss, offset, self.l2)
 
     def _penalised(self, total: Array, params: Array) -> Array:

@@ -24,11 +24,12 @@ _MAX_PASSES = 10
 
 
 def sample_rows(problem: Problem) -> Array | None:
-    """One row from each of many equal stretches, if the problem is tall enough to gain by it."""
+    """One row from each of many equal stretches of a shard, if the problem is tall enough."""
     rows = problem.design.shape[0]
     count = max(_ROWS_PER_PARAM * problem.l2.size, rows // 32, 8192)
     if rows < 4 * count or problem.l1 is not None or not isinstance(problem.design, Dense):
         return None
+    rows, count = rows // problem.design.shards, -(-count // problem.design.shards)
     # A fixed stride could fall in step with the order of a sorted or interleaved file.
     edges = np.arange(count + 1) * rows // count
     return jnp.asarray(np.random.default_rng(0).integers(edges[:-1], edges[1:]), jnp.int32)

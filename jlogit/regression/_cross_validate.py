@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import links
+from jlogit import _devices, links
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
 from jlogit._matrix import MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
@@ -95,6 +95,7 @@ def cross_validate(
     x = _inputs.matrix(x)
     task = _fit.make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept)
     l2s, l1s = _path.grid(task, l1, l2, num_penalties)
+    _devices.require_local(task, "cross_validate draws its folds on one host; use fit_path.")
     train, test = _folds.memberships(folds, task.y, groups)
     result = _validate(
         task, train, test, l2s, l1s, *_fit.solver_options(task, solver, tol, max_steps)
@@ -124,6 +125,7 @@ def _weighted(task: Task, counts: AnyArray) -> Task:
 
 
 @partial(jax.jit, static_argnames="solver")
+@_devices.reduces_rows
 def _validate(
     task: Task,
     train: AnyArray,

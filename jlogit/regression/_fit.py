@@ -115,7 +115,8 @@ def make_task(
     num_classes = _labels.checked_num_classes(num_classes)
     y, weight = _inputs.labels(y, rows), _inputs.weights(sample_weight, rows)
     offset, link = _inputs.offsets(offset, rows, num_classes), _inputs.link(link, num_classes)
-    counted = None if weight is None or is_traced(weight) else np.asarray(weight) > 0
+    is_known = isinstance(x, np.ndarray) and weight is not None and not is_traced(weight)
+    counted = np.asarray(weight) > 0 if is_known else None
     moved, origin = placed(x, float_dtype(x), centre=fit_intercept, counted=counted)
     return Task(
         moved, origin, y, weight, offset, num_classes, link, bool(fit_intercept), bool(firth)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import links
+from jlogit import _devices, links
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, select
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
@@ -108,6 +108,7 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
 
 
 @partial(jax.jit, static_argnames=["name", "count"])
+@_devices.reduces_rows
 def _automatic(task: Task, name: str, count: int) -> Array:
     slopes, curvatures = lax.stop_gradient(penalty_scales(task))
     if name == "l1":
@@ -124,6 +125,7 @@ def _automatic(task: Task, name: str, count: int) -> Array:
 
 
 @partial(jax.jit, static_argnames="solver")
+@_devices.reduces_rows
 def follow(
     task: Task,
     l2: AnyArray,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jlogit import _labels, _log_probs
+from jlogit import _devices, _labels, _log_probs
 from jlogit._arrays import (
     AnyArray,
     ArrayLike,
@@ -190,6 +190,7 @@ def weighted_loss(model: Logistic, x: Any, origin: Any, y: Any, weight: Any, off
 
 
 @partial(jax.jit, static_argnames="head")
+@_devices.maps_rows
 def _evaluate(
     head: _Head,
     model: Logistic,

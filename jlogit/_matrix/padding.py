@@ -1,0 +1,90 @@
+"""Padding sparse matrices to given shapes, on the host, so that several can share one program."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jlogit._matrix.layout import WIDTHS, Bucket, Layout
+from jlogit._matrix.sparse import Entries, Sparse
+
+
+class Room(NamedTuple):
+    """The lengths of a sparse matrix's arrays that its shape does not fix.
+
+    Attributes:
+        by_rows: The pieces of short rows of each width, and then those of long rows.
+        by_columns: Likewise.
+    """
+
+    by_rows: np.ndarray
+    by_columns: np.ndarray
+    entries: int
+
+
+def room_of(x: Sparse) -> Room:
+    by_rows, by_columns = (
+        np.array([part.values.shape[1] for part in _parts(layout)])
+        for layout in (x.by_rows, x.by_columns)
+    )
+    return Room(by_rows, by_columns, 0 if x.entries is None else len(x.entries.values))
+
+
+def extended(values: Any, *shape: int, fill: float = 0) -> np.ndarray:
+    """`values` with its leading axes lengthened to `shape`."""
+    values = np.asarray(values)
+    result = np.full((*shape, *values.shape[len(shape) :]), fill, values.dtype)
+    result[tuple(map(slice, values.shape))] = values
+    return result
+
+
+def padded(x: Sparse, shape: tuple[int, int], room: Room) -> Sparse:
+    """`x` with empty rows and columns. The shapes of its arrays depend on the arguments alone."""
+    rows, columns = shape
+    entries: Any = x.entries and (
+        extended(x.entries.rows, room.entries),
+        extended(x.entries.columns, room.entries, fill=columns),  # out of range, so dropped
+        extended(x.entries.values, room.entries),
+        extended(x.entries.leverage, rows),
+    )
+    parts: Any = (
+        _padded_layout(x.by_rows, rows, room.by_rows, x.dtype),
+        _padded_layout(x.by_columns, columns, room.by_columns, x.dtype),
+        extended(x.origin, columns),
+        extended(x.scale, columns, fill=1),
+    )
+    return Sparse(*parts, entries=entries and Entries(*entries), shape=shape)
+
+
+def _parts(layout: Layout) -> list[Bucket]:
+    """A bucket of short rows for every width, and one of long rows. Some may be empty."""
+    nothing: Any = np.zeros((0, 0), np.int32)
+    empty = Bucket(nothing, nothing)
+    short = layout.buckets[:-1] if layout.num_long else layout.buckets
+    by_width = {1 << (len(part.values) - 1).bit_length(): part for part in short}
+    long = layout.buckets[-1] if layout.num_long else empty
+    return [*(by_width.get(width, empty) for width in WIDTHS), long]
+
+
+def _padded_layout(layout: Layout, rows: int, pieces: np.ndarray, dtype: np.dtype) -> Layout:
+    buckets, moved, start = [], [np.zeros(1, np.int32)], 1
+    widths = (*WIDTHS, WIDTHS[-1])
+    for width, part, count in zip(widths, _parts(layout), pieces.tolist(), strict=True):
+        if count:
+            used, own = part.values.shape
+            indices: Any = extended(part.indices, width, count)
+            # As in `layout.build`, a padding slot repeats the index before it.
+            indices[used:] = indices[used - 1]
+            values: Any = extended(part.values, width, count).astype(dtype, copy=False)
+            buckets.append(Bucket(indices, values))
+            moved.append(start + np.arange(own, dtype=np.int32))
+            start += count
+
+    # A long row has at least two pieces for each of its runs. The padding joins a spare run.
+    count = int(pieces[-1])
+    runs = count and count // 2 + 1
+    rest: Any = (
+        extended(layout.runs, count, fill=runs - 1),
+        extended(layout.owners, runs, fill=runs - 1),
+        extended(np.concatenate(moved)[layout.positions], rows),
+    )
+    return Layout(tuple(buckets), *rest, num_long=runs)
