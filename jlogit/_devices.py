@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax import Array, lax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,16 +43,14 @@ def _on_any_mesh(kernel: Any, *, keeps_rows: bool) -> Any:
     @functools.wraps(kernel)
     def run(*args: Any, **kwargs: Any) -> Any:
         arrays = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, Array)]
-        shardings = [jax.typeof(array).sharding for array in arrays]
+        shardings = [jax.typeof(array).sharding for array in sorted(arrays, key=lambda a: -a.size)]
         spread = [s for s in shardings if any(s.spec) or _automatic_size(s.mesh) > 1]
         if not spread:
             return kernel(*args, **kwargs)
         mesh = spread[0].mesh
-        kinds = tuple(AxisType.Auto if t == AxisType.Explicit else t for t in mesh.axis_types)
-        inner = AbstractMesh(mesh.axis_sizes, mesh.axis_names, kinds)
+        inner = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
         with jax.sharding.use_abstract_mesh(inner):
-            if mesh.explicit_axes:
-                args, kwargs = jax.tree.map(_untyped, (args, kwargs))
+            args, kwargs = jax.tree.map(_untyped, (args, kwargs))
             result = kernel(*args, **kwargs)
             if not keeps_rows:
                 result = lax.with_sharding_constraint(result, PartitionSpec())
@@ -65,7 +63,10 @@ def _on_any_mesh(kernel: Any, *, keeps_rows: bool) -> Any:
 
 
 def _untyped(leaf: Any) -> Any:
-    return jax.sharding.reshard(leaf, PartitionSpec()) if isinstance(leaf, Array) else leaf
+    """`leaf` on the current mesh, whose axes are automatic. No data moves."""
+    if isinstance(leaf, Array) and jax.typeof(leaf).sharding.mesh != jax.sharding.get_abstract_mesh():
+        return jax.sharding.reshard(leaf, PartitionSpec())
+    return leaf
 
 
 def _typed(leaf: Array, mesh: Any, axis: str | tuple[str, ...]) -> Array:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jlogit import _devices
@@ -235,4 +236,5 @@ def _running_count(flags: Array, shards: int) -> tuple[Array, Array]:
     parts = _devices.split_rows(flags, shards)
     is_before = jnp.arange(shards)[:, None] < jnp.arange(shards)
     before = jnp.where(is_before, parts.sum(1, keepdims=True), 0).sum(0)
+    before = lax.with_sharding_constraint(before, PartitionSpec())
     return (jnp.cumsum(parts, 1) + before[:, None]).ravel(), flags.sum()

@@ -36,7 +36,7 @@ def slopes(model, x, y, l2):
     return x.T @ residuals + l2 * coef
 
 
-def test_a_tall_fit_keeps_its_rows_and_sends_the_same_for_twice_as_many():
+def test_a_tall_fit_keeps_its_rows_and_sends_the_same_for_many_more():
     fit = jax.jit(lambda x, y, weight: jlogit.fit(x, y, sample_weight=weight, l2=1))
     x, y = dense(70_001, 32)
     data = sharding.shard_rows(x, y, mesh=mesh_of("explicit"))

@@ -34,8 +34,8 @@ def messages(compiled):
 
 def assert_only_sums(compiled, *, up_to):
     sent = messages(compiled)
-    assert {kind for kind, _ in sent} == {"all-reduce"}
-    assert max(size for _, size in sent) <= up_to
+    assert {kind for kind, _ in sent} == {"all-reduce"}, sent
+    assert max(size for _, size in sent) <= up_to, sent
 
 
 def assert_same(got, right, tolerance):
