@@ -64,7 +64,10 @@ def _on_any_mesh(kernel: Any, *, keeps_rows: bool) -> Any:
 
 def _untyped(leaf: Any) -> Any:
     """`leaf` on the current mesh, whose axes are automatic. No data moves."""
-    if isinstance(leaf, Array) and jax.typeof(leaf).sharding.mesh != jax.sharding.get_abstract_mesh():
+    if (
+        isinstance(leaf, Array)
+        and jax.typeof(leaf).sharding.mesh != jax.sharding.get_abstract_mesh()
+    ):
         return jax.sharding.reshard(leaf, PartitionSpec())
     return leaf
 
@@ -91,7 +94,9 @@ def split_rows(per_row: T, shards: int, axis: int = 0) -> T:
 
     def split(leaf: Array) -> Array:
         at = axis % leaf.ndim
-        return leaf.reshape(*leaf.shape[:at], shards, leaf.shape[at] // shards, *leaf.shape[at + 1 :])
+        return leaf.reshape(
+            *leaf.shape[:at], shards, leaf.shape[at] // shards, *leaf.shape[at + 1 :]
+        )
 
     return jax.tree.map(split, per_row)
 

@@ -46,7 +46,9 @@ def test_a_tall_fit_keeps_its_rows_and_sends_the_same_for_many_more():
     assert np.abs(slopes(result.model, x, y, 1)).max() < 2
     assert_only_sums(compiled, up_to=33 * 33)
 
-    more = [jax.ShapeDtypeStruct((1 << 22, *a.shape[1:]), a.dtype, sharding=a.sharding) for a in data]
+    more = [
+        jax.ShapeDtypeStruct((1 << 22, *a.shape[1:]), a.dtype, sharding=a.sharding) for a in data
+    ]
     larger = fit.lower(*more).compile()
     assert sum(size for _, size in messages(larger)) == sum(size for _, size in messages(compiled))
     memory, share = larger.memory_analysis(), (1 << 22) * 32 * 4 / 4

@@ -61,7 +61,9 @@ def main(stage, rank, port, folder):
     result = fit(init=storage.load(folder / "checkpoint"))
     probs = sharding.local_rows(jlogit.predict_proba(result.model, x))[: len(own["y"])]
     check_that_every_process_sees_an_error(own, result.model)
-    storage.save(folder / f"found{rank}", {"fit": result, "probs": probs, **other_results(own, mesh)})
+    storage.save(
+        folder / f"found{rank}", {"fit": result, "probs": probs, **other_results(own, mesh)}
+    )
 
 
 if __name__ == "__main__":
