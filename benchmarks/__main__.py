@@ -6,6 +6,8 @@ import importlib
 import json
 import os
 import platform
+import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -19,9 +21,16 @@ _GROUPS = (
     "dense",
     "sparse_fits",
     "many_fits",
+    "tagging",
+    "posteriors",
     "streams",
+    "generative",
+    "large",
 )
-_PACKAGES = ("jlogit", "jax", "numpy", "scikit-learn", "glum", "torch", "pytorch-crf")
+_PACKAGES = (
+    *("jlogit", "jax", "numpy", "numpyro", "scikit-learn", "glum", "torch", "pytorch-crf"),
+    *("python-crfsuite", "hmmlearn", "river", "vowpalwabbit"),
+)
 _COLUMNS = (
     "work",
     "jlogit",
@@ -67,11 +76,21 @@ def _machine() -> dict[str, str]:
     }
 
 
+def _run_tests(log: Path) -> str:
+    """The last line of pytest's output. Its workers share one card, so none may reserve it."""
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--dist", "loadfile"]
+    with log.open("w") as file:
+        subprocess.run([*command, "-m", "not slow"], env=environment, stdout=file, check=False)
+    return log.read_text().splitlines()[-1]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_GROUPS, default=_GROUPS)
     parser.add_argument("--data", help=f"the folder of public data sets (default: ${data.SETTING})")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
+    parser.add_argument("--tests", action="store_true", help="run the tests first")
     args = parser.parse_args()
     if args.data:
         os.environ[data.SETTING] = args.data
@@ -83,8 +102,11 @@ def main() -> None:
         text.append(line)
         print(line, flush=True)
 
+    tests = _run_tests(args.output / "tests.txt") if args.tests else None
     machine, rows, skipped = _machine(), [], []
     say("; ".join(f"{name} {value}" for name, value in machine.items()) + "\n")
+    if tests:
+        say(f"Tests: {tests}\n")
     say(f"| {' | '.join(_COLUMNS)} |\n|{'---|' * len(_COLUMNS)}")
     groups = [importlib.import_module(f"benchmarks.{name}") for name in args.only]
     for case in (case for group in groups for case in group.CASES):
@@ -102,6 +124,7 @@ def main() -> None:
 
     report = {
         "machine": machine,
+        "tests": tests,
         "rows": rows,
         "skipped": skipped,
         "missing": sorted(harness.missing),

@@ -55,7 +55,7 @@ def _pytorch_crf(
     )
     if torchcrf is None:
         return None
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    device = "cuda" if harness.is_gpu() else "cpu"
     if device == "cuda" and not torch.cuda.is_available():
         harness.missing.add("torch with CUDA")
         return None
@@ -104,10 +104,11 @@ def loss_and_gradient(shape: tuple[int, int, int], *, bio: bool = False) -> list
         peers = [Peer("jlogit without constraints", lambda: ours(*free))]
     else:
         textbook = jax.jit(jax.value_and_grad(_textbook_loss))
-        peers = [Peer("textbook scan", lambda: textbook(*args), _TEXTBOOK_TARGETS[shape])]
+        target = 3 if harness.is_gpu() else _TEXTBOOK_TARGETS[shape]
+        peers = [Peer("textbook scan", lambda: textbook(*args), target)]
     if peer:
         harness.require(np.isclose(peer[0](), right_value, rtol=1e-4), "pytorch-crf disagrees")
-        peers.insert(0, Peer("pytorch-crf", peer[0], 12))
+        peers.insert(0, Peer("pytorch-crf", peer[0], 20 if harness.is_gpu() else 12))
     return harness.compare(
         f"CRF loss and gradient {shape}{', BIO' if bio else ''}",
         lambda: ours(*args),
@@ -134,6 +135,27 @@ def viterbi(shape: tuple[int, int, int]) -> list[Row]:
         cold_seconds=cold,
         memory=harness.temporary_bytes(crf.viterbi, chain),
         accuracy=accuracy,
+    )
+
+
+def parallel(shape: tuple[int, int, int]) -> list[Row]:
+    scores, mask, tags = jax.device_put(_inputs(shape))
+
+    @partial(jax.jit, static_argnums=1)
+    @jax.value_and_grad
+    def loss(scores: tuple, parallel: bool) -> Any:
+        return -crf.log_prob(crf.Chain(*scores, mask=mask, parallel=parallel), tags).sum()
+
+    cold, (_, gradient) = harness.first_call(lambda: loss(scores, True))
+    error = jnp.abs(gradient[0] - loss(scores, False)[1][0]).max()
+    harness.require(error < 1e-5, "the parallel scan disagrees")
+    return harness.compare(
+        f"CRF loss and gradient {shape}, parallel in time",
+        lambda: loss(scores, True),
+        [Peer("jlogit in sequence", lambda: loss(scores, False))],
+        cold_seconds=cold,
+        memory=harness.temporary_bytes(lambda given: loss(given, True), scores),
+        accuracy=f"marginals {error:.0e} from the sequential ones",
     )
 
 

@@ -38,6 +38,10 @@ class Row:
 missing: set[str] = set()
 
 
+def is_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
 def import_peer(module: str, package: str) -> Any:
     """The module, or None after noting that `package` is missing."""
     try:
