@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jlogit import _log_probs
 from jlogit._arrays import weighted
 from jlogit.bayes import _cubature, _design
-from jlogit.bayes._evidence import Evidence, Guide, Point, prior_terms
+from jlogit.bayes._evidence import Change, Evidence, Guide, Point, prior_terms
 from jlogit.bayes._quadrature import binary_terms, over_rows, root_of, standard_deviation
 
 _MAX_PRODUCTS = 300
@@ -116,8 +116,8 @@ def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | fl
     return Point(guide, value, gradient, precision, (1 + memory) * step)
 
 
-def advance(point: Point, rate: Array | float) -> Guide:
-    return point.guide.moved(rate * point.direction, lax.rsqrt(1 + rate * (point.precision - 1)))
+def natural_step(point: Point, rate: Array | float) -> Change:
+    return rate * point.direction, lax.rsqrt(1 + rate * (point.precision - 1))
 
 
 def absorb(evidence: Evidence, guide: Guide) -> Guide:

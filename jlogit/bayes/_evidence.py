@@ -13,6 +13,9 @@ from jlogit.bayes import _belief, _cubature, _design, _quadrature
 from jlogit.bayes._belief import Belief
 from jlogit.links import Link
 
+# A shift of a guide's mean and a triangular change of its root, in its own coordinates.
+Change = tuple[Array, Array]
+
 
 @record
 class Tails:

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from jlogit._arrays import einsum, matmul, weighted
 from jlogit.bayes import _cubature, _design
-from jlogit.bayes._evidence import Evidence, Guide, Point, prior_terms, unit_like
+from jlogit.bayes._evidence import Change, Evidence, Guide, Point, prior_terms, unit_like
 from jlogit.bayes._quadrature import binary_terms, over_rows, standard_deviation
 
 _NUMBERS_AT_ONCE = 1 << 21
@@ -41,7 +41,7 @@ def _softmax_loadings(evidence: Evidence, root: Array) -> Array:
 
 
 def _softmax_row(at_mean: bool, means: Array, loadings: Array, y: Array) -> list[Array]:
-    """A row's expected log-likelihood, its slope in the contrasts, and its bend times `loadings`."""
+    """A row's expected log-likelihood, its slope in the contrasts, its bend times `loadings`."""
     if at_mean:
         value, slope, probs = _cubature.terms_at_mean(means, y)
         return [value, slope[1:], matmul(-_cubature.fisher(probs)[1:, 1:], loadings)]
@@ -116,12 +116,12 @@ def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | fl
     return Point(guide, fit + value, gradient, -bend - prior_bend, gradient)
 
 
-def advance(point: Point, rate: Array | float) -> Guide:
-    """The guide after a natural-gradient step, which at rate 1 is Newton's."""
+def natural_step(point: Point, rate: Array | float) -> Change:
+    """A natural-gradient step, which at rate 1 is Newton's."""
     identity = unit_like(point.precision)
     lower = lax.linalg.cholesky(identity + rate * (point.precision - identity))
     shift = rate * cho_solve((lower, True), point.gradient)
-    return point.guide.moved(shift, solve_triangular(lower, identity, lower=True).T)
+    return shift, solve_triangular(lower, identity, lower=True).T
 
 
 def absorb(evidence: Evidence, guide: Guide) -> Guide:

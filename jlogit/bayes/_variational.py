@@ -13,13 +13,13 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
-from jlogit._arrays import AnyArray, select
+from jlogit._arrays import AnyArray, record, select
 from jlogit.bayes import _diagonal, _full
 from jlogit.bayes._belief import Belief
-from jlogit.bayes._evidence import Evidence, Guide, Point, axes, compose, unit_like
+from jlogit.bayes._evidence import Change, Evidence, Guide, Point, axes, compose, unit_like
 
-# A shift of the mean and a triangular change of the root, in a guide's own coordinates.
-_Change = tuple[Array, Array]
+# Ordinary data need fewer steps than this, and momentum would only disturb them.
+_PLAIN_STEPS = 12
 
 
 def _family(evidence: Evidence) -> ModuleType:
@@ -57,7 +57,7 @@ def find_mode(
 
     def newton(carry: tuple[Guide, Array], _: None) -> tuple[tuple[Guide, Array], None]:
         point = family.evaluate(evidence, carry[0], True)
-        return (family.advance(point, 1.0), point.value), None
+        return (point.guide.moved(*family.natural_step(point, 1.0)), point.value), None
 
     # Newton steps from the optimum go nowhere but carry its derivatives: two make those of the
     # mode right to third order, and one more those of the curvature.
@@ -76,13 +76,24 @@ def minibatch_guess(key: Array, evidence: Evidence, batch_size: int) -> Guide:
     def step(guide: Guide, batch: tuple[Array, Array]) -> tuple[Guide, None]:
         index, memory = batch
         point = family.evaluate(evidence.subset(index, share), guide, False, memory)
-        moved = family.advance(point, 1 / (1 + memory))
+        moved = guide.moved(*family.natural_step(point, 1 / (1 + memory)))
         return select(jnp.isfinite(moved.loc.sum() + moved.log_det), moved, guide), None
 
     # A rate of about 2/t forgets the first steps, and still averages over most of the pass.
     memories = 1 + jnp.arange(count // batch_size, dtype=share.dtype) / 2
     batches = order.reshape(-1, batch_size), memories
     return lax.scan(step, family.cautious_guide(evidence), batches)[0]
+
+
+@record
+class _Climb:
+    """The best point so far, the `last` step to it, and how many in a row were accepted."""
+
+    point: Point
+    rate: Array
+    count: Array
+    last: Change
+    streak: Array
 
 
 def climb(
@@ -101,19 +112,23 @@ def climb(
     eps = float(jnp.finfo(dtype).eps)
     target = 8 * eps if tol is None else tol
 
-    def is_converged(point: Point, rate: Array) -> Array:
-        # Rounding the mean by its last bit leaves a residual that grows with the data.
-        floor = 64 * eps**2 * jnp.abs(point.value) * len(start.loc)
-        # Nearly collinear columns leave more, which shows in that no step helps.
-        floor += jnp.where(rate < 1e-3, 1e4 * eps, 0)
-        return (point.residual <= target + floor) & jnp.isfinite(point.value)
+    unit = unit_like(start.root)
 
-    def step(carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
-        point, rate, count = carry
+    def is_converged(state: _Climb) -> Array:
+        # Rounding the mean by its last bit leaves a residual that grows with the data.
+        floor = 64 * eps**2 * jnp.abs(state.point.value) * len(unit)
+        # Nearly collinear columns leave more, which shows in that no step helps.
+        floor += jnp.where(state.rate < 1e-3, 1e4 * eps, 0)
+        return (state.point.residual <= target + floor) & jnp.isfinite(state.point.value)
+
+    def step(state: _Climb) -> _Climb:
+        point, rate, count = state.point, state.rate, state.count
+        shift, factor = family.natural_step(point, rate)
+        # On separable rows the mean and the width must grow together, along a narrow ridge.
+        momentum = state.streak / (state.streak + 2)
+        change = shift + momentum * state.last[0], factor + momentum * (state.last[1] - unit)
         first = select(count == -1, starts[-1], start)
-        trial = family.evaluate(
-            fixed, select(count < 0, first, family.advance(point, rate)), at_mean
-        )
+        trial = family.evaluate(fixed, select(count < 0, first, point.guide.moved(*change)), at_mean)
         # Near the optimum only the residual is above rounding; far away only the value is a guide.
         rounding = 1e-4 + 16 * eps * jnp.abs(point.value)
         is_closer = trial.residual < point.residual
@@ -124,49 +139,55 @@ def climb(
         goes_forward = at_mean | ((trial.gradient * point.direction).sum() >= 0)
         is_steady = (count < 0) | (is_accepted & goes_forward)
         faster = jnp.minimum((2 if at_mean else 1.25) * rate, 1)
-        rate = jnp.where(is_steady, faster, jnp.where(is_accepted, 0.8, 0.4) * rate)
-        return select(is_accepted, trial, point), rate, count + 1
+        has_momentum = is_accepted & (count >= _PLAIN_STEPS) & (not at_mean)
+        return _Climb(
+            select(is_accepted, trial, point),
+            jnp.where(is_steady, faster, jnp.where(is_accepted, 0.8, 0.4) * rate),
+            count + 1,
+            select(has_momentum, change, at_rest),
+            jnp.where(has_momentum, state.streak + 1, 0),
+        )
 
-    def goes_on(carry: tuple[Point, Array, Array]) -> Array:
-        point, rate, count = carry
-        is_hopeless = jnp.isnan(point.value) | (rate < 1e-30)
-        return ~is_converged(point, rate) & ~is_hopeless & (count < max_steps)
+    def goes_on(state: _Climb) -> Array:
+        is_hopeless = jnp.isnan(state.point.value) | (state.rate < 1e-30)
+        return ~is_converged(state) & ~is_hopeless & (state.count < max_steps)
 
     # The first trips evaluate the starts, which saves compiling the evaluation again.
     zero, far = jnp.zeros((), dtype), jnp.full_like(start.loc, jnp.inf)
-    point = Point(start, zero, far, unit_like(start.root), far)
-    point, rate, count = lax.while_loop(goes_on, step, (point, zero + 1, jnp.int32(-len(starts))))
-    return point, is_converged(point, rate), count.clip(0)
+    at_rest = jnp.zeros_like(start.loc), unit
+    state = _Climb(Point(start, zero, far, unit, far), zero + 1, jnp.int32(-len(starts)), at_rest, zero)
+    state = lax.while_loop(goes_on, step, state)
+    return state.point, is_converged(state), state.count.clip(0)
 
 
 def _triangle(factor: Array) -> Array:
     return factor if factor.ndim == 1 else jnp.tril(factor)
 
 
-def _conditions(evidence: Evidence, guide: Guide) -> Callable[[_Change], tuple[Array, _Change]]:
+def _conditions(evidence: Evidence, guide: Guide) -> Callable[[Change], tuple[Array, Change]]:
     """The ELBO and its gradient, as a function of a change to `guide`."""
 
-    def elbo(change: _Change) -> Array:
+    def elbo(change: Change) -> Array:
         factor = unit_like(guide.root) + _triangle(change[1])
         return _family(evidence).elbo(evidence, guide.moved(change[0], factor))
 
     return jax.value_and_grad(elbo)
 
 
-def _no_change(guide: Guide) -> _Change:
+def _no_change(guide: Guide) -> Change:
     return jnp.zeros_like(guide.loc), jnp.zeros_like(guide.root)
 
 
-def _response(evidence: Evidence, guide: Guide, push: _Change) -> Guide:
+def _response(evidence: Evidence, guide: Guide, push: Change) -> Guide:
     """How far the optimum `guide` moves if `push` is added to the ELBO's gradient."""
     _, hessian = jax.linearize(lambda c: _conditions(evidence, guide)(c)[1], _no_change(guide))
 
-    def multiply(change: _Change) -> _Change:
+    def multiply(change: Change) -> Change:
         shift, factor = hessian(change)
         # The unused upper triangle is given unit curvature.
         return -shift, change[1] - _triangle(change[1]) - factor
 
-    def solve(multiply: Callable[[_Change], _Change], rhs: _Change) -> _Change:
+    def solve(multiply: Callable[[Change], Change], rhs: Change) -> Change:
         return cg(multiply, rhs, tol=float(jnp.finfo(guide.loc.dtype).eps) ** 0.75)[0]
 
     shift, factor = lax.custom_linear_solve(multiply, push, solve, symmetric=True)
