@@ -88,10 +88,8 @@ def checked(name: str, draws: Draws, width: int | None = None) -> Draws:
     """`draws`, if they are one posterior and fit rows of `width` features."""
     shape, classes = np.shape(draws.models.coef), class_shape(draws.models.num_classes)
     if len(shape) != 3 + len(classes) or 0 in shape[:2]:
-        raise ValueError(
-            f"{name} has coef {shape}, expected (chains, draws, features{', classes' * len(classes)}"
-            "); for a stack of posteriors use vmap."
-        )
+        axes = "chains, draws, features" + ", classes" * len(classes)
+        raise ValueError(f"{name} has coef {shape}, expected ({axes}); for a stack use vmap.")
     if width is not None and width != shape[2]:
         raise ValueError(f"x has {width} features but {name} has {shape[2]}.")
     return draws

@@ -177,7 +177,8 @@ def prior_terms(
     """The prior's part of the objective, and the loadings, slopes and bends of its factors."""
     loc, root = guide.loc, guide.root
     if tails is None:
-        spread = 0 if at_mean else (len(loc) - (root**2).sum()) / 2 + guide.log_det
+        # Subtracted entry by entry, or millions of untouched weights would drown the rest.
+        spread = 0 if at_mean else (unit_like(root) - root**2).sum() / 2 + guide.log_det
         return spread - (loc**2).sum() / 2, root, -loc, -jnp.ones_like(loc)
     if tails.basis is not None:
         loc, root = matmul(tails.basis, loc), matmul(tails.basis, root)
@@ -198,5 +199,4 @@ def prior_terms(
     values, slopes, bends = select(
         jnp.arange(len(loc)) < tails.count, (values, slopes, bends), normal
     )
-    entropy = guide.log_det + len(loc) * jnp.log(2 * jnp.pi * jnp.e) / 2
-    return values.sum() + entropy, root, slopes, bends
+    return (values + jnp.log(2 * jnp.pi * jnp.e) / 2).sum() + guide.log_det, root, slopes, bends

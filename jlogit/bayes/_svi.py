@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
-from jlogit.bayes import _belief, _priors, _rows, _variational
+from jlogit.bayes import _priors, _rows, _variational
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._evidence import Evidence, Tails, rotation_of
 from jlogit.bayes._priors import Prior, ShrinkagePrior
@@ -77,7 +77,8 @@ def svi(
         ConvergenceWarning: If the steps ran out.
 
     Example:
-        >>> prior = _belief.normal_prior(0)
+        >>> from jlogit import bayes
+        >>> prior = bayes.normal_prior(0)
         >>> result = svi(jax.random.key(0), prior, jnp.zeros((4, 0)), [1, 0, 0, 0])
         >>> round(float(result.posterior.mean.intercept), 2)
         -0.53
@@ -115,7 +116,8 @@ def laplace(
     `svi`, which is more accurate when the data are few or nearly separable.
 
     Example:
-        >>> result = laplace(_belief.normal_prior(0), jnp.zeros((4, 0)), [1, 0, 0, 0])
+        >>> from jlogit import bayes
+        >>> result = laplace(bayes.normal_prior(0), jnp.zeros((4, 0)), [1, 0, 0, 0])
         >>> round(float(result.posterior.mean.intercept), 3)
         -0.505
     """

@@ -128,7 +128,9 @@ def climb(
         momentum = state.streak / (state.streak + 2)
         change = shift + momentum * state.last[0], factor + momentum * (state.last[1] - unit)
         first = select(count == -1, starts[-1], start)
-        trial = family.evaluate(fixed, select(count < 0, first, point.guide.moved(*change)), at_mean)
+        trial = family.evaluate(
+            fixed, select(count < 0, first, point.guide.moved(*change)), at_mean
+        )
         # Near the optimum only the residual is above rounding; far away only the value is a guide.
         rounding = 1e-4 + 16 * eps * jnp.abs(point.value)
         is_closer = trial.residual < point.residual
@@ -155,7 +157,9 @@ def climb(
     # The first trips evaluate the starts, which saves compiling the evaluation again.
     zero, far = jnp.zeros((), dtype), jnp.full_like(start.loc, jnp.inf)
     at_rest = jnp.zeros_like(start.loc), unit
-    state = _Climb(Point(start, zero, far, unit, far), zero + 1, jnp.int32(-len(starts)), at_rest, zero)
+    state = _Climb(
+        Point(start, zero, far, unit, far), zero + 1, jnp.int32(-len(starts)), at_rest, zero
+    )
     state = lax.while_loop(goes_on, step, state)
     return state.point, is_converged(state), state.count.clip(0)
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from numpyro import infer
 from scipy import special, stats
 
-from benchmarks import data, references
+from benchmarks import posteriors, references
 from jlogit import ConvergenceWarning, bayes, datasets, links
 from tests.cases import DX, DY, gaussian
 
@@ -34,11 +34,7 @@ def test_close_to_exact_bayes_and_below_its_evidence():
 
 
 def test_german_credit_matches_the_published_posterior():
-    table = np.loadtxt(data.lines("german.data-numeric.gz"))
-    x, y = stats.zscore(table[:, :-1]), table[:, -1] == 2
-    mean, sd = np.loadtxt(
-        data.lines("german_posterior.csv.gz")[1:], delimiter=",", usecols=(1, 2)
-    ).T
+    x, y, mean, sd = posteriors.german_credit()
     posterior = bayes.svi(KEY, bayes.normal_prior(24), x, y).posterior
     assert np.abs((posterior.loc - mean) / sd).max() < 0.02
     assert_allclose(np.sqrt(np.diag(posterior.covariance)), sd, rtol=0.05)

@@ -1,0 +1,91 @@
+"""The posterior of German credit: `bayes.svi` against plain NumPyro at the same accuracy."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro import distributions, infer
+from numpyro.infer import autoguide
+from scipy import stats
+
+from benchmarks import data, harness
+from benchmarks.harness import Peer, Row
+from jlogit import bayes
+
+# The accuracy that both must reach: the error of a mean in reference sds, and that of an sd.
+_MEAN_ERROR, _SD_ERROR = 0.06, 0.05
+_RATES, _PARTICLES = (0.003, 0.01, 0.03), (1, 4, 16)
+
+
+def german_credit() -> tuple[np.ndarray, ...]:
+    """Standardised rows, labels, and the reference posterior's means and standard deviations."""
+    table = np.loadtxt(data.lines("german.data-numeric.gz"))
+    lines = data.lines("german_posterior.csv.gz")[1:]
+    mean, sd = np.loadtxt(lines, delimiter=",", usecols=(1, 2)).T
+    return np.asarray(stats.zscore(table[:, :-1])), table[:, -1] == 2, mean, sd
+
+
+def _model(x: Any, y: Any) -> None:
+    weights: Any = numpyro.sample("w", distributions.Normal(jnp.zeros(x.shape[1] + 1)).to_event(1))
+    numpyro.sample("y", distributions.Bernoulli(logits=x @ weights[:-1] + weights[-1]), obs=y)
+
+
+@partial(jax.jit, static_argnames="particles")
+def _numpyro(key: Any, x: Any, y: Any, steps: Any, rate: Any, particles: int) -> tuple[Any, Any]:
+    """Adam with a rate that falls to zero, as one compiled loop. A fixed rate does far worse."""
+    guide = autoguide.AutoMultivariateNormal(_model, init_loc_fn=infer.init_to_median)
+    adam = numpyro.optim.Adam(lambda step: rate * (1 - step / steps))
+    svi = infer.SVI(_model, guide, adam, infer.Trace_ELBO(particles))
+    state = jax.lax.fori_loop(0, steps, lambda _, s: svi.update(s, x, y)[0], svi.init(key, x, y))
+    posterior = guide.get_posterior(svi.get_params(state))
+    return posterior.mean, jnp.sqrt(posterior.variance)
+
+
+def _tuned(x: Any, y: Any, is_accurate: Callable[..., bool]) -> tuple[str, Callable[[], Any]]:
+    """The fastest of NumPyro's settings, each with the fewest steps that are accurate enough."""
+    found, key = [], jax.random.key(0)
+    for particles, rate in itertools.product(_PARTICLES, _RATES):
+        for steps in (round(125 * 2 ** (k / 2)) for k in range(19)):
+            call = partial(_numpyro, key, x, y, steps, rate, particles)
+            jax.block_until_ready(_numpyro(key, x, y, 1, rate, particles))
+            seconds, moments = harness.timed(call)
+            if is_accurate(*moments):
+                found.append((seconds, f"{steps} steps of {particles} particles", call))
+                break
+            if seconds > min([3.0, *(entry[0] for entry in found)]):
+                break
+    harness.require(found, "no setting of NumPyro reached the accuracy")
+    return min(found, key=lambda entry: entry[0])[1:]
+
+
+def german_credit_svi() -> list[Row]:
+    x, y, mean, sd = german_credit()
+    x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.int32)
+
+    def errors(means: Any, sds: Any) -> tuple[float, float]:
+        return np.abs((np.asarray(means) - mean) / sd).max(), np.abs(np.asarray(sds) / sd - 1).max()
+
+    def is_accurate(means: Any, sds: Any) -> bool:
+        return bool(np.all(np.less(errors(means, sds), (_MEAN_ERROR, _SD_ERROR))))
+
+    fit = partial(bayes.svi, jax.random.key(0), bayes.normal_prior(24))
+    cold, result = harness.first_call(lambda: fit(x, y))
+    moments = result.posterior.loc, np.sqrt(np.diag(result.posterior.covariance))
+    harness.require(is_accurate(*moments), "bayes.svi misses the reference posterior")
+    setting, peer = _tuned(x, y, is_accurate)
+    return harness.compare(
+        "bayes.svi, German credit",
+        lambda: fit(x, y),
+        [Peer(f"NumPyro AutoMultivariateNormal, {setting}", peer, 5)],
+        cold_seconds=cold,
+        memory=harness.temporary_bytes(fit, x, y),
+        accuracy="means within {:.3f} sd, sds within {:.1%}".format(*errors(*moments)),
+    )
+
+
+CASES = [german_credit_svi]

@@ -1,0 +1,232 @@
+import csv
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from numpyro import handlers, infer
+from scipy import signal, stats
+
+from benchmarks import data, posteriors, references
+from jlogit import ConvergenceWarning, bayes, datasets
+from jlogit.bayes._diagnostics import diagnose
+from tests.bayes import oracles
+from tests.cases import DX, DY, gaussian
+
+KEY = jax.random.key(0)
+
+
+@pytest.fixture(scope="module")
+def result():
+    return bayes.nuts(KEY, bayes.normal_prior(3), *gaussian(100))
+
+
+@pytest.fixture(scope="module")
+def arviz():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return pytest.importorskip("arviz")
+
+
+def test_draws_match_exact_bayes(result):
+    _, mean, sd = references.exact_bayes(*gaussian(100))
+    assert result.converged
+    assert np.all(np.abs(result.posterior.mean.coef - mean[:3]) < 4 * sd[:3] / result.ess.coef**0.5)
+    assert_allclose(result.posterior.std.coef, sd[:3], rtol=0.06)
+
+
+def test_another_call_does_not_compile_and_divergences_warn(result, compilations):
+    x, y = gaussian(100)
+    prior, key = bayes.normal_prior(3, scale=2.0), jax.random.key(1)
+    assert result.converged
+    with compilations() as events:
+        bayes.nuts(key, prior, x, ~y, target_accept=0.9)
+    assert not events
+    with pytest.warns(ConvergenceWarning, match="diverged.*R-hat.*effective sample size"):
+        assert not bayes.nuts(key, prior, x, y, target_accept=0.01).converged
+
+
+def test_arviz_receives_the_draws_and_agrees(result, arviz):
+    converted = bayes.to_arviz(result, feature_names=["a", "b", "c"])
+    assert_allclose(
+        converted.posterior["coef"].sel(feature="b"), result.posterior.models.coef[..., 1]
+    )
+    assert not converted.sample_stats["diverging"].any()
+    assert_allclose(arviz.rhat(converted)["coef"], result.r_hat.coef, atol=1e-4)
+    assert_allclose(arviz.ess(converted)["coef"], result.ess.coef, rtol=0.03)
+
+
+def test_diagnostics_see_slow_and_disagreeing_chains():
+    draws = np.random.default_rng(0).normal(size=(4, 2000, 5))
+    draws[..., 0] = signal.lfilter([1], [1, -0.8], draws[..., 0])
+    draws[0, :, 1] += 1
+    draws[0, :, 2] *= 3
+    draws[..., 3], draws[0, 0, 4] = 0, np.nan
+    r_hat, ess = jax.jit(diagnose)(draws)
+    assert ess[0] == pytest.approx(8000 * 0.2 / 1.8, rel=0.2)
+    assert (r_hat > 1.05).tolist() == [False, True, True, False, False]
+    assert np.isnan(r_hat).tolist() == [False] * 4 + [True]
+
+
+def assert_matches(draws, values, log_weights):
+    mean, sd = oracles.moments(values, log_weights)
+    assert np.abs((draws.mean((0, 1)) - mean) / sd).max() < 0.15
+    assert_allclose(draws.std((0, 1)), sd, rtol=0.15)
+
+
+def half_t(rng, *shape):
+    return np.abs(rng.standard_t(3, shape))
+
+
+def test_a_hierarchy_matches_importance_sampling():
+    (x, y), count, rng = oracles.three_classes(12), 200_000, np.random.default_rng(0)
+    y, groups, prior = y == 1, np.arange(12) % 2, bayes.laplace_prior(2, intercept_scale=1.0)
+    options = {"num_groups": 3, "prior": prior, "slopes": [1], "learn_scale": "shared"}
+    posterior = bayes.hierarchical(KEY, x, y, groups, group_scale=[1, 0.5], **options).posterior
+
+    scale, spread = half_t(rng, count, 1), half_t(rng, count, 2) * [1, 0.5]
+    weights = np.column_stack([scale * rng.laplace(size=(count, 2)), rng.normal(size=count)])
+    effects = spread[:, None] * rng.normal(size=(count, 2, 2))
+    scores = oracles.scores_of(weights, x)
+    scores[..., 1] += effects[:, groups, 0] + effects[:, groups, 1] * x[:, 1]
+    fit = oracles.log_likelihood(scores, y)
+    assert_matches(posterior.models.coef, weights[:, :2], fit)
+    assert_matches(posterior.group_effects[:, :, :2], effects, fit)
+    assert_matches(np.log(posterior.group_scale), np.log(spread), fit)
+    assert_matches(np.log(posterior.coef_scale), np.log(scale).repeat(2, 1), fit)
+
+
+def horseshoe_draws(rng, count):
+    scales = np.abs(0.3 * rng.standard_cauchy((count, 1)) * rng.standard_cauchy((count, 2)))
+    return (scales**-2 + 1.5**-2) ** -0.5
+
+
+HORSESHOE = {"scale": 0.3, "slab_scale": 1.5, "intercept_scale": 1.0, "num_classes": 3}
+
+
+@pytest.mark.slow
+def test_a_softmax_horseshoe_matches_importance_sampling():
+    (x, y), count, rng = oracles.three_classes(12), 300_000, np.random.default_rng(0)
+    posterior = bayes.nuts(KEY, bayes.horseshoe_prior(2, **HORSESHOE), x, y).posterior
+    scales = horseshoe_draws(rng, count)
+    weights = np.column_stack([scales, np.ones(count)])[..., None] * rng.normal(size=(count, 3, 3))
+    fit = oracles.log_likelihood(oracles.scores_of(weights, x), y)
+    assert_matches(posterior.models.coef, weights[:, :2], fit)
+    assert_matches(np.log(posterior.coef_scale), np.log(scales), fit)
+
+
+def test_the_public_model_draws_from_the_horseshoe_and_scores_classes():
+    (x, y), prior = oracles.three_classes(12), bayes.horseshoe_prior(2, **HORSESHOE)
+    sites = ["coef", "intercept", "coef_scale", "y", "whitened", "global", "local"]
+    predictive = infer.Predictive(bayes.numpyro_model, num_samples=2000, return_sites=sites)
+    draws = jax.device_get(predictive(KEY, prior, x))
+    right = horseshoe_draws(np.random.default_rng(0), 10_000)
+    assert stats.ks_2samp(draws["coef_scale"][:, 0], right[:, 0]).pvalue > 0.001
+    assert np.unique(draws.pop("y")).tolist() == [0, 1, 2]
+    weights = np.concatenate([draws["coef"], draws["intercept"][:, None]], 1)
+    fit = infer.log_likelihood(bayes.numpyro_model, draws, prior, x, y)["y"].sum(1)
+    assert_allclose(fit, oracles.log_likelihood(oracles.scores_of(weights, x), y), rtol=1e-4)
+
+
+def test_the_public_hierarchical_model_adds_each_groups_effects():
+    groups, options = np.arange(8) % 2, {"num_groups": 2, "slopes": [0]}
+    seeded = handlers.seed(bayes.hierarchical_model, 0)
+    sites = handlers.trace(seeded).get_trace(DX, DY, groups, **options)
+    coef, intercept, effects = (sites[k]["value"] for k in ("coef", "intercept", "group_effects"))
+    right = intercept + effects[groups, 0] + (coef + effects[groups, 1]) * DX[:, 0]
+    assert_allclose(sites["y"]["fn"].scores, right, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_traced_bad_label_spoils_only_its_chains():
+    options = {"num_warmup": 100, "num_samples": 100}
+    sample = jax.vmap(lambda y: bayes.nuts(KEY, bayes.normal_prior(1), DX, y, **options))
+    results = jax.jit(sample)(np.array([DY, DY + 1]))
+    assert np.isnan(results.posterior.mean.intercept).tolist() == [False, True]
+    assert not results.converged[1]
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_german_credit_is_within_monte_carlo_error():
+    x, y, mean, sd = posteriors.german_credit()
+    result = bayes.nuts(KEY, bayes.normal_prior(24), x, y)
+    means, sds, ess = (
+        np.append(model.coef, model.intercept)
+        for model in (result.posterior.mean, result.posterior.std, result.ess)
+    )
+    assert np.abs((means - mean) / sd * ess**0.5).max() < 4
+    assert_allclose(sds, sd, rtol=0.06)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_raw_columns_sample_as_easily_as_scaled_ones():
+    table, prior = datasets.breast_cancer(), bayes.normal_prior(30)
+    result = bayes.nuts(KEY, prior, table.x, table.y)
+    near = bayes.svi(KEY, prior, table.x, table.y).posterior
+    assert result.num_steps.mean() < 16
+    assert np.abs((result.posterior.mean.coef - near.mean.coef) / near.std.coef).max() < 0.1
+
+
+def columns(name):
+    rows = list(csv.DictReader(data.lines(name)))
+    return {key: np.array([row[key] for row in rows]) for key in rows[0]}
+
+
+def cbpp():
+    table = {key: values.astype(int) for key, values in columns("cbpp.csv.gz").items()}
+    x, y = np.eye(4)[table["period"] - 1, 1:], table["incidence"] / table["size"]
+    return x, y, table["herd"], table["size"], [-0.99234, -1.12868, -1.58030, -1.39855]
+
+
+def contraception():
+    table = columns("contraception.csv.gz")
+    age = table["age"].astype(float)
+    x = np.column_stack([age, age**2, table["livch"] != "0", table["urban"] == "Y"])
+    published = [0.006256, -0.004635, 0.860382, 0.692922, -1.006374]
+    return x, table["use"] == "Y", table["district"], None, published
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize("study", [cbpp, contraception])
+def test_fixed_effects_match_lme4(study):
+    x, y, names, trials, published = study()
+    names, groups = np.unique(names, return_inverse=True)
+    result = bayes.hierarchical(KEY, x, y, groups, num_groups=len(names), sample_weight=trials)
+    mean, sd = (
+        np.append(m.coef, m.intercept) for m in (result.posterior.mean, result.posterior.std)
+    )
+    print(np.abs((mean - published) / sd).max(), result.min_ess, result.max_r_hat)
+    assert result.num_divergences == 0
+    assert np.abs((mean - published) / sd).max() < 0.5
+
+
+def grouped(groups=DY, **options):
+    return bayes.hierarchical(KEY, DX, DY, groups, **{"num_groups": 2} | options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda p: bayes.nuts(KEY, p, DX * np.nan, DY), r"x\[0, 0\] is nan"),
+        (lambda p: bayes.nuts(KEY, p, DX, DY + 1), r"y\[0\] is 2"),
+        (lambda p: bayes.nuts(KEY, p, DX, DY, num_chains=0), "num_chains is 0"),
+        (lambda p: bayes.nuts(KEY, p, DX, DY, num_samples=10**9), "past the limit"),
+        (lambda p: bayes.nuts(KEY, p, DX, DY, target_accept=1), "between 0 and 1"),
+        (lambda p: grouped(DY + 1), r"groups\[0\] is 2; groups are the integers 0 to 1"),
+        (lambda p: grouped(DY[:4]), "one per row"),
+        (lambda p: grouped(num_groups=None), "number of groups"),
+        (lambda p: grouped(slopes=[1]), "columns from 0 to 0"),
+        (lambda p: grouped(group_scale=0), "group_scale is 0"),
+        (lambda p: grouped(learn_scale="all"), "per_feature"),
+        (lambda p: grouped(None, num_groups=None), "give groups or learn_scale"),
+        (lambda p: grouped(prior=bayes.horseshoe_prior(1), learn_scale="shared"), "its own"),
+        (lambda p: bayes.to_arviz(p), "pass what bayes.nuts"),
+    ],
+)
+def test_bad_input_names_the_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(bayes.normal_prior(1))

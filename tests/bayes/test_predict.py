@@ -1,0 +1,92 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse, special
+
+from jlogit import Logistic, bayes
+from tests.bayes import oracles
+
+KEY = jax.random.key(0)
+X = np.array([[0, 5], [1, 4], [-2, 6.0]])
+
+
+def some_belief(num_classes, covariance):
+    prior, rng = bayes.normal_prior(2, num_classes=num_classes, covariance=covariance), np.random
+    loc, root = (rng.default_rng(0).normal(size=a.shape) / 5 for a in (prior.loc, prior.root))
+    return dataclasses.replace(prior, loc=jnp.array(loc), root=jnp.array(root))
+
+
+@pytest.mark.parametrize(
+    ("num_classes", "form"),
+    [(None, "full"), (None, "draws"), (3, "full"), (3, "diagonal"), (3, "draws")],
+)
+def test_summaries_match_monte_carlo(num_classes, form):
+    posterior = some_belief(num_classes, "diagonal" if form == "diagonal" else "full")
+    probs = special.softmax(oracles.scores_of(oracles.normal_draws(posterior, 10**5)[0], X), 2)
+    if form == "draws":
+        posterior = bayes.Draws(bayes.sample(KEY, posterior, (2, 10_000)))
+    shown = probs[..., 1] if num_classes is None else probs
+    assert_allclose(bayes.predict_proba(posterior, X), shown.mean(0), atol=0.005)
+    ends = bayes.credible_interval(posterior, X, level=0.8)
+    assert_allclose(ends, np.quantile(shown, [0.1, 0.9], 0), atol=0.015)
+    split = bayes.uncertainty(posterior, X)
+    total, noise = special.entr(probs.mean(0)).sum(1), special.entr(probs).sum(2).mean(0)
+    assert_allclose(jax.tree.leaves(split), [total, noise, total - noise], atol=0.006)
+
+
+@pytest.mark.parametrize("form", ["full", "diagonal", "draws"])
+def test_sparse_rows_predict_like_dense_ones(form):
+    posterior = some_belief(3, "diagonal" if form == "diagonal" else "full")
+    if form == "draws":
+        posterior = bayes.Draws(bayes.sample(KEY, posterior, (2, 10_000)))
+    dense = bayes.predict_proba(posterior, X)
+    assert_allclose(bayes.predict_proba(posterior, sparse.csr_array(X)), dense, atol=1e-5)
+
+
+def grouped():
+    """A population score of 1, two known groups, and a slope that varies."""
+    models = Logistic(jnp.zeros((1, 1, 1)), jnp.ones((1, 1)), num_classes=None)
+    effects, scales = jnp.array([[[[-1.0, 0.0], [0.0, 2.0]]]]), jnp.array([[[2.0, 1.5]]])
+    return bayes.Draws(models, None, effects, scales, slopes=(0,))
+
+
+def test_a_new_group_is_integrated_over():
+    probs = bayes.predict_proba(grouped(), [[0], [0], [0], [1], [1]], groups=[-1, 2, 0, 1, -1])
+    wider = bayes.predict_proba(bayes.Belief(jnp.ones(1), jnp.array([[2.5]])), [])
+    assert_allclose(probs, [0.647726, 0.647726, 0.5, special.expit(3), wider], atol=3e-6)
+    assert bayes.predict_proba(grouped(), [0]) == pytest.approx(0.647726, abs=3e-6)
+
+
+def test_draws_are_sampled_and_summarised_like_a_belief():
+    belief = some_belief(3, "diagonal")
+    draws = bayes.Draws(bayes.sample(KEY, belief, (2, 10_000)))
+    models = bayes.sample(KEY, draws, 10_000)
+    assert models.coef.shape == (10_000, 2, 3)
+    assert_allclose(models.intercept.mean(0), belief.mean.intercept, atol=0.02)
+    assert_allclose(draws.mean.coef, belief.mean.coef, atol=0.01)
+    assert_allclose(draws.std.coef, belief.std.coef, rtol=0.03)
+
+
+def test_a_traced_bad_row_spoils_only_itself():
+    x, groups = jnp.array([[0], [jnp.nan], [0]]), jnp.array([0, 0, -2])
+    probs = jax.jit(bayes.predict_proba)(grouped(), x, groups=groups)
+    assert np.isnan(probs).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: bayes.predict_proba(grouped(), [[0]], groups=[-2]), r"groups\[0\] is -2"),
+        (lambda: bayes.predict_proba(grouped(), [[0]], groups=["a"]), "np.unique"),
+        (lambda: bayes.predict_proba(grouped(), X), "x has 2 features but posterior has 1"),
+        (lambda: bayes.predict_proba(bayes.normal_prior(2), X, groups=[0] * 3), "has no groups"),
+        (lambda: bayes.credible_interval(bayes.normal_prior(2), X, level=95), "level is 95"),
+    ],
+)
+def test_bad_input_names_the_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
