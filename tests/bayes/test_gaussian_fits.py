@@ -46,6 +46,7 @@ def test_laplace_is_the_mode_and_its_hessian(num_classes, covariance):
     assert result.log_evidence == pytest.approx(evidence, abs=3e-3)
 
 
+@pytest.mark.slow
 def test_laplace_gives_the_penalised_fit_of_any_link():
     prior = bayes.normal_prior(1, intercept_scale=1e4, link=links.cauchit)
     fit = jlogit.fit(DX, DY, l2=1.0, link=links.cauchit)
@@ -109,7 +110,7 @@ def test_a_wide_sparse_problem_needs_no_square_matrix():
     )
     assert_allclose(large.posterior.mean.coef[:2], small.posterior.mean.coef, atol=1e-3)
     assert_allclose(large.posterior.std.coef[:3], [*small.posterior.std.coef, 1], rtol=3e-3)
-    assert large.log_evidence == pytest.approx(small.log_evidence, abs=1e-3)
+    assert large.log_evidence == pytest.approx(float(small.log_evidence), abs=1e-3)
 
 
 def test_minibatches_reach_the_same_optimum_in_fewer_passes():
@@ -126,7 +127,7 @@ def test_many_softmax_rows_equal_their_weights():
     tiled = bayes.svi(KEY, prior, np.tile(X, (70, 1)), np.tile(CLASSES, 70))
     heavy = bayes.svi(KEY, prior, X, CLASSES, sample_weight=np.full(60, 70))
     assert_allclose(tiled.posterior.loc, heavy.posterior.loc, atol=1e-3)
-    assert tiled.log_evidence == pytest.approx(heavy.log_evidence, abs=0.01)
+    assert tiled.log_evidence == pytest.approx(float(heavy.log_evidence), abs=0.01)
 
 
 def test_a_few_separable_raw_rows_converge():
@@ -142,6 +143,7 @@ def test_the_evidence_prefers_the_right_prior():
     assert np.argmax(evidence) == 1
 
 
+@pytest.mark.slow
 def test_second_derivatives_hold_inside_a_scan():
     def mean(scale):
         prior = bayes.normal_prior(0, intercept_scale=scale)

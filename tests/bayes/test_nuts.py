@@ -79,6 +79,8 @@ def half_t(rng, *shape):
     return np.abs(rng.standard_t(3, shape))
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 def test_a_hierarchy_matches_importance_sampling():
     (x, y), count, rng = oracles.three_classes(12), 200_000, np.random.default_rng(0)
     y, groups, prior = y == 1, np.arange(12) % 2, bayes.laplace_prior(2, intercept_scale=1.0)
@@ -106,6 +108,7 @@ HORSESHOE = {"scale": 0.3, "slab_scale": 1.5, "intercept_scale": 1.0, "num_class
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_softmax_horseshoe_matches_importance_sampling():
     (x, y), count, rng = oracles.three_classes(12), 300_000, np.random.default_rng(0)
     posterior = bayes.nuts(KEY, bayes.horseshoe_prior(2, **HORSESHOE), x, y).posterior

@@ -40,6 +40,7 @@ def test_german_credit_matches_the_published_posterior():
     assert_allclose(np.sqrt(np.diag(posterior.covariance)), sd, rtol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", [links.logit, links.probit], ids=repr)
 def test_the_result_maximises_numpyros_elbo(link):
     x, y = gaussian(50)
@@ -78,7 +79,7 @@ def test_unscaled_columns_match_float64(scale):
             bayes.svi(KEY, bayes.normal_prior(30, scale=scale), table.x, table.y)
         )
     sd = np.linalg.norm(right.posterior.root, axis=1)
-    assert result.log_evidence == pytest.approx(right.log_evidence, abs=0.01)
+    assert result.log_evidence == pytest.approx(float(right.log_evidence), abs=0.01)
     assert np.abs((np.asarray(result.posterior.loc) - right.posterior.loc) / sd).max() < 0.02
 
 
