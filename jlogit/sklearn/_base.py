@@ -109,7 +109,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             result = validate_data(
                 self, X, y, reset=reset, accept_sparse=formats, dtype=[np.float64, np.float32]
             )
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             if columns is not None and (reset or columns == self._columns):
                 _name_bad_columns(frame, error)
             raise
@@ -163,12 +163,16 @@ def _is_number(values: np.ndarray) -> bool:
     return len(values) > 0 and isinstance(values[0], numbers.Real | np.bool_)
 
 
-def _name_bad_columns(frame: Any, error: ValueError) -> None:
+def _name_bad_columns(frame: Any, error: Exception) -> None:
     kinds = frame.schema.items()
     if text := [name for name, kind in kinds if kind in (nw.String, nw.Categorical, nw.Enum)]:
         raise ValueError(
             f"X has text or categories in {listed(text)}; encode them with a ColumnTransformer "
             "or a formulaic formula."
+        ) from error
+    if dates := [name for name, kind in kinds if kind.is_temporal()]:
+        raise ValueError(
+            f"X has dates or times in {listed(dates)}; convert them to numbers, such as days."
         ) from error
     numeric = [name for name, kind in kinds if kind.is_numeric() or kind == nw.Boolean]
     columns = {name: frame.get_column(name).cast(nw.Float64).to_numpy() for name in numeric}

@@ -35,7 +35,7 @@ def test_a_search_compiles_nothing_new(compilations):
     assert search.best_params_ == {"gamma": 3}
 
 
-@pytest.mark.parametrize("kind", ["nystrom", "fourier"])
+@pytest.mark.parametrize("kind", ["nystrom", pytest.param("fourier", marks=pytest.mark.slow)])
 def test_an_approximation_is_close_and_seeded(kind):
     options = {"n_components": 99, "approximation": kind, "random_state": 0}
     first, second, exact = (
