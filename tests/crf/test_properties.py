@@ -165,7 +165,7 @@ def lines(edges, step=1e-3):
     return *zip(*cases, strict=True), step
 
 
-@pytest.mark.parametrize("edges", [False, True])
+@pytest.mark.parametrize("edges", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("name", MEASURES)
 def test_derivatives_under_vmap_against_enumeration(name, edges):
     (ours, enumerated), (chains, directions, near, step) = MEASURES[name], lines(edges)
