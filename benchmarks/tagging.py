@@ -93,7 +93,9 @@ def train_and_tag(task: str, c1: float, c2: float, target: float) -> list[Row]:
         peer.open(path)
     last = trainer.logparser.last_iteration
     peer_f1 = 100 * tagger.chunk_scores(test_y, peer_tag()).f1
-    harness.require(abs(result.objective / last["loss"] - 1) < 1e-3, "the objectives differ")
+    # With L1, CRFsuite stops further from the minimum than jlogit does.
+    excess = result.objective / last["loss"] - 1
+    harness.require((-5e-3 if c1 else -1e-3) < excess < 1e-3, "the objectives differ")
     harness.require(abs(f1 - peer_f1) < 0.3, "the F1 scores differ")
     accuracy += f"; CRFsuite {last['loss']:.1f}, {peer_f1:.2f}, {last['num']}"
     ratio = peer_seconds / seconds

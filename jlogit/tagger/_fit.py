@@ -103,7 +103,7 @@ def fit(
         if callback is not None:
             active = int(np.count_nonzero(state.weights))
             answer = callback(Progress(state.num_steps, state.objective, state.gap, active))
-            # A progress bar's `update` returns other things that count as true.
+            # A callback that only logs may well return a count of characters.
             is_stopped = answer is True or answer is np.True_
         return is_stopped
 

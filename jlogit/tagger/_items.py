@@ -18,7 +18,7 @@ Item = Collection[str] | Mapping[str, Any]
 Sentences = Iterable[Iterable[Item]]
 
 _NESTED = (list, tuple, set, frozenset, Mapping)
-_BLOCK = 2048
+_BLOCK = 512
 # Real-valued attributes hardly ever repeat, so remembering all of them would only fill memory.
 _REMEMBERED_NUMBERS = 1 << 16
 _LARGEST = float(np.finfo(np.float32).max)
@@ -36,15 +36,48 @@ class Corpus(NamedTuple):
 def encode_new(sentences: Sentences) -> tuple[Corpus, list[str]]:
     """The corpus and the names of its columns, in order of appearance."""
     columns: dict[Any, int] = defaultdict(itertools.count().__next__)
-    parts, lengths = _encode(sentences, lambda names: map(columns.__getitem__, names))
+    parts, lengths = _encode(
+        sentences, lambda names: np.fromiter(map(columns.__getitem__, names), np.int32, len(names))
+    )
     return Corpus(sparse.csr_array(parts, (lengths.sum(), len(columns))), lengths), list(columns)
 
 
-def encode_known(sentences: Sentences, columns: Mapping[str, int]) -> Corpus:
-    """The corpus on the given columns and a last one, which collects all other attributes."""
-    other = itertools.repeat(len(columns))
-    parts, lengths = _encode(sentences, lambda names: map(columns.get, names, other))
-    return Corpus(sparse.csr_array(parts, (lengths.sum(), len(columns) + 1)), lengths)
+class Vocabulary:
+    """Finds names by their 64-bit hashes, many at a time.
+
+    A large dict waits for memory three times per name, which takes longer than the tagging. An
+    unseen name passes for one of a million known ones with probability 1e-13.
+    """
+
+    def __init__(self, names: Collection[str]) -> None:
+        hashes = _hashes(names)
+        order = np.argsort(hashes)
+        self.size, bits = len(names), len(names).bit_length() + 1
+        self.shift = np.uint64(64 - bits)
+        self.hashes = np.append(hashes[order], ~np.uint64(0))
+        self.columns = np.append(order, self.size).astype(np.int32)
+        counts = np.bincount((hashes >> self.shift).astype(np.intp), minlength=1 << bits)
+        self.firsts = (counts.cumsum() - counts).astype(np.int32)
+
+    def find(self, names: Collection[str]) -> np.ndarray:
+        """Each name's index, or `size` for an unseen one."""
+        hashes = _hashes(names)
+        places = self.firsts[hashes >> self.shift]
+        behind = np.flatnonzero(self.hashes[places] < hashes)
+        while len(behind):
+            places[behind] += 1
+            behind = behind[self.hashes[places[behind]] < hashes[behind]]
+        return np.where(self.hashes[places] == hashes, self.columns[places], self.size)
+
+
+def _hashes(names: Collection[str]) -> np.ndarray:
+    return np.fromiter(map(hash, names), np.int64, len(names)).view(np.uint64)
+
+
+def encode_known(sentences: Sentences, vocabulary: Vocabulary) -> Corpus:
+    """The corpus on the vocabulary's columns and a last one, which collects all other names."""
+    parts, lengths = _encode(sentences, vocabulary.find)
+    return Corpus(sparse.csr_array(parts, (lengths.sum(), vocabulary.size + 1)), lengths)
 
 
 def as_lists(name: str, rows: Any, remedy: str) -> list[Any]:
@@ -84,6 +117,8 @@ class _Entries(dict):
             name, value, self[entry] = f"{name}:{value}", 1.0, number
         elif not math.isfinite(value) or abs(float(value)) > _LARGEST:
             raise ValueError(f"{name!r} has the value {value}; values must be finite in float32")
+        elif value in (0, 1):
+            self[entry] = number
         elif self.room:
             self[entry] = number
             self.room -= 1
@@ -93,7 +128,7 @@ class _Entries(dict):
 
 
 def _encode(
-    sentences: Any, look_up: Callable[[Iterable[Any]], Iterator[int]]
+    sentences: Any, look_up: Callable[[list[str]], np.ndarray]
 ) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
     sentences = as_lists(
         "sentences",
@@ -112,7 +147,7 @@ def _encode(
                 # Joining is the quickest proof that all names are strings.
                 names = list(_flat(block))
                 "".join(names)
-                return _sizes(block), np.fromiter(look_up(names), np.int32, len(names)), False
+                return _sizes(block), look_up(names), False
             if kinds == {dict}:
                 codes = map(entries.__getitem__, _flat(map(dict.items, block)))
                 return _sizes(block), np.fromiter(codes, np.int32), True
@@ -131,7 +166,7 @@ def _encode(
     for start in range(0, len(items), _BLOCK):
         blocks.append(read(items[start : start + _BLOCK]))
 
-    columns = np.fromiter(look_up(entries.names), np.int32, len(entries.names))
+    columns = look_up(entries.names)
     amounts = np.array(entries.amounts)
     pointers = np.concatenate([[0], *(sizes for sizes, _, _ in blocks)]).cumsum().astype(np.int32)
     indices, values = np.empty(pointers[-1], np.int32), np.ones(pointers[-1])

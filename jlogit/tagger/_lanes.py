@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._arrays import matmul, record
+from jlogit._arrays import accumulate, matmul, record
 from jlogit.tagger._products import gather
 
 _SHORTEST = 128
@@ -134,7 +134,7 @@ def passes(
         # future[i] = sum_j kernel[i, j] odds'[j] future'[j] / sum_i message[i]
         (entering, gradient, pairs), t = carry, time - 1 - step
         message, future = at(messages, t), matmul(entering, kernel.T)
-        pairs += matmul(message.T, entering)
+        pairs = accumulate(pairs, matmul(message.T, entering))
         is_true = at(lanes.tags, t) == columns
         gradient = put(gradient, message * future - is_true * at(lanes.weights, t), t)
         # What underflow drops from a message matters only if that label's future is enormous.
@@ -144,7 +144,7 @@ def passes(
         entering = jnp.where(at(lanes.is_first, t), closing, entering) / message[:, -1:]
         return entering, gradient, pairs
 
-    start = jnp.zeros_like(odds[0]), gradient, jnp.zeros_like(kernel)
-    _, gradient, pairs = lax.fori_loop(0, time, backward, start)
+    start = jnp.zeros_like(odds[0]), gradient, (jnp.zeros_like(kernel),) * 2
+    _, gradient, (pairs, _) = lax.fori_loop(0, time, backward, start)
     losses = lanes.weights[:-1] * jnp.log(messages[1:, :, -1])
     return [odds, messages, gradient], losses, pairs * kernel

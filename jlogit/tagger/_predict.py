@@ -16,13 +16,13 @@ from scipy import sparse
 from jlogit import crf
 from jlogit.tagger import _items
 from jlogit.tagger._batches import batches
-from jlogit.tagger._items import Sentences
+from jlogit.tagger._items import Sentences, Vocabulary
 from jlogit.tagger._model import Label, Tagger
 
 _DENSE_CELLS = 1 << 24
 
-# Each living model's columns by name, and its weights as attributes by labels.
-_TABLES: weakref.WeakKeyDictionary[Tagger, tuple[dict[str, int], Any]] = weakref.WeakKeyDictionary()
+# Each living model's attributes, and its weights as attributes by labels.
+_TABLES: weakref.WeakKeyDictionary[Tagger, tuple[Vocabulary, Any]] = weakref.WeakKeyDictionary()
 
 
 def predict(model: Tagger, sentences: Sentences) -> list[list[Label]]:
@@ -66,8 +66,8 @@ def _scores(model: Tagger, sentences: Sentences) -> tuple[np.ndarray, np.ndarray
         raise ValueError(f"model is a {type(model).__name__}; pass the `.model` of tagger.fit.")
     if model not in _TABLES:
         _TABLES[model] = _table(model)
-    columns, table = _TABLES[model]
-    matrix, lengths = _items.encode_known(sentences, columns)
+    vocabulary, table = _TABLES[model]
+    matrix, lengths = _items.encode_known(sentences, vocabulary)
     scores = (matrix @ table).toarray() if sparse.issparse(table) else matrix @ table
     scores -= scores.max(1, keepdims=True)
     dtype = jnp.result_type(model.transitions)
@@ -81,12 +81,12 @@ def _scores(model: Tagger, sentences: Sentences) -> tuple[np.ndarray, np.ndarray
     return scores.astype(dtype), lengths
 
 
-def _table(model: Tagger) -> tuple[dict[str, int], Any]:
+def _table(model: Tagger) -> tuple[Vocabulary, Any]:
     where = np.asarray(model.attribute_ids), np.asarray(model.label_ids)
     shape = len(model.attributes) + 1, len(model.labels)
     table = sparse.csr_array((np.asarray(model.weights, np.float64), where), shape)
-    columns = dict(zip(model.attributes, itertools.count()))
-    return columns, table.toarray() if shape[0] * shape[1] <= _DENSE_CELLS else table
+    is_small = shape[0] * shape[1] <= _DENSE_CELLS
+    return Vocabulary(model.attributes), table.toarray() if is_small else table
 
 
 def _chain(model: Tagger, scores: np.ndarray, mask: np.ndarray) -> crf.Chain:

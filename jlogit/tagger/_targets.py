@@ -106,8 +106,9 @@ def rules(targets: Targets, scheme: str | None, lengths: np.ndarray) -> tuple[np
     reachable[is_last] &= end
     tokens = np.flatnonzero(targets.is_first)
     reachable[tokens] &= start
+    linked = steps.astype(np.float32)
     while len(tokens := tokens[~is_last[tokens]] + 1):
-        reachable[tokens] &= reachable[tokens - 1] @ steps
+        reachable[tokens] &= reachable[tokens - 1] @ linked > 0
     if not reachable.any(1).all():
         token = int(reachable.any(1).argmin())
         sentence, position = locate(lengths, token)

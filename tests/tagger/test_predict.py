@@ -104,6 +104,13 @@ def test_items_mean_what_they_do_in_python_crfsuite(monkeypatch):
         assert got == peer.ItemSequence(sentence).items()
 
 
+@pytest.mark.parametrize("size", [0, 1, 2, 1000, 65_535])
+def test_the_vocabulary_finds_what_a_dict_does(size):
+    names = [f"name {i}" for i in range(2 * size + 5)]
+    found = _items.Vocabulary(names[:size]).find(names)
+    assert found.tolist() == [min(i, size) for i in range(len(names))]
+
+
 @pytest.mark.parametrize("longest", [30, 1238, 50_000])
 def test_one_long_sentence_does_not_pad_the_others(longest):
     lengths = np.append(np.random.default_rng(0).integers(1, 31, 8000), longest)
