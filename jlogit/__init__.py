@@ -1,6 +1,9 @@
 """Logistic regression, linear-chain CRFs and sequential Bayesian learning in JAX."""
 
-from jlogit import bayes, crf, datasets, likelihoods, links, metrics, online
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jlogit import crf, datasets, likelihoods, links, metrics
 from jlogit._out_of_core import fit_batches
 from jlogit.regression import (
     ConvergenceWarning,
@@ -26,6 +29,10 @@ from jlogit.regression import (
     without_reference_class,
 )
 
+if TYPE_CHECKING:
+    from jlogit import bayes, expfam, online, plot, sharding, tagger
+    from jlogit.storage import load, save
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -42,20 +49,40 @@ __all__ = [
     "crf",
     "cross_validate",
     "datasets",
+    "expfam",
     "fit",
     "fit_batches",
     "fit_path",
     "likelihoods",
     "links",
+    "load",
     "log_likelihood",
     "metrics",
     "objective",
     "online",
+    "plot",
     "predict",
     "predict_log_proba",
     "predict_proba",
+    "save",
     "scores",
+    "sharding",
     "summary",
+    "tagger",
     "with_reference_class",
     "without_reference_class",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Load the larger parts on first use, which keeps `import jlogit` quick."""
+    if name in ("load", "save"):
+        return getattr(importlib.import_module("jlogit.storage"), name)
+    # The estimators need an extra, so `import *` leaves them out.
+    if name in __all__ or name == "sklearn":
+        return importlib.import_module(f"jlogit.{name}")
+    raise AttributeError(f"module 'jlogit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

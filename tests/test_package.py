@@ -21,11 +21,26 @@ def test_importing_changes_no_setting_and_loads_nothing_heavy(request):
     code = """
 import sys, jax
 before = dict(jax.config.values)
-import jlogit
+from jlogit import *
 print([key for key in before if jax.config.values[key] != before[key]])
 print([name for name in ("numpyro", "matplotlib", "sklearn") if name in sys.modules])
 """
     assert python("-c", code, cwd=request.config.rootpath).split() == ["[]", "[]"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wheel", "sdist"])
+def test_each_archive_installs_and_runs_outside_the_checkout(kind, tmp_path, request):
+    python("-m", "build", f"--{kind}", "--outdir", tmp_path, cwd=request.config.rootpath)
+    (archive,), site = tmp_path.iterdir(), tmp_path / "site"
+    python("-m", "pip", "install", "--no-deps", "--target", site, archive, cwd=tmp_path)
+    code = """
+import jlogit
+data = jlogit.datasets.breast_cancer()
+print(jlogit.__file__, round(float(jlogit.fit(data.x, data.y, l2=1).objective), 2))
+"""
+    assert python("-c", code, cwd=site).split() == [str(site / "jlogit/__init__.py"), "53.79"]
+    assert (site / "jlogit/py.typed").exists()
 
 
 def test_the_demo_beats_every_baseline(request):

@@ -11,9 +11,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit._arrays import AnyArray, ArrayLike, as_array, describe_first, float_dtype, record
+from jlogit._arrays import (
+    AnyArray,
+    ArrayLike,
+    as_array,
+    describe_first,
+    float_dtype,
+    record,
+    static,
+)
 
 T = TypeVar("T")
+
+_MAX_PARALLEL_TAGS = 32
 
 
 @record
@@ -31,6 +41,8 @@ class Chain:
             whatever it holds, so its neighbours become adjacent.
         edges: ``(..., time - 1, tags, tags)``, pair scores added to `transitions`. Entry ``t``
             scores the step into position ``t + 1`` from the last unmasked position before it.
+        parallel: Find the normaliser and the marginals in O(log time) rounds, for up to 32 tags.
+            It pays for long sequences on an accelerator. Static.
     """
 
     emissions: ArrayLike
@@ -39,6 +51,7 @@ class Chain:
     end: ArrayLike | None = None
     mask: ArrayLike | None = None
     edges: ArrayLike | None = None
+    parallel: bool = static(False, kw_only=True)
 
 
 # The number of trailing axes of each field that belong to one sequence.
@@ -74,6 +87,7 @@ class Lattice:
     mask: Bool[Array, " time"]
     is_linked: Bool[Array, " time"]
     is_followed: Bool[Array, " time"]
+    is_parallel: bool = static(False, kw_only=True)
 
     def positions(self) -> Position:
         return Position(self.emissions, self.edges, self.mask, self.is_linked, self.is_followed)
@@ -129,7 +143,12 @@ def checked(chain: Any, name: str = "chain") -> Chain:
                 f"{', '.join(map(str, expected))}) for emissions {shape}, whose last two axes "
                 "must be time and tags."
             )
-    result = Chain(**fields)
+    if chain.parallel and tags > _MAX_PARALLEL_TAGS:
+        raise ValueError(
+            f"parallel=True with {tags} tags is past the limit of {_MAX_PARALLEL_TAGS}, as it "
+            "takes time x tags³ memory; leave it out."
+        )
+    result = Chain(**fields, parallel=bool(chain.parallel))
     batch_shape(result)
     return result
 
@@ -167,6 +186,7 @@ def over_batch(
 
     def one(*values: Array) -> tuple[T, Array]:
         lattice, is_bad = _lattice(dict(zip(fields, values, strict=False)))
+        lattice = replace(lattice, is_parallel=chain.parallel)
         return function(lattice, *values[len(fields) :]), is_bad
 
     def flattened(value: Array, rank: int) -> Array:

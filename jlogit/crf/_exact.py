@@ -53,21 +53,27 @@ def normalise(scores: Array, axis: int = -1) -> tuple[Array, Array]:
     return odds / safe, jnp.where(total > 0, jnp.log(safe) + top, -jnp.inf).squeeze(axis)
 
 
-def forward(lattice: Lattice) -> tuple[Array, Array, Array]:
-    """The normalised message that enters each position and, last, the final one; peaks; residuals.
+def advance(lattice: Lattice, message: Array, here: Position) -> tuple[Array, Array, Array]:
+    """The normalised message that leaves a position, and the peak and residual that it adds.
 
     ``message'[j] = logsumexp_i(message[i] + pair[i, j]) + emission[j] - normaliser``
     """
+    arriving = normalise(message[:, None] + lattice.pair_scores(here), 0)[1]
+    scores, peak = arrive(lattice, here, arriving)
+    residual = normalise(scores)[1]
+    scores = scores - jnp.where(residual > -jnp.inf, residual, 0)
+    terms = jnp.where(here.is_used, peak, 0), jnp.where(here.is_used, residual, 0)
+    return jnp.where(here.is_used, scores, message), *terms
+
+
+def forward(lattice: Lattice) -> tuple[Array, Array, Array]:
+    """The message that enters each position and, last, the final one; peaks; residuals."""
 
     # Recomputing a step in reverse mode keeps tags² numbers per position out of memory.
     @jax.checkpoint
     def step(message: Array, here: Position) -> tuple[Array, tuple[Array, Array, Array]]:
-        arriving = normalise(message[:, None] + lattice.pair_scores(here), 0)[1]
-        scores, peak = arrive(lattice, here, arriving)
-        residual = normalise(scores)[1]
-        scores = scores - jnp.where(residual > -jnp.inf, residual, 0)
-        terms = jnp.where(here.is_used, peak, 0), jnp.where(here.is_used, residual, 0)
-        return jnp.where(here.is_used, scores, message), (message, *terms)
+        leaving, peak, residual = advance(lattice, message, here)
+        return leaving, (message, peak, residual)
 
     start = jnp.zeros_like(lattice.start)
     last, (messages, peaks, residuals) = lax.scan(step, start, lattice.positions())

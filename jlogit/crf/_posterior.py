@@ -1,5 +1,6 @@
-"""The guarded choice between the two forward-backward algorithms, and its derivatives."""
+"""The guarded choice among the forward-backward algorithms, and its derivatives."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -9,17 +10,25 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jlogit._arrays import anywhere, matmul, replace_where
-from jlogit.crf import _exact, _scaled
+from jlogit.crf import _exact, _parallel, _scaled
 from jlogit.crf._chain import Lattice
 from jlogit.crf._exact import Posterior
 
 
+def _fast_form(lattice: Lattice) -> Callable[[Lattice], tuple[Posterior, Array]] | None:
+    """An algorithm that also says whether its result can be trusted, if one applies."""
+    if lattice.is_parallel and len(lattice.mask) > 1:
+        return _parallel.posterior
+    return _scaled.posterior if lattice.edges is None else None
+
+
 @jax.custom_jvp
 def posterior(lattice: Lattice) -> Posterior:
-    if lattice.edges is not None:
+    fast = _fast_form(lattice)
+    if fast is None:
         return _exact.posterior(lattice)
-    fast, is_safe = _scaled.posterior(lattice)
-    return replace_where(~is_safe, lambda: _exact.posterior(lattice), fast)
+    result, is_safe = fast(lattice)
+    return replace_where(~is_safe, lambda: _exact.posterior(lattice), result)
 
 
 @posterior.defjvp
@@ -29,12 +38,11 @@ def _posterior_jvp(
     # A failed fast pass holds infinities, which a select would leak into derivatives as NaN. So
     # differentiate only the algorithm that serves the whole batch.
     def either(lattice: Lattice) -> Posterior:
-        if lattice.edges is not None:
+        fast = _fast_form(lattice)
+        if fast is None:
             return _exact.posterior(lattice)
-        is_safe = _scaled.posterior(lax.stop_gradient(lattice))[1]
-        return lax.cond(
-            anywhere(~is_safe), _exact.posterior, lambda given: _scaled.posterior(given)[0], lattice
-        )
+        is_safe = fast(lax.stop_gradient(lattice))[1]
+        return lax.cond(anywhere(~is_safe), _exact.posterior, lambda given: fast(given)[0], lattice)
 
     return jax.jvp(either, primals, tangents)
 
