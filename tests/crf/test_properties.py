@@ -53,11 +53,20 @@ def everything(chain, other, tags, allowed, direction):
     }
 
 
-@pytest.mark.parametrize("edges", [False, True])
+@pytest.mark.parametrize(
+    ("edges", "parallel"),
+    [
+        (False, False),
+        (True, False),
+        (False, True),
+        pytest.param(True, True, marks=pytest.mark.slow),
+    ],
+)
 @settings(max_examples=200)
 @given(**CHAINS)
-def test_against_enumeration(edges, seed, scale, forbidden):
+def test_against_enumeration(edges, parallel, seed, scale, forbidden):
     chain = random_chain(seed, scale, forbidden, edges=edges)
+    chain = dataclasses.replace(chain, parallel=parallel)
     right, rng = Enumeration(chain), np.random.default_rng(seed)
     index, direction = rng.integers(len(right.paths)), rng.normal(size=chain.emissions.shape)
     other, allowed = rival(chain, seed, scale, forbidden / 10), rng.random((TIME, TAGS)) < 0.8
