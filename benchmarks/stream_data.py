@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special, stats
 
 from benchmarks import data
+from jlogit import bayes, online
 
 Stream = tuple[np.ndarray, np.ndarray]
 
@@ -35,6 +38,34 @@ STREAMS: dict[str, Callable[[], Stream]] = {
     "Elec2": elec2,
     "separable": separable,
 }
+
+
+def _spiteful(learner: online.Learner, count: int) -> np.ndarray:
+    """Each label is the one that `learner` finds less likely."""
+
+    def step(state: Any, _: None) -> tuple[Any, Any]:
+        label = learner.predict_proba(state, jnp.ones(1)) < 0.5
+        return learner.update(state, jnp.ones(1), label)[0], label
+
+    start = learner.init(jax.random.key(0), bayes.normal_prior(1, fit_intercept=False))
+    return np.asarray(jax.lax.scan(step, start, length=count)[1])
+
+
+# Labels for a stream whose every row is x = 1.
+ADVERSARIES: dict[str, Callable[[online.Learner, int], np.ndarray]] = {
+    "constant": lambda _, count: np.ones(count, bool),
+    "alternating": lambda _, count: np.arange(count) % 2 == 0,
+    "adaptive": _spiteful,
+}
+
+
+def theorem_5(y: np.ndarray) -> np.ndarray:
+    """The least ``2 L_w + w²/2`` at every prefix of such a stream, by bisection in float64."""
+    positives, count = np.cumsum(y), np.arange(1, len(y) + 1)
+    w = np.zeros(len(y))
+    for step in 16 * 0.5 ** np.arange(40):
+        w -= step * np.sign(2 * (count * special.expit(w) - positives) + w)
+    return 2 * (count * np.logaddexp(0, w) - positives * w) + w**2 / 2
 
 
 def exact_loss(x: np.ndarray, y: np.ndarray, num_draws: int = 8000) -> tuple[float, float]:

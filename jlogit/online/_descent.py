@@ -25,10 +25,12 @@ class DescentState:
     Attributes:
         belief: The weights, as a diagonal belief without uncertainty.
         excess: Their rounding error.
+        longest: The largest squared length of a row so far.
     """
 
     belief: Belief
     excess: Float[Array, " weights"]
+    longest: Float[Array, ""]
 
 
 @record
@@ -42,7 +44,8 @@ class GradientDescent(Learner[DescentState]):
 
     def _start(self, key: Array, prior: Belief) -> DescentState:
         zeros = jnp.zeros_like(prior.loc)
-        return DescentState(dataclasses.replace(prior, root=zeros, is_diagonal=True), zeros)
+        belief = dataclasses.replace(prior, root=zeros, is_diagonal=True)
+        return DescentState(belief, zeros, zeros[0])
 
     def _log_probs(self, state: DescentState, rows: Rows) -> Array:
         return _scores.log_probs(state.belief, _scores.moments(state.belief, rows)[0])
@@ -53,7 +56,9 @@ class GradientDescent(Learner[DescentState]):
         belief = state.belief
         rate, radius = (jnp.asarray(v, belief.loc.dtype) for v in (self.learning_rate, self.radius))
 
-        def step(table: Array, row: Rows) -> tuple[Array, Array]:
+        def step(carry: tuple[Array, Array], row: Rows) -> tuple[tuple[Array, Array], Array]:
+            table, before = carry
+
             def read(columns: Any) -> list[Array]:
                 loc = _scores.gather(table, columns)[:, 0]
                 return [loc, jnp.zeros_like(loc)]
@@ -64,20 +69,23 @@ class GradientDescent(Learner[DescentState]):
             else:
                 slope = (jnp.arange(len(scores)) == row.y) - jnp.exp(_log_probs.log_softmax(scores))
             slope = weighted(row.weight, slope) * rate
-            slope /= jnp.maximum(radius**2, _rows.squared_norm(row, belief))
-            is_sound = jnp.isfinite(scores + slope).all()
+            longest = jnp.maximum(before, _rows.squared_norm(row, belief))
+            slope /= jnp.maximum(radius**2, longest)
+            is_sound = jnp.isfinite(scores + slope + longest).all()
 
             def write(table: Array, columns: Any, values: Array) -> Array:
                 loc, excess = jnp.unstack(_scores.gather(table, columns), axis=1)
                 moved = accumulate((loc, excess), values[:, None] * jnp.where(is_sound, slope, 0))
                 return table.at[columns].set(jnp.stack(moved, 1), mode="drop")
 
-            return _rows.fold(write, table, row, belief), jnp.where(is_sound, scores, jnp.nan)
+            longest = jnp.where(is_sound & (row.weight > 0), longest, before)
+            carry = _rows.fold(write, table, row, belief), longest
+            return carry, jnp.where(is_sound, scores, jnp.nan)
 
         table = jnp.stack([_scores.by_column(belief, v) for v in (belief.loc, state.excess)], 1)
-        table, scores = _rows.scan(step, table, rows)
+        (table, longest), scores = _rows.scan(step, (table, state.longest), rows)
         state = DescentState(
-            dataclasses.replace(belief, loc=table[:, 0].ravel()), table[:, 1].ravel()
+            dataclasses.replace(belief, loc=table[:, 0].ravel()), table[:, 1].ravel(), longest
         )
         return state, _scores.log_probs(belief, scores), {}
 
@@ -85,9 +93,9 @@ class GradientDescent(Learner[DescentState]):
 def gradient_descent(*, learning_rate: float = RATE, radius: float = 1.0) -> GradientDescent:
     """A learner that takes one gradient step per row, from the prior's mean. It has no uncertainty.
 
-    The step is ``learning_rate / max(radius, |x|)**2`` times the gradient, where an intercept is
-    one more column of `x`. So it is constant on rows within the radius, and longer rows cannot
-    throw it off. A row costs in proportion to its non-zeros, if `x` is sparse.
+    The step is ``learning_rate / radius**2`` times the gradient. Once a row is longer than
+    `radius`, counting an intercept as a column of 1, the longest row so far takes its place, so
+    raw columns do not throw it off. A row costs in proportion to its non-zeros, if `x` is sparse.
     """
     return GradientDescent(
         number("learning_rate", learning_rate, 0, float("inf"), above=True),

@@ -1,0 +1,81 @@
+"""The learners that revisit rows, against exact Bayes."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from benchmarks import references, stream_data
+from jlogit import ConvergenceWarning, bayes, datasets, online
+from tests.cases import gaussian
+
+KEY = jax.random.key(0)
+X, Y = gaussian(200)
+EXACT_LOSS, MEAN, SD = references.exact_bayes(X, Y)
+
+
+def run(learner, x=X, y=Y, prior=None, **options):
+    state = learner.init(KEY, prior or bayes.normal_prior(x.shape[1]))
+    state, info = online.run(learner, state, x, y, **options)
+    return learner.posterior(state), info
+
+
+def assert_near_exact(belief, info, loss_tolerance=0.4):
+    assert info.log_loss.sum() == pytest.approx(EXACT_LOSS, abs=loss_tolerance)
+    assert np.abs((belief.loc - MEAN) / SD).max() < 0.25
+    assert_allclose(np.sqrt(np.diag(belief.covariance)), SD, rtol=0.12)
+
+
+@pytest.mark.parametrize(
+    "learner", [online.replay(capacity=150), online.smc(capacity=150, num_particles=1024)]
+)
+def test_a_full_buffer_is_reported_and_learning_goes_on(learner):
+    with pytest.warns(online.StreamWarning, match="full from row 150"):
+        belief, info = run(learner)
+    assert_array_equal(info.buffer_full, np.arange(200) >= 150)
+    assert_near_exact(belief, info)
+
+
+def test_svi_is_near_exact_and_learns_every_row_once():
+    def svi(x, y, weight, **options):
+        return run(online.svi(window=32, **options), x, y, sample_weight=weight, batch_size=7)
+
+    assert_near_exact(*svi(X, Y, np.ones(200), tol=1e-6))
+    # Scores stay near zero, where the likelihood is Gaussian with curvature 1/4.
+    belief, _ = svi(X / 100, np.full(200, 0.5), np.full(200, 400), tol=1e-6)
+    rows = np.column_stack([X / 100, np.ones(200)])
+    precision = np.linalg.inv(np.asarray(belief.covariance, float))
+    assert_allclose(np.diag(precision), 1 + 100 * (rows**2).sum(0), rtol=2e-3)
+    with pytest.warns(ConvergenceWarning, match="row 0"):
+        assert not svi(100 * X, Y, np.ones(200), tol=1e-6, max_steps=1)[1].converged[0]
+
+
+@pytest.mark.slow
+def test_without_a_window_each_posterior_is_the_next_prior():
+    belief = bayes.normal_prior(3)
+    for rows in np.split(np.arange(200), 4):
+        belief = bayes.svi(KEY, belief, X[rows], Y[rows]).posterior
+    ours, _ = run(online.svi(window=0), batch_size=50)
+    assert_allclose(ours.loc, belief.loc, atol=1e-3)
+    assert_allclose(ours.covariance, belief.covariance, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize("name", stream_data.STREAMS)
+def test_replay_and_the_variational_bound_are_near_exact(name):
+    x, y = stream_data.STREAMS[name]()
+    exact, error = stream_data.exact_loss(x, y, 4000)
+    assert error < 0.05
+    assert abs(run(online.replay(capacity=len(y)), x, y)[1].log_loss.sum() - exact) < 1.5
+    assert -0.1 < online.bounds(bayes.normal_prior(x.shape[1]), x, y).variational - exact < 0.35
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize("learner", [online.svi(window=128), online.replay(capacity=569)])
+def test_unscaled_columns(learner):
+    table = datasets.breast_cancer()
+    _, info = run(learner, table.x, table.y, batch_size=32)
+    bound = online.bounds(bayes.normal_prior(30), table.x, table.y).variational
+    assert abs(info.log_loss.sum() - bound) < 4
