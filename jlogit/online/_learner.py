@@ -118,11 +118,17 @@ class Learner(abc.ABC, Generic[State]):
         self._check(state)
         x, offset = _rows.features(x), _rows.numbers("offset", offset)
         probs = _predict(self, state, x, offset)
-        # Looking at the input and not at the result lets the call return before the device does.
-        if not (offset is None and _is_plain_row(x)) and not is_traced(probs):
-            values = x.entries.values if isinstance(x, Compressed) else x
-            _inputs.check_finite("x", None if isinstance(x, Sparse) else values, probs.dtype)
+        # A row that is plainly good lets the call return before the device does.
+        if (offset is None and _is_plain_row(x)) or is_traced(probs):
+            return probs
+        if np.isnan(np.asarray(probs)).any():
+            if isinstance(x, np.ndarray | Array):
+                _inputs.check_finite("x", x, probs.dtype)
             _inputs.check_finite("offset", offset, probs.dtype)
+            raise ValueError(
+                f"a row of x holds a NaN or inf, or its score's variance overflows {probs.dtype}; "
+                "replace or rescale it."
+            )
         return probs
 
     @abc.abstractmethod
@@ -211,8 +217,8 @@ def reported(losses: Array, skipped: Array, flags: Flags, *, stacklevel: int) ->
 
 
 def _is_plain_row(x: Any) -> bool:
-    """Whether `x` is short, on the host and surely finite. At this size Python beats NumPy."""
-    return type(x) is np.ndarray and x.size <= 256 and math.hypot(*x.ravel().tolist()) < 1e38
+    """Whether `x` is short, on the host and far from overflow. At this size Python beats NumPy."""
+    return type(x) is np.ndarray and x.size <= 256 and math.hypot(*x.ravel().tolist()) < 1e12
 
 
 def _checked_run(
@@ -273,9 +279,10 @@ def _predict(learner: Learner[State], state: State, x: Any, offset: Any) -> Arra
     belief, shape = learner._belief(state), x.shape[:-1]
     classes = () if belief.num_classes is None else (belief.num_classes,)
     count = int(np.prod(shape))
-    if isinstance(x, Array):
+    if not isinstance(x, Compressed | Sparse):
         x = _inputs.rows(x).reshape(count, x.shape[-1])
-    if offset is not None and _inputs.offsets(offset, shape, belief.num_classes) is not None:
+    offset = _inputs.offsets(offset, shape, belief.num_classes)
+    if offset is not None:
         offset = jnp.broadcast_to(offset, shape + classes).reshape(count, *classes)
     rows, is_bad = _rows.cleaned(belief, x, None, None, offset)
 

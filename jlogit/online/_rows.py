@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool
 
 from jlogit import _labels
 from jlogit._arrays import AnyArray, as_array, record
-from jlogit._matrix import is_sparse
+from jlogit._matrix import Sparse, is_sparse
 from jlogit.bayes._belief import Belief, num_features
 from jlogit.online import _sparse
 from jlogit.online._sparse import Compressed, Entries
@@ -59,17 +59,16 @@ def cleaned(
 ) -> tuple[Rows, Bool[Array, " rows"]]:
     """The rows with bad ones turned into padding, and which those were. Bad shapes raise."""
     dtype, entries = belief.loc.dtype, None
-    count, width = _inputs.table(x).shape if isinstance(x, Array) else x.shape
+    x = _sparse.of(x) if isinstance(x, Sparse) else x
+    count, width = x.shape if isinstance(x, Compressed) else _inputs.table(x).shape
     if width != num_features(belief):
         raise ValueError(f"x has {width} features but the prior has {num_features(belief)}.")
     # A row whose squares overflow has a score of infinite variance.
-    if isinstance(x, Array):
-        x = x.astype(dtype)
-        is_good = jnp.isfinite((x**2).sum(1))
+    if isinstance(x, Compressed):
+        x, entries, is_good = _sparse.spans(x, dtype)
     else:
-        x, entries, is_good = _sparse.spans(
-            x if isinstance(x, Compressed) else _sparse.of(x), dtype
-        )
+        x = jnp.asarray(x, dtype)
+        is_good = jnp.isfinite((x**2).sum(1))
 
     weight, offset = (
         _inputs.weights(weight, (count,)),
