@@ -71,7 +71,7 @@ def bounds(
         >>> prior = bayes.normal_prior(1, fit_intercept=False)
         >>> result = bounds(prior, jnp.ones((100, 1)), jnp.ones(100))
         >>> round(float(result.paper_banerjee), 1), round(float(result.best), 1)
-        (11.6, 8.9)
+        (11.6, 9.8)
     """
     result = _bounds(*_arguments(prior, x, y, offset, prefixes))
     _warn_unless(result.converged, "the bounds hold but may be loose")
