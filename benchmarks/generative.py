@@ -77,7 +77,9 @@ def forward_backward(batch: int = 256, time: int = 200) -> list[Row]:
     peers, accuracy = [], "not checked"
     if module := harness.import_peer("hmmlearn.hmm", "hmmlearn"):
         for implementation in ("scaling", "log"):
-            peer = module.CategoricalHMM(_STATES, n_features=_SYMBOLS, implementation=implementation)
+            peer = module.CategoricalHMM(
+                _STATES, n_features=_SYMBOLS, implementation=implementation
+            )
             peer.startprob_, peer.transmat_, peer.emissionprob_ = initial, transitions, emissions
             theirs = partial(peer.score_samples, x.reshape(-1, 1), [time] * batch)
             total, right = theirs()

@@ -136,12 +136,12 @@ def _statistics(
     weights = jnp.ones(len(y), dtype) if weight is None else weight.astype(dtype)
     if num_classes is not None:
         labels = _labels.class_indices(y, num_classes)
-        assignment, is_bad = Assignment(weights, labels, num_classes), labels < 0
+        assignment, is_bad = Assignment(weights, jnp.maximum(labels, 0), num_classes), labels < 0
     else:
         shares = _labels.proportions(y, dtype, weight)
         assignment, is_bad = (
             Assignment(weights, (shares == 1).astype(jnp.int32), 2),
-            shares != shares,
+            jnp.isnan(shares),
         )
         if jnp.issubdtype(y.dtype, jnp.floating):
             assignment = Assignment(weights[:, None] * jnp.stack([1 - shares, shares], 1), None, 2)
@@ -169,7 +169,8 @@ def summarise(
     def merged(a: tuple[Any, Array], b: tuple[Any, Array]) -> tuple[Any, Array]:
         return family._merge(*a, *b), a[1] + b[1]
 
-    width = family._width(columns, assignment.count)
+    is_soft = assignment.labels is None
+    width = family._width(columns, assignment.count) if is_soft else columns + assignment.count
     moments, weights = _rows.fold_blocks(of_block, merged, x, assignment, width)
     is_finite = jnp.stack(
         [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((moments, weights))]

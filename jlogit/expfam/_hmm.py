@@ -130,20 +130,26 @@ def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) 
 
 @jax.jit
 def _to_chain(model: Sequences, x: Rows, shift: Array, mask: Array) -> tuple[crf.Chain, Array]:
-    chain, is_bad = posterior(_inputs.cast(model, shift.dtype), x, shift, mask)
-    return chain, is_bad.any()
+    chain = posterior(_inputs.cast(model, shift.dtype), x, shift, mask)
+    return chain, jnp.isnan(jnp.asarray(chain.emissions)).any()
 
 
-def posterior(model: Sequences, x: Rows, shift: Array, mask: Array) -> tuple[crf.Chain, Array]:
-    """The chain, with NaN emissions at the flagged positions."""
+def posterior(model: Sequences, x: Rows, shift: Array, mask: Array) -> crf.Chain:
+    """The chain, with NaN emissions at a position outside the support."""
     prior = _prior(model, mask, shift.dtype)
-    scores, common, is_possible = _predict.densities(model.emissions, _rows.flat(x), shift)
-    densities = _inputs.spoiled(scores + common[:, None], ~is_possible[:, None])
-    emissions = prior.emissions + densities.reshape(*mask.shape, scores.shape[1])
-    emissions = jnp.where(mask[..., None] == 0, 0, emissions)
+    weights = model.emissions.log_weights if isinstance(model, SequenceJoint) else 0
+
+    def finish(scores: Array, common: Array, is_possible: Array, is_used: Array) -> Array:
+        densities = _inputs.spoiled(scores + common[:, None] + weights, ~is_possible[:, None])
+        return jnp.where(is_used[:, None], densities, 0)
+
+    emissions = _predict.map_densities(
+        finish, model.emissions, _rows.flat(x), shift, mask.ravel() != 0
+    )
+    emissions = emissions.reshape(*mask.shape, emissions.shape[1])
     if isinstance(model, SequenceJoint):
         prior = dataclasses.replace(prior, end=model.end - crf.log_partition(prior)[..., None])
-    return dataclasses.replace(prior, emissions=emissions), jnp.isnan(emissions).any(-1)
+    return dataclasses.replace(prior, emissions=emissions)
 
 
 def _prior(model: Sequences, mask: Array, dtype: Any) -> crf.Chain:

@@ -199,7 +199,7 @@ def _fit_hmm_em(
         return Assignment(shares.reshape(-1, count) * weights[:, None], None, count)
 
     def counted(hmm: HMM, handicaps: Any) -> tuple[_Counts, Array]:
-        chain = _hmm.posterior(hmm, task.x, task.shift, task.mask)[0]
+        chain = _hmm.posterior(hmm, task.x, task.shift, task.mask)
 
         def evidence(emissions: Array, start: Array, transitions: Array) -> Array:
             scores = dataclasses.replace(

@@ -1,6 +1,7 @@
 """A member of a family, and a joint distribution of rows and classes."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,17 +30,17 @@ class Member:
     @property
     def natural(self) -> Float[Array, " statistics"]:
         """The natural parameters."""
-        return self.family._natural(self.params)
+        return _derive(self.family, self.params, "_natural")
 
     @property
     def mean_statistic(self) -> Float[Array, " statistics"]:
         """The mean parameters."""
-        return self.family._mean_statistic(self.params)
+        return _derive(self.family, self.params, "_mean_statistic")
 
     @property
     def mean(self) -> Float[Array, " columns"]:
         """The expected row."""
-        return self.family._mean(self.params)
+        return _derive(self.family, self.params, "_mean")
 
     def to_numpyro(self) -> Any:
         """The same distribution in NumPyro, with the usual names for its parameters."""
@@ -68,30 +69,40 @@ class Joint:
 
     @property
     def priors(self) -> Float[Array, " classes"]:
-        return jax.nn.softmax(self.log_weights)
+        return _softmax(self.log_weights)
 
     @property
     def natural(self) -> Float[Array, "classes statistics"]:
         """Each class's natural parameters."""
-        return jax.vmap(self.family._natural)(self.params)
+        return _derive(self.family, self.params, "_natural", stacked=True)
 
     @property
     def means(self) -> Float[Array, "classes columns"]:
         """Each class's expected row."""
-        return jax.vmap(self.family._mean)(self.params)
+        return _derive(self.family, self.params, "_mean", stacked=True)
 
     def member(self, label: int) -> Member:
         """The distribution of the rows of one class."""
         if not 0 <= operator.index(label) < class_count(self.num_classes):
             last = class_count(self.num_classes) - 1
             raise ValueError(f"there is no class {label}; the classes are 0 to {last}.")
-        return Member(self.family, _rows.member_of(self.params, int(label)), self.num_columns)
+        return Member(self.family, _member_of(self.params, int(label)), self.num_columns)
+
+
+_softmax, _member_of = jax.jit(jax.nn.softmax), jax.jit(_rows.member_of)
+
+
+@partial(jax.jit, static_argnames=("method", "stacked"))
+def _derive(family: Family, params: Params, method: str, *, stacked: bool = False) -> Array:
+    function = getattr(family, method)
+    return (jax.vmap(function) if stacked else function)(params)
 
 
 def class_count(num_classes: int | None) -> int:
     return 2 if num_classes is None else num_classes
 
 
+@jax.jit
 def as_joint(member: Member) -> Joint:
     """A member as a joint of one class, so that one code path serves both."""
     stack = _rows.stack_of_one(member.params)

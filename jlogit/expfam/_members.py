@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -127,11 +128,16 @@ def _from_numpyro(source: Any, stacked: int) -> Member:
 
     given = shape if len(source.shape()) == len(shape) or shape[-1] > 1 else shape[:-1]
     family, params = _converted(known, source, values)
-    result = Member(family, params, shape[-1])
-    natural = Member(family, _rows.member_of(params, (0,) * stacked), shape[-1]).natural
-    if not is_traced(params, natural) and not family.in_domain(natural):
+    is_valid = _are_valid(family, params, stacked)
+    if not is_traced(params, is_valid) and not is_valid:
         raise ValueError(f"the parameters of this {type(source).__name__} are not valid.")
-    return result
+    return Member(family, params, shape[-1])
+
+
+@partial(jax.jit, static_argnames="stacked")
+def _are_valid(family: Family, params: Params, stacked: int) -> jax.Array:
+    natural = jax.vmap(family._natural)(params if stacked else _rows.stack_of_one(params))
+    return jax.vmap(family.in_domain)(natural).all()
 
 
 def _converted(known: Any, source: Any, values: Any) -> tuple[Family, Params]:

@@ -131,7 +131,6 @@ def _fit_mixture(
     labels, is_bad = _em.partial_labels(y, count)
     weights = jnp.ones(len(y), dtype) if weight is None else weight.astype(dtype)
     weights = _inputs.spoiled(weights, is_bad | (weights < 0))
-    is_allowed = (labels[:, None] < 0) | (labels[:, None] == jnp.arange(count))
 
     def maximise(shares: Array) -> tuple[Joint, Diagnosis]:
         assignment = Assignment(shares * weights[:, None], None, count)
@@ -140,11 +139,16 @@ def _fit_mixture(
         return joint, Diagnosis(totals.weights, flaws)
 
     def posterior(joint: Joint, handicaps: Any) -> tuple[Array, Array]:
-        scores, common, _ = _predict.densities(joint, x, shift)
-        scores += jax.nn.log_softmax(joint.log_weights) + handicaps
-        scores = jnp.where(weights[:, None] == 0, 0, jnp.where(is_allowed, scores, -jnp.inf))
-        per_row = jax.nn.logsumexp(scores, 1) + jnp.where(weights == 0, 0, common)
-        return jax.nn.softmax(scores), jnp.sum(weights * per_row)
+        def finish(scores: Array, common: Array, _: Array, known: Any) -> tuple[Array, Array]:
+            labels, weights = known
+            scores = (scores + (jax.nn.log_softmax(joint.log_weights) + handicaps)).T
+            is_allowed = (labels < 0) | (labels == jnp.arange(count)[:, None])
+            scores = jnp.where(weights == 0, 0, jnp.where(is_allowed, scores, -jnp.inf))
+            per_row = jax.nn.logsumexp(scores, 0) + jnp.where(weights == 0, 0, common)
+            return jax.nn.softmax(scores, 0).T, weights * per_row
+
+        shares, terms = _predict.map_densities(finish, joint, x, shift, (labels, weights))
+        return shares, terms.sum()
 
     def expect(joint: Joint) -> tuple[Array, Array]:
         once, handicaps = _em.penalties(joint, options)

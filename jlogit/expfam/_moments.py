@@ -5,10 +5,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._arrays import einsum, record
+from jlogit._arrays import einsum, matmul, record
 from jlogit.expfam import _rows
 from jlogit.expfam._rows import Assignment
 from jlogit.expfam._special import share
+
+_RUNS_PER_CLASS = 6
 
 
 @record
@@ -31,7 +33,10 @@ def _scatter(kind: str, weights: Array, deviations: Array) -> Array:
     scaled = weights[..., None] * deviations
     if kind == "diagonal":
         return (scaled * deviations).sum(1)
-    return einsum("knd,kne->de" if kind == "shared" else "knd,kne->kde", scaled, deviations)
+    if kind == "shared":
+        scaled, deviations = lax.collapse(scaled, 0, 2), lax.collapse(deviations, 0, 2)
+    # On a CPU, transposing first is faster than a product with a transposed operand.
+    return matmul(lax.optimization_barrier(scaled.mT), deviations)
 
 
 def summarise(kind: str, x: Array, assignment: Assignment) -> Moments:
@@ -48,10 +53,27 @@ def summarise(kind: str, x: Array, assignment: Assignment) -> Moments:
     if kind == "diagonal":
         scatter = _rows.totals(deviations**2, weights)
     elif kind == "shared":
-        scatter = einsum("nd,ne->de", assignment.weights[:, None] * deviations, deviations)
+        scatter = _scatter(kind, assignment.weights[None], deviations[None])
     else:
-        scatter = einsum("nkd,ne->kde", weights[..., None] * deviations[:, None], deviations)
+        scatter = _scatter_by_label(deviations, assignment.weights, labels, assignment.count)
     return Moments(anchor, offset, scatter)
+
+
+def _scatter_by_label(deviations: Array, weights: Array, labels: Array, count: int) -> Array:
+    """Each class's scatter, for about the cost of one, from short runs of rows of one class."""
+    rows = len(labels)
+    length = max(rows // (_RUNS_PER_CLASS * count), 1)
+    # One key sorts faster than a key with a payload, and a block is short enough for it to fit.
+    order = jnp.sort(labels * rows + jnp.arange(rows, dtype=labels.dtype)) % rows
+    sizes = jnp.bincount(labels, length=count)
+    runs = -(-sizes // length)
+    index = jnp.arange(min(rows // length + count, rows))
+    owner = jnp.minimum((index[:, None] >= runs.cumsum()).sum(1), count - 1)
+    rank = (index - (runs.cumsum() - runs)[owner])[:, None] * length + jnp.arange(length)
+    picks = order[jnp.minimum((sizes.cumsum() - sizes)[owner, None] + rank, rows - 1)]
+    used = jnp.where(rank < sizes[owner, None], weights[picks], 0)
+    products = _scatter("per_class", used, deviations[picks])
+    return jax.ops.segment_sum(products, owner, count, indices_are_sorted=True)
 
 
 def merge(kind: str, a: Moments, weight_a: Array, b: Moments, weight_b: Array) -> Moments:

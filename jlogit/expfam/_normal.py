@@ -7,13 +7,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._arrays import einsum, matmul, record
+from jlogit._arrays import anywhere, einsum, matmul, record
 from jlogit._matrix import pair_index
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Scorer
 from jlogit.expfam._moments import invert
 
 HALF_LOG_TAU = math.log(2 * math.pi) / 2
+# Scores about a common centre cancel too far if a class lies this many nats from it.
+_SPREAD = 32
 
 
 @record
@@ -40,13 +42,21 @@ def shared_scorer(means: Array, root: Array) -> Scorer:
     whitened = _rows.times(means - centre, whitener)
     coef = matmul(whitened, whitener)
     gaps = ((whitened[:, None] - whitened) ** 2).sum(2) / 2
+    distances = (whitened**2).sum(1) / 2
+    is_spread = anywhere(distances.max() > _SPREAD)
 
     def score(x: Array) -> tuple[Array, Array]:
-        # Measured from the nearest mean, two close classes stay apart beside a distant third.
-        nearest = (_rows.times(x - centre, coef) - (whitened**2).sum(1) / 2).argmax(1)
-        deviations = x - means[nearest]
-        linear = _rows.times(deviations, coef)
-        scores = (linear - jnp.take_along_axis(linear, nearest[:, None], 1)) - gaps[nearest]
+        rough = _rows.times(x - centre, coef) - distances
+
+        def from_nearest() -> tuple[Array, Array]:
+            # Measured from the nearest mean, two close classes stay apart beside a distant third.
+            nearest = rough.argmax(1)
+            linear = _rows.times(x - means[nearest], coef)
+            own = jnp.take_along_axis(linear, nearest[:, None], 1)
+            return (linear - own) - gaps[nearest], nearest
+
+        scores, nearest = lax.cond(is_spread, from_nearest, lambda: (rough, jnp.zeros(len(x), int)))
+        deviations = x - jnp.where(is_spread, means[nearest], centre)
         return scores, -(_rows.times(deviations, whitener) ** 2).sum(1) / 2 - log_volume(root)
 
     return score
@@ -61,11 +71,12 @@ def diagonal_scorer(means: Array, scales: Array) -> Scorer:
 
 
 def full_scorer(means: Array, roots: Array) -> Scorer:
-    whiteners, volume = invert(roots), log_volume(roots)
+    whiteners, volume, centre = invert(roots), log_volume(roots), lax.stop_gradient(means.mean(0))
+    centres = einsum("ked,kd->ke", whiteners, means - centre)
 
     def score(x: Array) -> tuple[Array, Array]:
-        whitened = einsum("knd,ked->kne", x - means[:, None], whiteners)
-        return -(whitened**2).sum(2).T / 2 - volume, jnp.zeros_like(x[:, 0])
+        whitened = einsum("nd,ked->nke", x - centre, whiteners) - centres
+        return -(whitened**2).sum(2) / 2 - volume, jnp.zeros_like(x[:, 0])
 
     return score
 

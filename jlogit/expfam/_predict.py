@@ -6,7 +6,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from jlogit.expfam._joint import Joint, Member, class_count
 from jlogit.expfam._rows import Rows
 from jlogit.expfam._special import choose
 from jlogit.regression import _inputs as shared
+
+T = TypeVar("T")
 
 
 def predict_proba(joint: Joint, x: MatrixLike) -> Float[Array, "*rows_classes"]:
@@ -91,16 +93,14 @@ def draw(key: Array, joint: Joint, labels: Array) -> Array:
     return jnp.where(labels[..., None] < 0, marker, x)
 
 
-# Takes the joint, the log-densities in two parts and the labels.
+# Takes the joint, the two parts of the log-densities and the labels. The classes run along the
+# first axis, over which a CPU reduces several times as fast.
 _Head = Callable[[Joint, Array, Array, Any], Array]
 
 
-def _posterior(joint: Joint, scores: Array) -> Array:
-    return _log_probs.log_softmax(scores + joint.log_weights)
-
-
 def _log_proba(joint: Joint, scores: Array, common: Array, y: None) -> Array:
-    return _posterior(joint, scores)[:, 1 if joint.num_classes is None else slice(None)]
+    log_probs = _log_probs.log_softmax(scores + joint.log_weights[:, None], 0)
+    return log_probs[1] if joint.num_classes is None else log_probs.T
 
 
 def _proba(joint: Joint, scores: Array, common: Array, y: None) -> Array:
@@ -108,26 +108,23 @@ def _proba(joint: Joint, scores: Array, common: Array, y: None) -> Array:
 
 
 def _most_probable(joint: Joint, scores: Array, common: Array, y: None) -> Array:
-    scores += joint.log_weights
-    is_defined = (scores > -jnp.inf).any(1) & ~jnp.isnan(scores).any(1)
-    return jnp.where(is_defined, scores.argmax(1).astype(jnp.int32), -1)
+    scores += joint.log_weights[:, None]
+    is_defined = (scores > -jnp.inf).any(0) & ~jnp.isnan(scores).any(0)
+    return jnp.where(is_defined, scores.argmax(0).astype(jnp.int32), -1)
 
 
 def _marginal(joint: Joint, scores: Array, common: Array, y: None) -> Array:
-    scores += jax.nn.log_softmax(joint.log_weights)
-    is_impossible = (scores == -jnp.inf).all(1)
-    total = jax.nn.logsumexp(jnp.where(is_impossible[:, None], 0, scores), 1)
+    scores += jax.nn.log_softmax(joint.log_weights)[:, None]
+    is_impossible = (scores == -jnp.inf).all(0)
+    total = jax.nn.logsumexp(jnp.where(is_impossible, 0, scores), 0)
     return jnp.where(is_impossible, -jnp.inf, total + common)
 
 
 def _with_labels(joint: Joint, scores: Array, common: Array, y: Array) -> Array:
-    scores += jax.nn.log_softmax(joint.log_weights)
+    scores += jax.nn.log_softmax(joint.log_weights)[:, None]
     if joint.num_classes is None:
-        share = _labels.proportions(y, scores.dtype)
-        return weighted(1 - share, scores[:, 0]) + weighted(share, scores[:, 1]) + common
-    labels = _labels.class_indices(y, joint.num_classes)
-    chosen = jnp.take_along_axis(scores, labels[:, None], 1)[:, 0]
-    return jnp.where(labels < 0, jnp.nan, chosen + common)
+        return weighted(1 - y, scores[0]) + weighted(y, scores[1]) + common
+    return jnp.where(y < 0, jnp.nan, jnp.take_along_axis(scores, y[None], 0)[0] + common)
 
 
 def call(head: _Head, joint: Joint, x: MatrixLike, y: ArrayLike | None = None) -> Array:
@@ -161,30 +158,41 @@ def raise_undefined(joint: Joint, x: Matrix, dtype: Any, is_bad: Any, counted: A
 
 @partial(jax.jit, static_argnames="head")
 def _evaluate(head: _Head, joint: Joint, x: Rows, shift: Array, y: Any) -> tuple[Array, Array]:
-    rows = x.shape[:-1]
-    joint = _inputs.cast(joint, shift.dtype)
-    scores, common, is_possible = densities(joint, _rows.flat(x), shift)
-    result = head(joint, scores, common, None if y is None else y.ravel())
-    marker = -1 if head is _most_probable else jnp.nan
-    result = jnp.where(lax.expand_dims(is_possible, range(1, result.ndim)), result, marker)
+    joint, count = _inputs.cast(joint, shift.dtype), joint.num_classes
+    if y is not None:
+        y = y.ravel()
+        y = (
+            _labels.proportions(y, shift.dtype)
+            if count is None
+            else _labels.class_indices(y, count)
+        )
+
+    def finish(scores: Array, common: Array, is_possible: Array, y: Any) -> Array:
+        result, marker = head(joint, scores.T, common, y), -1 if head is _most_probable else jnp.nan
+        return jnp.where(lax.expand_dims(is_possible, range(1, result.ndim)), result, marker)
+
+    result = map_densities(finish, joint, _rows.flat(x), shift, y)
     is_bad = result < 0 if head is _most_probable else jnp.isnan(result)
-    return result.reshape(rows + result.shape[1:]), is_bad.any()
+    return result.reshape(x.shape[:-1] + result.shape[1:]), is_bad.any()
 
 
-def densities(joint: Joint, x: Rows, shift: Array) -> tuple[Array, Array, Array]:
-    """``log p(x + shift | y)`` as ``(rows, classes)`` plus ``(rows,)``, and the rows it holds for.
+def map_densities(
+    finish: Callable[[Array, Array, Array, Any], T], joint: Joint, x: Rows, shift: Array, y: Any
+) -> T:
+    """``finish(scores, common, is_possible, y)`` for blocks of rows and their part of `y`.
 
-    The second part cancels in Bayes' rule. A row outside the support gets the values of another,
-    which keeps NaN out of the gradients.
+    ``log p(x + shift | class)`` is `scores`, ``(rows, classes)``, plus `common`, ``(rows,)``,
+    which cancels in Bayes' rule. A row that is not possible gets the values of another, which
+    keeps NaN out of the gradients.
     """
     dtype, count = shift.dtype, class_count(joint.num_classes)
     if x.shape[0] == 0:
-        return jnp.zeros((0, count), dtype), jnp.zeros(0, dtype), jnp.zeros(0, bool)
+        return finish(jnp.zeros((0, count), dtype), jnp.zeros(0, dtype), jnp.zeros(0, bool), y)
     family = joint.family._moved(shift)
     score = family._scorer(joint.params)
 
-    def of_block(block: Rows) -> tuple[Array, Array, Array]:
+    def of_block(block: Rows, y: Any) -> T:
         block, is_possible = _inputs.sanitised(family, block, dtype)
-        return *score(block), is_possible
+        return finish(*score(block), is_possible, y)
 
-    return _rows.map_blocks(of_block, x, family._width(joint.num_columns, count))
+    return _rows.map_blocks(of_block, x, y, family._width(joint.num_columns, count))

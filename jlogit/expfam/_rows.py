@@ -18,7 +18,7 @@ from jlogit._matrix.layout import Bucket
 T = TypeVar("T")
 Rows = Array | Sparse
 
-_BLOCK_ENTRIES = 1 << 19
+_BLOCK_ENTRIES = 1 << 17
 _BLOCK_ROWS = (512, 1 << 13)
 
 
@@ -99,12 +99,12 @@ def _split(per_row: T, rows: int, width: int) -> T | None:
     return jax.tree.map(blocks, per_row)
 
 
-def map_blocks(function: Callable[[Rows], T], x: Rows, width: int) -> T:
-    """``function(x)`` for a function of each row whose temporaries are `width` wide."""
-    blocks = None if isinstance(x, Sparse) else _split(x, len(x), width)
+def map_blocks(function: Callable[[Rows, Any], T], x: Rows, y: Any, width: int) -> T:
+    """``function(x, y)`` for a function of each row whose temporaries are `width` wide."""
+    blocks = None if isinstance(x, Sparse) else _split((x, y), len(x), width)
     if blocks is None:
-        return function(x)
-    parts = lax.map(function, blocks)
+        return function(x, y)
+    parts = lax.map(lambda block: function(*block), blocks)
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[: x.shape[0]], parts)
 
 

@@ -22,7 +22,9 @@ CALLS = {
     "expfam.predict_proba": lambda x: expfam.predict_proba(expfam.fit(expfam.Gaussian(), x, Y), x),
     "expfam.to_logistic": lambda x: expfam.to_logistic(expfam.fit(expfam.Gaussian(), x, Y)).coef,
     "expfam.from_logistic": lambda x: expfam.from_logistic(MODEL, x).priors,
-    "expfam.hmm_to_chain": lambda x: crf.log_partition(expfam.hmm_to_chain(INITIAL, TRANSITIONS, x)),
+    "expfam.hmm_to_chain": lambda x: crf.log_partition(
+        expfam.hmm_to_chain(INITIAL, TRANSITIONS, x)
+    ),
     "expfam.fit_hmm": lambda x: expfam.fit_hmm(QDA, x, Y, num_states=2).emissions.means,
     "expfam.fit_mixture": _mixture,
 }

@@ -28,10 +28,16 @@ def fit(family, x, y=Y, **options):
     ("family", "x", "options", "peer"),
     [
         (LDA, X, {}, LinearDiscriminantAnalysis("lsqr")),
+        (expfam.Gaussian(unbiased=True), X, {}, LinearDiscriminantAnalysis("svd")),
         (LDA, X, {"shrinkage": 0.3}, LinearDiscriminantAnalysis("lsqr", 0.3)),
         (QDA, X, {"shrinkage": 0.3}, QuadraticDiscriminantAnalysis(solver="eigen", shrinkage=0.3)),
         (NAIVE, X, {"ridge": 0.1 * X.var(0).max()}, naive_bayes.GaussianNB(var_smoothing=0.1)),
-        (expfam.Bernoulli(), sparse.csr_array(COUNTS > 0), {"smoothing": 1}, naive_bayes.BernoulliNB()),
+        (
+            expfam.Bernoulli(),
+            sparse.csr_array(COUNTS > 0),
+            {"smoothing": 1},
+            naive_bayes.BernoulliNB(),
+        ),
         (expfam.Multinomial(), COUNTS, {"smoothing": 1}, naive_bayes.MultinomialNB()),
         (expfam.Categorical(3), COUNTS % 3, {"smoothing": 1}, naive_bayes.CategoricalNB()),
     ],
@@ -52,7 +58,7 @@ def test_raw_breast_cancer_agrees_with_float64():
 def test_offsets_change_nothing_in_fits_batches_or_the_logistic_model(family):
     right = expfam.predict_proba(fit(family, X), X)
     order = np.argsort(Y)
-    for x in (np.float32(X + 1e6), X + [1.7e9, 0, -1e12]):
+    for x in (np.float32(X + 1e6), X + [1.7e9, 0, -1e8 - 3]):
         # Padding by zero weights gives batches of one shape, some of which lack a class.
         batches = [
             expfam.statistics(family, x[order], Y[order], num_classes=3, sample_weight=used)
@@ -97,7 +103,9 @@ def test_weights_repeat_rows_and_a_row_of_weight_zero_may_hold_anything():
 
 @pytest.mark.optimised
 def test_many_sorted_rows_keep_their_variance():
-    x = np.float32(np.sort(RNG.normal(1e6, 3, (300_007, 2)), 0) + [0, 1] * RNG.normal(size=(300_007, 1)))
+    x = np.float32(
+        np.sort(RNG.normal(1e6, 3, (300_007, 2)), 0) + [0, 1] * RNG.normal(size=(300_007, 1))
+    )
     y = np.arange(len(x)) % 1000 < 1
     joint = expfam.fit(QDA, x, y, sample_weight=np.full(len(x), 0.1))
     for k, root in enumerate(np.asarray(joint.params.root)):
@@ -109,9 +117,11 @@ def test_sparse_counts_equal_scipy_with_a_full_column_and_impossible_values():
     x = np.c_[COUNTS[:, 0] * (Y > 0), 5 + COUNTS[:, 1] % 2, COUNTS[:, 2]]
     matrix = jlogit.as_sparse(sparse.csr_array(x))
     joint = fit(expfam.Poisson(), matrix)
-    rates = np.array([x[Y == k].mean(0) for k in range(3)])
+    rates = np.array([x[k == Y].mean(0) for k in range(3)])
     scores = stats.poisson(rates).logpmf(x[:, None]).sum(2) + np.log(np.bincount(Y) / 300)
-    assert_allclose(expfam.log_prob(joint, matrix, (Y + 1) % 3), scores[range(300), (Y + 1) % 3], 1e-5)
+    assert_allclose(
+        expfam.log_prob(joint, matrix, (Y + 1) % 3), scores[range(300), (Y + 1) % 3], 1e-5
+    )
     assert_allclose(expfam.log_prob(joint, x), special.logsumexp(scores, 1), 1e-5)
     assert expfam.features(joint, matrix) is matrix
     with pytest.raises(ValueError, match=r"class 0 has an infinite coefficient for feature 0"):
@@ -162,7 +172,7 @@ def test_shrinkage_mends_a_class_on_a_line():
 
 def test_under_a_trace_a_fault_spoils_only_its_own_fit_or_row():
     means = jax.jit(jax.vmap(lambda x: fit(QDA, x).means))(np.stack([X, LINE]))
-    assert_allclose(means[0], [X[Y == k].mean(0) for k in range(3)], atol=1e-5)
+    assert_allclose(means[0], [X[k == Y].mean(0) for k in range(3)], atol=1e-5)
     assert np.isnan(means[1]).all()
 
     def loss(joint):

@@ -52,7 +52,12 @@ CASES = {
     ),
     "discrete": (
         expfam.Product(
-            [expfam.Bernoulli(), expfam.Poisson(), expfam.Categorical([3, 2]), expfam.Multinomial(4)],
+            [
+                expfam.Bernoulli(),
+                expfam.Poisson(),
+                expfam.Categorical([3, 2]),
+                expfam.Multinomial(4),
+            ],
             [1, 0, [2, 3], [4, 5, 6]],
         ),
         [0.5, 1, *np.log(PROBS), 0, 0, *np.log(PROBS) + 1],
@@ -65,7 +70,8 @@ CASES = {
     ),
     "continuous": (
         expfam.Product(
-            [expfam.Gaussian("diagonal"), expfam.Exponential(), expfam.Gamma(), Rayleigh()], range(4)
+            [expfam.Gaussian("diagonal"), expfam.Exponential(), expfam.Gamma(), Rayleigh()],
+            range(4),
         ),
         [4, -2, -2, -3, 1.5, -2],
         lambda x: (
@@ -109,7 +115,9 @@ def test_draws_match_the_mean_the_transform_and_the_divergence(case):
         other = expfam.member(family, natural + step)
         means = family.to_mean(natural), member.mean_statistic
         again = family.to_mean(family.to_natural(means[0]))
-        transform = jnp.exp(family.log_partition(natural + 3j * step) - family.log_partition(natural))
+        transform = jnp.exp(
+            family.log_partition(natural + 3j * step) - family.log_partition(natural)
+        )
         gaps = expfam.log_prob(member, x) - expfam.log_prob(other, x)
         return family.statistic(x), step, (*means, again), transform, gaps, expfam.kl(member, other)
 
@@ -140,7 +148,9 @@ def test_a_fit_matches_moments_and_converts_both_ways(case):
         return joint.member(2).mean_statistic, expfam.to_logistic(tilted), tilted.priors
 
     # With class 1 for reference, its tilts are the other classes.
-    model = jlogit.Logistic(*(np.asarray(v) - np.asarray(v)[..., 1:2] for v in jax.tree.leaves(model)))
+    model = jlogit.Logistic(
+        *(np.asarray(v) - np.asarray(v)[..., 1:2] for v in jax.tree.leaves(model))
+    )
     mean, again, priors = back(joint, model)
     assert_allclose(mean, features[y == 2].mean(0), rtol=1e-4, atol=1e-5)
     assert_allclose(priors, PROBS, atol=1e-5)
