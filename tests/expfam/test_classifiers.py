@@ -58,7 +58,7 @@ def test_raw_breast_cancer_agrees_with_float64():
 def test_offsets_change_nothing_in_fits_batches_or_the_logistic_model(family):
     right = expfam.predict_proba(fit(family, X), X)
     order = np.argsort(Y)
-    for x in (np.float32(X + 1e6), X + [1.7e9, 0, -1e8 - 3]):
+    for x in (np.float32(X + 1e6), X + np.array([1.7e9, 0, -1e8 - 3])):
         # Padding by zero weights gives batches of one shape, some of which lack a class.
         batches = [
             expfam.statistics(family, x[order], Y[order], num_classes=3, sample_weight=used)
@@ -150,7 +150,7 @@ LINE = np.where((Y == 1)[:, None], X[:, :1] * [1, 0.3, -1.7] + 5, X)
         (lambda: fit(QDA, X, sample_weight=WEIGHTS - 1), "must not be negative"),
         (lambda: fit(expfam.Multinomial(), COUNTS * [1, 1, -1]), "support of column 2"),
         (lambda: fit(expfam.Categorical(3), COUNTS % [3, 4, 3]), "column 1: .* 0 to 2"),
-        (lambda: expfam.predict_proba(fit(QDA, X), X + [0, 0, np.inf]), "column 2"),
+        (lambda: expfam.predict_proba(fit(QDA, X), X + np.array([0, 0, np.inf])), "column 2"),
         (lambda: expfam.predict_proba(fit(QDA, X), X[:, :2]), "2 columns but the model has 3"),
         (lambda: fit(LDA, sparse.csr_array(X)), "toarray"),
         (lambda: fit(LDA, X, smoothing=1), "takes shrinkage and ridge"),
