@@ -123,7 +123,7 @@ class Bernoulli(_Counts):
         return jnp.sum(jnp.exp(p) * jnp.where(p == -jnp.inf, 0, p - q))
 
     def _numpyro(self, distributions: Any, params: Array) -> Any:
-        return distributions.Bernoulli(logits=params).to_event(1)
+        return distributions.Bernoulli(probs=self.to_mean(params)).to_event(1)
 
 
 class Poisson(_Counts):

@@ -20,7 +20,7 @@ from jlogit.expfam._rows import Assignment
 _KINDS = ("shared", "per_class", "diagonal")
 _MAX_ENTRIES = 10**9
 # A column is singular if the others explain all but this many roundings of its variance.
-_SINGULAR = 32
+_SINGULAR = 64
 # A linear statistic is centred only where rounding would reach this share of a deviation.
 _FAR = 2.0**-14
 

@@ -10,6 +10,8 @@ from jlogit.expfam import _rows
 from jlogit.expfam._rows import Assignment
 from jlogit.expfam._special import share
 
+# Over more rows of 0/1 columns, a float32 product drifts far enough to hide their collinearity.
+_RUN = 128
 _RUNS_PER_CLASS = 6
 
 
@@ -33,10 +35,20 @@ def _scatter(kind: str, weights: Array, deviations: Array) -> Array:
     scaled = weights[..., None] * deviations
     if kind == "diagonal":
         return (scaled * deviations).sum(1)
-    if kind == "shared":
-        scaled, deviations = lax.collapse(scaled, 0, 2), lax.collapse(deviations, 0, 2)
+    count, rows, columns = scaled.shape
+    runs = -(-rows // _RUN)
+    length = -(-rows // runs)
+
+    def in_runs(values: Array) -> Array:
+        padded = jnp.pad(values, ((0, 0), (0, runs * length - rows), (0, 0)))
+        return padded.reshape(count, runs, length, columns)
+
+    if kind == "shared" and runs == 1:
+        # Spares a matrix for each class, of which there may be many.
+        return einsum("knd,kne->de", scaled, deviations)
     # On a CPU, transposing first is faster than a product with a transposed operand.
-    return matmul(lax.optimization_barrier(scaled.mT), deviations)
+    products = matmul(lax.optimization_barrier(in_runs(scaled).mT), in_runs(deviations))
+    return products.sum((0, 1) if kind == "shared" else 1)
 
 
 def summarise(kind: str, x: Array, assignment: Assignment) -> Moments:
@@ -62,7 +74,7 @@ def summarise(kind: str, x: Array, assignment: Assignment) -> Moments:
 def _scatter_by_label(deviations: Array, weights: Array, labels: Array, count: int) -> Array:
     """Each class's scatter, for about the cost of one, from short runs of rows of one class."""
     rows = len(labels)
-    length = max(rows // (_RUNS_PER_CLASS * count), 1)
+    length = min(max(rows // (_RUNS_PER_CLASS * count), 1), _RUN)
     # One key sorts faster than a key with a payload, and a block is short enough for it to fit.
     order = jnp.sort(labels * rows + jnp.arange(rows, dtype=labels.dtype)) % rows
     sizes = jnp.bincount(labels, length=count)

@@ -28,7 +28,6 @@ def fit(family, x, y=Y, **options):
     ("family", "x", "options", "peer"),
     [
         (LDA, X, {}, LinearDiscriminantAnalysis("lsqr")),
-        (expfam.Gaussian(unbiased=True), X, {}, LinearDiscriminantAnalysis("svd")),
         (LDA, X, {"shrinkage": 0.3}, LinearDiscriminantAnalysis("lsqr", 0.3)),
         (QDA, X, {"shrinkage": 0.3}, QuadraticDiscriminantAnalysis(solver="eigen", shrinkage=0.3)),
         (NAIVE, X, {"ridge": 0.1 * X.var(0).max()}, naive_bayes.GaussianNB(var_smoothing=0.1)),
@@ -45,6 +44,11 @@ def fit(family, x, y=Y, **options):
 def test_probabilities_equal_scikit_learns(family, x, options, peer):
     probs = expfam.predict_proba(fit(family, x, **options), x)
     assert_allclose(probs, peer.fit(x, Y).predict_proba(x), atol=1e-5)
+
+
+def test_an_unbiased_covariance_is_numpys():
+    root = np.asarray(fit(expfam.Gaussian("per_class", unbiased=True), X).params.root)[1]
+    assert_allclose(root @ root.T, np.cov(X[Y == 1].T), atol=1e-5)
 
 
 def test_raw_breast_cancer_agrees_with_float64():
@@ -101,6 +105,7 @@ def test_weights_repeat_rows_and_a_row_of_weight_zero_may_hold_anything():
     assert_allclose(expfam.predict_proba(joint, X), peer.predict_proba(X), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_many_sorted_rows_keep_their_variance():
     x = np.float32(
@@ -164,6 +169,14 @@ LINE = np.where((Y == 1)[:, None], X[:, :1] * [1, 0.3, -1.7] + 5, X)
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.optimised
+def test_a_full_set_of_dummies_is_singular_among_many_rows():
+    for rng in map(np.random.default_rng, range(8)):
+        x, y = np.eye(4)[rng.integers(4, size=20_000)], rng.integers(3, size=20_000)
+        with pytest.raises(ValueError, match="singular"):
+            fit(LDA, x, y)
 
 
 def test_shrinkage_mends_a_class_on_a_line():

@@ -105,6 +105,7 @@ def test_the_density_is_scipys_and_follows_from_the_interface(case):
         assert_allclose(route, density(x[:50]), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_draws_match_the_mean_the_transform_and_the_divergence(case):
     member, x, _ = case
 

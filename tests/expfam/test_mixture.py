@@ -35,6 +35,7 @@ def test_a_few_labels_name_the_components_and_all_give_the_supervised_fit():
     assert_allclose(fit(y=Y).model.means, [X[k == Y].mean(0) for k in range(3)], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "x", "options"),
     [

@@ -67,6 +67,7 @@ def test_baum_welch_takes_hmmlearns_steps(data):
     assert (fit.model.transition_probs[TRANSITIONS == 0] == 0).all()
 
 
+@pytest.mark.slow
 def test_em_finds_the_hmm_with_no_labels_or_a_few(data):
     x, states = data[0].astype(np.float64) + 1.7e9, data[1]
     for known in (None, np.where(np.arange(60)[:, None] < 2, states, -1)):
