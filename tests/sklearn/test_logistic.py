@@ -223,7 +223,7 @@ def test_a_narrow_sparse_table_with_a_far_column_equals_the_dense_fit():
     ("y", "options"),
     [
         (Y2, {"l1_ratios": [0.3, 1.0], "solver": "saga", "scoring": "neg_log_loss"}),
-        (Y2, {"l1_ratios": [0.0], "scoring": "f1", "class_weight": "balanced", "refit": False}),
+        (Y2, {"l1_ratios": [0.0], "scoring": "recall", "class_weight": "balanced", "refit": False}),
         (Y3, {"l1_ratios": [0.0], "scoring": "accuracy", "solver": "newton-cg"}),
     ],
 )
