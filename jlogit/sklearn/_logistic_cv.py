@@ -32,7 +32,8 @@ class LogisticRegressionCV(LinearClassifier):
         Cs: The values of `C`, or how many to space evenly in the logarithm from 1e-4 to 1e4.
         alphas: ``1 / Cs``, in their place, as from scikit-learn 1.10.
         l1_ratios: The values of `l1_ratio`; by default only 0.
-        cv: A number of stratified folds, 5 by default; a splitter; or (train, test) pairs.
+        cv: A number of stratified folds, a splitter, or (train, test) pairs. By default 5 folds, or
+            fewer if no class has 5 rows.
         scoring: The name of a scikit-learn scorer, or a scorer; by default accuracy.
         verbose: Show a progress bar.
         refit: Fit all rows with the best values. If false, average each fold's best fit.
@@ -110,7 +111,8 @@ class LogisticRegressionCV(LinearClassifier):
         x, indices, given_weight = self._read_training(X, y, sample_weight)
         weight = given_weight * self._class_weights(indices, given_weight)
         labels = self.classes_[indices]
-        splitter: Any = check_cv(self.cv, labels, classifier=True)
+        default = int(np.clip(np.bincount(indices).max(), 2, 5))
+        splitter: Any = check_cv(default if self.cv is None else self.cv, labels, classifier=True)
         rows = np.arange(len(labels))
         folds = [(rows[train], rows[test]) for train, test in splitter.split(x, labels, groups)]
         if not folds:
