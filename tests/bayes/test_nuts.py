@@ -202,7 +202,6 @@ def test_fixed_effects_match_lme4(study):
     mean, sd = (
         np.append(m.coef, m.intercept) for m in (result.posterior.mean, result.posterior.std)
     )
-    print(np.abs((mean - published) / sd).max(), result.min_ess, result.max_r_hat)
     assert result.num_divergences == 0
     assert np.abs((mean - published) / sd).max() < 0.5
 
