@@ -193,18 +193,18 @@ def test_a_search_over_uneven_folds_compiles_nothing_new(compilations):
     assert search.best_params_["logisticregression__C"] == 1
 
 
-def test_sparse_folds_with_their_own_vocabularies_share_a_program(caplog):
+def test_sparse_folds_with_their_own_vocabularies_share_a_program(compilations):
     rng = np.random.default_rng(1)
     counts = rng.random((600, 700)) < np.outer(rng.random(600) ** 2, 4 / np.arange(1, 701) ** 0.7)
     x = sparse.csr_array(counts * rng.random(counts.shape))
     y = rng.random(600) < special.expit(x @ rng.normal(size=700))
-    with jax.log_compiles():
+    with compilations() as events:
         for train, _ in KFold(7).split(x):
             part = x[train][:, x[train].sum(0) > 0]
             ours = LogisticRegression().fit(part, y[train])
             peer = linear_model.LogisticRegression(**EXACT).fit(part, y[train])
             assert_allclose(ours.coef_, peer.coef_, atol=1e-3)
-    assert caplog.text.count("Finished XLA compilation of jit(fit)") == 1
+    assert len(events) == 1
 
 
 @pytest.mark.slow
