@@ -25,7 +25,7 @@ class Labels(Distribution):
         shape = jnp.shape(scores)
         super().__init__(shape if num_classes is None else shape[:-1], validate_args=False)
 
-    @constraints.dependent_property(is_discrete=True, event_dim=0)
+    @constraints.dependent_property(is_discrete=True, event_dim=0)  # pyright: ignore[reportArgumentType]
     def support(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         return constraints.integer_interval(0, (self.num_classes or 2) - 1)
 

@@ -195,7 +195,7 @@ def prior_terms(
             return [(weights * function(nodes)).sum() for function in orders]
 
         values, slopes, bends = jax.vmap(expected)(loc, sds)
-    normal = stats.norm.logpdf(loc) - sds**2 / 2, -loc, -1
+    normal = stats.norm.logpdf(loc) - sds**2 / 2, -loc, -jnp.ones_like(loc)
     values, slopes, bends = select(
         jnp.arange(len(loc)) < tails.count, (values, slopes, bends), normal
     )

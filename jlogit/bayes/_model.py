@@ -77,7 +77,7 @@ def _program(
     numpyro.deterministic("intercept", model.intercept)
     total = scores(model, x, offset=offset)
     effects, spread = _sites.group_effects(hierarchy)
-    if effects is not None:
+    if effects is not None and spread is not None:
         numpyro.deterministic("group_effects", effects)
         numpyro.deterministic("group_scale", spread)
         x = x if isinstance(x, Sparse) else jnp.asarray(x, dtype)

@@ -1,6 +1,6 @@
 """Labelled rows, as the Bayesian learners take them."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -64,13 +64,14 @@ def cleaned(
     offset = jnp.zeros_like(y) if rows.offset is None else jnp.full_like(y, rows.offset)
     is_good = jnp.isfinite(y + offset).all(tuple(range(1, y.ndim)))
     is_good &= jnp.isfinite(weight) & (weight > 0)
-    x: Any = rows.x
+    x = rows.x
     if not isinstance(x, Sparse):
         x = jnp.asarray(x, dtype)
         is_good &= jnp.isfinite(x).all(1)
         x = jnp.where(is_good[:, None], x, 0)
     y, offset = (jnp.where(is_good.reshape(count, *[1] * len(classes)), v, 0) for v in (y, offset))
-    return CleanRows(x, y, jnp.where(is_good, weight, 0), offset), ~is_good & (weight != 0)
+    clean = CleanRows(cast(Array, x), y, jnp.where(is_good, weight, 0), offset)
+    return clean, ~is_good & (weight != 0)
 
 
 def evidence(belief: _belief.Belief, rows: CleanRows) -> Evidence:

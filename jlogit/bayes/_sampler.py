@@ -31,7 +31,7 @@ _Position = dict[str, Array]
 class _Target:
     """The posterior density in the sampler's coordinates, named after the model's sites."""
 
-    def __init__(self, hierarchy: Hierarchy, rows: CleanRows, groups: AnyArray | None) -> None:
+    def __init__(self, hierarchy: Hierarchy, rows: CleanRows, groups: Any) -> None:
         self.hierarchy, self.rows, self.groups = hierarchy, rows, groups
         self.base = _priors.base_of(hierarchy.prior)
         self.pilot = _whitening.pilot_of(self.base, rows)
@@ -48,6 +48,9 @@ class _Target:
     def priors(self) -> tuple[Any, ...]:
         parts = _sites.feature_factors, _sites.whitened, _sites.group_effects
         return tuple(part(self.hierarchy) for part in parts)
+
+    def at(self, sites: _Position, part: Any) -> Any:
+        return handlers.substitute(part, sites)(self.hierarchy)
 
     def start(self, key: Array) -> _Position:
         sites = handlers.trace(handlers.seed(self.priors, key)).get_trace()
@@ -72,7 +75,7 @@ class _Target:
         logs = {name: value for name, value in position.items() if name in _SCALES}
         sites = position | {name: jnp.exp(value) for name, value in logs.items()}
         log_jacobian = sum(value.sum() for value in logs.values())
-        factors = handlers.substitute(_sites.feature_factors, sites)(hierarchy)
+        factors = self.at(sites, _sites.feature_factors)
         if factors is None:
             whitened, scores = self.pilot.place(position["whitened"])
             scaled, coef_scale = whitened, None
@@ -82,7 +85,7 @@ class _Target:
             scaled, coef_scale = whitened * spread, factors * _priors.feature_scales(base)
             scores, log_jacobian = self.pilot.scores(scaled), log_jacobian + volume
         sites |= _sites.split_whitened(hierarchy, whitened)
-        effects, group_scale = handlers.substitute(_sites.group_effects, sites)(hierarchy)
+        effects, group_scale = self.at(sites, _sites.group_effects)
         if effects is not None:
             scores += _hierarchy.group_scores(effects, self.columns, self.groups)
         fit = weighted(self.rows.weight, self.log_likelihoods(scores) - self.baseline).sum()
@@ -130,7 +133,8 @@ def run(
     draws, diverging, energy, num_steps = jax.vmap(chain)(jax.random.split(key, num_chains))
     is_bad = is_skipped.any() | jnp.isnan(energy).any()
     draws = jax.tree.map(lambda leaf: jnp.where(is_bad, jnp.nan, leaf), draws)
-    return Chains(draws, *_diagnostics(draws), diverging, energy, num_steps)
+    r_hat, ess, max_r_hat, min_ess = _diagnostics(draws)
+    return Chains(draws, r_hat, ess, max_r_hat, min_ess, diverging, energy, num_steps)
 
 
 def _diagnostics(draws: Draws) -> tuple[Any, ...]:
