@@ -8,7 +8,7 @@ from scipy import sparse, special
 import jlogit
 from jlogit import sharding
 from jlogit._matrix import to_scipy
-from tests.sharding.programs import assert_only_sums, assert_same, mesh_of, messages, split
+from tests.sharding.programs import assert_only_sums, assert_same, compiled_for, mesh_of, messages, split
 
 
 def labelled(x, classes=None):
@@ -46,10 +46,7 @@ def test_a_tall_fit_keeps_its_rows_and_sends_the_same_for_many_more():
     assert np.abs(slopes(result.model, x, y, 1)).max() < 2
     assert_only_sums(compiled, up_to=33 * 33)
 
-    more = [
-        jax.ShapeDtypeStruct((1 << 22, *a.shape[1:]), a.dtype, sharding=a.sharding) for a in data
-    ]
-    larger = fit.lower(*more).compile()
+    larger = compiled_for(fit, data, 1 << 22)
     assert sum(size for _, size in messages(larger)) == sum(size for _, size in messages(compiled))
     memory, share = larger.memory_analysis(), (1 << 22) * 32 * 4 / 4
     assert memory.argument_size_in_bytes < 1.1 * share

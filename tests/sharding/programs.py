@@ -41,3 +41,16 @@ def assert_only_sums(compiled, *, up_to):
 def assert_same(got, right, tolerance):
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(right), strict=True):
         np.testing.assert_allclose(np.asarray(a), b, atol=tolerance, rtol=tolerance)
+
+
+def compiled_for(function, arrays, rows):
+    """The program for that many rows, which need not exist."""
+    shapes = [jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype, sharding=a.sharding) for a in arrays]
+    return function.lower(*shapes).compile()
+
+
+def sentences(count):
+    rng = np.random.default_rng(0)
+    words = [rng.integers(12, size=length) for length in rng.integers(1, 9, count)]
+    labels = [((row + (rng.random(len(row)) < 0.2)) % 3).tolist() for row in words]
+    return [[[f"w={word}"] for word in row] for row in words], labels

@@ -1,0 +1,84 @@
+"""The calls that take sharded input give what they give on one device, on each kind of mesh.
+
+`SHARDED` names them as the table in docs/numerics.md does. test_devices.py runs this file.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+import jlogit
+from jlogit import bayes, crf, expfam
+from tests.sharding.programs import MESHES, assert_same, mesh_of, split
+
+KEY, PRIOR = jax.random.key(0), bayes.normal_prior(6)
+X, Y = np.random.default_rng(0).normal(size=(24, 6)), np.arange(24) % 2
+MODEL = jlogit.Logistic(np.linspace(-1, 1, 6), 0.2)
+GAUSSIAN, FOLDS = expfam.Gaussian(covariance="diagonal"), np.arange(24) // 12
+
+
+def chain(x):
+    return crf.Chain(x.reshape(-1, 3, 2), np.array([[0.4, -0.7], [0.1, 0.9]]))
+
+
+def tags(y):
+    return (y[:, None] + np.arange(3)) % 2
+
+
+SHARDED = {
+    "fit": lambda x, y: jlogit.fit(x, y, l2=1).model,
+    "fit_path": lambda x, y: jlogit.fit_path(x, y, l2="auto", num_penalties=2).objective,
+    "cross_validate": lambda x, y: jlogit.cross_validate(x, y, FOLDS, l2=[2, 1]).log_loss,
+    "scores": lambda x, y: jlogit.scores(MODEL, x),
+    "predict": lambda x, y: jlogit.predict(MODEL, x),
+    "predict_proba": lambda x, y: jlogit.predict_proba(MODEL, x),
+    "predict_log_proba": lambda x, y: jlogit.predict_log_proba(MODEL, x),
+    "log_likelihood": lambda x, y: jlogit.log_likelihood(MODEL, x, y),
+    "objective": lambda x, y: jlogit.objective(MODEL, x, y, l2=1),
+    "likelihoods.bernoulli_log_prob": lambda x, y: jlogit.likelihoods.bernoulli_log_prob(x[:, 0], y),
+    "likelihoods.categorical_log_prob": lambda x, y: jlogit.likelihoods.categorical_log_prob(x, y),
+    "crf.log_partition": lambda x, y: crf.log_partition(chain(x)),
+    "crf.score": lambda x, y: crf.score(chain(x), tags(y)),
+    "crf.log_prob": lambda x, y: crf.log_prob(chain(x), tags(y)),
+    "crf.partial_log_prob": lambda x, y: crf.partial_log_prob(chain(x), chain(x).emissions < 2),
+    "crf.marginals": lambda x, y: crf.marginals(chain(x)),
+    "crf.pair_marginals": lambda x, y: crf.pair_marginals(chain(x)),
+    "crf.entropy": lambda x, y: crf.entropy(chain(x)),
+    "crf.kl": lambda x, y: crf.kl(chain(x), chain(-x)),
+    "crf.viterbi": lambda x, y: crf.viterbi(chain(x)),
+    "crf.top_k": lambda x, y: crf.top_k(chain(x), 2),
+    "crf.marginal_decode": lambda x, y: crf.marginal_decode(chain(x)),
+    "crf.sample": lambda x, y: crf.sample(KEY, chain(x), 2),
+    "crf.constrain": lambda x, y: crf.log_partition(
+        crf.constrain(chain(x), crf.Constraints(~np.eye(2, dtype=bool)))
+    ),
+    "bayes.svi": lambda x, y: bayes.svi(KEY, PRIOR, x, y).posterior.mean,
+    "bayes.laplace": lambda x, y: bayes.laplace(PRIOR, x, y).posterior.mean,
+    "bayes.predict_proba": lambda x, y: bayes.predict_proba(PRIOR, x + 1),
+    "expfam.fit": lambda x, y: expfam.fit(GAUSSIAN, x, y).means,
+    "expfam.predict_proba": lambda x, y: expfam.predict_proba(expfam.fit(GAUSSIAN, x, y), x),
+}
+# The other calls share their kernels with these, or compile for long.
+QUICK = {"predict", "log_likelihood", "crf.sample", "bayes.predict_proba"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in SHARDED]
+)
+def test_call(name):
+    right = SHARDED[name](X, Y)
+    for mesh in ("explicit", "automatic 2-D"):
+        assert_same(SHARDED[name](*split(mesh_of(mesh), X, Y)), right, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["objective", *(pytest.param(n, marks=pytest.mark.slow) for n in ("fit", "crf.log_prob"))],
+)
+def test_gradients_under_a_mesh_that_is_set(name):
+    gradient = jax.grad(lambda x, y: (jax.tree.leaves(SHARDED[name](x, y))[0] ** 2).sum())
+    right = gradient(X, Y)
+    for mesh in map(mesh_of, MESHES):
+        with jax.set_mesh(mesh):
+            assert_same(gradient(*split(mesh, X, Y)), right, 1e-3)
+    assert_same(gradient(*split(mesh_of("explicit"), X, Y)), right, 1e-3)
