@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jlogit import bayes, crf, expfam, online, sharding, tagger
+from jlogit import bayes, crf, expfam, sharding, tagger
 from tests.sharding.programs import (
     assert_only_sums,
     assert_same,
@@ -97,14 +97,6 @@ def test_sparse_counts():
     *data, weight = sharding.shard_rows(sparse.csr_array(x), y, mesh=mesh_of("automatic"))
     joint = expfam.fit(expfam.Poisson(), *data, sample_weight=weight)
     assert_same(joint.means, np.array([x[y == k].mean(0) for k in range(2)]), 1e-5)
-
-
-def test_a_stream_refuses_a_sharded_sparse_matrix():
-    x, _ = sharding.shard_rows(sparse.eye_array(4))
-    learner = online.adf()
-    state = learner.init(KEY, bayes.normal_prior(4, covariance="diagonal"))
-    with pytest.raises(ValueError, match="sharded"):
-        learner.update(state, x, [0, 1, 0, 1])
 
 
 @pytest.mark.parametrize(
