@@ -10,13 +10,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-BAD_ELSEWHERE = (
+_BAD_ELSEWHERE = (
     "the input, which lies on several hosts, holds a bad value, such as a NaN, an unknown label or "
     "a single class. To find it, make this call on each host's own data before it is sharded."
 )
@@ -110,8 +111,33 @@ def over_shards(function: Callable[..., T], *per_row: Any) -> T:
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), parts)
 
 
-def require_local(tree: Any, message: str) -> None:
-    """Raise `message` unless this process can read all of `tree`."""
+def sum_shards(function: Callable[..., T], *per_row: Any) -> T:
+    """``function(*per_row)``, shard by shard, where the result is a sum over the rows."""
+    shards = num_shards(len(jax.tree.leaves(per_row)[0]))
+    if shards == 1:
+        return function(*per_row)
+    return jax.tree.map(lambda leaf: leaf.sum(0), jax.vmap(function)(*split_rows(per_row, shards)))
+
+
+def merge_shards(function: Callable[..., T], merge: Callable[[T, T], T], *per_row: Any) -> T:
+    """Like `sum_shards`, for results that `merge` combines. Zeros must leave one unchanged."""
+    shards = num_shards(len(jax.tree.leaves(per_row)[0]))
+    if shards == 1:
+        return function(*per_row)
+    parts = jax.vmap(function)(*split_rows(per_row, shards))
+
+    def add(index: Array, total: T) -> T:
+        # A slice would bring all parts to every device; this sum sends one at a time.
+        is_next = jnp.arange(shards) == index
+        part = jax.tree.map(lambda leaf: jnp.where(is_next, leaf.T, 0).T.sum(0), parts)
+        return merge(total, part)
+
+    empty = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), parts)
+    return lax.fori_loop(0, shards, add, empty)
+
+
+def require_local(tree: Any, message: str = _BAD_ELSEWHERE) -> None:
+    """Raise `message` unless this process can read all of `tree`, as to find a bad value."""
     for leaf in jax.tree.leaves(tree):
         is_concrete = isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer)
         if is_concrete and not (leaf.is_fully_addressable or leaf.is_fully_replicated):

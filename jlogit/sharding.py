@@ -6,7 +6,7 @@ with its own rows, however many.
 """
 
 import dataclasses
-import zlib
+import functools
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jlogit._arrays import ArrayLike, as_array, as_indices, float_dtype, is_traced
+from jlogit._arrays import ArrayLike, as_indices, float_dtype, is_traced
 from jlogit._matrix import MatrixLike, is_sparse
 from jlogit._matrix.placement import Placement, sparse_rows
 from jlogit.crf import Chain, _chain
@@ -103,21 +103,16 @@ def shard_chain(
             "give all one first axis of sequences."
         )
     mask = np.broadcast_to(True if chain.mask is None else np.asarray(chain.mask), (*batch, time))
-    fields = _chain._fields(dataclasses.replace(chain, mask=mask))
+    chain = dataclasses.replace(chain, mask=mask)
     batched = {
         name: np.broadcast_to(values, (*batch, *values.shape[1:]))
-        for name, values in fields.items()
-        if values.ndim > _chain._RANKS[name]
+        for name, values in _chain.batched_fields(chain).items()
     }
     _check_agreement(placement, *batched.values(), *others)
-    size = placement.shard_size(batch[0])
-    placed = {
-        name: placement.rows(batched[name], size, 0)
-        if name in batched
-        else placement.everywhere(np.asarray(values))
-        for name, values in fields.items()
-    }
-    return Chain(**placed), *(placement.rows(values, size, 0) for values in others)
+    pad = functools.partial(placement.rows, size=placement.shard_size(batch[0]), fill=0)
+    shared = dataclasses.replace(chain, **dict.fromkeys(batched))
+    shared = jax.tree.map(lambda values: placement.everywhere(np.asarray(values)), shared)
+    return dataclasses.replace(shared, **jax.tree.map(pad, batched)), *map(pad, others)
 
 
 def local_rows(values: Array) -> np.ndarray:
@@ -136,14 +131,11 @@ def _refuse_traced(*given: Any) -> None:
 
 
 def _check_agreement(placement: Placement, *arrays: Any) -> None:
-    """Processes that disagreed on a shape would run different programs, and hang or crash."""
-    dtypes = [jax.dtypes.canonicalize_dtype(array.dtype).name for array in arrays]
-    kinds = [(array.shape[1:], dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
-    digest = zlib.crc32(repr(kinds).encode()) >> 1
-    if placement.largest(np.array([digest, -digest], np.int32)).sum():
+    kinds = [(array.shape[1:], jax.dtypes.canonicalize_dtype(array.dtype).name) for array in arrays]
+    if not placement.agrees(repr(kinds).encode()):
         raise ValueError(
-            f"the processes' arrays differ in dtype or in more than their length; here the rest "
-            f"of their shapes, and their dtypes, are {kinds}."
+            "the processes' arrays differ in more than their length; here the rest of their "
+            f"shapes, and their dtypes, are {kinds}."
         )
 
 

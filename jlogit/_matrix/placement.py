@@ -1,13 +1,17 @@
 """Moving each process's own rows to its devices of a mesh."""
 
 import dataclasses
+import zlib
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jlogit import _devices
 from jlogit._matrix import padding, sparse
 from jlogit._matrix.layout import Stacked
 from jlogit._matrix.sparse import Sparse
@@ -43,11 +47,16 @@ class Placement:
     def largest(self, values: Any) -> np.ndarray:
         """The entrywise maximum over the processes, each of which must call this."""
         values = np.asarray(values)
-        if len(self.own) == self.count:
-            return values
-        copies = self.stack([values] * len(self.own))
-        with jax.set_mesh(self.mesh):
-            return np.asarray(_largest(copies))
+        return self._combined(jnp.max, values, values)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Likewise the sum."""
+        return self._combined(jnp.sum, values, np.zeros_like(values))
+
+    def agrees(self, description: bytes) -> bool:
+        """Whether all processes say the same. If not, their programs would hang or crash."""
+        digest = zlib.crc32(description) >> 1
+        return not self.largest(np.array([digest, -digest], np.int32)).sum()
 
     def shard_size(self, rows: int) -> int:
         """The rows per shard that leave room for every process's `rows`."""
@@ -80,6 +89,12 @@ class Placement:
         sharding = NamedSharding(self.mesh, PartitionSpec())
         return jax.make_array_from_callback(values.shape, sharding, lambda _: values)
 
+    def _combined(self, reduce: Any, values: np.ndarray, neutral: np.ndarray) -> np.ndarray:
+        if len(self.own) == self.count:
+            return values
+        parts = self.stack([values] + [neutral] * (len(self.own) - 1))
+        return np.asarray(_reduced(reduce, parts))
+
     def _joined(self, parts: list[np.ndarray]) -> Array:
         size, by_shard = len(parts[0]), dict(zip(self.own, parts, strict=True))
         return jax.make_array_from_callback(
@@ -89,9 +104,10 @@ class Placement:
         )
 
 
-@jax.jit
-def _largest(copies: Array) -> Array:
-    return jax.lax.with_sharding_constraint(copies.max(0), PartitionSpec())
+@partial(jax.jit, static_argnums=0)
+@_devices.reduces_rows
+def _reduced(reduce: Any, parts: Array) -> Array:
+    return reduce(parts, 0)
 
 
 def sparse_rows(placement: Placement, matrix: Any, size: int) -> Sparse:

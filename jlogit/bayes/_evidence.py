@@ -9,6 +9,7 @@ from jax.scipy import special, stats
 from jaxtyping import Array, Float
 
 from jlogit._arrays import derivative, matmul, record, select, static
+from jlogit._matrix import take_rows
 from jlogit.bayes import _belief, _cubature, _design, _quadrature
 from jlogit.bayes._belief import Belief
 from jlogit.links import Link
@@ -53,15 +54,13 @@ class Evidence:
     tails: Tails | None = None
     is_diagonal: bool = static(False)
 
-    def subset(self, index: Array, weight: Array) -> "Evidence":
-        """The rows at `index`, with their weights multiplied by `weight`."""
-        return dataclasses.replace(
-            self,
-            centres=self.centres[index],
-            loadings=self.loadings[index],
-            y=self.y[index],
-            weight=self.weight[index] * weight,
-        )
+    def per_row(self) -> dict[str, Array]:
+        return {name: getattr(self, name) for name in ("centres", "loadings", "y", "weight")}
+
+    def subset(self, index: Array, weight: Array, shards: int = 1) -> "Evidence":
+        """The rows at `index` in each shard, with their weights multiplied by `weight`."""
+        rows = {name: take_rows(v, index, shards, 0) for name, v in self.per_row().items()}
+        return dataclasses.replace(self, **rows | {"weight": rows["weight"] * weight})
 
     def scores(self, u: Array) -> Array:
         if self.root is None:

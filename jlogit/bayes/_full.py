@@ -4,6 +4,7 @@ Each step works in the coordinates of the current guide, where the matrix to fac
 identity however the columns are scaled.
 """
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array
 
+from jlogit import _devices
 from jlogit._arrays import einsum, matmul, weighted
 from jlogit.bayes import _cubature, _design
 from jlogit.bayes._evidence import Change, Evidence, Guide, Point, prior_terms, unit_like
@@ -24,7 +26,8 @@ def cautious_guide(evidence: Evidence) -> Guide:
     """The prior, narrowed until no row's score is wide. From a wide one, steps start tiny."""
     rows = jnp.sqrt(evidence.weight)[:, None] * _with_ones(evidence)
     if evidence.root is not None:
-        rows = einsum("ni,ikp->nkp", jnp.linalg.qr(rows, mode="r"), evidence.root[0])
+        rows = _devices.over_shards(partial(jnp.linalg.qr, mode="r"), rows)
+        rows = einsum("ni,ikp->nkp", rows, evidence.root[0])
     scale = lax.rsqrt(1 + (rows**2).sum(tuple(range(rows.ndim - 1))) / 4)
     return Guide(jnp.zeros_like(scale), jnp.diag(scale), jnp.log(scale).sum())
 
@@ -54,6 +57,13 @@ def _softmax_row(at_mean: bool, means: Array, loadings: Array, y: Array) -> list
 
 
 def _softmax_sums(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Array]:
+    return _devices.sum_shards(
+        lambda rows: _shard_sums(dataclasses.replace(evidence, **rows), guide, at_mean),
+        evidence.per_row(),
+    )
+
+
+def _shard_sums(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Array]:
     assert evidence.root is not None
     root = matmul(evidence.root[0], guide.root)
     count, (_, contrasts, size) = len(evidence.y), root.shape

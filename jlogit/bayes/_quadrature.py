@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _log_probs
+from jlogit import _devices, _log_probs
 from jlogit._arrays import ratio, weighted
 from jlogit.links import Link, cloglog
 
@@ -39,7 +39,8 @@ def over_rows(function: Callable[..., Any], *per_row: Array, cost: int = _NODES)
     at_once = max(_NUMBERS_AT_ONCE // cost, 8)
     if len(per_row[0]) <= at_once:
         return jax.vmap(function)(*per_row)
-    return lax.map(lambda row: function(*row), per_row, batch_size=at_once)
+    in_batches = partial(lax.map, lambda row: function(*row), batch_size=at_once)
+    return _devices.over_shards(in_batches, per_row)
 
 
 def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Array]:

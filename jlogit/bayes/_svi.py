@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jlogit import _devices
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
@@ -160,6 +161,7 @@ def _with_tails(evidence: Evidence, prior: ShrinkagePrior) -> Evidence:
 
 
 @partial(jax.jit, static_argnames="batch_size")
+@_devices.reduces_rows
 def _fit(
     key: Array | None,
     prior: Prior,

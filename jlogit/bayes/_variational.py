@@ -13,6 +13,7 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
+from jlogit import _devices
 from jlogit._arrays import AnyArray, record, select
 from jlogit.bayes import _diagonal, _full
 from jlogit.bayes._belief import Belief
@@ -69,13 +70,15 @@ def find_mode(
 def minibatch_guess(key: Array, evidence: Evidence, batch_size: int) -> Guide:
     """One pass of stochastic natural-gradient steps over the rows in random order."""
     evidence, family = lax.stop_gradient(evidence), _family(evidence)
-    count = len(evidence.y)
+    # Every shard gives an equal part of each batch.
+    shards = _devices.num_shards(len(evidence.y))
+    count, batch_size = len(evidence.y) // shards, -(-batch_size // shards)
     order = jax.random.permutation(key, count)[: count - count % batch_size]
     share = jnp.asarray(count / batch_size, evidence.y.dtype)
 
     def step(guide: Guide, batch: tuple[Array, Array]) -> tuple[Guide, None]:
         index, memory = batch
-        point = family.evaluate(evidence.subset(index, share), guide, False, memory)
+        point = family.evaluate(evidence.subset(index, share, shards), guide, False, memory)
         moved = guide.moved(*family.natural_step(point, 1 / (1 + memory)))
         return select(jnp.isfinite(moved.loc.sum() + moved.log_det), moved, guide), None
 

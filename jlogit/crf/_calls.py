@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jlogit import _devices
 from jlogit._arrays import AnyArray, ArrayLike, as_array, as_indices, describe_first, is_traced
 from jlogit._labels import class_indices
 from jlogit.crf import _chain
@@ -26,6 +27,7 @@ def finish(found: Outcome, *inputs: Any, check: Callable[..., None] = _chain.che
     """The result, unless it is concrete and bad: then ``check(*inputs)`` raises with the cause."""
     result, is_bad = found
     if not is_traced(found, inputs) and is_bad:
+        _devices.require_local(inputs)
         check(*inputs)
         raise ValueError("the emissions of one position overflow when added; scale them down.")
     return result
@@ -38,6 +40,7 @@ def run(function: Callable[..., Any], chain: Chain, *options: Any) -> Any:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
+@_devices.maps_rows
 def _plain(function: Callable[..., Any], options: tuple, chain: Chain) -> Outcome:
     return outcome(*_chain.over_batch(lambda lattice: function(lattice, *options), chain))
 
@@ -55,6 +58,7 @@ def run_on_tags(function: Callable[[Lattice, Array], Array], chain: Chain, tags:
 
 
 @partial(jax.jit, static_argnums=0)
+@_devices.maps_rows
 def _on_tags(function: Callable[[Lattice, Array], Array], chain: Chain, tags: Array) -> Outcome:
     def one(lattice: Lattice, path: Array) -> tuple[Array, Array]:
         return function(lattice, path), ((path < 0) & lattice.mask).any()
@@ -89,6 +93,7 @@ def run_on_sets(
 
 
 @partial(jax.jit, static_argnums=0)
+@_devices.maps_rows
 def _on_sets(function: Callable[[Lattice, Array], Array], chain: Chain, allowed: Array) -> Outcome:
     def one(lattice: Lattice, flags: Array) -> tuple[Array, Array]:
         is_unclear = (flags != 0) & (flags != 1) & lattice.mask[:, None]
@@ -116,6 +121,7 @@ def run_on_pair(function: Callable[[Lattice, Lattice], Array], p: Chain, q: Chai
 
 
 @partial(jax.jit, static_argnums=0)
+@_devices.maps_rows
 def _on_pair(function: Callable[[Lattice, Lattice], Array], p: Chain, q: Chain) -> Outcome:
     def one(first: Lattice, second: Lattice) -> tuple[Array, Array]:
         return function(first, second), jnp.any(first.mask != second.mask)

@@ -157,6 +157,10 @@ def _fields(chain: Chain) -> dict[str, Any]:
     return {key: getattr(chain, key) for key in _RANKS if getattr(chain, key) is not None}
 
 
+def batched_fields(chain: Chain) -> dict[str, Any]:
+    return {key: value for key, value in _fields(chain).items() if value.ndim > _RANKS[key]}
+
+
 def sizes(chain: Chain) -> tuple[int, int]:
     """The numbers of positions and of tags."""
     *_, time, tags = np.shape(chain.emissions)

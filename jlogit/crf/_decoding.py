@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jlogit import _devices
 from jlogit.crf import _calls, _chain, _paths, _posterior, _ranking
 from jlogit.crf._chain import Chain, Lattice
 
@@ -132,10 +133,16 @@ def _marginal_decode(lattice: Lattice) -> Array:
 
 @partial(jax.jit, static_argnums=2)
 def _sample(key: PRNGKeyArray, chain: Chain, shape: tuple[int, ...]) -> _calls.Outcome:
-    def one(lattice: Lattice, index: Array) -> Array:
-        return _paths.random_paths(jax.random.fold_in(key, index[0]), lattice, math.prod(shape))
-
     batch, time = _chain.batch_shape(chain), _chain.sizes(chain)[0]
-    indices = jnp.arange(math.prod(batch)).reshape(*batch, 1)
-    tags, is_bad = _calls.outcome(*_chain.over_batch(one, chain, (indices, 1)))
+    tags, is_bad = _draw(key, chain, math.prod(shape))
     return jnp.moveaxis(tags, -2, 0).reshape(*shape, *batch, time), is_bad
+
+
+@_devices.maps_rows
+def _draw(key: PRNGKeyArray, chain: Chain, count: int) -> _calls.Outcome:
+    def one(lattice: Lattice, index: Array) -> Array:
+        return _paths.random_paths(jax.random.fold_in(key, index[0]), lattice, count)
+
+    batch = _chain.batch_shape(chain)
+    indices = jnp.arange(math.prod(batch)).reshape(*batch, 1)
+    return _calls.outcome(*_chain.over_batch(one, chain, (indices, 1)))

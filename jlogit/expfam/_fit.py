@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _labels
+from jlogit import _devices, _labels
 from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, record, static
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _inputs, _rows
@@ -91,6 +91,7 @@ def statistics(
     moved, shift = _inputs.place(family, x, dtype, counted=weight)
     result = _statistics(family, moved, shift, y, weight, num_classes)
     if not is_traced(result, x, y, weight) and np.isnan(result.weights).any():
+        _devices.require_local((x, y, weight))
         shared.check_non_negative("sample_weight", weight, dtype)
         _labels.check_labels(y, num_classes, weight)
         _inputs.check_support(family, x, dtype, weight)
@@ -129,6 +130,7 @@ def estimate(
 
 
 @functools.partial(jax.jit, static_argnames="num_classes")
+@_devices.reduces_rows
 def _statistics(
     family: Family, x: Rows, shift: Array, y: Array, weight: Array | None, num_classes: int | None
 ) -> Statistics:

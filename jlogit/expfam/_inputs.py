@@ -87,7 +87,8 @@ def place(
                 moved = np.empty(x.shape, dtype)
                 return np.subtract(x, origin.astype(np.float64), moved, casting="unsafe"), origin
     movable = family._movable(columns)
-    counted = None if counted is None or is_traced(counted) else np.asarray(counted).ravel() > 0
+    is_known = isinstance(x, np.ndarray) and counted is not None and not is_traced(counted)
+    counted = np.asarray(counted).ravel() > 0 if is_known else None
     moved, shift = to_device(x, dtype, centre=bool(movable.any()), counted=counted)
     if shift[~movable].any():
         moved = moved + np.where(movable, 0, shift)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _labels, _log_probs
+from jlogit import _devices, _labels, _log_probs
 from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, weighted
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit.expfam import _inputs, _rows
@@ -134,6 +134,7 @@ def call(head: _Head, joint: Joint, x: MatrixLike, y: ArrayLike | None = None) -
     moved, shift = _inputs.place(joint.family, x, dtype, fitted=True)
     result, is_bad = _evaluate(head, joint, moved, shift, y)
     if not is_traced(result, joint, x, y) and is_bad:
+        _devices.require_local(result)
         if y is not None:
             _labels.check_labels(y, joint.num_classes)
         found = np.asarray(result)
@@ -157,6 +158,7 @@ def raise_undefined(joint: Joint, x: Matrix, dtype: Any, is_bad: Any, counted: A
 
 
 @partial(jax.jit, static_argnames="head")
+@_devices.maps_rows
 def _evaluate(head: _Head, joint: Joint, x: Rows, shift: Array, y: Any) -> tuple[Array, Array]:
     joint, count = _inputs.cast(joint, shift.dtype), joint.num_classes
     if y is not None:

@@ -1,6 +1,5 @@
 """Rows of data, dense or sparse: their classes, their products and passes over them in blocks."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jlogit import _devices
 from jlogit._arrays import einsum, matmul, record, static
 from jlogit._matrix import Sparse
 from jlogit._matrix.layout import Bucket
@@ -79,8 +79,7 @@ def row_sums(x: Rows, function: Callable[[Array], Array]) -> Float[Array, " rows
         values = function(bucket.values + x.origin[bucket.indices]).astype(x.dtype)
         return Bucket(bucket.indices, jnp.where(is_entry, values, 0))
 
-    layout = dataclasses.replace(x.by_rows, buckets=tuple(map(mapped, x.by_rows.buckets)))
-    return layout.times(jnp.ones(x.shape[1], x.dtype))
+    return x.by_rows.mapped(mapped).times(jnp.ones(x.shape[1], x.dtype))
 
 
 def _split(per_row: T, rows: int, width: int) -> T | None:
@@ -101,11 +100,15 @@ def _split(per_row: T, rows: int, width: int) -> T | None:
 
 def map_blocks(function: Callable[[Rows, Any], T], x: Rows, y: Any, width: int) -> T:
     """``function(x, y)`` for a function of each row whose temporaries are `width` wide."""
-    blocks = None if isinstance(x, Sparse) else _split((x, y), len(x), width)
-    if blocks is None:
-        return function(x, y)
-    parts = lax.map(lambda block: function(*block), blocks)
-    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[: x.shape[0]], parts)
+
+    def of_shard(x: Array, y: Any) -> T:
+        blocks = _split((x, y), len(x), width)
+        if blocks is None:
+            return function(x, y)
+        parts = lax.map(lambda block: function(*block), blocks)
+        return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[: len(x)], parts)
+
+    return function(x, y) if isinstance(x, Sparse) else _devices.over_shards(of_shard, x, y)
 
 
 def fold_blocks(
@@ -116,12 +119,18 @@ def fold_blocks(
     width: int,
 ) -> T:
     """Merge the summaries of blocks, each short enough for a float32 product to be accurate."""
-    blocks = None if isinstance(x, Sparse) else _split((x, assignment), len(x), width)
-    if blocks is None:
+
+    def of_shard(*rows: Any) -> T:
+        blocks = _split(rows, len(rows[0]), width)
+        if blocks is None:
+            return summarise(*rows)
+        shapes = jax.eval_shape(lambda parts: summarise(*member_of(parts, 0)), blocks)
+        empty = jax.tree.map(jnp.zeros_like, shapes)
+        return lax.scan(lambda done, part: (merge(done, summarise(*part)), None), empty, blocks)[0]
+
+    if isinstance(x, Sparse):
         return summarise(x, assignment)
-    shapes = jax.eval_shape(lambda parts: summarise(*member_of(parts, 0)), blocks)
-    empty = jax.tree.map(jnp.zeros_like, shapes)
-    return lax.scan(lambda total, part: (merge(total, summarise(*part)), None), empty, blocks)[0]
+    return _devices.merge_shards(of_shard, merge, x, assignment)
 
 
 def member_of(stack: T, index: Any) -> T:

@@ -154,7 +154,7 @@ def check_rows(
     dtype: np.dtype,
 ) -> None:
     """Raise for the first bad value in concrete data."""
-    _devices.require_local((x, y, weight), _devices.BAD_ELSEWHERE)
+    _devices.require_local((x, y, weight))
     if not isinstance(x, Sparse):
         check_finite("x", x, dtype)
     check_non_negative("sample_weight", weight, dtype)

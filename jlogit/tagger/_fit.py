@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from scipy import sparse
 
 from jlogit._arrays import ArrayLike, as_array, describe_first, float_dtype
+from jlogit._matrix.placement import Placement
 from jlogit._solvers import quasi_newton
 from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.tagger import _items, _targets
 from jlogit.tagger._items import Corpus, Sentences
 from jlogit.tagger._loss import Loss
 from jlogit.tagger._model import Fit, Label, Tagger
+from jlogit.tagger._sharded import ShardedLoss
 
 MAX_ALL_PAIRS = 100_000_000
 MAX_SCORES = 1_000_000_000
@@ -52,6 +55,7 @@ def fit(
     tol: float | None = None,
     max_steps: int | None = None,
     callback: Callable[[Progress], Any] | None = None,
+    mesh: Mesh | None = None,
 ) -> Fit:
     """Train a tagger by minimising CRFsuite's objective,
 
@@ -72,6 +76,7 @@ def fit(
             up to 2,000 tokens and rises to 1e-3 at 100,000, where more steps cost real time.
         max_steps: 2,000 by default.
         callback: Called with a `Progress` after each step. Returning True stops the training.
+        mesh: Devices that share out the sentences. Every process passes the whole corpus.
 
     Example:
         >>> result = fit([[["w=the"], ["w=cat"]], [["w=cat"]]], [["DET", "NOUN"], ["NOUN"]])
@@ -90,12 +95,15 @@ def fit(
         corpus = Corpus(kept, corpus.lengths * (weights > 0))
         rows = [row if weight else [] for row, weight in zip(rows, weights, strict=True)]
     targets = _targets.encode(rows, corpus.lengths, weights)
-    _check_size(*corpus.matrix.shape, len(targets.names), all_pairs)
+    placement = None if mesh is None else Placement(mesh)
+    shards = 1 if placement is None else placement.count
+    _check_size(*corpus.matrix.shape, len(targets.names), all_pairs, shards)
 
     rules = _targets.rules(targets, scheme, corpus.lengths)
     pairs = _targets.choose_pairs(corpus, targets, min_count, all_pairs)
     is_free = _targets.choose_transitions(targets, min_count, all_transitions) & rules[0]
-    loss = Loss(corpus, targets, pairs, is_free, rules, l2 + l1, float_dtype())
+    problem = corpus, targets, pairs, is_free, rules, l2 + l1, float_dtype()
+    loss = Loss(*problem) if placement is None else ShardedLoss(placement, *problem)
     is_stopped = False
 
     def report(state: quasi_newton.Solution) -> bool:
@@ -153,16 +161,16 @@ def _sentence_weights(given: ArrayLike | None, count: int) -> np.ndarray:
     return weights.astype(np.float64)
 
 
-def _check_size(tokens: int, attributes: int, labels: int, all_pairs: bool) -> None:
+def _check_size(tokens: int, attributes: int, labels: int, all_pairs: bool, shards: int) -> None:
     if all_pairs and attributes * labels > MAX_ALL_PAIRS:
         raise ValueError(
             f"all_pairs asks for {attributes * labels:,} weights and the limit is "
             f"{MAX_ALL_PAIRS:,}; learn only the pairs seen, or use fewer attributes."
         )
-    if tokens * max(labels, 8) > MAX_SCORES:
+    if tokens * max(labels, 8) > MAX_SCORES * shards:
         raise ValueError(
-            f"{tokens:,} tokens with {labels} labels exceed the limit of {MAX_SCORES:,} scores; "
-            "train on a sample, or in minibatches with jlogit.crf."
+            f"{tokens:,} tokens with {labels} labels exceed the limit of {MAX_SCORES:,} scores "
+            "per device; train on a mesh, on a sample, or in minibatches with jlogit.crf."
         )
 
 
@@ -178,7 +186,9 @@ def _is_separated(
     return bool(has_pure or objective < math.log(2) * targets.weights.min())
 
 
-def _model(weights: np.ndarray, loss: Loss, pairs: sparse.csr_array, names: list[str]) -> Tagger:
+def _model(
+    weights: np.ndarray, loss: Loss | ShardedLoss, pairs: sparse.csr_array, names: list[str]
+) -> Tagger:
     states = sparse.csr_array((weights[: pairs.nnz], pairs.indices, pairs.indptr), pairs.shape)
     states = states.copy()
     states.eliminate_zeros()

@@ -49,8 +49,7 @@ class Loss:
         self.num_weights = _products.padded_size(pairs.nnz)
         matrix = _rearranged(corpus.matrix, self.places, math.prod(grid), dtype)
         self.products = _products.build(matrix, pairs, self.width, self.num_weights - 1)
-        units = np.append(_units(matrix, pairs), np.ones(is_free.sum())) * targets.weights.mean()
-        self.units = units.clip(1e-30, 1e35).astype(dtype)
+        self.units = units_of(matrix, pairs, is_free, targets)
         self.buffers = [jax.device_put(np.zeros(self.shape, dtype), may_alias=False) for _ in "abc"]
 
     @cached_property
@@ -85,16 +84,12 @@ class Loss:
         return max(value, 0.0), self._gathered(self.buffers[2], 1, self.pair_gradient)
 
     def stiffness(self) -> np.ndarray:
-        """The Hessian's diagonal, damped where it is large.
+        return damped(self.diagonal(), self.ridge, self.units)
 
-        Frequent attributes overlap, so their stiffness is shared: the plain diagonal would freeze
-        the differences between them, which only the penalty holds.
-        """
+    def diagonal(self) -> np.ndarray:
+        """An estimate of the Hessian's, at the weights last evaluated."""
         self.buffers[1] = _variances(self.buffers[1], self.buffers[2], self._position_weights)
-        diagonal = self._gathered(self.buffers[1], 2, 0.1 * (self.counts + self.pair_gradient))
-        diagonal = np.abs(diagonal)
-        damping = (1 + diagonal / (self.ridge + self.units)) ** _DAMPING
-        return (diagonal + self.ridge + 1e-3 * self.units) / damping
+        return self._gathered(self.buffers[1], 2, 0.1 * (self.counts + self.pair_gradient))
 
     @cached_property
     def _position_weights(self) -> Array:
@@ -132,6 +127,25 @@ class Loss:
             gradient[places[mask], :count] = of_scores[mask]
         self.buffers[2] = jax.device_put(gradient.reshape(self.shape))
         return value, pairs
+
+
+def damped(diagonal: np.ndarray, ridge: float, units: np.ndarray) -> np.ndarray:
+    """The Hessian's diagonal, damped where it is large.
+
+    Frequent attributes overlap, so their stiffness is shared: the plain diagonal would freeze
+    the differences between them, which only the penalty holds.
+    """
+    diagonal = np.abs(diagonal)
+    damping = (1 + diagonal / (ridge + units)) ** _DAMPING
+    return (diagonal + ridge + 1e-3 * units) / damping
+
+
+def units_of(
+    matrix: sparse.csr_array, pairs: sparse.csr_array, is_free: np.ndarray, targets: Targets
+) -> np.ndarray:
+    """The stiffness that one token gives each weight. `matrix` stores no zeros."""
+    units = np.append(_units(matrix, pairs), np.ones(is_free.sum())) * targets.weights.mean()
+    return units.clip(1e-30, 1e35).astype(matrix.dtype)
 
 
 def _rearranged(

@@ -35,7 +35,9 @@ SHARDED = {
     "predict_log_proba": lambda x, y: jlogit.predict_log_proba(MODEL, x),
     "log_likelihood": lambda x, y: jlogit.log_likelihood(MODEL, x, y),
     "objective": lambda x, y: jlogit.objective(MODEL, x, y, l2=1),
-    "likelihoods.bernoulli_log_prob": lambda x, y: jlogit.likelihoods.bernoulli_log_prob(x[:, 0], y),
+    "likelihoods.bernoulli_log_prob": lambda x, y: jlogit.likelihoods.bernoulli_log_prob(
+        x[:, 0], y
+    ),
     "likelihoods.categorical_log_prob": lambda x, y: jlogit.likelihoods.categorical_log_prob(x, y),
     "crf.log_partition": lambda x, y: crf.log_partition(chain(x)),
     "crf.score": lambda x, y: crf.score(chain(x), tags(y)),

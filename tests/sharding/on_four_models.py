@@ -78,7 +78,7 @@ def test_svi_sends_no_rows(classes, covariance, batch_size):
 def test_class_moments_merge_across_shards_that_lack_classes():
     @jax.jit
     def fit(x, y, weight):
-        family = expfam.Gaussian(covariance="full")
+        family = expfam.Gaussian(covariance="per_class")
         return expfam.fit(family, x, y, num_classes=3, sample_weight=weight)
 
     x, y = table(40_001, 3)
@@ -88,7 +88,8 @@ def test_class_moments_merge_across_shards_that_lack_classes():
     assert messages(compiled_for(fit, data, 1 << 20)) == messages(compiled)
     joint = compiled(*data)
     assert_same(joint.means, np.array([x[y == k].mean(0) + 100 for k in range(3)]), 1e-6)
-    assert_same(joint.covariances, np.array([np.cov(x[y == k].T, ddof=0) for k in range(3)]), 1e-4)
+    covariances = [joint.member(k).to_numpyro().covariance_matrix for k in range(3)]
+    assert_same(covariances, [np.cov(x[y == k].T, ddof=0) for k in range(3)], 1e-4)
 
 
 def test_sparse_counts():

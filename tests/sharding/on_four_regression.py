@@ -8,7 +8,14 @@ from scipy import sparse, special
 import jlogit
 from jlogit import sharding
 from jlogit._matrix import to_scipy
-from tests.sharding.programs import assert_only_sums, assert_same, compiled_for, mesh_of, messages, split
+from tests.sharding.programs import (
+    assert_only_sums,
+    assert_same,
+    compiled_for,
+    mesh_of,
+    messages,
+    split,
+)
 
 
 def labelled(x, classes=None):

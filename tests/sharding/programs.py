@@ -45,7 +45,9 @@ def assert_same(got, right, tolerance):
 
 def compiled_for(function, arrays, rows):
     """The program for that many rows, which need not exist."""
-    shapes = [jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype, sharding=a.sharding) for a in arrays]
+    shapes = [
+        jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype, sharding=a.sharding) for a in arrays
+    ]
     return function.lower(*shapes).compile()
 
 

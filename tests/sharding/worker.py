@@ -10,7 +10,8 @@ import pytest
 from scipy import sparse
 
 import jlogit
-from jlogit import sharding, storage
+from jlogit import bayes, crf, expfam, sharding, storage, tagger
+from tests.sharding.programs import sentences
 
 HEARTBEAT_TIMEOUT = 20
 
@@ -27,7 +28,19 @@ def work_until_killed(fit, checkpoint):
 
 def other_results(own, mesh):
     x, y, weight = sharding.shard_rows(sparse.csr_array(own["x"]), own["y"], mesh=mesh)
-    return {"sparse": jlogit.fit(x, y, sample_weight=weight, l2=1).model}
+    chain, tags = sharding.shard_chain(
+        crf.Chain(own["x"][:, None], np.eye(3)), own["y"][:, None], mesh=mesh
+    )
+    dense = sharding.shard_rows(own["x"], mesh=mesh)[0]
+    return {
+        "sparse": jlogit.fit(x, y, sample_weight=weight, l2=1).model,
+        "chain": crf.log_prob(chain, tags).sum(),
+        "means": expfam.fit(expfam.Gaussian(), dense, y, sample_weight=weight).means,
+        "svi": bayes.svi(
+            jax.random.key(0), bayes.normal_prior(3), dense, y, sample_weight=weight
+        ).posterior.mean,
+        "tagger": tagger.fit(*sentences(30), mesh=mesh).objective,
+    }
 
 
 def check_that_every_process_sees_an_error(own, model):
@@ -61,9 +74,8 @@ def main(stage, rank, port, folder):
     result = fit(init=storage.load(folder / "checkpoint"))
     probs = sharding.local_rows(jlogit.predict_proba(result.model, x))[: len(own["y"])]
     check_that_every_process_sees_an_error(own, result.model)
-    storage.save(
-        folder / f"found{rank}", {"fit": result, "probs": probs, **other_results(own, mesh)}
-    )
+    others = other_results(own, mesh) if stage == "everything" else {}
+    storage.save(folder / f"found{rank}", {"fit": result, "probs": probs, **others})
 
 
 if __name__ == "__main__":
