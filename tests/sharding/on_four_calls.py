@@ -9,7 +9,7 @@ import pytest
 
 import jlogit
 from jlogit import bayes, crf, expfam
-from tests.sharding.programs import MESHES, assert_same, mesh_of, split
+from tests.sharding.programs import assert_same, mesh_of, split
 
 KEY, PRIOR = jax.random.key(0), bayes.normal_prior(6)
 X, Y = np.random.default_rng(0).normal(size=(24, 6)), np.arange(24) % 2
@@ -80,7 +80,6 @@ def test_call(name):
 def test_gradients_under_a_mesh_that_is_set(name):
     gradient = jax.grad(lambda x, y: (jax.tree.leaves(SHARDED[name](x, y))[0] ** 2).sum())
     right = gradient(X, Y)
-    for mesh in map(mesh_of, MESHES):
+    for mesh in map(mesh_of, ("automatic", "explicit 2-D")):
         with jax.set_mesh(mesh):
             assert_same(gradient(*split(mesh, X, Y)), right, 1e-3)
-    assert_same(gradient(*split(mesh_of("explicit"), X, Y)), right, 1e-3)

@@ -86,7 +86,7 @@ def test_class_moments_merge_across_shards_that_lack_classes():
     compiled = fit.lower(*data).compile()
     assert_only_sums(compiled, up_to=27)
     assert messages(compiled_for(fit, data, 1 << 20)) == messages(compiled)
-    joint = compiled(*data)
+    joint = jax.device_get(compiled(*data))
     assert_same(joint.means, np.array([x[y == k].mean(0) + 100 for k in range(3)]), 1e-6)
     covariances = [joint.member(k).to_numpyro().covariance_matrix for k in range(3)]
     assert_same(covariances, [np.cov(x[y == k].T, ddof=0) for k in range(3)], 1e-4)

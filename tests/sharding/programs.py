@@ -10,7 +10,6 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 _COLLECTIVE = re.compile(
     r"= (\(.*?\)|\S+) (all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
 )
-MESHES = ["explicit", "automatic", "explicit 2-D", "automatic 2-D"]
 
 
 def mesh_of(name):
