@@ -23,3 +23,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     for target in re.findall(r"\]\(([^)#:]+)(?:#[\w-]+)?\)", page.read_text()):
         assert (page.parent / target).exists()
+
+
+def test_the_tests_of_the_theorems_exist():
+    named = re.findall(r"`([\w/]+\.py)::(\w+)`", (ROOT / "docs/theorems.md").read_text())
+    assert len(named) >= 9
+    for file, name in named:
+        assert f"def {name}(" in (ROOT / "tests" / file).read_text()
