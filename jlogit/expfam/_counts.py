@@ -1,6 +1,6 @@
 """Families of counts, whose statistic is `x` itself. All take sparse rows."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,12 @@ from jlogit.expfam._special import excess, log_gamma_rest, log_ratio, safe_log, 
 
 
 class _Counts(Family):
-    _takes_sparse: ClassVar[bool] = True
-
     def statistic(self, x: Array) -> Array:
         return x
+
+    @property
+    def _takes_sparse(self) -> bool:
+        return True
 
     @property
     def _options(self) -> tuple[str, ...]:
@@ -207,7 +209,7 @@ class Multinomial(_Counts):
             KL divergence are then those of one draw.
     """
 
-    total: int | None = static(None)
+    total: int | None = static(default=None)
 
     def log_partition(self, natural: Array) -> Array:
         return self._draws * jax.nn.logsumexp(natural, -1)

@@ -1,7 +1,7 @@
 """The interface of an exponential family, and what follows from it."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,9 @@ class Family:
     # The rest is derived from the above. The built-in families override it with forms that are
     # faster or keep more digits. `params` is one member, and `stack` has a leading axis of them.
 
-    _takes_sparse: ClassVar[bool] = False
+    @property
+    def _takes_sparse(self) -> bool:
+        return False
 
     @property
     def _options(self) -> tuple[str, ...]:

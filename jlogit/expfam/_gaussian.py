@@ -43,8 +43,8 @@ class Gaussian(Family):
         root: The Cholesky factor of a shared covariance, which a fit sets. The identity if None.
     """
 
-    covariance: str = static("shared")
-    unbiased: bool = static(False, kw_only=True)
+    covariance: str = static(default="shared")
+    unbiased: bool = static(default=False, kw_only=True)
     origin: Float[Array, " columns"] | None = dataclasses.field(default=None, kw_only=True)
     root: Float[Array, "columns columns"] | None = dataclasses.field(default=None, kw_only=True)
 

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jlogit import crf
-from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced, record, weighted
+from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
 from jlogit._labels import class_indices
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _hmm, _inputs, _mixture, _rows, _seeding
@@ -133,7 +133,7 @@ def _task(
     family, dtype = _inputs.family(family, x.shape[-1], count), float_dtype(x)
     added = _inputs.number("transition_smoothing", added)
     shared.check_non_negative("transition_smoothing", added, dtype)
-    parts: tuple[AnyArray, ...] | Any = (
+    parts: Any = (
         *_inputs.place(family, x, dtype, counted=mask),
         _em.checked_labels("states", states, mask.shape),
         mask,

@@ -104,7 +104,9 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
     if not is_traced(masses) and not np.isfinite(masses).any():
         raise ValueError("no input has both a positive weight and a legal path.")
     given = {name: getattr(chain, name) for name in _OWN_AXES}
-    arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
+    arrays: Any = {
+        name: as_array(name, value) for name, value in given.items() if value is not None
+    }
     return ChainJoint(crf.Chain(**arrays), jax.nn.log_softmax(masses))
 
 
