@@ -36,8 +36,8 @@ class HMM:
             no part; a fit sets them to the states' shares of the positions.
     """
 
-    initial_probs: Float[ArrayLike, " states"]
-    transition_probs: Float[ArrayLike, "states states"]
+    initial_probs: ArrayLike
+    transition_probs: ArrayLike
     emissions: Joint
 
 
