@@ -69,6 +69,7 @@ def test_each_bound_is_its_formula_and_above_exact_bayes(scale):
     result = online.bounds(
         bayes.normal_prior(1, scale=scale, fit_intercept=False), x, y, prefixes=prefixes
     )
+    result = jax.device_get(result)
     for i, count in enumerate(prefixes):
         margins = (x[:, 0] * (2 * y - 1))[:count]
         margins = scale * margins[~np.isnan(margins)]
