@@ -52,7 +52,9 @@ def _filter_settled(
     # margins, then the weights' changes. One update serves them all. A row's column stops changing
     # at its turn, and so records its forecast.
     belief, count = state.belief, len(signs)
-    table = jnp.hstack([signs * scores.T, jnp.pad(belief.root.T, ((0, 1), (0, 0)))])
+    table = jnp.pad(signs * scores.T, ((0, 0), (0, len(belief.loc))))
+    # Summed apart from the root, changes below its last bit are not lost.
+    base = jnp.pad(belief.root.T, ((0, 1), (count, 0)))
     is_mean = np.arange(len(table)) == len(table) - 1
     nodes, masses = (np.tile(part, (3, 1)).astype(table.dtype) for part in _sites.HERMITE)
     powers = np.arange(3)[:, None]
@@ -60,7 +62,7 @@ def _filter_settled(
     # XLA gives a kernel of its own to each root or quotient that is broadcast. So none is.
     def step(turn: Array, table: Array) -> Array:
         own = lax.dynamic_index_in_dim(table, turn, 1, False, allow_negative_indices=False)
-        covariances = (table * jnp.where(is_mean, 0, own)[:, None]).sum(0)
+        covariances = ((base + table) * jnp.where(is_mean, 0, own)[:, None]).sum(0)
         variance = lax.dynamic_index_in_dim(
             covariances, turn, 0, False, allow_negative_indices=False
         )
@@ -80,5 +82,7 @@ def _filter_settled(
 
     forecasts, changes = jnp.split(lax.fori_loop(0, count, step, table), [count], 1)
     loc, excess = accumulate((belief.loc, state.excess), changes[-1])
-    learned = Filtered(dataclasses.replace(belief, loc=loc, root=changes[:-1].T), excess)
+    learned = Filtered(
+        dataclasses.replace(belief, loc=loc, root=belief.root + changes[:-1].T), excess
+    )
     return learned, (signs * forecasts[-1], (forecasts[:-1] ** 2).sum(0))
