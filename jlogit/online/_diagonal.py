@@ -21,20 +21,20 @@ def filter_rows(
     belief = state.belief
     # With one table, read once and written once, XLA updates in place. A weight's drift is applied
     # when it is next read, so the table also holds the time of its last visit.
-    parts = [belief.loc, belief.root, state.excess]
+    parts = [belief.loc, belief.root, state.excess, jnp.zeros_like(belief.loc)]
     if drift is not None:
         parts += [jnp.zeros_like(belief.loc), drift.prior.loc, drift.prior.root]
     table = jnp.stack([_scores.by_column(belief, part) for part in parts], 1)
 
     def read(table: Array, columns: Any, now: Array) -> list[Array]:
-        loc, sd, excess, *rest = jnp.unstack(_scores.gather(table, columns), axis=1)
+        loc, sd, excess, sd_excess, *rest = jnp.unstack(_scores.gather(table, columns), axis=1)
         if drift is not None:
             visit, prior_loc, prior_sd = rest
             kept, added = drift.after(now - visit)
             loc += (kept - 1) * (loc - prior_loc)
             sd = root_of((kept * sd) ** 2 + added * prior_sd**2)
             rest = [jnp.full_like(visit, now), prior_loc, prior_sd]
-        return [loc, sd, excess, *rest]
+        return [loc, sd, excess, sd_excess, *rest]
 
     def step(carry: tuple[Array, Array], row: Rows) -> tuple[tuple[Array, Array], tuple]:
         table, now = carry
@@ -49,13 +49,14 @@ def filter_rows(
         is_sound = jnp.isfinite(mean.sum() + spread.sum() + slope.sum() + curvature.sum())
 
         def write(table: Array, columns: Any, values: Array) -> Array:
-            loc, sd, excess, *rest = before = read(table, columns, now)
+            loc, sd, excess, sd_excess, *rest = before = read(table, columns, now)
             loading = values[:, None] * sd
             loc, excess = accumulate((loc, excess), slope * loading * sd)
             lost = curvature * loading**2
             # No weight can lose a larger share of its variance than the score does.
-            sd -= sd * lost / (1 + root_of(jnp.maximum(1 - lost, jnp.minimum(ratio, 1))))
-            after = jnp.stack([loc, sd, excess, *rest], 1)
+            fall = sd * lost / (1 + root_of(jnp.maximum(1 - lost, jnp.minimum(ratio, 1))))
+            sd, sd_excess = accumulate((sd, sd_excess), -fall)
+            after = jnp.stack([loc, sd, excess, sd_excess, *rest], 1)
             after = jnp.where(is_sound, after, jnp.stack(before, 1))
             return table.at[columns].set(after, mode="drop")
 
