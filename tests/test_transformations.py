@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 HERE = Path(__file__).parent
 AREAS = [importlib.import_module(f"tests.{p.parent.name}.calls") for p in HERE.glob("*/calls.py")]
 CALLS = {name: call for area in AREAS for name, call in area.CALLS.items()}
-UNDIFFERENTIABLE = {name for area in AREAS for name in area.UNDIFFERENTIABLE}
+UNDIFFERENTIABLE = {name for area in AREAS for name in getattr(area, "UNDIFFERENTIABLE", ())}
 COLUMNS = ["jit", "vmap", "grad", "jvp", "second"]
 CELLS = [
     (name, c) for name in sorted(CALLS) for c in COLUMNS[: 2 if name in UNDIFFERENTIABLE else 5]

@@ -13,7 +13,7 @@ from jlogit._out_of_core.passes import Passes
 from jlogit._out_of_core.source import Source
 from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import Fit, Logistic, _inputs
-from jlogit.regression._estimate import _MAX_ROUNDING
+from jlogit.regression._estimate import MAX_ROUNDING
 
 _MAX_HESSIAN_PARAMS = 2048
 
@@ -85,7 +85,7 @@ def fit_batches(
     status = end.status
     if fit_intercept and not classes.all():
         status = Status.EMPTY_CLASS
-    elif status == Status.CONVERGED and rounding.max() > _MAX_ROUNDING:
+    elif status == Status.CONVERGED and rounding.max() > MAX_ROUNDING:
         status = Status.IMPRECISE
     # A column is named for how far it moves the scores, whatever its units.
     escape = still if end.escape is None else np.abs(end.escape) / objective.scale(at_null[1])

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from jlogit._arrays import AnyArray, as_array, record, static
 from jlogit._matrix import Sparse, to_scipy
+from jlogit._matrix.layout import Bucket
 
 Carry = TypeVar("Carry")
 
@@ -55,7 +56,11 @@ def of(matrix: Sparse) -> Compressed:
         width, count = bucket.indices.shape
         pieces = jnp.arange(count)
         if layout.num_long and bucket is layout.buckets[-1]:
-            pieces = jnp.searchsorted(layout.owners[layout.runs], jnp.arange(layout.num_long))
+            # The layout scatters a long row's pieces among the others'.
+            owners = layout.owners[layout.runs]
+            order = jnp.argsort(owners, stable=True)
+            bucket = Bucket(bucket.indices[:, order], bucket.values[:, order])
+            pieces = jnp.searchsorted(owners[order], jnp.arange(layout.num_long))
         # The layout pads a row by repeating its last column.
         is_entry = jnp.diff(bucket.indices, axis=0, prepend=-1) != 0
         starts.append(filled + width * pieces)

@@ -22,7 +22,7 @@ from jlogit.regression._model import Logistic, class_shape
 from jlogit.regression._result import Fit
 
 # The most that rounding the raw coefficients may shift the scores of a converged fit.
-_MAX_ROUNDING = 0.1
+MAX_ROUNDING = 0.1
 
 _Loss = BinaryLoss | SoftmaxLoss
 
@@ -59,6 +59,9 @@ class Coordinates:
         if self.fit_intercept:
             leading, rest = self._score_at_centre(coef)
             intercept = (params[..., -1] - rest) - leading
+            if self.num_classes is not None:
+                # Under L1 the coefficients need not sum to zero, and nor would this.
+                intercept -= intercept.mean()
         return Logistic(coef, intercept, link=self.link, num_classes=self.num_classes)
 
     def to_params(self, model: Logistic) -> Array:
@@ -205,7 +208,7 @@ def estimate(
         [
             ~is_valid,
             task.fit_intercept & (totals == 0).any(),
-            is_optimum & (coordinates.rounding(model) > _MAX_ROUNDING),
+            is_optimum & (coordinates.rounding(model) > MAX_ROUNDING),
         ],
         [Status.INVALID_INPUT, Status.EMPTY_CLASS, Status.IMPRECISE],
         solution.status,

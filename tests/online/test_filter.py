@@ -160,6 +160,14 @@ def test_the_diagonal_filter_on_each_kind_of_matrix(convert):
     assert_matches(result, plain_filter(x, Y, is_diagonal=True, **rates), 3e-4)
 
 
+def test_long_rows_of_a_converted_matrix_stay_whole():
+    x = sparse.random_array((6, 700), density=0.1, rng=0)
+    learner, y = online.adf(), np.arange(6) % 2
+    state = learner.init(jax.random.key(0), bayes.normal_prior(700, covariance="diagonal"))
+    got, right = (online.run(learner, state, m, y)[1].log_loss for m in (jlogit.as_sparse(x), x))
+    np.testing.assert_allclose(got, right, rtol=1e-5)
+
+
 def test_sparse_rows_with_a_full_covariance_and_a_nan():
     x = np.where(np.arange(200)[:, None] == 9, np.nan, X * (X > 0))
     belief, info = run(sparse.coo_array(x), Y)

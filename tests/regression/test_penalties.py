@@ -55,6 +55,7 @@ def test_l1_meets_its_optimality_conditions(classes, solver, features, seed, l1,
     x = ((x + 3) * 10 ** rng.uniform(-1, 1, features)).astype(np.float32).astype(float)
     fit = jlogit.fit(x, y, num_classes=classes, l1=l1, l2=l2, solver=solver)
     assert violation(fit.model, x, y, l1, l2) < 1e-3
+    assert classes is None or abs(fit.model.intercept.sum()) < 1e-4
 
 
 @pytest.mark.parametrize("classes", [None, 3])
