@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from tests.sharding.on_four_calls import SHARDED
+
 HERE = Path(__file__).parent
 AREAS = [importlib.import_module(f"tests.{p.parent.name}.calls") for p in HERE.glob("*/calls.py")]
 CALLS = {name: call for area in AREAS for name, call in area.CALLS.items()}
@@ -27,14 +29,14 @@ STEP = 1e-3
 def test_the_table_has_these_cells():
     text = (HERE.parent / "docs/numerics.md").read_text()
     rows = re.findall(r"^\| (`.+`) ((?:\| (?:yes|no) )+)\|$", text, re.M)
-    claimed = [
+    claimed = {
         (name, column)
         for names, cells in rows
         for name in re.findall(r"`([\w.]+)`", names)
-        for column, cell in zip(COLUMNS, re.findall(r"\w+", cells), strict=False)
+        for column, cell in zip([*COLUMNS, "sharded"], re.findall(r"\w+", cells), strict=True)
         if cell == "yes"
-    ]
-    assert sorted(claimed) == sorted(CELLS)
+    }
+    assert claimed == {*CELLS, *((name, "sharded") for name in SHARDED)}
 
 
 @functools.cache

@@ -16,6 +16,6 @@ def losses(learner, x, **options):
 CALLS = {
     "online.adf": lambda x: losses(online.adf(), x),
     "online.gradient_descent": lambda x: losses(online.gradient_descent(radius=10), x),
-    "online.run": lambda x: losses(online.svi(window=8, tol=1e-20), x, batch_size=4),
+    "online.svi": lambda x: losses(online.svi(window=8, tol=1e-20), x, batch_size=4),
 }
-UNDIFFERENTIABLE = {"online.run"}
+UNDIFFERENTIABLE = {"online.svi"}
