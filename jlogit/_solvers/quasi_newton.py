@@ -86,15 +86,16 @@ class _Memory:
         def combined(factors: np.ndarray, rows: np.ndarray) -> np.ndarray:
             return np.einsum("i,ij->j", factors[by_slot].astype(rows.dtype), rows)
 
-        def solved(right: np.ndarray, trans: str) -> np.ndarray:
-            return solve_triangular(triangle, right, trans=trans, check_finite=False)
+        def solved(right: np.ndarray, *, transposed: bool) -> np.ndarray:
+            return solve_triangular(triangle, right, trans=transposed, check_finite=False)
 
-        first = solved(np.vecdot(steps, gradient)[by_age], "N")
+        first = solved(np.vecdot(steps, gradient)[by_age], transposed=False)
         newest = changes[by_age[-1]]
         result = gradient - combined(first, changes)
         result *= inverse
         result *= float(triangle[-1, -1]) / (_dot(newest * inverse, newest) or math.inf)
-        second = solved(triangle.diagonal() * first - np.vecdot(changes, result)[by_age], "T")
+        missing = triangle.diagonal() * first - np.vecdot(changes, result)[by_age]
+        second = solved(missing, transposed=True)
         return result + combined(second, steps)
 
 

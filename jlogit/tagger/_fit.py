@@ -97,7 +97,7 @@ def fit(
     targets = _targets.encode(rows, corpus.lengths, weights)
     placement = None if mesh is None else Placement(mesh)
     shards = 1 if placement is None else placement.count
-    _check_size(*corpus.matrix.shape, len(targets.names), all_pairs, shards)
+    _check_size(len(targets.weights), len(attributes), len(targets.names), all_pairs, shards)
 
     rules = _targets.rules(targets, scheme, corpus.lengths)
     pairs = _targets.choose_pairs(corpus, targets, min_count, all_pairs)
@@ -141,7 +141,7 @@ def _default_tolerance(num_tokens: int) -> float:
 
 
 def _number(name: str, value: Any, *, signed: bool = False) -> float:
-    is_real = isinstance(value, numbers.Real | np.ndarray | jax.Array) and np.ndim(value) == 0
+    is_real = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if not is_real or not (-math.inf if signed else 0) <= float(value) < math.inf:
         kind = "number" if signed else "finite number that is not negative"
         raise ValueError(f"{name} is {value!r}; give one {kind}.")
@@ -196,4 +196,5 @@ def _model(
     attributes = tuple(itertools.compress(names, counts.tolist()))
     ids = np.repeat(np.arange(len(attributes), dtype=np.int32), counts[counts > 0])
     arrays = states.data, ids, states.indices.astype(np.int32), loss.transitions(weights)
-    return Tagger(*jax.device_put((*arrays, loss.start, loss.end)), loss.targets.names, attributes)
+    leaves = jax.device_put((*arrays, loss.start, loss.end))
+    return Tagger(*leaves, labels=loss.targets.names, attributes=attributes)

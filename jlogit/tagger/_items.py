@@ -179,8 +179,8 @@ def _encode(
 
 def _unwrapped(sentence: Any) -> Any:
     """The items of a ``pycrfsuite.ItemSequence``, which cannot be iterated over."""
-    is_wrapped = hasattr(sentence, "items") and not isinstance(sentence, Iterable)
-    return sentence.items() if is_wrapped else sentence
+    items = getattr(sentence, "items", None)
+    return sentence if items is None or isinstance(sentence, Iterable) else items()
 
 
 def _sizes(rows: list[Any]) -> np.ndarray:

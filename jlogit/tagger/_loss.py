@@ -13,7 +13,7 @@ from jlogit import crf
 from jlogit.tagger import _lanes, _products
 from jlogit.tagger._batches import batches
 from jlogit.tagger._items import Corpus
-from jlogit.tagger._products import Products
+from jlogit.tagger._products import Products, num_columns
 from jlogit.tagger._targets import Targets
 
 # Scores beyond the range of `_lanes` usually mean a step that was too long. If it happens this
@@ -155,7 +155,7 @@ def _rearranged(
     pointers = np.append(matrix.indptr, matrix.indptr[-1:])
     sources = np.full(size, len(places), np.int32)
     sources[places] = np.arange(len(places))
-    shape = len(places) + 1, matrix.shape[1]
+    shape = len(places) + 1, num_columns(matrix)
     result = sparse.csr_array((matrix.data.astype(dtype), matrix.indices, pointers), shape)[sources]
     result.eliminate_zeros()
     return result
@@ -165,7 +165,7 @@ def _units(matrix: sparse.csr_array, pairs: sparse.csr_array) -> np.ndarray:
     """For each weight, a typical square of its attribute's values. An outlier hardly moves it."""
     if (matrix.data == 1).all():
         return np.ones(pairs.nnz)
-    size = matrix.shape[1]
+    size = num_columns(matrix)
     logs = np.bincount(matrix.indices, np.log(np.abs(matrix.data)), size)
     counts = np.bincount(matrix.indices, minlength=size)
     return np.repeat(np.exp(2 * logs / counts.clip(1)), np.diff(pairs.indptr))

@@ -82,8 +82,8 @@ class Fit:
 
 def state_weights(model: Tagger, *, top: int | None = None) -> dict[tuple[str, Label], float]:
     """The weights by ``(attribute, label)``, largest in magnitude first; all, or the `top` ones."""
-    parts = model.weights, model.attribute_ids, model.label_ids
-    return _ranked(*map(np.asarray, parts), model.attributes, model.labels, top)
+    weights, rows, columns = map(np.asarray, (model.weights, model.attribute_ids, model.label_ids))
+    return _ranked(weights, rows, columns, model.attributes, model.labels, top)
 
 
 def transition_weights(

@@ -37,7 +37,7 @@ def marginals(model: Tagger, sentences: Sentences) -> list[list[dict[Label, floa
     """For each token of each sentence, the probability of each label."""
     scores, lengths = _scores(model, sentences)
     probs = _per_token(_marginals, model, scores, lengths, np.empty_like(scores))
-    _require_paths(probs.any(1), lengths)
+    _require_paths(probs.sum(1) > 0, lengths)
     return _split([dict(zip(model.labels, row, strict=True)) for row in probs.tolist()], lengths)
 
 

@@ -6,6 +6,7 @@ and moves single numbers.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,10 @@ class Products:
         return _scatter(sums, self.table.ravel(), table.ravel())
 
 
+def num_columns(matrix: Any) -> int:
+    return matrix.shape[1]
+
+
 def padded_size(size: int) -> int:
     """A little more than `size`, so that corpora of about one size share compiled programs."""
     grain = max(1 << max(size.bit_length() - 5, 0), 256)
@@ -102,7 +107,7 @@ def build(matrix: sparse.csr_array, pairs: sparse.csr_array, width: int, spare: 
         width: The number of scores per position.
         spare: The index of the spare weight.
     """
-    num_positions, num_attributes = matrix.shape
+    num_positions, num_attributes = len(matrix.indptr) - 1, num_columns(matrix)
     is_binary = bool((matrix.data == 1).all())
     labels_per = np.diff(pairs.indptr)
     counts = np.bincount(matrix.indices, minlength=num_attributes)

@@ -1,7 +1,6 @@
 """The labels of a training corpus, the rules they obey, and the weights they call for."""
 
 import itertools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,9 +80,9 @@ def _is_label(kind: type) -> bool:
     return issubclass(kind, str | int | np.integer)
 
 
-def _choices(label: Any, lengths: np.ndarray, token: int) -> Iterable[Label]:
+def _choices(label: Any, lengths: np.ndarray, token: int) -> list[Label]:
     if label is None:
-        return ()
+        return []
     choices = label if isinstance(label, _CHOICES) else (label,)
     if not choices or not all(_is_label(type(choice)) for choice in choices):
         sentence, position = locate(lengths, token)
