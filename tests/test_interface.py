@@ -18,6 +18,7 @@ RECORD = Path(__file__).with_name("public_interface.txt")
 
 def test_each_layer_imports_only_from_those_above_it():
     table = re.findall(r"^\| (`.+?`) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    table = [row for row in table if not row.startswith("`make")]
     level = {name: i for i, row in enumerate(table) for name in re.findall(r"`(\w+)`", row)}
     for path in set(ROOT.glob("jlogit/**/*.py")) - {ROOT / "jlogit/__init__.py"}:
         own = level[path.relative_to(ROOT).parts[1].removesuffix(".py")]

@@ -3,7 +3,7 @@
 It minimises the objective less half the log-determinant of the Fisher information.
 """
 
-from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -66,15 +66,46 @@ def solve(
         Status.MAX_STEPS,
     )
 
-    def solve_linear(multiply: Callable[[Array], Array], rhs: Array) -> Array:
-        hessian = lax.map(multiply, jnp.eye(len(rhs), dtype=rhs.dtype))
-        return jnp.linalg.solve(hessian, rhs)
-
-    params = lax.custom_root(
-        lambda p: _gradient(problem, link, p)[0], params, lambda _, p: p, solve_linear
-    )
+    params = _stationary(link, False, problem, params, status == Status.CONVERGED)
     value = problem.value(params, problem.scores(params))
     return Solution(params, value, status, count, jnp.zeros_like(params))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _stationary(link: Link, is_nested: bool, problem: Problem, params: Array, ok: Array) -> Array:
+    """`params` as a function of `problem`. See `implicit` for why the nested form takes a step."""
+    if not is_nested:
+        return params
+    gradient = _gradient(problem, link, params)[0]
+    zero = jnp.where(ok, gradient - lax.stop_gradient(gradient), 0)
+    return params - _solve_hessian(problem, link, params, zero, ok)
+
+
+@_stationary.defjvp
+def _stationary_jvp(
+    link: Link, is_nested: bool, primals: tuple, tangents: tuple
+) -> tuple[Array, Array]:
+    problem, _, ok = primals
+    params = _stationary(link, True, *primals)
+    change = jax.jvp(lambda p: _gradient(p, link, params)[0], (problem,), tangents[:1])[1]
+    return params, -_solve_hessian(problem, link, params, change, ok)
+
+
+def _solve_hessian(problem: Problem, link: Link, params: Array, rhs: Array, ok: Array) -> Array:
+    """NaN off an optimum. Redundant columns share the result, as they share the estimate."""
+    identity = jnp.eye(len(params), dtype=params.dtype)
+    hessian = lax.map(
+        lambda e: jax.jvp(lambda p: _gradient(problem, link, p)[0], (params,), (e,))[1], identity
+    )
+    fixed = lax.stop_gradient(hessian)
+    scale = jnp.where(jnp.diag(fixed) == 0, 0, lax.rsqrt(jnp.abs(jnp.diag(fixed))))
+    cutoff = 100 * jnp.finfo(params.dtype).eps
+    inverse = jnp.linalg.pinv(scale[:, None] * fixed * scale, cutoff, hermitian=True)
+
+    def solve(_: object, b: Array) -> Array:
+        return jnp.where(b.any(), jnp.where(ok, scale * matmul(inverse, scale * b), jnp.nan), 0)
+
+    return lax.custom_linear_solve(partial(matmul, hessian), rhs, solve, symmetric=True)
 
 
 def _eased(target: Array | float, count: Array) -> Array:

@@ -50,3 +50,26 @@ def test_a_failed_fit_has_nan_derivatives_that_spare_the_batch():
     jacobian = jax.jacrev(slopes)(1.0)
     assert jacobian[0] == pytest.approx(-0.449928, abs=1e-5)
     assert np.isnan(jacobian[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("firth", [False, True])
+def test_second_derivatives_inside_a_scan(firth):
+    def slope(l2):
+        return jlogit.fit(DX.astype(float), DY, l2=l2, firth=firth, tol=1e-14).model.coef[0]
+
+    with jax.enable_x64():
+        bend = jax.hessian(lambda l2: jax.lax.map(slope, l2[None])[0])(jnp.array(1.0))
+        np.testing.assert_allclose(bend, (slope(0.99) - 2 * slope(1) + slope(1.01)) / 1e-4, 1e-3)
+
+
+def test_firths_derivatives_with_a_redundant_column_and_after_a_failure():
+    def score(weight, x, max_steps=500):
+        fit = jlogit.fit(x, DY, sample_weight=weight, firth=True, max_steps=max_steps)
+        return jlogit.scores(fit.model, x)[-1]
+
+    # With a half added to each cell, the last score is log((3 + 1/2) / (1 + 1/2)).
+    right = [0, 0, 0, 0, 1 / 3.5, 1 / 3.5, 1 / 3.5, -1 / 1.5]
+    gradient, twice = jax.jit(jax.grad(score)), np.tile(DX, 2)
+    np.testing.assert_allclose(gradient(jnp.ones(8), twice, 500), right, atol=2e-3)
+    assert np.isnan(gradient(jnp.ones(8), twice, 1)).any()
