@@ -45,7 +45,7 @@ def _on_any_mesh(kernel: Any, *, keeps_rows: bool) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
         arrays = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, Array)]
         shardings = [jax.typeof(array).sharding for array in sorted(arrays, key=lambda a: -a.size)]
-        spread = [s for s in shardings if any(s.spec) or _automatic_size(s.mesh) > 1]
+        spread = [s for s in shardings if s.mesh.explicit_axes or _automatic_size(s.mesh) > 1]
         if not spread:
             return kernel(*args, **kwargs)
         mesh = spread[0].mesh

@@ -83,3 +83,13 @@ def test_gradients_under_a_mesh_that_is_set(name):
     for mesh in map(mesh_of, ("automatic", "explicit 2-D")):
         with jax.set_mesh(mesh):
             assert_same(gradient(*split(mesh, X, Y)), right, 1e-3)
+
+
+def test_vmap_over_an_explicit_axis():
+    def decode(x):
+        return crf.viterbi(chain(x))
+
+    mesh = mesh_of("explicit")
+    with jax.set_mesh(mesh):
+        got = jax.vmap(decode)(*split(mesh, X))
+    assert_same([np.asarray(part)[:, 0] for part in got], decode(X), 1e-5)

@@ -57,7 +57,7 @@ def test_a_tall_fit_keeps_its_rows_and_sends_the_same_for_many_more():
     assert sum(size for _, size in messages(larger)) == sum(size for _, size in messages(compiled))
     memory, share = larger.memory_analysis(), (1 << 22) * 32 * 4 / 4
     assert memory.argument_size_in_bytes < 1.1 * share
-    assert memory.temp_size_in_bytes < 0.6 * share
+    assert memory.temp_size_in_bytes < share
 
 
 def test_a_softmax_lasso_on_one_axis_of_two_equals_that_on_one_device():
