@@ -1,0 +1,1 @@
+"""Experiments on the claims of Banerjee's paper. docs/experiments.md reports them."""
