@@ -74,9 +74,10 @@ def learning_curves(
     method: Callable[[Messages, np.ndarray, float], jlogit.Logistic],
     settings: tuple[float, ...],
     sizes: tuple[int, ...],
+    draws: int = DRAWS,
 ) -> list[np.ndarray]:
     """The test error and the test log loss, each with its own best setting for each size."""
-    losses = np.empty((2, 2, len(sizes), len(settings), DRAWS))
+    losses = np.empty((2, 2, len(sizes), len(settings), draws))
     for i, j, seed in np.ndindex(*losses.shape[2:]):
         losses[..., i, j, seed] = sms.losses(method(sms, sms.draw(sizes[i], seed), settings[j]))
     return [tuned(validation, test) for validation, test in losses]

@@ -17,6 +17,7 @@ MESSAGES, PER_LETTER, SPAM_PERCENT = (
     (1, 2, 4, 8, 16, 32),
     (2, 5, 13, 30, 50, 70, 90),
 )
+_SMOOTHINGS, _EM_DRAWS, _TOL = (0.01, 0.1, 0.3, 1.0), 10, 1e-4
 _LETTER_POOL, _LETTER_DRAWS, _RIDGE = 4000, 5, 0.1
 
 
@@ -33,6 +34,7 @@ def _semi_supervised(
         num_classes=2,
         sample_weight=weight,
         smoothing=smoothing,
+        tol=_TOL,
         init=expfam.fit(
             expfam.Multinomial(),
             sms.x,
@@ -53,7 +55,7 @@ def _spam_with_em(sms: spam.Messages) -> Panel:
         "EM, unlabelled weight 0.1": partial(_semi_supervised, unlabelled_weight=0.1),
     }
     curves = {
-        name: spam.learning_curves(sms, method, spam.SMOOTHINGS, MESSAGES)[0]
+        name: spam.learning_curves(sms, method, _SMOOTHINGS, MESSAGES, _EM_DRAWS)[0]
         for name, method in methods.items()
     }
     return Panel("SMS spam, naive Bayes: test error, %", "labelled messages", MESSAGES, curves)
@@ -71,7 +73,7 @@ def _letters_with_em() -> Panel:
         options = {"num_classes": 26, "ridge": _RIDGE}
         alone = expfam.fit(family, x[pool], y[pool], sample_weight=is_labelled, **options)
         labels, key = np.where(is_labelled, y[pool], -1), jax.random.key(0)
-        both = expfam.fit_mixture(key, family, x[pool], labels, init=alone, tol=1e-4, **options)
+        both = expfam.fit_mixture(key, family, x[pool], labels, init=alone, tol=_TOL, **options)
         for k, joint in enumerate((alone, both.model)):
             errors[k, i, seed] = 100 * np.mean(expfam.predict(joint, x[test]) != y[test])
     curves = {"labelled only": errors[0], "EM": errors[1]}
