@@ -54,6 +54,9 @@ def draw(panels: Sequence[Panel], path: Path) -> None:
         axes.set(xlabel=panel.x_label, xscale="log" if panel.is_logarithmic else "linear")
         axes.set_title(panel.title, fontsize=10)
         axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
+        axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+        if panel.is_logarithmic:
+            axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, fontsize=9)
     figure.savefig(path, dpi=90)

@@ -7,7 +7,7 @@ behaviour. A new type needs a line here and a sample in tests/storage/samples.py
 
 from jlogit import bayes, crf, expfam, links, metrics, online, regression, tagger
 from jlogit.expfam import _moments, _normal, _positive, _tilted, kernels
-from jlogit.online import _adf, _descent, _drift, _mixture, _replay, _rows, _smc, _svi
+from jlogit.online import _adf, _descent, _mixture, _replay, _rows, _smc, _svi
 
 LINKS: dict[str, links.Link] = {
     "logit": links.logit,
@@ -38,7 +38,6 @@ RECORDS: dict[str, type] = {
     "online.Bounds": online.Bounds,
     "online.ADF": _adf.ADF,
     "online.ADFState": _adf.ADFState,
-    "online.Drift": _drift.Drift,
     "online.GradientDescent": _descent.GradientDescent,
     "online.DescentState": _descent.DescentState,
     "online.SVI": _svi.SVI,
