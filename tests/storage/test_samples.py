@@ -93,7 +93,7 @@ def test_a_tagger_keeps_half_a_million_names(tmp_path):
 def test_orbax_restores_the_pytrees(tmp_path):
     checkpoint = pytest.importorskip("orbax.checkpoint")
     names = ("softmax_fit", "belief", "online_smc", "online_guarded", "tagger", "hmm", "kernel_fit")
-    values = {name: sample(name) for name in names}
+    values = {name: sample(name) for name in sorted(names)}
     blank = jax.tree.map(
         lambda leaf: jax.numpy.zeros_like(leaf) if isinstance(leaf, jax.Array) else 0 * leaf, values
     )
