@@ -95,7 +95,7 @@ def test_orbax_restores_the_pytrees(tmp_path):
     names = ("softmax_fit", "belief", "online_smc", "online_guarded", "tagger", "hmm", "kernel_fit")
     values = {name: sample(name) for name in sorted(names)}
     blank = jax.tree.map(
-        lambda leaf: jax.numpy.zeros_like(leaf) if isinstance(leaf, jax.Array) else 0 * leaf, values
+        lambda leaf: (jax.numpy if isinstance(leaf, jax.Array) else np).zeros_like(leaf), values
     )
     with checkpoint.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "step", values)
