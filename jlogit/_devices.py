@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jlogit._arrays import is_traced
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -139,6 +141,6 @@ def merge_shards(function: Callable[..., T], merge: Callable[[T, T], T], *per_ro
 def require_local(tree: Any, message: str = _BAD_ELSEWHERE) -> None:
     """Raise `message` unless this process can read all of `tree`, as to find a bad value."""
     for leaf in jax.tree.leaves(tree):
-        is_concrete = isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer)
+        is_concrete = isinstance(leaf, Array) and not is_traced(leaf)
         if is_concrete and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
             raise ValueError(message)

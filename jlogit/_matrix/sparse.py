@@ -56,8 +56,9 @@ class Sparse:
         """A sharded matrix as a stack of its shards, and the axes with which to `vmap` it."""
         assert isinstance(self.by_rows, Stacked) and isinstance(self.by_columns, Stacked)
         shape = self.by_rows.positions.shape[1], self.shape[1]
-        layouts, axes = (self.by_rows.shards, self.by_columns.shards), [0, 0, None, None, 0]
-        return Sparse(*layouts, self.origin, self.scale, self.entries, shape), Sparse(*axes, shape)
+        layouts = self.by_rows.shards, self.by_columns.shards
+        axes: Any = 0, 0, None, None, 0, shape
+        return Sparse(*layouts, self.origin, self.scale, self.entries, shape), Sparse(*axes)
 
     def __repr__(self) -> str:
         return f"Sparse(shape={self.shape})"

@@ -51,7 +51,7 @@ class ShardedLoss:
         self.size, self.start, self.end = first.size, first.start, first.end
         self.transitions = first.transitions
         self.overflows_left = first.overflows_left if self.is_convex else 0
-        matrix = corpus.matrix.astype(dtype)
+        matrix = sparse.csr_array(corpus.matrix, dtype=dtype, copy=True)
         matrix.eliminate_zeros()
         self.units = units_of(matrix, pairs, is_free, targets)
 

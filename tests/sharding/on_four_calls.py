@@ -61,7 +61,7 @@ SHARDED = {
     "expfam.predict_proba": lambda x, y: expfam.predict_proba(expfam.fit(GAUSSIAN, x, y), x),
 }
 # The other calls share their kernels with these, or compile for long.
-QUICK = {"predict", "log_likelihood", "crf.sample", "bayes.predict_proba"}
+QUICK = {"predict", "bayes.predict_proba"}
 
 
 @pytest.mark.parametrize(
