@@ -1,9 +1,11 @@
 """A Gaussian belief about a logistic model's weights."""
 
 import math
+import dataclasses
 import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -217,6 +219,10 @@ def checked(name: str, belief: Any, width: int | None = None) -> Belief:
         raise ValueError(f"{name} has {shape[0]} weights for {belief.num_classes} classes.")
     if width is not None and width != num_features(belief):
         raise ValueError(f"x has {width} features but {name} has {num_features(belief)}.")
+    if not isinstance(belief.loc, jax.Array):
+        dtype = float_dtype(np.asarray(belief.loc))
+        loc, root = jnp.asarray(belief.loc, dtype), jnp.asarray(belief.root, dtype)
+        return dataclasses.replace(belief, loc=loc, root=root)
     return belief
 
 
