@@ -1,7 +1,7 @@
 """A Gaussian belief about a logistic model's weights."""
 
-import math
 import dataclasses
+import math
 import operator
 from typing import Any
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from jlogit._arrays import AnyArray, as_array, record, static
 from jlogit._matrix import Sparse, to_scipy
-from jlogit._matrix.layout import Bucket, Layout
+from jlogit._matrix.layout import Bucket, Stacked
 
 Carry = TypeVar("Carry")
 
@@ -51,7 +51,7 @@ def compressed(matrix: Any) -> Compressed | Sparse:
 def of(matrix: Sparse) -> Compressed:
     """The rows of an `as_sparse` matrix, which may be traced."""
     layout, filled = matrix.by_rows, 1
-    if not isinstance(layout, Layout):
+    if isinstance(layout, Stacked):
         raise ValueError("x is sharded, and a learner takes rows in order on one device.")
     starts, columns, values = [jnp.ones(1, int)], [jnp.zeros(1, int)], [jnp.zeros(1, matrix.dtype)]
     for bucket in layout.buckets:
