@@ -22,6 +22,12 @@ CELLS = [
     (name, c) for name in sorted(CALLS) for c in COLUMNS[: 2 if name in UNDIFFERENTIABLE else 5]
 ]
 
+# Four derivatives of these take long to compile.
+SLOW = {
+    *("fit_path", "cross_validate", "bayes.svi", "bayes.laplace", "online.adf", "online.svi"),
+    *("expfam.fit_mixture", "expfam.kernels.fit", "crf.kl", "crf.pair_marginals"),
+}
+
 X, DIRECTION = np.random.default_rng(0).normal(size=(2, 12, 2))
 STEP = 1e-3
 
@@ -61,7 +67,10 @@ def evaluated(name):
     return dict(zip(COLUMNS, zip(got, [here, plain, slope, slope, bend], strict=True), strict=True))
 
 
-@pytest.mark.parametrize(("name", "column"), CELLS)
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [pytest.param(*cell, marks=pytest.mark.slow if cell[0] in SLOW else ()) for cell in CELLS],
+)
 def test_cell(name, column):
     got, right = evaluated(name)[column]
     assert np.isfinite(right).all()

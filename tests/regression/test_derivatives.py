@@ -18,7 +18,13 @@ def test_known_slope_in_the_penalty(warm):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"num_classes": 3}, {"link": jlogit.links.probit, "solver": "cg"}], ids=str
+    "options",
+    [
+        {},
+        {"num_classes": 3},
+        pytest.param({"link": jlogit.links.probit, "solver": "cg"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_two_orders_in_every_argument(options):
     rng, classes = np.random.default_rng(0), options.get("num_classes")
