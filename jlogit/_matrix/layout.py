@@ -21,12 +21,44 @@ from jlogit._arrays import record, static
 # Longer rows are cut into pieces of the last width.
 WIDTHS = (1, 2, 4, 8, 16)
 _PIECES_PER_RUN = 256
+_LANES = 16
 
 
 @record
 class Bucket:
-    indices: Int[Array, "width pieces"]
-    values: Float[Array, "width pieces"]
+    """Pieces of one width, in tiles whose slots each fill a cache line.
+
+    A product then reads two streams of memory, and not two for each slot, which no CPU prefetches.
+    """
+
+    indices: Int[Array, "tiles width lanes"]
+    values: Float[Array, "tiles width lanes"]
+    size: int = static()
+
+    @staticmethod
+    def tiled(indices: np.ndarray, values: np.ndarray) -> "Bucket":
+        """From host arrays of shape ``(width, pieces)``."""
+        width, size = indices.shape
+        tiles: Any = (
+            np.pad(part, ((0, 0), (0, -size % _LANES))).reshape(width, -1, _LANES).swapaxes(0, 1)
+            for part in (indices, values)
+        )
+        return Bucket(*map(np.ascontiguousarray, tiles), size=size)
+
+    def untiled(self) -> tuple[Any, Any]:
+        """The indices and values, of shape ``(width, pieces)``."""
+        indices, values = (
+            part.swapaxes(0, 1).reshape(part.shape[1], -1)[:, : self.size]
+            for part in (self.indices, self.values)
+        )
+        return indices, values
+
+    def sums(self, dense: Array) -> Float[Array, " pieces *classes"]:
+        values = self.values.astype(dense.dtype).reshape(
+            *self.values.shape, *[1] * (dense.ndim - 1)
+        )
+        terms = [values[:, k] * _gather(dense, self.indices[:, k]) for k in range(values.shape[1])]
+        return lax.collapse(functools.reduce(jnp.add, terms), 0, 2)[: self.size]
 
 
 @record
@@ -48,11 +80,7 @@ class Layout:
 
     def times(self, dense: Float[Array, " columns *classes"]) -> Float[Array, " rows *classes"]:
         sums = [jnp.zeros((1, *dense.shape[1:]), dense.dtype)]
-        for bucket in self.buckets:
-            values = bucket.values.astype(dense.dtype)
-            values = values.reshape(*values.shape, *[1] * (dense.ndim - 1))
-            terms = [v * _gather(dense, i) for v, i in zip(values, bucket.indices, strict=True)]
-            sums.append(functools.reduce(jnp.add, terms))
+        sums += [bucket.sums(dense) for bucket in self.buckets]
         if self.num_long:
             for groups, count in ((self.runs, len(self.owners)), (self.owners, self.num_long)):
                 sums[-1] = jax.ops.segment_sum(sums[-1], groups, count, mode="promise_in_bounds")
@@ -69,11 +97,11 @@ class Layout:
         return dataclasses.replace(self, buckets=tuple(map(function, self.buckets)))
 
     def squared(self) -> "Layout":
-        return self.mapped(lambda bucket: Bucket(bucket.indices, bucket.values**2))
+        return self.mapped(lambda b: Bucket(b.indices, b.values**2, b.size))
 
     def renumbered(self, columns: Int[Array, " columns"]) -> "Layout":
         """The matrix with each column moved to the place that `columns` gives it."""
-        return self.mapped(lambda bucket: Bucket(_gather(columns, bucket.indices), bucket.values))
+        return self.mapped(lambda b: Bucket(_gather(columns, b.indices), b.values, b.size))
 
     def selected(self, rows: Int[Array, " kept"]) -> "Layout":
         return dataclasses.replace(self, positions=self.positions[..., rows])
@@ -123,7 +151,7 @@ def build(compressed: Any) -> Layout:
             )
             source = np.minimum(slots, ends - 1)
             indices = compressed.indices.take(source).astype(np.int32, copy=False)
-            buckets.append(Bucket(indices, compressed.data.take(source) * (slots < ends)))
+            buckets.append(Bucket.tiled(indices, compressed.data.take(source) * (slots < ends)))
             positions[rows] = filled + np.arange(len(rows))
             filled += len(rows)
 

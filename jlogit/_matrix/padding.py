@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jlogit._matrix.layout import WIDTHS, Bucket, Layout
@@ -23,7 +24,7 @@ class Room(NamedTuple):
 
 def room_of(x: Sparse) -> Room:
     by_rows, by_columns = (
-        np.array([part.values.shape[1] for part in _parts(layout)])
+        np.array([part.size if part else 0 for part in _parts(layout)])
         for layout in (x.by_rows, x.by_columns)
     )
     return Room(by_rows, by_columns, 0 if x.entries is None else len(x.entries.values))
@@ -55,14 +56,11 @@ def padded(x: Sparse, shape: tuple[int, int], room: Room) -> Sparse:
     return Sparse(*parts, entries=entries and Entries(*entries), shape=shape)
 
 
-def _parts(layout: Layout) -> list[Bucket]:
-    """A bucket of short rows for every width, and one of long rows. Some may be empty."""
-    nothing: Any = np.zeros((0, 0), np.int32)
-    empty = Bucket(nothing, nothing)
+def _parts(layout: Layout) -> list[Bucket | None]:
+    """The bucket of short rows for every width, and that of long rows, where they exist."""
     short = layout.buckets[:-1] if layout.num_long else layout.buckets
-    by_width = {1 << (len(part.values) - 1).bit_length(): part for part in short}
-    long = layout.buckets[-1] if layout.num_long else empty
-    return [*(by_width.get(width, empty) for width in WIDTHS), long]
+    by_width = {1 << (part.values.shape[1] - 1).bit_length(): part for part in short}
+    return [*map(by_width.get, WIDTHS), layout.buckets[-1] if layout.num_long else None]
 
 
 def _padded_layout(layout: Layout, rows: int, pieces: np.ndarray, dtype: np.dtype) -> Layout:
@@ -70,12 +68,12 @@ def _padded_layout(layout: Layout, rows: int, pieces: np.ndarray, dtype: np.dtyp
     widths = (*WIDTHS, WIDTHS[-1])
     for width, part, count in zip(widths, _parts(layout), pieces.tolist(), strict=True):
         if count:
-            used, own = part.values.shape
-            indices: Any = extended(part.indices, width, count)
+            given = jax.device_get(part).untiled() if part else np.zeros((2, 0, 0), np.int32)
+            used, own = given[0].shape
+            indices, values = (extended(array, width, count) for array in given)
             # As in `layout.build`, a padding slot repeats the index before it.
             indices[used:] = indices[used - 1]
-            values: Any = extended(part.values, width, count).astype(dtype, copy=False)
-            buckets.append(Bucket(indices, values))
+            buckets.append(Bucket.tiled(indices, values.astype(dtype, copy=False)))
             moved.append(start + np.arange(own, dtype=np.int32))
             start += count
 

@@ -75,9 +75,9 @@ def row_sums(x: Rows, function: Callable[[Array], Array]) -> Float[Array, " rows
 
     def mapped(bucket: Bucket) -> Bucket:
         # A padding slot repeats the index before it.
-        is_entry = jnp.diff(bucket.indices, axis=0, prepend=-1) != 0
+        is_entry = jnp.diff(bucket.indices, axis=1, prepend=-1) != 0
         values = function(bucket.values + x.origin[bucket.indices]).astype(x.dtype)
-        return Bucket(bucket.indices, jnp.where(is_entry, values, 0))
+        return Bucket(bucket.indices, jnp.where(is_entry, values, 0), bucket.size)
 
     return x.by_rows.mapped(mapped).times(jnp.ones(x.shape[1], x.dtype))
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from jlogit._arrays import AnyArray, as_array, record, static
 from jlogit._matrix import Sparse, to_scipy
-from jlogit._matrix.layout import Bucket, Stacked
+from jlogit._matrix.layout import Stacked
 
 Carry = TypeVar("Carry")
 
@@ -55,19 +55,20 @@ def of(matrix: Sparse) -> Compressed:
         raise ValueError("x is sharded, and a learner takes rows in order on one device.")
     starts, columns, values = [jnp.ones(1, int)], [jnp.zeros(1, int)], [jnp.zeros(1, matrix.dtype)]
     for bucket in layout.buckets:
-        width, count = bucket.indices.shape
+        indices, entries = bucket.untiled()
+        width, count = indices.shape
         pieces = jnp.arange(count)
         if layout.num_long and bucket is layout.buckets[-1]:
             # The layout scatters a long row's pieces among the others'.
             owners = layout.owners[layout.runs]
             order = jnp.argsort(owners, stable=True)
-            bucket = Bucket(bucket.indices[:, order], bucket.values[:, order])
+            indices, entries = indices[:, order], entries[:, order]
             pieces = jnp.searchsorted(owners[order], jnp.arange(layout.num_long))
         # The layout pads a row by repeating its last column.
-        is_entry = jnp.diff(bucket.indices, axis=0, prepend=-1) != 0
+        is_entry = jnp.diff(indices, axis=0, prepend=-1) != 0
         starts.append(filled + width * pieces)
-        columns.append(bucket.indices.T.ravel())
-        values.append((bucket.values + is_entry * matrix.origin[bucket.indices]).T.ravel())
+        columns.append(indices.T.ravel())
+        values.append((entries + is_entry * matrix.origin[indices]).T.ravel())
         filled += width * count
     ends = jnp.concatenate([*starts, jnp.array([filled])])
     return Compressed(
