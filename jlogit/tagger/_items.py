@@ -7,6 +7,7 @@ look-up driven from C, and Python code runs only for an entry's first appearance
 import array
 import itertools
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -101,29 +102,44 @@ def locate(lengths: np.ndarray, token: int) -> tuple[int, int]:
 
 
 class _Entries(dict):
-    """Numbers each ``(key, value)`` of a dict item, and lists the attribute that it stands for."""
+    """Numbers each entry of a dict item, as ``self[key][value]``, and lists its attribute.
+
+    Two look-ups by plain keys are quicker than one by a pair.
+    """
 
     def __init__(self) -> None:
         self.names: list[str] = []
         self.amounts = array.array("d")
         self.room = _REMEMBERED_NUMBERS
 
-    def __missing__(self, entry: tuple[str, Any]) -> int:
-        name, value = entry
-        number = len(self.names)
-        if not isinstance(name, str):
-            raise TypeError(f"the attribute name {name!r} is not a string")
+    def __missing__(self, key: str) -> "_Values":
+        if not isinstance(key, str):
+            raise TypeError(f"the attribute name {key!r} is not a string")
+        values = self[key] = _Values()
+        values.key, values.entries = key, weakref.proxy(self)
+        return values
+
+
+class _Values(dict):
+    __slots__ = "entries", "key"
+    entries: _Entries
+    key: str
+
+    def __missing__(self, value: Any) -> int:
+        name, entries = self.key, self.entries
+        number = len(entries.names)
         if isinstance(value, str):
-            name, value, self[entry] = f"{name}:{value}", 1.0, number
+            self[value] = number
+            name, value = f"{name}:{value}", 1.0
         elif not math.isfinite(value) or abs(float(value)) > _LARGEST:
             raise ValueError(f"{name!r} has the value {value}; values must be finite in float32")
         elif value in (0, 1):
-            self[entry] = number
-        elif self.room:
-            self[entry] = number
-            self.room -= 1
-        self.amounts.append(value)
-        self.names.append(name)
+            self[value] = number
+        elif entries.room:
+            self[value] = number
+            entries.room -= 1
+        entries.amounts.append(value)
+        entries.names.append(name)
         return number
 
 
@@ -149,14 +165,15 @@ def _encode(
                 "".join(names)
                 return _sizes(block), look_up(names), False
             if kinds == {dict}:
-                codes = map(entries.__getitem__, _flat(map(dict.items, block)))
+                tables = map(entries.__getitem__, _flat(block))
+                codes = map(dict.__getitem__, tables, _flat(map(dict.values, block)))
                 return _sizes(block), np.fromiter(codes, np.int32), True
         except (TypeError, ValueError):
             pass  # Nested or faulty: the general way reads it, or says where the fault is.
         rows = []
         for item in block:
             try:
-                rows.append([entries[entry] for entry in _flattened(item)])
+                rows.append([entries[key][value] for key, value in _flattened(item)])
             except (TypeError, ValueError) as error:
                 sentence, position = locate(lengths, len(blocks) * _BLOCK + len(rows))
                 raise ValueError(f"sentence {sentence}, token {position}: {error}.") from None

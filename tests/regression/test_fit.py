@@ -198,6 +198,9 @@ def test_a_million_rows(kind):
     assert_allclose(jlogit.scores(fit.model, x), x[:, : len(coef)] @ coef + intercept, atol=3e-3)
 
 
+@pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="an accelerator works in far larger blocks"
+)
 def test_a_tall_fit_holds_no_copy_of_x():
     x, y = jax.ShapeDtypeStruct((500_000, 100), jnp.float32), jax.ShapeDtypeStruct((500_000,), bool)
     memory = jax.jit(jlogit.fit).lower(x, y).compile().memory_analysis()

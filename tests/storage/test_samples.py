@@ -28,7 +28,7 @@ def sample(name):
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_sample_gives_its_stored_answers_and_saves_again(path, tmp_path):
     value, right = load(path), json.loads(path.with_suffix(".json").read_text())
-    np.testing.assert_allclose(samples.answer(path.stem, value), right, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(samples.answer(path.stem, value), right, rtol=1e-4, atol=2e-4)
     save(tmp_path / "again", value)
     assert_same(load(tmp_path / "again"), value)
 

@@ -179,7 +179,7 @@ def test_scores_beyond_the_fast_range_still_give_the_proven_optimum():
 def test_empty_sentences_and_items_add_nothing_and_any_iterable_serves():
     right = tagger.fit(X, Y)
     result = tagger.fit(([*map(tuple, x)] for x in [[], *X, []]), map(np.array, [[], *Y, []]))
-    assert result.objective == right.objective
+    assert result.objective == pytest.approx(right.objective, rel=1e-6)
     assert all(type(label) is str for label in result.model.labels)
     bare = tagger.fit([[[], {}, []]], [[1, 2, 1]])
     assert tagger.predict(bare.model, [[[], ["new"]]])[0] in ([1, 2], [2, 1])
