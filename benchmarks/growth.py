@@ -39,8 +39,10 @@ def dense_fit(rows: int) -> Call:
 def sparse_fit(non_zeros: int) -> Call:
     rng, rows = np.random.default_rng(0), non_zeros // 20
     columns = (5000 * rng.random(non_zeros) ** 2).astype(np.int32)
-    x = sparse.csr_array((np.ones(non_zeros, "f4"), columns, 20 * np.arange(rows + 1)))
-    y = rng.random(rows) < special.expit(x @ rng.normal(0, 0.3, x.shape[1]))
+    x = sparse.csr_array(
+        (np.ones(non_zeros, "f4"), columns, 20 * np.arange(rows + 1)), (rows, 5000)
+    )
+    y = rng.random(rows) < special.expit(x @ rng.normal(0, 0.3, 5000))
     return lambda: jlogit.fit(x, y, l2=1.0)
 
 

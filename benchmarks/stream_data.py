@@ -93,7 +93,8 @@ def exact_loss(x: np.ndarray, y: np.ndarray, num_draws: int = 8000) -> tuple[flo
 
     log_weights = np.zeros(0)
     for seed, count in enumerate([num_draws // 4, num_draws]):
-        proposal: Any = stats.multivariate_t(centre, np.linalg.inv(precision), 8 * size, seed=seed)
+        shape: Any = np.linalg.inv(precision)
+        proposal: Any = stats.multivariate_t(centre, shape, 8 * size, seed=seed)
         draws = proposal.rvs(count).reshape(-1, size)
         losses = np.concatenate([loss(part) for part in np.array_split(draws, count // 100)])
         log_weights = -losses - size / 2 * np.log(2 * np.pi) - proposal.logpdf(draws)

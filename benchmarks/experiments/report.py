@@ -1,8 +1,9 @@
 """Curves over repeated draws, as a table and as a figure."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import ticker
@@ -17,7 +18,7 @@ class Panel:
     title: str
     x_label: str
     x: Sequence[float]
-    curves: dict[str, ArrayLike]
+    curves: Mapping[Any, ArrayLike]
     decimals: int = 1
     is_logarithmic: bool = True
 

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 
+import jax
 import numpy as np
 from scipy import sparse, special
 
@@ -62,7 +63,7 @@ def naive_bayes(sms: Messages, weight: np.ndarray, smoothing: float) -> jlogit.L
     model, is_seen = expfam.to_logistic(joint), weight @ sms.counts > 0
     ham, spam = special.logsumexp(np.asarray(joint.natural)[:, is_seen], 1)
     coef = np.where(is_seen, np.asarray(model.coef) - (spam - ham), 0)
-    return jlogit.Logistic(coef, model.intercept)
+    return jlogit.Logistic(jax.device_put(coef), model.intercept)
 
 
 def logistic(sms: Messages, weight: np.ndarray, l2: float) -> jlogit.Logistic:

@@ -45,7 +45,7 @@ def _semi_supervised(
         ),
     )
     model = expfam.to_logistic(result.model)
-    return jlogit.Logistic(np.diff(model.coef)[:, 0], np.diff(model.intercept)[0])
+    return jlogit.Logistic(model.coef[:, 1] - model.coef[:, 0], np.diff(model.intercept)[0])
 
 
 def _spam_with_em(sms: spam.Messages) -> Panel:

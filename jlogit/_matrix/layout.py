@@ -39,11 +39,12 @@ class Bucket:
     def tiled(indices: np.ndarray, values: np.ndarray) -> "Bucket":
         """From host arrays of shape ``(width, pieces)``."""
         width, size = indices.shape
-        tiles: Any = (
-            np.pad(part, ((0, 0), (0, -size % _LANES))).reshape(width, -1, _LANES).swapaxes(0, 1)
-            for part in (indices, values)
-        )
-        return Bucket(*map(np.ascontiguousarray, tiles), size=size)
+
+        def tile(part: np.ndarray) -> Any:
+            padded = np.pad(part, ((0, 0), (0, -size % _LANES)))
+            return np.ascontiguousarray(padded.reshape(width, -1, _LANES).swapaxes(0, 1))
+
+        return Bucket(tile(indices), tile(values), size)
 
     def untiled(self) -> tuple[Any, Any]:
         """The indices and values, of shape ``(width, pieces)``."""

@@ -101,7 +101,7 @@ def _newton_step(objective: Objective, params: np.ndarray, totals: Totals) -> np
 
     def model(point: np.ndarray) -> tuple[float, np.ndarray]:
         bend = hessian @ (point - start)
-        return (gradient + bend / 2) @ (point - start), gradient + bend
+        return float((gradient + bend / 2) @ (point - start)), gradient + bend
 
     end, _ = _lasso(model, start, objective.l1.ravel() * scale, 5000, lambda: False)
     return (scale * end).reshape(params.shape) - params
@@ -149,7 +149,7 @@ def _lasso(
     def whole(parts: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = smooth(joined(parts))
         penalty = l1 @ parts[:size] + l1[split] @ parts[size:]
-        return value + penalty, np.concatenate([l1 + gradient, (l1 - gradient)[split]])
+        return float(value + penalty), np.concatenate([l1 + gradient, (l1 - gradient)[split]])
 
     def stop_if_done(_: np.ndarray) -> None:
         if is_done():

@@ -50,9 +50,8 @@ class Source:
 
     def __iter__(self) -> Iterator[Chunk]:
         totals = np.zeros(2)
-        for index, batch in enumerate(
-            self._batches() if callable(self._batches) else self._batches
-        ):
+        batches: Any = self._batches() if callable(self._batches) else self._batches
+        for index, batch in enumerate(batches):
             try:
                 for chunk in self._chunks(batch):
                     totals += chunk.weight.sum(), chunk.weight @ chunk.y
@@ -82,7 +81,7 @@ class Source:
         offset = np.broadcast_to(0.0 if offset is None else offset, (rows, *classes))
         self._check_kind(x)
 
-        width = (x.nnz // rows if self._is_sparse else x.shape[1]) + (self._num_classes or 1)
+        width = x.size // rows + (self._num_classes or 1)
         size = int(np.clip(_CHUNK_ENTRIES // width, 1, _CHUNK_ROWS))
         for start in range(0, rows, size):
             part = slice(start, start + size)

@@ -20,6 +20,8 @@ from jlogit.regression import ConvergenceWarning, Logistic, _inputs
 
 _MAX_STEPS = 100
 
+_State = tuple[Array, Array, Array, Array]
+
 
 @record
 class PriorShift:
@@ -206,9 +208,8 @@ class _Mixture:
 def _interior_point(problem: _Mixture) -> tuple[Array, Array, Array]:
     """Primal-dual steps that lower a barrier to the floor: the optimum, steps and success."""
     eps = jnp.finfo(problem.old.dtype).eps
-    State = tuple[Array, Array, Array, Array]
 
-    def advance(state: State) -> State:
+    def advance(state: _State) -> _State:
         priors, dual, count, _ = state
         slack = priors * dual
         level = jnp.maximum(problem.smoothing, 0.2 * slack.sum())
@@ -219,7 +220,7 @@ def _interior_point(problem: _Mixture) -> tuple[Array, Array, Array]:
         done = (level == problem.smoothing) & is_settled.all()
         return priors * (1 + length * step), dual * (1 + length * dual_step), count + 1, done
 
-    def is_running(state: State) -> Array:
+    def is_running(state: _State) -> Array:
         priors, _, count, done = state
         return ~done & (count < _MAX_STEPS) & jnp.isfinite(priors).all()
 

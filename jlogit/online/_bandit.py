@@ -36,13 +36,13 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
         1
     """
     _svi.check_key(key)
-    x = _rows.numbers("x", x)
-    if x.ndim < 2 or x.shape[-2] == 0:
-        raise ValueError(f"x has shape {x.shape}; expected one row per arm, (arms, features).")
-    _check_binary(_belief.checked("belief", belief, x.shape[-1]))
-    arms = _thompson(key, belief, x)
+    rows = _rows.numbers("x", x)
+    if rows.ndim < 2 or rows.shape[-2] == 0:
+        raise ValueError(f"x has shape {rows.shape}; expected one row per arm, (arms, features).")
+    _check_binary(_belief.checked("belief", belief, rows.shape[-1]))
+    arms = _thompson(key, belief, rows)
     if not is_traced(arms):
-        _inputs.check_finite("x", x, belief.loc.dtype)
+        _inputs.check_finite("x", rows, belief.loc.dtype)
     return arms
 
 
@@ -84,13 +84,13 @@ def run_bandit(
     _svi.check_key(key)
     _learner.check_learner("learner", learner)
     learner._check(state)
-    x, rewards = _rows.numbers("x", x), _rows.numbers("rewards", rewards)
-    if x.ndim != 3 or rewards.shape != x.shape[:2] or x.shape[1] == 0:
+    rows, paid = _rows.numbers("x", x), _rows.numbers("rewards", rewards)
+    if rows.ndim != 3 or paid.shape != rows.shape[:2] or rows.shape[1] == 0:
         raise ValueError(
-            f"x has shape {x.shape} and rewards {rewards.shape}; expected (rounds, arms, features) "
+            f"x has shape {rows.shape} and rewards {paid.shape}; expected (rounds, arms, features) "
             "and (rounds, arms)."
         )
-    state, (arms, *report) = _run_bandit(key, learner, state, x, rewards, policy)
+    state, (arms, *report) = _run_bandit(key, learner, state, rows, paid, policy)
     return state, arms, _learner.reported(*report, stacklevel=2)
 
 

@@ -162,7 +162,8 @@ def _bounds(prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None) 
             others, converged = _logit_bounds(prior, rows)
         values = jnp.append(-fit.log_evidence, others)
         values = jnp.where(jnp.isnan(values), jnp.inf, values)
-        return Bounds(*values, values.min(), fit.converged & converged)
+        fields = [*values, values.min(), fit.converged & converged]
+        return Bounds(*fields)
 
     return of(rows) if prefixes is None else lax.map(lambda n: of(_first(rows, n)), prefixes)
 

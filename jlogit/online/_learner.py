@@ -124,7 +124,8 @@ class Learner(abc.ABC, Generic[State]):
         if np.isnan(np.asarray(probs)).any():
             if isinstance(x, np.ndarray | Array):
                 _inputs.check_finite("x", x, probs.dtype)
-            _inputs.check_finite("offset", offset, probs.dtype)
+            if offset is not None:
+                _inputs.check_finite("offset", np.asarray(offset), probs.dtype)
             raise ValueError(
                 f"a row of x holds a NaN or inf, or its score's variance overflows {probs.dtype}; "
                 "replace or rescale it."

@@ -186,7 +186,9 @@ def _absorb(
     start = cloud, _log_likelihood(prior, cloud.particles, row), jnp.zeros((), dtype), 0, True
     cloud, log_likelihood, done, count, converged = lax.while_loop(is_too_much, stage, start)
     log_weights = jax.nn.log_softmax(cloud.log_weights + weighted(1 - done, log_likelihood))
-    return dataclasses.replace(cloud, log_weights=log_weights), converged & (count < _MAX_STAGES)
+    return dataclasses.replace(cloud, log_weights=log_weights), jnp.logical_and(
+        converged, count < _MAX_STAGES
+    )
 
 
 def _log_history(prior: Belief, particles: Array, history: Rows, count: Array) -> Array:

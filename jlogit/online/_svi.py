@@ -69,7 +69,8 @@ class SVI(Learner[SVIState]):
         num_new, size = state.num_new + count, len(state.window.y)
         is_due = (count > 0) & (_REFIT_EVERY * num_new >= (state.window.weight > 0).sum())
         # A refit frees enough slots for all the rows that can arrive before the next one.
-        num_leaving, most_leaving = (n + size // _REFIT_EVERY for n in (count, len(order)))
+        spare = size // _REFIT_EVERY
+        num_leaving, most_leaving = count + spare, len(order) + spare
 
         def refitted() -> tuple[tuple[Belief, Belief], Array]:
             leaving = _refit.first(joined, num_leaving, most_leaving)

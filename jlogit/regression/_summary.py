@@ -43,7 +43,8 @@ def summary(
 
     Args:
         fit: The result of `fit`.
-        x, y, sample_weight, offset: As given to `fit`. A weight of 2 counts a row twice.
+        x: As given to `fit`, like `y`, `sample_weight` and `offset`. A weight of 2 counts a row
+            twice.
         covariance: "model" inverts the information, "robust" is the HC0 sandwich, and "cluster"
             sums gradients within `groups`. The default is "cluster" with `groups`, else "model".
         groups: A label for each row, of any sortable type.

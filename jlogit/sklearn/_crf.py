@@ -53,8 +53,8 @@ class CRF(BaseEstimator):
         c1: 0 by default.
         c2: 1 by default.
         max_iterations: The limit on quasi-Newton steps; 2,000 by default.
-        epsilon, delta: The smaller is the relative distance from the least objective at which to
-            stop. The default is that of `jlogit.tagger.fit`.
+        epsilon: The smaller of this and `delta` is the relative distance from the least objective
+            at which to stop. The default is that of `jlogit.tagger.fit`.
         verbose: Show a progress bar, and the accuracy on `X_dev`.
 
     The line search, calibration, `num_memories` and `period` settings do not change the optimum,
@@ -134,7 +134,7 @@ class CRF(BaseEstimator):
         """Train on sentences in python-crfsuite's item formats, with a label for each token.
 
         Args:
-            X_dev, y_dev: Scored once at the end, as "item_accuracy_float" and
+            X_dev: Scored against `y_dev` once at the end, as "item_accuracy_float" and
                 "instance_accuracy_float" in ``training_log_.last_iteration``.
         """
         self._refuse_unsupported()

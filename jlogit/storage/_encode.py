@@ -70,7 +70,7 @@ class Encoder:
             raise ValueError(f"cannot save {place}: it has masked entries; fill them first.")
         if not isinstance(value, jax.Array):
             node = {"numpy" if isinstance(value, np.ndarray) else "scalar": place}
-        elif jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        elif jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
             node = {"key": place, "impl": str(jax.random.key_impl(value))}
             value = jax.random.key_data(value)
         else:

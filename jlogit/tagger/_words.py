@@ -14,7 +14,8 @@ def word_features(words: Iterable[str], *, window: int = 2) -> list[list[str]]:
         window: How many words to each side lend their form and shape.
 
     Example:
-        >>> word_features(["Oslo"], window=0)[0][:5]
+        >>> (item,) = word_features(["Oslo"], window=0)
+        >>> item[:5]
         ['bias', 'word=oslo', 'shape=Xx', 'prefix=o', 'suffix=o']
     """
     if isinstance(words, str):

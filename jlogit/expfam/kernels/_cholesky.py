@@ -16,6 +16,8 @@ _PANEL = 128
 # A row counts as explained when this many epsilons of its own variance are left.
 ROUNDING = 16
 
+_State = tuple[Array, Array, Array, Array, Array]
+
 
 def pivoted_cholesky(
     gram: Float[Array, "size size"], eligible: Bool[Array, " size"]
@@ -43,9 +45,8 @@ def _eliminate(gram: Array) -> tuple[Array, Array, Array]:
     width, variance = min(size, _PANEL), jnp.diag(gram)
     length = -(-size // width) * width
     unit = jnp.where(variance == 0, 1, jnp.abs(variance))
-    State = tuple[Array, Array, Array, Array, Array]
 
-    def factor_panel(state: State) -> State:
+    def factor_panel(state: _State) -> _State:
         start, rest, left, order, columns = state
 
         def add_column(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -64,7 +65,7 @@ def _eliminate(gram: Array) -> tuple[Array, Array, Array]:
         # One product per panel does nearly all the arithmetic.
         return start + width, rest - matmul(panel.T, panel), left, order, columns
 
-    def is_unexplained(state: State) -> Array:
+    def is_unexplained(state: _State) -> Array:
         start, _, left, _, _ = state
         return (start < size) & (left > ROUNDING * eps * unit).any()
 

@@ -134,7 +134,7 @@ def shifted(x: AnyArray, origin: AnyArray) -> AnyArray:
 
 def check_domain(kernel: Kernel, x: AnyArray, origin: AnyArray, *, name: str = "x") -> None:
     """Raise for the first row whose kernel with itself is not finite."""
-    rows = shifted(x, origin)
+    rows = jnp.asarray(shifted(x, origin))
     variances = jnp.where(jnp.isfinite(rows).all(1), jax.vmap(kernel.pair)(rows, rows), jnp.nan)
     if not np.isfinite(variances).all():
         raise_undefined(x, variances, name=name)
