@@ -34,7 +34,7 @@ def bernoulli_log_prob(
     Raises:
         ValueError: For a bad label or a NaN score. Under a trace that example is NaN instead.
 
-    Example:
+    Examples:
         >>> float(jax.grad(bernoulli_log_prob)(0.0, 1))
         0.5
     """
@@ -58,7 +58,7 @@ def categorical_log_prob(scores: ArrayLike, y: ArrayLike) -> Float[Array, "..."]
         ValueError: For a bad label, a NaN score or an example whose scores are all ``-inf``.
             Under a trace that example is NaN instead.
 
-    Example:
+    Examples:
         >>> round(float(categorical_log_prob(jnp.zeros(4), 2)), 4)
         -1.3863
     """

@@ -29,7 +29,7 @@ class Link:
     Use one of the four given here or `from_log_cdf`. A link is static under `jit`, so build it
     once and reuse it.
 
-    Example:
+    Examples:
         >>> round(float(logit(0.75)), 4), round(float(logit.inverse(0.0)), 4)
         (1.0986, 0.5)
     """
@@ -205,7 +205,7 @@ def from_log_cdf(
         symmetric: Whether ``1 - F(s) = F(-s)``, which gives `log_sf` exactly.
         name: Shown in tables.
 
-    Example:
+    Examples:
         >>> loglog = from_log_cdf(lambda s: -jnp.exp(-s), name="loglog")
         >>> round(float(loglog(loglog.inverse(1.5))), 4)
         1.5

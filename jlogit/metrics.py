@@ -44,7 +44,7 @@ def logistic_loss(margins: ArrayLike, *, unit: str = "nats") -> Float[Array, "..
 
     With ``unit="bits"`` it is an upper bound on `zero_one_loss`.
 
-    Example:
+    Examples:
         >>> float(logistic_loss(0.0, unit="bits"))
         1.0
     """
@@ -54,7 +54,7 @@ def logistic_loss(margins: ArrayLike, *, unit: str = "nats") -> Float[Array, "..
 def zero_one_loss(margins: ArrayLike) -> Float[Array, "..."]:
     """1 where the margin is not positive, else 0. A margin of exactly zero is an error.
 
-    Example:
+    Examples:
         >>> zero_one_loss([-1.0, 0.0, 2.0]).tolist()
         [1.0, 1.0, 0.0]
     """
@@ -73,7 +73,7 @@ def log_loss(
         num_classes: None means binary. Static.
         unit: "nats" or "bits".
 
-    Example:
+    Examples:
         >>> log_loss([0.5, 0.75], [1, 0], unit="bits").round(4).tolist()
         [1.0, 2.0]
     """
@@ -88,7 +88,7 @@ def brier_score(
     A binary score is ``(p - y)**2``, between 0 and 1. With `num_classes` it is summed over the
     classes, and lies between 0 and 2.
 
-    Example:
+    Examples:
         >>> brier_score([0.5, 0.75], [1, 0]).tolist()
         [0.25, 0.5625]
     """
@@ -134,7 +134,7 @@ def calibration_curve(
     Raises:
         ValueError: For a bad shape or value. Under a trace a bad value makes the curve NaN.
 
-    Example:
+    Examples:
         >>> calibration_curve([0.1, 0.3, 0.8], [0, 1, 1], num_bins=2).observed.tolist()
         [0.5, 1.0]
     """
@@ -155,7 +155,7 @@ def calibration_curve(
 def regret_bound(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]:
     """``2 |probs - true_probs|``, which bounds `excess_risk` at each point and so in the mean.
 
-    Example:
+    Examples:
         >>> float(regret_bound(0.375, 0.75)), float(excess_risk(0.375, 0.75))
         (0.75, 0.5)
     """

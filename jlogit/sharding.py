@@ -49,7 +49,7 @@ def shard_rows(
     Raises:
         ValueError: If a dense column lies so far from zero that float32 would blur its values.
 
-    Example:
+    Examples:
         >>> x, y, weight = shard_rows([[0.5], [1.5], [2.5]], [0, 1, 1])
         >>> float(weight.sum())
         3.0

@@ -80,7 +80,7 @@ def as_sparse(matrix: Any) -> Sparse:
     Duplicate entries are summed, and the input is not modified. Time and memory are proportional
     to the non-zeros plus the rows plus the columns.
 
-    Example:
+    Examples:
         >>> from scipy import sparse
         >>> as_sparse(sparse.eye(3))
         Sparse(shape=(3, 3))

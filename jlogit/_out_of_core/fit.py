@@ -45,7 +45,7 @@ def fit_batches(
 
     The other arguments are those of `fit`.
 
-    Example:
+    Examples:
         >>> batches = [([[0], [0], [0], [0]], [1, 0, 0, 0]), ([[1], [1], [1], [1]], [1, 1, 1, 0])]
         >>> round(float(fit_batches(batches).model.coef[0]), 4)
         2.1972

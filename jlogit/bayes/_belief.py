@@ -82,7 +82,7 @@ def normal_prior(
             memory only in proportion to the weights and ignores their correlations.
         mean: The model to centre the prior on; zero by default.
 
-    Example:
+    Examples:
         >>> normal_prior(2, scale=3.0).std.coef.tolist()
         [3.0, 3.0]
     """

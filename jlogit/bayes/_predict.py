@@ -78,7 +78,7 @@ def predict_proba(
         groups: For a posterior with groups, each row's. A new group is -1 or any index past the
             known ones, and is averaged over all that it might be. None makes every row's new.
 
-    Example:
+    Examples:
         >>> belief = Belief(jnp.array([1.0]), jnp.array([[2.0]]))
         >>> round(float(predict_proba(belief, [])), 4)
         0.6477

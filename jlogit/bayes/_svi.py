@@ -77,7 +77,7 @@ def svi(
     Warns:
         ConvergenceWarning: If the steps ran out.
 
-    Example:
+    Examples:
         >>> from jlogit import bayes
         >>> prior = bayes.normal_prior(0)
         >>> result = svi(jax.random.key(0), prior, jnp.zeros((4, 0)), [1, 0, 0, 0])
@@ -116,7 +116,7 @@ def laplace(
     A diagonal prior keeps the Hessian's diagonal. The arguments, costs and errors are those of
     `svi`, which is more accurate when the data are few or nearly separable.
 
-    Example:
+    Examples:
         >>> from jlogit import bayes
         >>> result = laplace(bayes.normal_prior(0), jnp.zeros((4, 0)), [1, 0, 0, 0])
         >>> round(float(result.posterior.mean.intercept), 3)

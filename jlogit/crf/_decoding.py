@@ -28,7 +28,7 @@ def viterbi(chain: Chain) -> tuple[Int[Array, "*batch time"], Float[Array, "*bat
 
     A masked position decodes to -1. If no path is legal, all do and the score is ``-inf``.
 
-    Example:
+    Examples:
         >>> tags, best = viterbi(Chain(jnp.eye(2), jnp.zeros((2, 2))))
         >>> tags.tolist(), float(best)
         ([0, 1], 2.0)
@@ -46,7 +46,7 @@ def top_k(chain: Chain, k: int) -> tuple[Int[Array, "*batch k time"], Float[Arra
         chain: The scores.
         k: From 1 to 10,000. It is static under `jax.jit`.
 
-    Example:
+    Examples:
         >>> tags, scores = top_k(Chain(jnp.array([[1.0, 2.0]]), jnp.zeros((2, 2))), 3)
         >>> tags.tolist(), scores.tolist()
         ([[1], [0], [-1]], [2.0, 1.0, -inf])
@@ -77,7 +77,7 @@ def sample(
     After one forward pass, each draw takes time of order ``time x tags``. `shape` is static under
     `jax.jit`.
 
-    Example:
+    Examples:
         >>> chain = Chain(jnp.zeros((4, 3, 2)), jnp.zeros((2, 2)))
         >>> sample(jax.random.key(0), chain, (10,)).shape
         (10, 4, 3)

@@ -19,7 +19,7 @@ def log_partition(chain: Chain) -> Float[Array, "*batch"]:
 
     It is 0 for an empty sequence and ``-inf`` if no path is legal.
 
-    Example:
+    Examples:
         >>> chain = Chain(jnp.zeros((3, 2)), jnp.zeros((2, 2)))
         >>> round(float(jnp.exp(log_partition(chain))))
         8
@@ -47,7 +47,7 @@ def partial_log_prob(chain: Chain, allowed: ArrayLike) -> Float[Array, "*batch"]
         allowed: ``(..., time, tags)``, bool or 0/1. A known tag is a one-hot row and an unknown
             one is a row of ones.
 
-    Example:
+    Examples:
         >>> chain = Chain(jnp.zeros((2, 2)), jnp.zeros((2, 2)))
         >>> round(float(jnp.exp(partial_log_prob(chain, [[1, 0], [1, 1]]))), 3)
         0.5
@@ -73,7 +73,7 @@ def pair_marginals(chain: Chain) -> Float[Array, "*batch steps tags tags"]:
 def entropy(chain: Chain) -> Float[Array, "*batch"]:
     """The entropy of the distribution over paths, in nats; 0 if no path is legal.
 
-    Example:
+    Examples:
         >>> chain = Chain(jnp.zeros((3, 2)), jnp.zeros((2, 2)))
         >>> round(float(entropy(chain) / jnp.log(2)), 3)
         3.0

@@ -83,7 +83,7 @@ def allowed_transitions(tag_names: Iterable[str], scheme: str = "BIO") -> Constr
             followed by a hyphen and a type.
         scheme: ``"BIO"`` (also called IOB2), ``"BIOES"`` or ``"BILOU"``.
 
-    Example:
+    Examples:
         >>> rules = allowed_transitions(["O", "B-PER", "I-PER"])
         >>> rules.transitions[0].tolist(), rules.start.tolist()
         ([True, True, False], [True, True, False])
@@ -111,7 +111,7 @@ def constrain(chain: Chain, constraints: Constraints) -> Chain:
     Call it inside the loss and again before decoding. The parameters stay finite, and the
     forbidden ones get no gradient.
 
-    Example:
+    Examples:
         >>> chain = Chain(jnp.zeros((4, 3)), jnp.zeros((3, 3)))
         >>> constrain(chain, allowed_transitions(["O", "B", "I"])).start.tolist()
         [0.0, 0.0, -inf]

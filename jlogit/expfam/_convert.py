@@ -78,7 +78,7 @@ def to_logistic(joint: Joint) -> Logistic:
     Warns:
         RuntimeWarning: If the model's scores would cancel too far for its dtype.
 
-    Example:
+    Examples:
         >>> from jlogit.expfam import Gaussian, fit
         >>> to_logistic(fit(Gaussian(), [[-3.0], [-1.0], [1.0], [3.0]], [0, 0, 1, 1])).coef.tolist()
         [4.0]
@@ -165,7 +165,7 @@ def from_logistic(model: Logistic, base: Any) -> Joint:
         ValueError: If a class's tilt lies outside the natural domain. Under a trace the joint
             is NaN.
 
-    Example:
+    Examples:
         >>> from jlogit.expfam import Gaussian, member
         >>> joint = from_logistic(Logistic(jnp.array([2.0]), -2.0), member(Gaussian(), [0.0]))
         >>> joint.means.tolist(), joint.priors.tolist()

@@ -35,7 +35,7 @@ class Family:
     defaults are wrong. A subclass becomes a frozen dataclass and a pytree by itself. `x` has
     shape ``(..., columns)``, and `natural` is one vector. These methods check nothing.
 
-    Example:
+    Examples:
         >>> class Rayleigh(Family):
         ...     def statistic(self, x): return x**2
         ...     def log_partition(self, natural): return -jnp.log(-2 * natural).sum()

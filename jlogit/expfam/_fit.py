@@ -67,7 +67,7 @@ def fit(
         ValueError: For a bad shape or value, an empty class or a singular covariance. Under a
             trace all but the first give a joint of NaN.
 
-    Example:
+    Examples:
         >>> from jlogit.expfam import Poisson
         >>> fit(Poisson(), [[0], [2], [4], [6]], [0, 0, 1, 1]).means.tolist()
         [[1.0], [5.0]]

@@ -75,7 +75,7 @@ def hmm_to_chain(
         emission_log_probs: ``(..., time, states)``: ``log p(x_t | state)``.
         mask: ``(..., time)``; a false position is skipped.
 
-    Example:
+    Examples:
         >>> chain = hmm_to_chain([1, 0], [[0, 1], [1, 0]], jnp.log(jnp.full((3, 2), 0.5)))
         >>> round(float(jnp.exp(crf.log_partition(chain))), 3), crf.viterbi(chain)[0].tolist()
         (0.125, [0, 1, 0])

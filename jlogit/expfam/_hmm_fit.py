@@ -72,7 +72,7 @@ def fit_hmm(
         ValueError: For a bad shape or value, or a state without an estimate. Under a trace all
             but the first give a model of NaN.
 
-    Example:
+    Examples:
         >>> from jlogit.expfam import Poisson
         >>> hmm = fit_hmm(Poisson(), [[1], [1], [5], [7]], [0, 0, 1, 1], num_states=2)
         >>> hmm.transition_probs.tolist(), hmm.emissions.means.tolist()

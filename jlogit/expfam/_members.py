@@ -31,7 +31,7 @@ def member(source: Any, natural: ArrayLike | None = None) -> Member:
             of independent columns.
         natural: For a family.
 
-    Example:
+    Examples:
         >>> member(Exponential(), [-2.0, -0.5]).mean.tolist()
         [0.5, 2.0]
     """
@@ -63,7 +63,7 @@ def mixture(members: Sequence[Any], priors: ArrayLike | None = None) -> Joint:
         members: Each a `Member` or a NumPyro distribution.
         priors: The class probabilities; equal by default.
 
-    Example:
+    Examples:
         >>> mixture([member(Poisson(), [0.0])] * 2, [0.25, 0.75]).priors.round(2).tolist()
         [0.25, 0.75]
     """

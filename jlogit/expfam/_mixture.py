@@ -54,7 +54,7 @@ def fit_mixture(
     Warns:
         ConvergenceWarning: If EM did not converge. Under a trace, read ``converged``.
 
-    Example:
+    Examples:
         >>> from jlogit.expfam import Poisson
         >>> x, y = [[0], [1], [2], [29], [30], [31]], [0, -1, -1, -1, -1, 1]
         >>> result = fit_mixture(jax.random.key(0), Poisson(), x, y, num_classes=2)

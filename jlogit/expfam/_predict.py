@@ -29,7 +29,7 @@ T = TypeVar("T")
 def predict_proba(joint: Joint, x: MatrixLike) -> Float[Array, "*rows_classes"]:
     """``P(y | x)`` by Bayes' rule: ``(rows, classes)``, or the positive class's if binary.
 
-    Example:
+    Examples:
         >>> from jlogit.expfam import Gaussian, fit
         >>> joint = fit(Gaussian(), [[-3.0], [-1.0], [1.0], [3.0]], [0, 0, 1, 1])
         >>> predict_proba(joint, [[0.0]]).tolist()

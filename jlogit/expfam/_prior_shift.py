@@ -49,7 +49,7 @@ def shift_priors(model: Logistic, old_priors: ArrayLike, new_priors: ArrayLike) 
             ``np.bincount(y)``. A binary model has two, the negative class first.
         new_priors: Likewise, in the new population. A zero rules its class out.
 
-    Example:
+    Examples:
         >>> model = shift_priors(Logistic(jnp.ones(1), jnp.zeros(())), [1, 1], [0.9, 0.1])
         >>> round(float(regression.predict_proba(model, [0.0])), 4)
         0.1

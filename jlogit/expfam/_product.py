@@ -22,7 +22,7 @@ class Product(Family):
         families: One for each group.
         columns: The index or indices of each group's columns. Every column appears once.
 
-    Example:
+    Examples:
         >>> from jlogit.expfam import Gaussian, Poisson
         >>> Product([Gaussian("diagonal"), Poisson()], [[0, 2], 1]).columns
         ((0, 2), (1,))

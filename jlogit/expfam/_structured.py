@@ -85,7 +85,7 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
         chain: The CRF's scores for each input, along one batch axis.
         weights: In proportion to the base's probability of each input; equal by default.
 
-    Example:
+    Examples:
         >>> chain = crf.Chain(jnp.log(jnp.array([[[1.0, 1.0]], [[2.0, 4.0]]])), jnp.zeros((2, 2)))
         >>> jnp.exp(from_chain(chain).input_log_probs).round(2).tolist()
         [0.25, 0.75]

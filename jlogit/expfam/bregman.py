@@ -65,7 +65,7 @@ def divergence(phi: _Convex, p: ArrayLike, q: ArrayLike) -> Float[Array, " *batc
         ValueError: Outside the domain of `phi`, or where it is seen not to be convex. Under a
             trace that divergence is NaN.
 
-    Example:
+    Examples:
         >>> round(float(divergence(negative_entropy, [1, 0], [0.5, 0.5])), 4)
         0.6931
     """
@@ -105,7 +105,7 @@ def information(
     With `squared_norm` this is their variance. With `negative_entropy` it is the mutual
     information between the label and the predictor.
 
-    Example:
+    Examples:
         >>> float(information(squared_norm, [[1.0], [3.0]]))
         1.0
     """

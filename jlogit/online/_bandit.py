@@ -30,7 +30,7 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
         x: One row per arm, ``(arms, features)``. With more axes in front, each round gets its own
             draw. A NaN or infinite entry raises `ValueError`; under a trace that round gives -1.
 
-    Example:
+    Examples:
         >>> sure = Belief(jnp.array([5.0, 0.0]), 0.1 * jnp.eye(2))
         >>> int(thompson(jax.random.key(0), sure, [[-1.0], [1.0]]))
         1

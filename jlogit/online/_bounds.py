@@ -67,7 +67,7 @@ def bounds(
         prefixes: Numbers of rows. If given, each field is a curve with the bound for that many
             first rows. Each point costs a few fits.
 
-    Example:
+    Examples:
         >>> prior = bayes.normal_prior(1, fit_intercept=False)
         >>> result = bounds(prior, jnp.ones((100, 1)), jnp.ones(100))
         >>> round(float(result.paper_banerjee), 1), round(float(result.best), 1)

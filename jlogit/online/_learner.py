@@ -176,7 +176,7 @@ def run(
 
     Every row is predicted from all rows before it, so only `svi` depends on `batch_size`.
 
-    Example:
+    Examples:
         >>> from jlogit import bayes, online
         >>> learner = online.adf()
         >>> state = learner.init(jax.random.key(0), bayes.normal_prior(1))

@@ -71,7 +71,7 @@ def fit(
         ConvergenceWarning: With the cause, if the fit did not converge. Under a trace, read
             ``converged`` or ``status``.
 
-    Example:
+    Examples:
         >>> result = fit([[0], [0], [0], [0], [1], [1], [1], [1]], [1, 0, 0, 0, 1, 1, 1, 0])
         >>> bool(result.converged), round(float(result.model.coef[0]), 4)
         (True, 2.1972)

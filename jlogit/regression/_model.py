@@ -22,7 +22,7 @@ class Logistic:
         num_classes: None for a binary model. Static, so a stack of models from `vmap` keeps its
             kind. If left out, it is read once from `coef`.
 
-    Example:
+    Examples:
         >>> Logistic(np.zeros((4, 3)), np.zeros(3)).num_classes
         3
     """

@@ -48,7 +48,7 @@ def predict_proba(
 ) -> Float[Array, "*rows_classes"]:
     """The positive class's probability, ``(rows,)``, or every class's, ``(rows, classes)``.
 
-    Example:
+    Examples:
         >>> model = Logistic(jnp.array([1.0, -1.0]), jnp.array(0.0))
         >>> predict_proba(model, [[2.0, 2.0]]).tolist()
         [0.5]

@@ -20,7 +20,7 @@ def with_reference_class(model: Logistic, k: ArrayLike) -> Logistic:
         ValueError: For a binary model, or a `k` that is not a class. A traced `k` out of range
             gives a NaN model.
 
-    Example:
+    Examples:
         >>> model = Logistic(jnp.array([[1.0, 2.0, -3.0]]), jnp.zeros(3))
         >>> with_reference_class(model, 1).coef.tolist()
         [[-1.0, 0.0, -5.0]]
@@ -39,7 +39,7 @@ def without_reference_class(model: Logistic) -> Logistic:
 
     This is the form that `fit` returns without an L1 penalty.
 
-    Example:
+    Examples:
         >>> model = Logistic(jnp.array([[-1.0, 0.0, -5.0]]), jnp.zeros(3))
         >>> without_reference_class(model).coef.tolist()
         [[1.0, 2.0, -3.0]]

@@ -58,7 +58,7 @@ def summary(
     Raises:
         ValueError: For bad input, data other than that fitted, a trace or a stack of fits.
 
-    Example:
+    Examples:
         >>> import jlogit
         >>> x, y = [[0], [0], [0], [0], [1], [1], [1], [1]], [1, 0, 0, 0, 1, 1, 1, 0]
         >>> round(float(summary(jlogit.fit(x, y), x, y).std_err.coef[0]), 3)

@@ -45,7 +45,7 @@ class BayesianLogisticRegression(_base.Classifier):
             weighted log-probability before it was learned.
         n_iter_: The steps that `fit` took.
 
-    Example:
+    Examples:
         >>> model = BayesianLogisticRegression().fit([[0], [0], [1], [1]], [0, 0, 1, 0])
         >>> lower, upper = model.coef_interval()
         >>> bool(lower[0, 0] < 0 < upper[0, 0])

@@ -64,7 +64,7 @@ class CRF(BaseEstimator):
         model_: The `jlogit.tagger.Tagger`.
         training_log_: Its `iterations` hold each step's "num", "loss" and "active_features".
 
-    Example:
+    Examples:
         >>> crf = CRF(c2=0.1).fit([[{"word": "the"}, {"word": "cat"}]], [["DET", "NOUN"]])
         >>> crf.predict_single([{"word": "the"}, {"word": "dog"}])
         ['DET', 'NOUN']

@@ -45,7 +45,7 @@ class LogisticRegression(LinearClassifier):
         n_iter_: The number of Newton steps, shape ``(1,)``.
         result_: The `jlogit.Fit`, with its status and objective.
 
-    Example:
+    Examples:
         >>> x, y = [[0]] * 4 + [[1]] * 4, ["yes", "no", "no", "no", "yes", "yes", "yes", "no"]
         >>> model = LogisticRegression(C=np.inf).fit(x, y)
         >>> model.predict([[1]]).tolist(), model.summary().std_err.coef.round(3).tolist()

@@ -56,7 +56,7 @@ def flat_classification_report(
 def sequence_accuracy_score(y_true: _Tags, y_pred: _Tags) -> float:
     """The share of sequences without an error, or 0 if there are none.
 
-    Example:
+    Examples:
         >>> sequence_accuracy_score([["B", "I"], ["O", "O"]], [["B", "I"], ["O", "B"]])
         0.5
     """

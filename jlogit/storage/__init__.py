@@ -29,7 +29,7 @@ def save(
     Raises:
         ValueError: If a part of `obj` cannot be stored, naming the part.
 
-    Example:
+    Examples:
         >>> import jlogit, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     save(f"{folder}/model.safetensors", jlogit.Logistic((1.0, 2.0), 0.5))

@@ -55,7 +55,7 @@ def chunk_scores(true: Iterable[Iterable[str]], predicted: Iterable[Iterable[str
 
     As in conlleval and seqeval, a label that cannot continue a chunk begins one.
 
-    Example:
+    Examples:
         >>> scores = chunk_scores([["B-PER", "I-PER", "B-LOC"]], [["B-PER", "I-PER", "O"]])
         >>> scores.precision, scores.recall, scores.by_type["PER"].f1
         (1.0, 0.5, 1.0)

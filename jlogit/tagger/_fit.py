@@ -78,7 +78,7 @@ def fit(
         callback: Called with a `Progress` after each step. Returning True stops the training.
         mesh: Devices that share out the sentences. Every process passes the whole corpus.
 
-    Example:
+    Examples:
         >>> result = fit([[["w=the"], ["w=cat"]], [["w=cat"]]], [["DET", "NOUN"], ["NOUN"]])
         >>> result.converged, result.model.labels
         (True, ('DET', 'NOUN'))

@@ -13,9 +13,8 @@ def word_features(words: Iterable[str], *, window: int = 2) -> list[list[str]]:
         words: The tokens of one sentence.
         window: How many words to each side lend their form and shape.
 
-    Example:
-        >>> (item,) = word_features(["Oslo"], window=0)
-        >>> item[:5]
+    Examples:
+        >>> word_features(["Oslo"], window=0)[0][:5]
         ['bias', 'word=oslo', 'shape=Xx', 'prefix=o', 'suffix=o']
     """
     if isinstance(words, str):

@@ -135,7 +135,7 @@ def nystrom(
             one, and the map is exact on them. Static.
         sample_weight: Rows are drawn in proportion to it.
 
-    Example:
+    Examples:
         >>> features = nystrom(jax.random.key(0), _kernel.RBF(), np.eye(5), 3)
         >>> features(np.ones((2, 5))).shape
         (2, 3)

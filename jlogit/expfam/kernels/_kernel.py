@@ -92,7 +92,7 @@ class RBF(Kernel):
 def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Array, "rows others"]:
     """The kernel of each row of `x` with each row of `z`, which is `x` by default.
 
-    Example:
+    Examples:
         >>> round(float(gram(RBF(2.0), [[0.0]], [[2.0]])[0, 0]), 4)
         0.6065
     """

@@ -83,7 +83,7 @@ def fit(
         x: Dense, of shape ``(rows, inputs)``.
         l2: One positive number.
 
-    Example:
+    Examples:
         >>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
         >>> predict(fit(_kernel.RBF(0.5), x, y).model, x).tolist()
         [0, 1, 1, 0]

@@ -29,7 +29,7 @@ class LaplaceTransform(Kernel):
         normalised: Divide by ``sqrt(L(2a) L(2b))``, which cannot overflow. That is the
             Bhattacharyya coefficient of the members at ``2a`` and ``2b``. Static.
 
-    Example:
+    Examples:
         >>> from jlogit.expfam import Exponential, kernels
         >>> round(float(kernels.gram(LaplaceTransform(Exponential()), [[-1]], [[-3]])[0, 0]), 4)
         0.25
@@ -77,7 +77,7 @@ class FourierTransform(Kernel):
         base: A `Member`, a `Joint` as a mixture, or a NumPyro distribution. For a family of your
             own, ``w`` is the statistic of a draw and ``log_partition`` must take complex input.
 
-    Example:
+    Examples:
         >>> from jlogit.expfam import Exponential, kernels, member
         >>> kernel = FourierTransform(member(Exponential(), [-1.0]))
         >>> round(float(kernels.gram(kernel, [[0]], [[2]])[0, 0]), 4)
