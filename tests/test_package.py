@@ -43,6 +43,7 @@ print(jlogit.__file__, round(float(jlogit.fit(data.x, data.y, l2=1).objective), 
     assert (site / "jlogit/py.typed").exists()
 
 
+@pytest.mark.slow
 def test_the_demo_beats_every_baseline(request):
     output = python("-m", "jlogit", cwd=request.config.rootpath)
     scores = re.findall(r"(\w+) +([\d.]+) +baseline ([\d.]+)", output)

@@ -26,6 +26,8 @@ CELLS = [
 SLOW = {
     *("fit_path", "cross_validate", "bayes.svi", "bayes.laplace", "online.adf", "online.svi"),
     *("expfam.fit_mixture", "expfam.kernels.fit", "crf.kl", "crf.pair_marginals"),
+    *("fit", "crf.marginals", "crf.partial_log_prob", "crf.entropy", "crf.top_k"),
+    *("expfam.fit", "expfam.fit_hmm"),
 }
 
 X, DIRECTION = np.random.default_rng(0).normal(size=(2, 12, 2))

@@ -83,6 +83,7 @@ def test_unscaled_columns_match_float64(scale):
     assert np.abs((np.asarray(result.posterior.loc) - right.posterior.loc) / sd).max() < 0.02
 
 
+@pytest.mark.slow
 def test_derivatives_match_finite_differences():
     x, y = gaussian(20)
 

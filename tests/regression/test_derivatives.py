@@ -21,7 +21,7 @@ def test_known_slope_in_the_penalty(warm):
     "options",
     [
         {},
-        {"num_classes": 3},
+        pytest.param({"num_classes": 3}, marks=pytest.mark.slow),
         pytest.param({"link": jlogit.links.probit, "solver": "cg"}, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -69,6 +69,7 @@ def test_second_derivatives_inside_a_scan(firth):
         np.testing.assert_allclose(bend, (slope(0.99) - 2 * slope(1) + slope(1.01)) / 1e-4, 1e-3)
 
 
+@pytest.mark.slow
 def test_firths_derivatives_with_a_redundant_column_and_after_a_failure():
     def score(weight, x, max_steps=500):
         fit = jlogit.fit(x, DY, sample_weight=weight, firth=True, max_steps=max_steps)

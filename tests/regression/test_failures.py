@@ -28,6 +28,7 @@ def test_quasi_separation_names_the_column(link):
     assert "column 'dose'" in fit.explain(["dose"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 30])
 def test_separation_is_found_from_a_warm_start_far_along_it(scale):
     first = traced_fit(1 - QUASI_X, QUASI_Y)
@@ -35,6 +36,7 @@ def test_separation_is_found_from_a_warm_start_far_along_it(scale):
     assert traced_fit(1 - QUASI_X, QUASI_Y, init=init).status == Status.SEPARATED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1000, 300_000])
 @pytest.mark.parametrize("value", [1e-6, 1, 1e6])
 def test_a_rare_separating_column_is_the_only_one_named(rows, value):
@@ -61,6 +63,7 @@ def is_separated(x, y, classes):
     return -best.fun > 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "solver"), [(None, "newton"), (None, "cg"), (3, "newton")])
 @settings(max_examples=120)
 @given(seed=st.integers(0, 10**6), strength=st.sampled_from([0.5, 2, 5]), discrete=st.booleans())

@@ -174,6 +174,7 @@ def test_unpenalised_softmax_with_offsets_has_a_zero_gradient():
     assert_allclose([*model.coef.sum(1), model.intercept.sum()], 0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_letter():
     x, y = data.letter()
     peer = LogisticRegression(solver="newton-cholesky", tol=1e-9).fit(x.astype(float), y)

@@ -90,6 +90,7 @@ def test_l1_on_raw_breast_cancer_has_liblinears_zeros():
     assert fit.objective == pytest.approx(right, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_l1_shrinks_a_coefficient_whose_rows_are_predicted_perfectly():
     table = datasets.digits()
     x = table.x[:, table.x.std(0) > 0]
@@ -108,6 +109,7 @@ def test_l1_per_feature_and_of_zero():
         jlogit.fit(x, y, l1=[0, 1, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"l1": 4.0}, {"l1": 3.0, "num_classes": 3}, {"firth": True}], ids=str
 )
@@ -133,6 +135,7 @@ def test_derivatives_match_finite_differences(options):
         )
 
 
+@pytest.mark.slow
 def test_firth_copes_with_an_outlier_and_with_a_redundant_column():
     x, y = gaussian()
     right = jlogit.fit(x, y, firth=True).objective

@@ -72,6 +72,7 @@ def test_fits_match_dense_ones(options):
     assert_allclose(got.model.coef, right.model.coef, atol=5e-4)
 
 
+@pytest.mark.slow
 def test_summary_and_derivatives_match_dense_ones():
     def slope(x):
         return jax.grad(lambda l2: jlogit.objective(jlogit.fit(x, Y, l2=l2).model, x, Y))(1.0)
@@ -117,6 +118,7 @@ def test_memory_follows_the_non_zeros():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("load", "solver"),
     [(lambda: data.libsvm("w8a.gz", 300), "newton-cholesky"), (data.polarity, "newton-cg")],
