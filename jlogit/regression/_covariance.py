@@ -9,7 +9,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy  # Its subpackages are slow to load, and this way load on first use.
 
 from jlogit.regression._row_terms import Terms
 
@@ -21,12 +21,12 @@ _RANK_TOLERANCE = 1e-13
 
 
 def dense(matrix: Matrix) -> np.ndarray:
-    return matrix.toarray() if sparse.issparse(matrix) else matrix
+    return matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
 
 
 def scale_rows(matrix: Matrix, factors: np.ndarray) -> Matrix:
-    if sparse.issparse(matrix):
-        return sparse.diags_array(factors) @ matrix
+    if scipy.sparse.issparse(matrix):
+        return scipy.sparse.diags_array(factors) @ matrix
     return factors[:, None] * matrix
 
 
@@ -38,7 +38,7 @@ class Design:
         largest = dense(abs(x).max(axis=0)).ravel()
         self.scale, self.centre = np.where(largest > 0, largest, 1), np.zeros(features)
         # A column that is mostly zeros is far from parallel to the ones, and stays sparse.
-        is_sparse = sparse.issparse(x)
+        is_sparse = scipy.sparse.issparse(x)
         is_full = x.getnnz(axis=0) > rows / 2 if is_sparse else np.ones(features, bool)
         moved = np.flatnonzero(is_full & fit_intercept)
         if importance.any():
@@ -49,9 +49,9 @@ class Design:
         ones = np.ones((rows, 1))
         self.z: Matrix
         if is_sparse:
-            shift = sparse.csr_matrix(ones) @ sparse.csr_matrix(self.centre[None])
-            columns = (x - shift) @ sparse.diags_array(1 / self.scale)
-            self.z = sparse.hstack([sparse.csr_matrix(ones), columns], format="csr")
+            shift = scipy.sparse.csr_matrix(ones) @ scipy.sparse.csr_matrix(self.centre[None])
+            columns = (x - shift) @ scipy.sparse.diags_array(1 / self.scale)
+            self.z = scipy.sparse.hstack([scipy.sparse.csr_matrix(ones), columns], format="csr")
         else:
             self.z = np.hstack([ones, (x - self.centre) / self.scale])
 
@@ -137,10 +137,12 @@ class Information:
         count, total = groups.max() + 1, self._weight.sum()
         index = (groups, np.arange(len(groups)))
         sums = [
-            sparse.csr_matrix((self._weight * gradient, index)) @ self.design.z
+            scipy.sparse.csr_matrix((self._weight * gradient, index)) @ self.design.z
             for gradient in self._terms.gradient.T
         ]
-        stacked: Matrix = sparse.hstack(sums) if sparse.issparse(sums[0]) else np.hstack(sums)
+        stacked: Matrix = (
+            scipy.sparse.hstack(sums) if scipy.sparse.issparse(sums[0]) else np.hstack(sums)
+        )
         factor = count / (count - 1)
         # Weights that sum to less than the number of parameters are not counts.
         if total > max(self.degrees_of_freedom, 1):

@@ -8,7 +8,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+import scipy  # Its subpackages are slow to load, and this way load on first use.
 
 from jlogit import _log_probs
 from jlogit.links import Link
@@ -59,7 +59,7 @@ class SoftmaxTerms:
     """As `BinaryTerms`. Observed and expected curvature are the same here."""
 
     def __init__(self, scores: np.ndarray, y: np.ndarray, floor: float) -> None:
-        log_probs = special.log_softmax(scores, axis=1)
+        log_probs = scipy.special.log_softmax(scores, axis=1)
         is_label = y[:, None] == np.arange(scores.shape[1])
         probs = np.exp(log_probs)
         probs[(probs < floor) & ~is_label] = 0
@@ -104,7 +104,7 @@ def null_log_likelihood(
     outputs = offset.shape[1]
     if fit_intercept and not offset.any():
         totals = [weight @ y, weight @ (1 - y)] if outputs == 1 else np.bincount(y, weight)
-        return float(special.xlogy(totals, totals / weight.sum()).sum())
+        return float(scipy.special.xlogy(totals, totals / weight.sum()).sum())
 
     def evaluate(intercept: np.ndarray) -> tuple[float, Terms]:
         terms = row_terms(offset + intercept, y, link, expected=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy  # Its subpackages are slow to load, and this way load on first use.
 
 from jlogit import _labels
 from jlogit.regression import _inputs
@@ -31,7 +31,7 @@ class Sample:
 
 
 def read(fit: Fit, x: Any, y: Any, sample_weight: Any, offset: Any, groups: Any) -> Sample:
-    num_classes, is_sparse = fit.model.num_classes, sparse.issparse(x)
+    num_classes, is_sparse = fit.model.num_classes, scipy.sparse.issparse(x)
     x = x if is_sparse else _inputs.table(x)
     rows, features = x.shape
     _inputs.model("fit.model", fit.model, features)
@@ -42,7 +42,11 @@ def read(fit: Fit, x: Any, y: Any, sample_weight: Any, offset: Any, groups: Any)
             f"limit is {MAX_PARAMETERS:,}. Refit on fewer columns."
         )
     eps = np.finfo(np.float64 if x.dtype.itemsize > 4 or x.dtype.kind in "biu" else np.float32).eps
-    x = sparse.csr_matrix(x, dtype=np.float64, copy=True) if is_sparse else np.asarray(x, float)
+    x = (
+        scipy.sparse.csr_matrix(x, dtype=np.float64, copy=True)
+        if is_sparse
+        else np.asarray(x, float)
+    )
     y = np.asarray(_inputs.labels(y, (rows,)))
     weight = _inputs.weights(sample_weight, (rows,))
     weight = np.ones(rows) if weight is None else np.asarray(weight, float)

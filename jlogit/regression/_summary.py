@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy  # Its subpackages are slow to load, and this way load on first use.
 
 from jlogit import links
 from jlogit._arrays import ArrayLike, is_traced
@@ -131,7 +131,9 @@ def summary(
     log_likelihood = float(weight @ terms.log_likelihood)
     saturated = 0.0
     if model.num_classes is None:
-        saturated = -float(weight @ (special.entr(sample.y) + special.entr(1 - sample.y)))
+        saturated = -float(
+            weight @ (scipy.special.entr(sample.y) + scipy.special.entr(1 - sample.y))
+        )
     null = null_log_likelihood(sample.y, weight, sample.offset, link, fit.fit_intercept)
     size, count = structure.degrees_of_freedom, float(weight.sum())
     num_groups = None if sample.groups is None else int(sample.groups.max()) + 1
@@ -232,8 +234,8 @@ def _wald(estimate: np.ndarray, variance: np.ndarray, level: float) -> tuple[np.
     std_err = np.sqrt(np.maximum(variance, 0))
     with np.errstate(divide="ignore", invalid="ignore"):
         z = estimate / std_err
-    reach = -special.ndtri((1 - level) / 2) * std_err
-    return estimate, std_err, z, 2 * special.ndtr(-abs(z)), estimate - reach, estimate + reach
+    reach = -scipy.special.ndtri((1 - level) / 2) * std_err
+    return estimate, std_err, z, 2 * scipy.special.ndtr(-abs(z)), estimate - reach, estimate + reach
 
 
 def _fit_notes(fit: Fit, features: Sequence[str], marks: set[str]) -> tuple[str, ...]:
