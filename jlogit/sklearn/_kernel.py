@@ -33,7 +33,7 @@ class KernelLogisticRegression(Discriminative):
             variances of the columns.
         C: The inverse of the penalty's strength.
         n_components: The number of features that approximate the kernel. None is exact, for at
-            most 10,000 rows.
+            most 10,000 rows, and so is "nystrom" with one for every row.
         approximation: How those features are drawn: "nystrom" or "fourier".
         random_state: Seeds that draw.
 
@@ -77,14 +77,15 @@ class KernelLogisticRegression(Discriminative):
         if np.isinf(C):
             raise ValueError("C is inf; a kernel model needs a penalty, so give a finite C.")
         x, indices, weight = self._read_training(X, y, sample_weight)
-        kernel, rows = self._kernel(x, weight), self._padded_rows(len(x))
+        kernel, size = self._kernel(x, weight), self._num_features(len(x))
+        rows = _padding.bucket(len(x)) if size else min(_padding.bucket(len(x)), MAX_LANDMARKS)
         weight = weight * self._class_weights(indices, weight)
         _base.check_two_classes(indices, weight)
         x, weight = _padding.padded_dense(x, rows), _padding.extended(weight, rows)
         self._link = _base.read_link(self.link)
         with _base.precision(x.dtype):
             result = _fit(
-                self._features(kernel, x, weight),
+                self._features(kernel, x, weight, size) if size else kernel,
                 x,
                 _padding.extended(indices, rows),
                 num_classes=self._num_classes,
@@ -101,7 +102,8 @@ class KernelLogisticRegression(Discriminative):
             raise ValueError(f"the kernel is not finite and positive definite on X in {x.dtype}.")
         self.model_, self.n_iter_ = result.model, np.array([result.num_steps], np.int32)
         if not result.converged:
-            _base.warn(_FAILURES.get(status, f"C={C:g} is too large for {x.dtype}; lower it."))
+            remedy = "lower it" if x.dtype == np.float64 else "lower it or give X as float64"
+            _base.warn(_FAILURES.get(status, f"C={C:g} is too large for {x.dtype}; {remedy}."))
         return self._fitted()
 
     def _scores(self, X: Any) -> np.ndarray:
@@ -128,22 +130,26 @@ class KernelLogisticRegression(Discriminative):
             gamma = _base.number("gamma", self.gamma, 0, above=True)
         return kernels.RBF(np.asarray((2 * gamma) ** -0.5))
 
-    def _padded_rows(self, rows: int) -> int:
+    def _num_features(self, rows: int) -> int | None:
+        """The size of the approximation, or None for the exact fit."""
+        kind = _base.choice("approximation", self.approximation, ("nystrom", "fourier"))
         if self.n_components is not None:
-            return _padding.bucket(rows)
+            size = _base.count("n_components", self.n_components)
+            if kind == "fourier":
+                return size + size % 2
+            if size < rows or rows > MAX_LANDMARKS:
+                return size
         if rows > MAX_LANDMARKS:
             raise ValueError(
                 f"an exact kernel fit on {rows:,} rows is past the limit of {MAX_LANDMARKS:,}; "
                 "set n_components, for example to 1000."
             )
-        return min(_padding.bucket(rows), MAX_LANDMARKS)
+        return None
 
-    def _features(self, kernel: kernels.Kernel, x: np.ndarray, weight: np.ndarray) -> Any:
-        kind = _base.choice("approximation", self.approximation, ("nystrom", "fourier"))
-        if self.n_components is None:
-            return kernel
-        size = _base.count("n_components", self.n_components)
+    def _features(
+        self, kernel: kernels.Kernel, x: np.ndarray, weight: np.ndarray, size: int
+    ) -> kernels.FeatureMap:
         key = _base.read_key(self.random_state)
-        if kind == "nystrom":
+        if self.approximation == "nystrom":
             return kernels.nystrom(key, kernel, x, size, sample_weight=weight)
-        return kernels.random_fourier(key, kernel, x, size + size % 2)
+        return kernels.random_fourier(key, kernel, x, size)

@@ -134,9 +134,31 @@ def test_landmarks_are_distinct_rows_of_positive_weight():
     np.testing.assert_allclose(np.sort(landmarks), np.sort(X[:40, 0]), rtol=1e-6)
 
 
-def test_a_penalty_too_small_for_float32_is_reported():
+def newton_on_the_dual(length_scale, l2, new):
+    """The probabilities of `new`, from the whole Gram matrix in float64."""
+    gram, across = (rbf_kernel(rows, X, gamma=0.5 / length_scale**2) for rows in (X, new))
+    duals, intercept = np.zeros(ROWS), 0.0
+    for _ in range(60):
+        p = special.expit(gram @ duals + intercept)
+        slope = (p * (1 - p))[:, None] * np.c_[gram, ONES] + l2 * np.eye(ROWS, ROWS + 1)
+        step = np.linalg.solve(np.r_[slope, [[*ONES, 0]]], np.r_[Y - p - l2 * duals, -duals.sum()])
+        duals, intercept = duals + step[:-1] / 2, intercept + step[-1] / 2
+    return special.expit(across @ duals + intercept)
+
+
+@pytest.mark.parametrize("length_scale", [1, 3])
+@pytest.mark.parametrize("l2", [1e-2, 1e-3])
+def test_a_weak_penalty_is_accurate_beyond_the_training_rows(length_scale, l2):
+    probs = kernels.predict_proba(fit(kernels.RBF(length_scale), l2=l2).model, 2 * NEW)
+    np.testing.assert_allclose(probs, newton_on_the_dual(length_scale, l2, 2 * NEW), atol=2e-6 / l2)
+
+
+@pytest.mark.parametrize(("length_scale", "l2"), [(1, 1e-4), (3, 1e-6), (1e4, 1e-9)])
+def test_a_penalty_too_small_for_float32_is_reported(length_scale, l2):
     with pytest.warns(jlogit.ConvergenceWarning, match="raise l2 or use float64"):
-        assert fit(kernels.RBF(1e4), l2=1e-9).status == jlogit.Status.IMPRECISE
+        result = fit(kernels.RBF(length_scale), l2=l2)
+    assert result.status == jlogit.Status.IMPRECISE
+    assert -kernels.log_likelihood(result.model, X, Y).sum() < 1.01 * result.objective
 
 
 @jax.tree_util.register_dataclass

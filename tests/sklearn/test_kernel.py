@@ -46,6 +46,16 @@ def test_an_approximation_is_close_and_seeded(kind):
     assert_allclose(first, exact, atol=0.1 if kind == "fourier" else 1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"n_components": 150}], ids=str)
+def test_float32_agrees_with_float64_at_a_weak_penalty(options):
+    narrow, wide = (
+        KernelLogisticRegression(C=1e3, **options).fit(X.astype(dtype), Y).predict_proba(2 * NEW)
+        for dtype in (np.float32, np.float64)
+    )
+    assert_allclose(narrow, wide, atol=1e-3)
+
+
 def test_too_many_rows_name_the_alternative():
     with pytest.raises(ValueError, match="set n_components"):
         KernelLogisticRegression().fit(np.zeros((10_001, 1)), np.arange(10_001) % 2)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul, record
 from jlogit.expfam.kernels import _kernel
@@ -147,7 +147,7 @@ def nystrom(
             f"num_features is {num_features:,}, past the limit of {MAX_LANDMARKS:,} landmarks; "
             "use fewer, or kernels.random_fourier."
         )
-    return from_rows(key, kernel, x, count, sample_weight)
+    return from_rows(key, kernel, x, count, sample_weight)[0]
 
 
 def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) -> RandomFourier:
@@ -167,19 +167,23 @@ def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) 
 
 def from_rows(
     key: Array | None, kernel: Kernel, x: AnyArray, count: int, sample_weight: ArrayLike | None
-) -> Nystrom:
-    """The Nyström map of `count` checked rows. Without a key they are the first."""
+) -> tuple[Nystrom, Int[Array, " features"]]:
+    """The Nyström map of `count` checked rows, and its landmarks' places among them.
+
+    Without a key they are the first rows.
+    """
     dtype, weight = float_dtype(x), _inputs.weights(sample_weight, x.shape[:1])
     _inputs.check_finite("x", x, dtype)
     _inputs.check_non_negative("sample_weight", weight, dtype)
     if weight is not None and not is_traced(weight) and not np.asarray(weight).any():
         raise ValueError("every sample_weight is zero, so there is nothing to fit.")
     origin = _kernel.choose_origin(kernel, x, dtype, weight)
-    features, is_bad = _whiten(key, kernel, origin, _kernel.shifted(x, origin), weight, count)
+    rows = _kernel.shifted(x, origin)
+    features, order, is_bad = _whiten(key, kernel, origin, rows, weight, count)
     if not is_traced(features, is_bad) and is_bad:
         _kernel.check_domain(kernel, x, origin)
         raise ValueError(f"the kernel is not finite and positive definite on x in {dtype}.")
-    return features
+    return features, order
 
 
 def evaluate(features: FeatureMap, x: ArrayLike, coef: AnyArray | None) -> Array:
@@ -224,7 +228,7 @@ def _draw_frequencies(key: Array, kernel: Kernel, origin: Array, count: int) -> 
 @partial(jax.jit, static_argnames="count")
 def _whiten(
     key: Array | None, kernel: Kernel, origin: Array, x: Array, weight: Array | None, count: int
-) -> tuple[Nystrom, Array]:
+) -> tuple[Nystrom, Array, Array]:
     weight = jnp.ones(len(x)) if weight is None else jax.lax.stop_gradient(weight)
     is_valid = ((weight >= 0) & (weight < jnp.inf)).all() & (weight > 0).any()
     if key is not None:
@@ -232,7 +236,7 @@ def _whiten(
         x, weight = x[drawn], weight[drawn]
     order, used, factor = pivoted_cholesky(_kernel.pairwise(kernel, x, x), weight > 0)
     factor = jnp.where(is_valid, factor, jnp.nan)
-    return Nystrom(kernel, origin, x[order], factor, used), jnp.isnan(factor).any()
+    return Nystrom(kernel, origin, x[order], factor, used), order, jnp.isnan(factor).any()
 
 
 @jax.jit

@@ -11,15 +11,20 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from jlogit import links, regression
-from jlogit._arrays import ArrayLike, is_traced, record
+from jlogit._arrays import AnyArray, ArrayLike, is_traced, matmul, record
 from jlogit.expfam.kernels import _features, _kernel
 from jlogit.expfam.kernels._cholesky import ROUNDING
 from jlogit.expfam.kernels._features import FeatureMap, Nystrom, Similarities
 from jlogit.expfam.kernels._kernel import Kernel
 from jlogit.regression import ConvergenceWarning, Fit, Logistic, Status, _inputs
 
-# The most that rounding the kernel may shift the scores of a converged fit.
+# The most that rounding the kernel may shift the scores of a converged fit: an exact one, where
+# this keeps probabilities within about 0.01, and an approximate one.
+_MAX_EXACT_ROUNDING = 0.03
 _MAX_ROUNDING = 0.1
+
+# An exact fit's shifted rows, and the places of its landmarks among them.
+_Training = tuple[AnyArray, Array]
 
 
 @record
@@ -28,7 +33,8 @@ class KernelLogistic:
 
     Attributes:
         features: `Similarities` after an exact or a Nyström fit, so that ``linear.coef`` holds
-            the landmarks' dual coefficients. Otherwise the map that was given.
+            the landmarks' dual coefficients; an exact fit's landmarks are its rows. Otherwise the
+            map that was given.
         linear: The logistic model on those features.
     """
 
@@ -92,7 +98,8 @@ def fit(
     if strength.shape or not (is_traced(strength) or 0 < strength < np.inf):
         raise ValueError(f"l2 is {l2}; a kernel model needs one positive, finite number.")
     y, weight = _inputs.labels(y, x.shape[:1]), _inputs.weights(sample_weight, x.shape[:1])
-    features = kernel if isinstance(kernel, FeatureMap) else _exact_map(kernel, x, weight)
+    is_map = isinstance(kernel, FeatureMap)
+    features, training = (kernel, None) if is_map else _exact_map(kernel, x, weight)
     design = features(x)
     linear = regression.fit(
         design,
@@ -105,7 +112,7 @@ def fit(
         tol=tol,
         max_steps=max_steps,
     )
-    result = _assemble(features, linear, design, y, weight)
+    result = _assemble(features, training, linear, design, y, weight)
     if not is_traced(result.status, linear.status) and int(result.status) != int(linear.status):
         warnings.warn(
             f"l2={l2} is so small that rounding the kernel to {linear.objective.dtype} changes the "
@@ -141,7 +148,9 @@ def log_likelihood(model: KernelLogistic, x: ArrayLike, y: ArrayLike) -> Float[A
     return _apply(regression.log_likelihood, model, x, y)
 
 
-def _exact_map(kernel: Kernel, x: Any, sample_weight: ArrayLike | None) -> Nystrom:
+def _exact_map(
+    kernel: Kernel, x: Any, sample_weight: ArrayLike | None
+) -> tuple[Nystrom, _Training]:
     kernel = _kernel.checked_kernel(kernel, x.shape[1])
     if len(x) == 0:
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
@@ -151,44 +160,69 @@ def _exact_map(kernel: Kernel, x: Any, sample_weight: ArrayLike | None) -> Nystr
             f"{_features.MAX_LANDMARKS:,}; in place of the kernel, pass a feature map from "
             "kernels.nystrom or kernels.random_fourier."
         )
-    return _features.from_rows(None, kernel, x, len(x), sample_weight)
+    features, order = _features.from_rows(None, kernel, x, len(x), sample_weight)
+    return features, (_kernel.shifted(x, features.origin), order)
 
 
 @jax.jit
 def _assemble(
-    features: FeatureMap, linear: Fit, design: Array, y: Array, weight: Array | None
+    features: FeatureMap,
+    training: _Training | None,
+    linear: Fit,
+    design: Array,
+    y: Array,
+    weight: Array | None,
 ) -> KernelFit:
-    model, status = linear.model, linear.status
+    coef, status = linear.model.coef, linear.status
+    if isinstance(features, Nystrom):
+        duals = _duals(linear, design, y, weight)
+        rounding = _rounding(design, duals)
+        limit = _MAX_ROUNDING if training is None else _MAX_EXACT_ROUNDING
+        status = jnp.where(linear.converged & (rounding > limit), Status.IMPRECISE, status)
+        if training is None:
+            landmarks, coef = features.landmarks, _on_landmarks(features, coef)
+        else:
+            # The landmarks stand in for the rows that the factor dropped only on the data, and
+            # not between or beyond it. So each row keeps its own coefficient, unless rounding
+            # swamps that, and the landmarks take what is left.
+            rows, order = training
+            counts = jnp.ones(len(rows), bool) if weight is None else weight > 0
+            duals = jnp.where(counts & (rounding <= _MAX_ROUNDING), duals.T, 0).T
+            coef = duals.at[order].add(_on_landmarks(features, coef - matmul(design.T, duals)))
+            landmarks = jnp.where(counts[:, None], rows, features.landmarks[0])
+        features = Similarities(features.kernel, features.origin, landmarks)
     # A traced l2 has escaped the check on the host.
     is_valid = (linear.l2 > 0).all()
-    coef = jnp.where(is_valid, model.coef, jnp.nan)
-    if isinstance(features, Nystrom):
-        # Dual coefficients spare each prediction a triangular solve, and the model its factor.
-        coef = solve_triangular(features.factor, (coef.T * features.used).T, lower=True, trans=1)
-        is_imprecise = _rounding(linear, design, y, weight) > _MAX_ROUNDING
-        status = jnp.where(linear.converged & is_imprecise, Status.IMPRECISE, status)
-        features = Similarities(features.kernel, features.origin, features.landmarks)
+    model = dataclasses.replace(linear.model, coef=jnp.where(is_valid, coef, jnp.nan))
     return KernelFit(
-        KernelLogistic(features, dataclasses.replace(model, coef=coef)),
+        KernelLogistic(features, model),
         jnp.where(is_valid, linear.objective, jnp.nan),
         jnp.where(is_valid, status, Status.INVALID_INPUT).astype(jnp.int32),
         linear.num_steps,
     )
 
 
-def _rounding(linear: Fit, design: Array, y: Array, weight: Array | None) -> Array:
-    """About how far the kernel's rounding errors move a score.
+def _duals(linear: Fit, design: Array, y: Array, weight: Array | None) -> Array:
+    """Each row's coefficient at the optimum, which is its residual over `l2`."""
 
-    At the optimum a row's dual coefficient is its residual over `l2`, and each multiplies one
-    rounded value of the kernel.
-    """
-    model, design, weight, l2 = jax.lax.stop_gradient((linear.model, design, weight, linear.l2[0]))
-    residuals = jax.grad(
-        lambda offset: regression.objective(model, design, y, sample_weight=weight, offset=offset)
-    )(jnp.zeros((len(design), *model.intercept.shape), design.dtype))
+    def loss(offset: Array) -> Array:
+        return regression.objective(linear.model, design, y, sample_weight=weight, offset=offset)
+
+    zeros = jnp.zeros((len(design), *linear.model.intercept.shape), design.dtype)
+    return -jax.grad(loss)(zeros) / linear.l2[0]
+
+
+def _on_landmarks(features: Nystrom, coef: Array) -> Array:
+    """Dual coefficients spare each prediction a triangular solve, and the model its factor."""
+    return solve_triangular(features.factor, (coef.T * features.used).T, lower=True, trans=1)
+
+
+def _rounding(design: Array, duals: Array) -> Array:
+    """About how far a score moves when each dual coefficient multiplies a rounded kernel."""
+    design, duals = jax.lax.stop_gradient((design, duals))
     variances = (design**2).sum(-1)
-    spread = (residuals.T**2 * variances).sum(-1).max() * variances.mean()
-    return ROUNDING * jnp.finfo(design.dtype).eps * jnp.sqrt(spread) / l2
+    spread = (duals.T**2 * variances).sum(-1).max() * variances.mean()
+    return ROUNDING * jnp.finfo(design.dtype).eps * jnp.sqrt(spread)
 
 
 def _apply(function: Any, model: KernelLogistic, x: ArrayLike, *labels: ArrayLike) -> Array:
