@@ -1,7 +1,9 @@
 """`fit_batches` reaches the optimum of `fit` without holding the data."""
 
 import itertools
+import re
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,6 +62,48 @@ def test_raw_and_redundant_columns():
     assert float(jlogit.objective(model, x, Y)) == pytest.approx(532.668, abs=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("convert", "spare"), [(np.asarray, 0), (sparse.csr_array, 0), (sparse.csr_array, 3000)]
+)
+def test_a_minute_of_unix_time_after_padding_is_not_taken_for_the_intercept(convert, spare):
+    weight = np.arange(1000) >= 200
+    x = np.column_stack([1.7e9 + 60 * X[:, 0], X[:, 1:], np.zeros((1000, spare))])
+    right = jlogit.fit_batches([(X[weight] * [60, 1, 1], Y[weight])], l2=1)
+    with pytest.warns(jlogit.ConvergenceWarning, match="Subtract the column's mean"):
+        got = jlogit.fit_batches(split(convert(x * weight[:, None]), Y, weight), l2=1)
+    assert_allclose(got.model.coef[:3], right.model.coef, rtol=1e-3)
+
+
+def test_a_large_offset_costs_no_steps():
+    right = jlogit.fit_batches([([], []), (X, Y)], tol=None, max_steps=None)
+    got = jlogit.fit_batches([(X, Y, None, -200)])
+    assert got.num_steps == right.num_steps
+    assert_allclose(got.model.intercept, right.model.intercept + 200, atol=1e-4)
+    assert jlogit.fit_batches([(X, Y)], tol=0).converged
+
+
+def test_wide_fits_go_on_while_correlated_columns_gain():
+    x = X[:, :1] + 3e-4 * X[:, [2, 1]]
+    right = jlogit.fit_batches([(x, Y)], l2=1e-6)
+    got = jlogit.fit_batches([(sparse.hstack([x, sparse.csr_array((1000, 3000))]), Y)], l2=1e-6)
+    assert float(got.objective) == pytest.approx(float(right.objective), abs=1e-3)
+
+
+def test_the_manuals_parquet_example(tmp_path, monkeypatch):
+    arrow, parquet = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
+    pytest.importorskip("pandas")
+    page = (Path(__file__).parent.parent / "docs/out-of-core.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    order = np.argsort(Y)
+    table = arrow.table([*X[order].T, Y[order]], ["a", "b", "c", "label"])
+    parquet.write_table(table, "rows.parquet", row_group_size=300)
+    namespace = {"jlogit": jlogit}
+    exec(re.findall(r"```py\n(.*?)```", page, re.DOTALL)[0], namespace)
+    assert_allclose(
+        namespace["fit"].model.coef, jlogit.fit_batches([(X, Y)], l2=1).model.coef, 1e-6
+    )
+
+
 @pytest.mark.parametrize(("l1", "l2"), [(0, 1), (0.3, 0)])
 def test_wide_sparse_batches_match_scikit_learn(l1, l2):
     rng = np.random.default_rng(0)
@@ -90,7 +134,8 @@ def test_memory_is_flat_in_the_size_of_a_mapped_file(tmp_path):
     def peak(copies):
         np.save(tmp_path / "x.npy", np.tile(X.astype(np.float32), (copies, 1)))
         np.save(tmp_path / "y.npy", np.tile(Y.astype(np.int64), copies))
-        mapped = [np.load(tmp_path / name, mmap_mode="r") for name in ("x.npy", "y.npy")]
+        np.save(tmp_path / "w.npy", np.ones(1000 * copies, np.float32))
+        mapped = [np.load(tmp_path / f"{name}.npy", mmap_mode="r") for name in "xyw"]
         tracemalloc.start()
         fit = jlogit.fit_batches([mapped])
         used = tracemalloc.get_traced_memory()[1]

@@ -16,6 +16,8 @@ from jlogit.regression import Fit, Logistic, _inputs
 from jlogit.regression._estimate import MAX_ROUNDING
 
 _MAX_HESSIAN_PARAMS = 2048
+_MAX_STEPS = 500
+_TOL = 1e-4
 
 
 def fit_batches(
@@ -27,8 +29,8 @@ def fit_batches(
     link: links.Link = links.logit,
     fit_intercept: bool = True,
     init: Logistic | None = None,
-    tol: float = 1e-4,
-    max_steps: int = 500,
+    tol: float | None = _TOL,
+    max_steps: int | None = _MAX_STEPS,
 ) -> Fit:
     """The optimum of `fit`, for data that is read in batches and never held at once.
 
@@ -54,10 +56,12 @@ def fit_batches(
     from jlogit._out_of_core import minimise
 
     num_classes = _labels.checked_num_classes(num_classes)
-    _inputs.stopping(tol, max_steps, max_steps)
+    link, fit_intercept = _inputs.link(link, num_classes), bool(fit_intercept)
+    tolerance, limit = _inputs.stopping(tol, max_steps, _MAX_STEPS)
     source = Source(batches, num_classes, fit_intercept)
-    passes = Passes(source, num_classes, _inputs.link(link, num_classes), bool(fit_intercept))
-    classes, mean_weight = passes.survey()
+    passes, classes = Passes(source, num_classes, link, fit_intercept), source.classes
+    if len(source.origin) == 0 and not fit_intercept:
+        raise ValueError("x has no features and there is no intercept, so there is nothing to fit.")
     if np.count_nonzero(classes) < 2:
         raise ValueError(f"y holds only one class, {classes.argmax()}; a fit needs at least two.")
     ridge, lasso = _per_param("l2", l2, passes), _per_param("l1", 0 if l1 is None else l1, passes)
@@ -68,14 +72,15 @@ def fit_batches(
             f"{_MAX_HESSIAN_PARAMS:,}; give every feature a positive l2 or l1."
         )
 
-    objective = minimise.Objective(passes, ridge, lasso, tol * mean_weight)
-    null, still = _null(passes, classes, ridge.shape), np.zeros(ridge.shape)
+    nats = float(_TOL if tolerance is None else tolerance) * source.mean_weight
+    objective = minimise.Objective(passes, ridge, lasso, nats)
+    null, still = _null(passes, ridge.shape), np.zeros(ridge.shape)
     start = at_null = null, passes.evaluate(null, still, full=full)
     if init is not None:
         params = _to_params(init, passes)
         warm = params, passes.evaluate(params, still, full=full)
         start = warm if objective.prefers(warm, at_null) else start
-    end = (minimise.newton if full else minimise.quasi_newton)(objective, *start, max_steps)
+    end = (minimise.newton if full else minimise.quasi_newton)(objective, *start, int(limit))
 
     params = end.params
     if num_classes is not None:
@@ -116,23 +121,21 @@ def _per_param(name: str, penalty: Any, passes: Passes) -> np.ndarray:
     return values
 
 
-def _null(passes: Passes, classes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _null(passes: Passes, shape: tuple[int, ...]) -> np.ndarray:
     """Parameters that predict the classes' frequencies."""
+    classes = passes.source.classes
     params, shares = np.zeros(shape), (classes / classes.sum()).clip(1e-12, 1 - 1e-6)
     if passes.fit_intercept:
         params[:, -1] = (
             np.log(shares) if passes.num_classes else passes.link(jnp.asarray(shares[1]))
         )
+        params[:, -1] -= passes.source.mean_offset
     return params
 
 
 def _to_params(model: Logistic, passes: Passes) -> np.ndarray:
     origin = passes.source.origin
-    model = _inputs.model("init", model, len(origin))
-    if model.num_classes != passes.num_classes:
-        raise ValueError(
-            f"init has num_classes={model.num_classes} but the fit has {passes.num_classes}."
-        )
+    model = _inputs.init(model, len(origin), passes.num_classes)
     _inputs.check_finite("init.coef", model.coef, passes.source.dtype)
     _inputs.check_finite("init.intercept", model.intercept, passes.source.dtype)
     coef = np.atleast_2d(np.asarray(model.coef, float).T)

@@ -13,6 +13,10 @@ from jlogit._solvers.status import Status
 _FLAT = 1e-13
 _SETTLED_REACH = 1e-3
 _SEPARATING_REACH = 0.02
+# The share of the objective that rounding may hide.
+_NOISE = 1e-13
+# L-BFGS must have gained nothing over this many steps.
+_QUIET_STEPS = 10
 
 _Smooth = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -37,6 +41,9 @@ class Objective:
 
     def value(self, params: np.ndarray, totals: Totals) -> float:
         return totals.loss + np.sum(self.l2 / 2 * params**2 + self.l1 * np.abs(params))
+
+    def is_minor(self, gain: float, value: float) -> bool:
+        return gain <= self.tol + _NOISE * value
 
     def scale(self, totals: Totals) -> np.ndarray:
         """Units in which each parameter has curvature 1."""
@@ -72,15 +79,16 @@ def newton(objective: Objective, params: np.ndarray, totals: Totals, max_steps: 
         for _ in range(40):
             trial = objective.passes.evaluate(params + step, step, full=True)
             gain = value - objective.value(params + step, trial)
-            if gain >= -1e-13 * value:
+            if gain >= -_NOISE * value:
                 break
             step = step / 2
         else:
             return Outcome(params, value, Status.STALLED, count)
         params, totals, value = params + step, trial, value - gain
-        if gain > objective.tol + 1e-13 * value or step is not whole:
+        if not objective.is_minor(gain, value) or step is not whole:
             continue
-        if totals.reach <= _SETTLED_REACH and objective.urge(params, totals) <= objective.tol:
+        is_level = objective.is_minor(objective.urge(params, totals), value)
+        if totals.reach <= _SETTLED_REACH and is_level:
             return Outcome(params, value, Status.CONVERGED, count)
         # A long step that gains nothing, hurts no row and costs no penalty could go on for ever.
         is_free = np.abs(step[is_penalised]).max(initial=0) <= 1e-6 * np.abs(step).max()
@@ -112,7 +120,7 @@ def quasi_newton(
 ) -> Outcome:
     """L-BFGS, for problems too wide for a Hessian. Their penalty rules out separation."""
     scale, still = objective.scale(totals), np.zeros_like(params)
-    latest = params, totals
+    latest, values = (params, totals), [objective.value(params, totals)]
 
     def smooth(point: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal latest
@@ -121,15 +129,22 @@ def quasi_newton(
         value = latest[1].loss + np.sum(objective.l2 / 2 * here**2)
         return value, (scale * (latest[1].gradient + objective.l2 * here)).ravel()
 
+    def is_level() -> bool:
+        return objective.is_minor(objective.urge(*latest), values[-1])
+
     def is_done() -> bool:
-        return objective.urge(*latest) <= objective.tol
+        # Along correlated columns much can be left to gain where each slope alone is small.
+        values.append(objective.value(*latest))
+        gain = values[-_QUIET_STEPS - 1 :][0] - values[-1]
+        return objective.is_minor(gain, values[-1]) and is_level()
 
     start, l1 = (params / scale).ravel(), (objective.l1 * scale).ravel()
     _, count = _lasso(smooth, start, l1, max_steps, is_done)
-    failure = Status.MAX_STEPS if count >= max_steps else Status.STALLED
-    return Outcome(
-        latest[0], objective.value(*latest), Status.CONVERGED if is_done() else failure, count
-    )
+    if count >= max_steps:
+        status = Status.CONVERGED if is_done() else Status.MAX_STEPS
+    else:
+        status = Status.CONVERGED if is_level() else Status.STALLED
+    return Outcome(latest[0], objective.value(*latest), status, count)
 
 
 def _lasso(

@@ -43,18 +43,6 @@ class Passes:
     link: Link
     fit_intercept: bool
 
-    def survey(self) -> tuple[np.ndarray, float]:
-        """The weight of each class, and the mean weight of the rows that count."""
-        classes, count = np.zeros(self.num_classes or 2), 0
-        for chunk in self.source:
-            y, weight = chunk.y, chunk.weight
-            count += np.count_nonzero(weight)
-            if self.num_classes is None:
-                classes += weight @ (1 - y), weight @ y
-            else:
-                classes += np.bincount(y.astype(int), weight, self.num_classes)
-        return classes, classes.sum() / count
-
     def evaluate(self, params: np.ndarray, step: np.ndarray, *, full: bool) -> Totals:
         """The totals at `params`, which were reached by `step`."""
         hessian = np.zeros(params.shape * 2) if full else None

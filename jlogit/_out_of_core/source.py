@@ -27,11 +27,14 @@ class Chunk:
 
 
 class Source:
-    """The chunks of a user's batches. The first pass checks their values, and later ones their sum.
+    """The chunks of a user's batches. Making it takes one pass, which checks and surveys them.
 
     Attributes:
-        origin: What is taken off the columns, so that those far from zero keep their digits.
+        origin: What is taken off the columns. Far from zero they would look like the intercept.
         dtype: The precision that `fit` would use for the first batch.
+        classes: The weight of each class.
+        mean_weight: Over the rows that count.
+        mean_offset: Weighted, with one entry for each score of a row.
     """
 
     origin: np.ndarray
@@ -43,12 +46,41 @@ class Source:
                 "batches is an iterator, which can be read only once; pass a list, or a function "
                 "that returns a new iterator."
             )
-        self._batches, self._num_classes, self._fit_intercept = batches, num_classes, fit_intercept
+        self._batches, self._num_classes = batches, num_classes
         self._is_sparse: bool | None = None
         self._totals: np.ndarray | None = None
         self._negatives: set[bool] = set()
+        self._survey(fit_intercept)
 
     def __iter__(self) -> Iterator[Chunk]:
+        for chunk in self._read():
+            yield dataclasses.replace(chunk, x=_shifted(chunk.x, self.origin))
+
+    def _survey(self, fit_intercept: bool) -> None:
+        self.classes, anchor = np.zeros(self._num_classes or 2), None
+        count = offsets = sums = squares = 0
+        for chunk in self._read():
+            y, weight = chunk.y, chunk.weight
+            count += np.count_nonzero(weight)
+            offsets += chunk.offset @ weight
+            if self._num_classes is None:
+                self.classes += weight @ (1 - y), weight @ y
+            else:
+                self.classes += np.bincount(y.astype(int), weight, self._num_classes)
+            if anchor is None:
+                # Measured from one of its own values, a constant column is exactly zero.
+                anchor = np.ones(1) @ chunk.x[[weight.argmax()]]
+            x = _shifted(chunk.x, anchor)
+            sums, squares = sums + weight @ x, squares + weight @ (x * x)
+        if anchor is None:
+            raise ValueError("batches has no row of positive weight, so there is nothing to fit.")
+        total = self.classes.sum()
+        self.mean_weight, self.mean_offset = total / count, offsets / total
+        mean, variance = anchor + sums / total, squares / total - (sums / total) ** 2
+        # Such a column is mostly non-zero, so a sparse matrix stays sparse.
+        self.origin = np.where(fit_intercept & (mean**2 > variance), mean, 0)
+
+    def _read(self) -> Iterator[Chunk]:
         totals = np.zeros(2)
         batches: Any = self._batches() if callable(self._batches) else self._batches
         for index, batch in enumerate(batches):
@@ -61,47 +93,48 @@ class Source:
         if self._totals is None:
             self._totals = totals
         if not np.allclose(totals, self._totals, rtol=1e-9, atol=0):
-            raise ValueError("batches gave other rows than on its first pass; it must not change.")
-        if totals[0] == 0:
-            raise ValueError("batches has no row of positive weight, so there is nothing to fit.")
+            raise ValueError(
+                "batches gave other rows than on its first pass; it must not change, and a "
+                "function must return a new iterator each time."
+            )
 
     def _chunks(self, batch: Any) -> Iterator[Chunk]:
         if not isinstance(batch, tuple | list) or not 2 <= len(batch) <= 4:
-            raise ValueError("expected a tuple (x, y), optionally with sample_weight and offset.")
+            raise ValueError(
+                "expected a tuple (x, y), optionally with sample_weight and offset. For a single "
+                "batch pass [(x, y)]."
+            )
         x, y, weight, offset = (*batch, None, None)[:4]
-        x = to_scipy(x) if is_sparse(x) else _inputs.table(x)
-        rows, classes = x.shape[0], class_shape(self._num_classes)
-        if rows == 0:
+        x, y = to_scipy(x) if is_sparse(x) else as_array("x", x), as_array("y", y)
+        if x.shape[:1] == y.shape == (0,):
             return
-        # Checking a stand-in's shape spares a copy of all the labels.
-        y = as_array("y", y)
-        _inputs.labels(np.broadcast_to(False, y.shape), (rows,))
-        weight = _inputs.weights(weight, (rows,))
-        offset = _inputs.offsets(offset, (rows,), self._num_classes)
-        offset = np.broadcast_to(0.0 if offset is None else offset, (rows, *classes))
-        self._check_kind(x)
+        self._check_kind(x if is_sparse(x) else _inputs.table(x))
+        rows = x.shape[0]
+        _inputs.labels(_stand_in(y), (rows,))
+        if weight is not None:
+            weight = as_array("sample_weight", weight)
+            _inputs.weights(_stand_in(weight), (rows,))
+        offset = as_array("offset", 0.0 if offset is None else offset)
+        _inputs.offsets(_stand_in(offset), (rows,), self._num_classes)
+        offset = np.broadcast_to(offset, (rows, *class_shape(self._num_classes)))
 
         width = x.size // rows + (self._num_classes or 1)
         size = int(np.clip(_CHUNK_ENTRIES // width, 1, _CHUNK_ROWS))
         for start in range(0, rows, size):
             part = slice(start, start + size)
-            labels = np.asarray(y[part])
+            labels, offsets = np.asarray(y[part]), np.asarray(offset[part], float)
             counts = np.ones(len(labels)) if weight is None else np.asarray(weight[part], float)
-            block = x[part].astype(float) if self._is_sparse else np.asarray(x[part]) - self.origin
+            block = x[part] if self._is_sparse else np.asarray(x[part])
             if self._totals is None:
-                self._check_values(start, block, labels, counts, offset[part])
-            yield Chunk(block, labels.astype(float).clip(0), counts, offset[part].T)
+                self._check_values(start, block, labels, counts, offsets)
+            if counts.any():
+                yield Chunk(block, labels.astype(float).clip(0), counts, offsets.T)
 
     def _check_kind(self, x: Any) -> None:
         if self._is_sparse is None:
-            self._is_sparse, self.dtype = is_sparse(x), float_dtype(x)
-            self.origin = np.zeros(x.shape[1])
-            if self._fit_intercept and not self._is_sparse:
-                self.origin = np.nan_to_num(
-                    np.median(np.asarray(x[:101], float), 0), posinf=0, neginf=0
-                )
-        if x.shape[1] != len(self.origin):
-            raise ValueError(f"x has {x.shape[1]} features, and the first had {len(self.origin)}.")
+            self._is_sparse, self.dtype, self._width = is_sparse(x), float_dtype(x), x.shape[1]
+        if x.shape[1] != self._width:
+            raise ValueError(f"x has {x.shape[1]} features, and the first had {self._width}.")
         if is_sparse(x) != self._is_sparse:
             raise ValueError("dense and sparse batches are mixed; convert one kind.")
 
@@ -120,3 +153,19 @@ class Source:
             self._negatives.update(np.unique(y[(weight > 0) & (y < 1)] == -1).tolist())
             if len(self._negatives) > 1:
                 raise ValueError("y mixes -1 with 0 or proportions. Use 0/1 or -1/+1 throughout.")
+
+
+def _stand_in(values: Any) -> np.ndarray:
+    """Zeros of the same shape, which can be checked without a copy of a mapped array."""
+    return np.broadcast_to(0.0, values.shape)
+
+
+def _shifted(x: Any, origin: np.ndarray) -> Any:
+    """``x - origin`` in float64, sparse if `x` is."""
+    if not is_sparse(x):
+        return x - origin
+    if not origin.any():
+        return x.astype(float, copy=False)
+    from scipy import sparse
+
+    return x - sparse.csr_array(np.ones((x.shape[0], 1))) @ sparse.csr_array(origin[None])

@@ -83,11 +83,7 @@ def fit(
     if firth:
         _check_firth(task, l1)
     if init is not None:
-        init = _inputs.model("init", init, x.shape[1])
-        if init.num_classes != task.num_classes:
-            raise ValueError(
-                f"init has num_classes={init.num_classes} but the fit has {task.num_classes}."
-            )
+        init = _inputs.init(init, x.shape[1], task.num_classes)
     result = estimate(task, l2, l1, init, *solver_options(task, solver, tol, max_steps))
 
     if not is_traced(result.status):

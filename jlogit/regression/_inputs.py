@@ -116,6 +116,14 @@ def model(name: str, value: Any, num_features: int) -> Logistic:
     return dataclasses.replace(value, coef=coef, intercept=intercept)
 
 
+def init(value: Any, num_features: int, num_classes: int | None) -> Logistic:
+    """`value` as a model from which a fit of that shape can start."""
+    start = model("init", value, num_features)
+    if start.num_classes != num_classes:
+        raise ValueError(f"init has num_classes={start.num_classes} but the fit has {num_classes}.")
+    return start
+
+
 def stopping(tol: Any, max_steps: Any, default_steps: int) -> tuple[AnyArray | None, AnyArray]:
     """A solver's options as arrays, so that changing them does not compile again."""
     tolerance = None if tol is None else real("tol", tol)
