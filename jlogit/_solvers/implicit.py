@@ -1,6 +1,7 @@
 """Derivatives of an optimum from its optimality condition, whatever steps led to it."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -12,57 +13,68 @@ from jlogit._solvers.cg import conjugate_gradients
 from jlogit._solvers.preconditioners import precondition
 from jlogit._solvers.problem import Problem
 
+# (problem, params) -> the gradient that vanishes at the optimum, and the value that it minimises.
+Conditions = Callable[[Problem, Array], tuple[Array, Array]]
+# (problem, params, rhs, is_optimum) -> rhs, divided by that gradient's derivative.
+Solve = Callable[[Problem, Array, Array, Array], Array]
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+
 def differentiable(
     full: bool, problem: Problem, params: Array, value: Array, is_optimum: Array
 ) -> tuple[Array, Array]:
     """`params` and `value`, as functions of `problem`. Off an optimum the derivatives are NaN."""
-    return params, value
+
+    def solve(problem: Problem, params: Array, rhs: Array, is_optimum: Array) -> Array:
+        return solve_hessian(_at(problem, params), params, rhs, full=full, is_valid=is_optimum)
+
+    return stationary(_conditions, solve, problem, params, value, is_optimum)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _differentiable_again(
-    full: bool, problem: Problem, params: Array, value: Array, is_optimum: Array
-) -> tuple[Array, Array]:
-    """`differentiable`, for use in its own rule.
-
-    Linearising a `scan` replaces a custom function by its body. This body, a Newton step of
-    length zero, then still has the right first derivative, and so the fit the right second one.
-    """
-    free = None if problem.l1 is None else params != 0
-    problem = dataclasses.replace(problem, free=free)
-    gradient, total = _conditions(problem, params)
-    gradient, total = (
-        jnp.where(is_optimum, v - lax.stop_gradient(v), 0) for v in (gradient, total)
-    )
-    step = solve_hessian(problem, params, gradient, full=full, is_valid=is_optimum)
-    return params - step, value + total
+def _at(problem: Problem, params: Array) -> Problem:
+    # Under L1 a small change leaves the zeros where they are.
+    return dataclasses.replace(problem, free=None if problem.l1 is None else params != 0)
 
 
 def _conditions(problem: Problem, params: Array) -> tuple[Array, Array]:
-    problem = for_autodiff(problem)
+    problem = for_autodiff(_at(problem, params))
     scores = problem.scores(params)
     return problem.gradient(params, scores), problem.value(params, scores)
 
 
-def _differentiable_jvp(full: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    problem, is_optimum = primals[0], primals[-1]
-    params, value = _differentiable_again(full, *primals)
-    # Under L1 a small change leaves the zeros where they are.
-    free = None if problem.l1 is None else params != 0
-
-    def conditions(problem: Problem) -> tuple[Array, Array]:
-        return _conditions(dataclasses.replace(problem, free=free), params)
-
-    _, (d_gradient, d_value) = jax.jvp(conditions, (problem,), (tangents[0],))
-    problem = dataclasses.replace(problem, free=free)
-    d_params = -solve_hessian(problem, params, d_gradient, full=full, is_valid=is_optimum)
-    return (params, value), (d_params, d_value)
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def stationary(
+    conditions: Conditions, solve: Solve, problem: Problem, params: Array, value: Array, ok: Array
+) -> tuple[Array, Array]:
+    """`differentiable`, for the optimum of any objective."""
+    return params, value
 
 
-differentiable.defjvp(_differentiable_jvp)
-_differentiable_again.defjvp(_differentiable_jvp)
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _stationary_again(
+    conditions: Conditions, solve: Solve, problem: Problem, params: Array, value: Array, ok: Array
+) -> tuple[Array, Array]:
+    """`stationary`, for use in its own rule.
+
+    Linearising a `scan` replaces a custom function by its body. This body, a Newton step of
+    length zero, then still has the right first derivative, and so the fit the right second one.
+    """
+    gradient, total = (
+        jnp.where(ok, v - lax.stop_gradient(v), 0) for v in conditions(problem, params)
+    )
+    return params - solve(problem, params, gradient, ok), value + total
+
+
+def _stationary_jvp(
+    conditions: Conditions, solve: Solve, primals: tuple, tangents: tuple
+) -> tuple[tuple, tuple]:
+    problem, ok = primals[0], primals[-1]
+    params, value = _stationary_again(conditions, solve, *primals)
+    _, (d_gradient, d_value) = jax.jvp(lambda p: conditions(p, params), (problem,), tangents[:1])
+    return (params, value), (-solve(problem, params, d_gradient, ok), d_value)
+
+
+stationary.defjvp(_stationary_jvp)
+_stationary_again.defjvp(_stationary_jvp)
 
 
 def solve_hessian(

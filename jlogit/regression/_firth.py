@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jlogit._arrays import derivative, matmul
 from jlogit._matrix import Design
-from jlogit._solvers.implicit import for_autodiff
+from jlogit._solvers.implicit import for_autodiff, stationary
 from jlogit._solvers.preconditioners import damped_cholesky
 from jlogit._solvers.problem import Problem
 from jlogit._solvers.progress import Solution
@@ -66,32 +66,20 @@ def solve(
         Status.MAX_STEPS,
     )
 
-    params = _stationary(link, False, problem, params, status == Status.CONVERGED)
+    # The value without the prior is not stationary, so its derivatives pass through `params`.
+    params, _ = stationary(
+        lambda problem, params: (_gradient(problem, link, params)[0], jnp.zeros((), params.dtype)),
+        partial(_solve_hessian, link),
+        problem,
+        params,
+        jnp.zeros_like(one),
+        status == Status.CONVERGED,
+    )
     value = problem.value(params, problem.scores(params))
     return Solution(params, value, status, count, jnp.zeros_like(params))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _stationary(link: Link, is_nested: bool, problem: Problem, params: Array, ok: Array) -> Array:
-    """`params` as a function of `problem`. See `implicit` for why the nested form takes a step."""
-    if not is_nested:
-        return params
-    gradient = _gradient(problem, link, params)[0]
-    zero = jnp.where(ok, gradient - lax.stop_gradient(gradient), 0)
-    return params - _solve_hessian(problem, link, params, zero, ok)
-
-
-@_stationary.defjvp
-def _stationary_jvp(
-    link: Link, is_nested: bool, primals: tuple, tangents: tuple
-) -> tuple[Array, Array]:
-    problem, _, ok = primals
-    params = _stationary(link, True, *primals)
-    change = jax.jvp(lambda p: _gradient(p, link, params)[0], (problem,), tangents[:1])[1]
-    return params, -_solve_hessian(problem, link, params, change, ok)
-
-
-def _solve_hessian(problem: Problem, link: Link, params: Array, rhs: Array, ok: Array) -> Array:
+def _solve_hessian(link: Link, problem: Problem, params: Array, rhs: Array, ok: Array) -> Array:
     """NaN off an optimum. Redundant columns share the result, as they share the estimate."""
     identity = jnp.eye(len(params), dtype=params.dtype)
     hessian = lax.map(
