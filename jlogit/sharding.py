@@ -69,7 +69,7 @@ def shard_rows(
     if is_sparse(x):
         x = sparse_rows(placement, x, size)
     else:
-        _check_digits(placement, x)
+        _check_digits(placement, x, weight > 0)
         # JAX would wrap a 64-bit integer.
         is_wide = x.dtype.kind in "iu" and x.itemsize > 4
         x = placement.rows(x.astype(float_dtype(x)) if is_wide else x, size)
@@ -139,16 +139,18 @@ def _check_agreement(placement: Placement, *arrays: Any) -> None:
         )
 
 
-def _check_digits(placement: Placement, x: np.ndarray) -> None:
+def _check_digits(placement: Placement, x: np.ndarray, counted: np.ndarray) -> None:
     dtype = float_dtype(x)
     # For each column: its highest value, minus its lowest, and whether rounding changes any.
     found = np.full((3, x.shape[1]), -np.inf, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        if len(x) and not np.can_cast(x.dtype, dtype):
-            high, low = x.max(0).astype(np.float64), x.min(0).astype(np.float64)
+        if counted.any() and not np.can_cast(x.dtype, dtype):
+            among = {"axis": 0, "dtype": np.float64, "where": counted[:, None]}
+            high = np.maximum.reduce(x, initial=-np.inf, **among)
+            low = np.minimum.reduce(x, initial=np.inf, **among)
             found[:2] = high, -low
             for j in np.flatnonzero(_is_blurred(high, low, dtype) & (high > low)):
-                found[2, j] = (x[:, j].astype(dtype) != x[:, j]).any()
+                found[2, j] = (x[:, j].astype(dtype) != x[:, j]).any(where=counted)
         high, negated, is_rounded = placement.largest(found)
         blurred = np.flatnonzero(_is_blurred(high, -negated, dtype) & (is_rounded > 0))
     if len(blurred):

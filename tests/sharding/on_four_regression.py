@@ -126,6 +126,8 @@ def test_a_bad_value_is_found_in_its_shard():
 def test_a_column_that_float32_would_blur_is_refused(times):
     with pytest.raises(ValueError, match=r"column 1 .* Subtract one constant"):
         sharding.shard_rows(np.column_stack([np.arange(9), times]))
+    with pytest.raises(ValueError, match="Subtract one constant"):
+        sharding.shard_rows(np.r_[times, 0][:, None], sample_weight=np.arange(10) < 9)
 
 
 def test_columns_that_float32_can_hold_are_taken():
