@@ -119,6 +119,12 @@ def test_wide_sparse_batches_match_scikit_learn(l1, l2):
         jlogit.fit_batches([(x, y)])
 
 
+@pytest.mark.parametrize(("width", "message"), [(10**6, "a positive l2"), (10**8, "online.adf")])
+def test_too_many_parameters_are_refused_at_the_first_batch(width, message):
+    with pytest.raises(ValueError, match=message):
+        jlogit.fit_batches([(sparse.csr_array((2, width)), [0, 1]), "never read"])
+
+
 def test_separation_and_an_empty_class_are_reported():
     x = np.column_stack([X, (np.arange(1000) < 9) & Y])
     with pytest.warns(jlogit.ConvergenceWarning, match="along column 3,"):

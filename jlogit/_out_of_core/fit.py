@@ -16,6 +16,8 @@ from jlogit.regression import Fit, Logistic, _inputs
 from jlogit.regression._estimate import MAX_ROUNDING
 
 _MAX_HESSIAN_PARAMS = 2048
+# SciPy's L-BFGS-B keeps up to 50 numbers for each, in an array with 32-bit indices.
+_MAX_PARAMS = 40_000_000
 _MAX_STEPS = 500
 _TOL = 1e-4
 
@@ -58,19 +60,20 @@ def fit_batches(
     num_classes = _labels.checked_num_classes(num_classes)
     link, fit_intercept = _inputs.link(link, num_classes), bool(fit_intercept)
     tolerance, limit = _inputs.stopping(tol, max_steps, _MAX_STEPS)
-    source = Source(batches, num_classes, fit_intercept)
-    passes, classes = Passes(source, num_classes, link, fit_intercept), source.classes
-    if len(source.origin) == 0 and not fit_intercept:
-        raise ValueError("x has no features and there is no intercept, so there is nothing to fit.")
-    if np.count_nonzero(classes) < 2:
-        raise ValueError(f"y holds only one class, {classes.argmax()}; a fit needs at least two.")
+    source = Source(batches, num_classes)
+    passes, num_features = Passes(source, num_classes, link, fit_intercept), source.num_features
+    _check_size((num_features + fit_intercept) * (num_classes or 1))
     ridge, lasso = _per_param("l2", l2, passes), _per_param("l1", 0 if l1 is None else l1, passes)
-    num_features, full = len(source.origin), ridge.size <= _MAX_HESSIAN_PARAMS
+    full = ridge.size <= _MAX_HESSIAN_PARAMS
     if not full and not (ridge + lasso)[:, :num_features].all():
         raise ValueError(
             f"{ridge.size:,} parameters are too many for a Hessian, past the limit of "
             f"{_MAX_HESSIAN_PARAMS:,}; give every feature a positive l2 or l1."
         )
+    source.survey(fit_intercept)
+    classes = source.classes
+    if np.count_nonzero(classes) < 2:
+        raise ValueError(f"y holds only one class, {classes.argmax()}; a fit needs at least two.")
 
     nats = float(_TOL if tolerance is None else tolerance) * source.mean_weight
     objective = minimise.Objective(passes, ridge, lasso, nats)
@@ -112,8 +115,18 @@ def fit_batches(
     return result
 
 
+def _check_size(size: int) -> None:
+    if size == 0:
+        raise ValueError("x has no features and there is no intercept, so there is nothing to fit.")
+    if size > _MAX_PARAMS:
+        raise ValueError(
+            f"{size:,} parameters are past the limit of {_MAX_PARAMS:,}; hash the features into "
+            "fewer, or stream the batches to online.adf with a diagonal prior."
+        )
+
+
 def _per_param(name: str, penalty: Any, passes: Passes) -> np.ndarray:
-    num_features = len(passes.source.origin)
+    num_features = passes.source.num_features
     penalty = _inputs.penalty(name, penalty, num_features)
     _inputs.check_non_negative(name, penalty, passes.source.dtype)
     values = np.zeros((passes.num_classes or 1, num_features + passes.fit_intercept))

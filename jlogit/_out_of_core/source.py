@@ -1,6 +1,7 @@
 """Reading a source of batches, again and again, as float64 chunks of bounded size."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,20 +28,21 @@ class Chunk:
 
 
 class Source:
-    """The chunks of a user's batches. Making it takes one pass, which checks and surveys them.
+    """The chunks of a user's batches. The first pass, `survey`, also checks their values.
 
     Attributes:
+        num_features: Of the first batch, which is read at once.
+        dtype: The precision that `fit` would use for it.
         origin: What is taken off the columns. Far from zero they would look like the intercept.
-        dtype: The precision that `fit` would use for the first batch.
         classes: The weight of each class.
         mean_weight: Over the rows that count.
         mean_offset: Weighted, with one entry for each score of a row.
     """
 
-    origin: np.ndarray
+    num_features: int
     dtype: np.dtype
 
-    def __init__(self, batches: Any, num_classes: int | None, fit_intercept: bool) -> None:
+    def __init__(self, batches: Any, num_classes: int | None) -> None:
         if isinstance(batches, Iterator):
             raise ValueError(
                 "batches is an iterator, which can be read only once; pass a list, or a function "
@@ -50,16 +52,22 @@ class Source:
         self._is_sparse: bool | None = None
         self._totals: np.ndarray | None = None
         self._negatives: set[bool] = set()
-        self._survey(fit_intercept)
+        chunks = self._read()
+        first = next(chunks, None)
+        if first is None:
+            raise ValueError("batches has no row of positive weight, so there is nothing to fit.")
+        self._first_pass = itertools.chain([first], chunks)
+        # Measured from one of its own values, a constant column is exactly zero.
+        self.origin = np.ones(1) @ first.x[[first.weight.argmax()]]
 
     def __iter__(self) -> Iterator[Chunk]:
         for chunk in self._read():
             yield dataclasses.replace(chunk, x=_shifted(chunk.x, self.origin))
 
-    def _survey(self, fit_intercept: bool) -> None:
-        self.classes, anchor = np.zeros(self._num_classes or 2), None
+    def survey(self, fit_intercept: bool) -> None:
+        self.classes = np.zeros(self._num_classes or 2)
         count = offsets = sums = squares = 0
-        for chunk in self._read():
+        for chunk in self._first_pass:
             y, weight = chunk.y, chunk.weight
             count += np.count_nonzero(weight)
             offsets += chunk.offset @ weight
@@ -67,16 +75,11 @@ class Source:
                 self.classes += weight @ (1 - y), weight @ y
             else:
                 self.classes += np.bincount(y.astype(int), weight, self._num_classes)
-            if anchor is None:
-                # Measured from one of its own values, a constant column is exactly zero.
-                anchor = np.ones(1) @ chunk.x[[weight.argmax()]]
-            x = _shifted(chunk.x, anchor)
+            x = _shifted(chunk.x, self.origin)
             sums, squares = sums + weight @ x, squares + weight @ (x * x)
-        if anchor is None:
-            raise ValueError("batches has no row of positive weight, so there is nothing to fit.")
         total = self.classes.sum()
         self.mean_weight, self.mean_offset = total / count, offsets / total
-        mean, variance = anchor + sums / total, squares / total - (sums / total) ** 2
+        mean, variance = self.origin + sums / total, squares / total - (sums / total) ** 2
         # Such a column is mostly non-zero, so a sparse matrix stays sparse.
         self.origin = np.where(fit_intercept & (mean**2 > variance), mean, 0)
 
@@ -132,9 +135,10 @@ class Source:
 
     def _check_kind(self, x: Any) -> None:
         if self._is_sparse is None:
-            self._is_sparse, self.dtype, self._width = is_sparse(x), float_dtype(x), x.shape[1]
-        if x.shape[1] != self._width:
-            raise ValueError(f"x has {x.shape[1]} features, and the first had {self._width}.")
+            self._is_sparse, self.dtype = is_sparse(x), float_dtype(x)
+            self.num_features = x.shape[1]
+        if x.shape[1] != self.num_features:
+            raise ValueError(f"x has {x.shape[1]} features, and the first had {self.num_features}.")
         if is_sparse(x) != self._is_sparse:
             raise ValueError("dense and sparse batches are mixed; convert one kind.")
 

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jlogit._arrays import static, weighted
-from jlogit.expfam._family import Family, Regularisation, Scorer
+from jlogit.expfam._family import MAX_PARAMS, Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment
 from jlogit.expfam._special import choose, safe_log
 
@@ -99,6 +99,11 @@ class Categorical(Family):
             raise ValueError(
                 f"num_categories must lie between 1 and {_MAX_CATEGORIES:,}; hash a larger "
                 "vocabulary into fewer codes."
+            )
+        if self._size(columns) * count > MAX_PARAMS:
+            raise ValueError(
+                f"{count:,} classes x {self._size(columns):,} categories are past the limit of "
+                "2**31; hash the categories into fewer codes."
             )
 
     def _size(self, columns: int) -> int:

@@ -13,6 +13,8 @@ from jlogit.expfam import _rows
 from jlogit.expfam._rows import Assignment
 from jlogit.expfam._special import share
 
+MAX_PARAMS = 2**31
+
 # A member in the form that its family computes best with; by default its natural parameters.
 Params = Any
 # Takes rows to their log-density under each member, as (rows, members) plus (rows,) for all.

@@ -51,6 +51,7 @@ class Gaussian(Family):
     def statistic(self, x: Array) -> Array:
         z = self._centred(jnp.asarray(x))
         if self.covariance == "per_class":
+            self._check(z.shape[-1], 1)
             first, second = np.triu_indices(z.shape[-1])
             return jnp.concatenate([z, z[..., first] * z[..., second]], -1)
         return z if self.covariance == "shared" else jnp.concatenate([z, z * z], -1)
@@ -68,6 +69,7 @@ class Gaussian(Family):
         z = self._centred(jnp.asarray(x, jnp.result_type(x, float)))
         if self.covariance != "shared":
             return jnp.full(z.shape[:-1], -z.shape[-1] * _normal.HALF_LOG_TAU, z.dtype)
+        self._check(z.shape[-1], 1)
         root = self._root(GaussianParams(z, None))
         return -(matmul(z, invert(root).T) ** 2).sum(-1) / 2 - _normal.log_volume(root)
 

@@ -23,6 +23,8 @@ from jlogit.expfam._rows import Assignment, Rows
 from jlogit.expfam._special import safe_log
 from jlogit.regression import _inputs as shared
 
+_MAX_STATES = 30_000
+
 
 @record
 class _Task:
@@ -127,6 +129,11 @@ def fit_hmm_em(
 def _task(
     family: Family, x: Any, states: Any, mask: Any, count: int, added: Any, *options: Any
 ) -> tuple[Any, _Task]:
+    if count > _MAX_STATES:
+        raise ValueError(
+            f"num_states is {count:,}, past the limit of {_MAX_STATES:,}, as every pair has a "
+            "transition; merge states, or leave out the transitions with fit or fit_mixture."
+        )
     x, mask = _hmm.sequences(family, x, mask)
     if math.prod(x.shape[:-1]) == 0 or not (is_traced(mask) or np.any(mask)):
         raise ValueError("x has no unmasked position, so there is nothing to fit.")

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jlogit._arrays import AnyArray, first_index, is_traced
 from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse, to_device, to_scipy
-from jlogit.expfam._family import Family, Regularisation
+from jlogit.expfam._family import MAX_PARAMS, Family, Regularisation
 from jlogit.expfam._joint import Joint, Member, as_joint, class_count
 from jlogit.expfam._special import safe_log
 from jlogit.regression import _inputs as shared
@@ -29,6 +29,11 @@ def family(value: Any, columns: int, count: int) -> Family:
     if columns == 0:
         raise ValueError("x has no columns, so there is nothing to model.")
     value._check(columns, count)
+    if columns * count > MAX_PARAMS:
+        raise ValueError(
+            f"{count:,} classes x {columns:,} columns are past the limit of 2**31; use fewer "
+            "classes, or hash the columns into fewer."
+        )
     return value
 
 

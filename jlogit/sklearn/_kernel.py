@@ -9,6 +9,7 @@ import numpy as np
 from jlogit import links
 from jlogit.expfam import kernels
 from jlogit.expfam.kernels._features import MAX_LANDMARKS
+from jlogit.expfam.kernels._kernel import check_entries
 from jlogit.regression import Status
 from jlogit.sklearn import _base, _padding
 from jlogit.sklearn._discriminative import Discriminative
@@ -149,6 +150,7 @@ class KernelLogisticRegression(Discriminative):
     def _features(
         self, kernel: kernels.Kernel, x: np.ndarray, weight: np.ndarray, size: int
     ) -> kernels.FeatureMap:
+        check_entries(len(x), size, "lower n_components")
         key = _base.read_key(self.random_state)
         if self.approximation == "nystrom":
             return kernels.nystrom(key, kernel, x, size, sample_weight=weight)

@@ -191,6 +191,8 @@ BAD = np.where(np.arange(ROWS)[:, None] == 3, np.inf, X)
         (lambda: kernels.random_fourier(KEY, KERNEL, X, 5), "even"),
         (lambda: kernels.nystrom(KEY, KERNEL, X, 0), "positive integer"),
         (lambda: kernels.fit(KERNEL, np.ones((10_001, 1)), np.ones(10_001)), "kernels.nystrom"),
+        (lambda: kernels.gram(KERNEL, np.ones((10**6, 1))), "kernels.nystrom"),
+        (lambda: kernels.random_fourier(KEY, KERNEL, X, 10**12), "lower num_features"),
         (lambda: kernels.nystrom(KEY, KERNEL, np.ones((10_001, 1)), 10_001), "random_fourier"),
         (
             lambda: kernels.random_fourier(KEY, kernels.RBF([0.5, 2.0]), X, 8000)(

@@ -59,3 +59,5 @@ def test_float32_agrees_with_float64_at_a_weak_penalty(options):
 def test_too_many_rows_name_the_alternative():
     with pytest.raises(ValueError, match="set n_components"):
         KernelLogisticRegression().fit(np.zeros((10_001, 1)), np.arange(10_001) % 2)
+    with pytest.raises(ValueError, match="lower n_components"):
+        KernelLogisticRegression(n_components=10_000).fit(np.zeros((500_000, 1)), [0, 1] * 250_000)

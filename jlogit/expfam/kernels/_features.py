@@ -19,7 +19,6 @@ from jlogit.expfam.kernels._kernel import Kernel
 from jlogit.regression import _inputs
 
 MAX_LANDMARKS = 10_000
-MAX_ENTRIES = 4_000_000_000
 
 
 class FeatureMap(abc.ABC):
@@ -160,6 +159,7 @@ def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) 
     kernel, x = _checked(kernel, x)
     if _checked_count(num_features) % 2:
         raise ValueError(f"num_features is {num_features}; give an even number.")
+    _kernel.check_entries(int(num_features) // 2, x.shape[1], "lower num_features")
     origin = _kernel.choose_origin(kernel, x, float_dtype(x))
     _inputs.check_finite("x", x, origin.dtype)
     return _draw_frequencies(key, kernel, origin, int(num_features) // 2)
@@ -193,12 +193,9 @@ def evaluate(features: FeatureMap, x: ArrayLike, coef: AnyArray | None) -> Array
         raise ValueError("this is a stack of feature maps; use vmap.")
     if x.shape[-1] != len(origin):
         raise ValueError(f"x has {x.shape[-1]} columns but the feature map takes {len(origin)}.")
-    rows = math.prod(x.shape[:-1])
-    if coef is None and rows * features.num_features > MAX_ENTRIES:
-        raise ValueError(
-            f"{rows:,} rows of {features.num_features:,} features are past the limit of "
-            f"{MAX_ENTRIES:,} entries; use fewer, or map batches for a learner in jlogit.online."
-        )
+    if coef is None:
+        remedy = "use fewer features, or map batches for a learner in jlogit.online"
+        _kernel.check_entries(math.prod(x.shape[:-1]), features.num_features, remedy)
     result, is_bad = _evaluate(features, _kernel.shifted(x, origin), coef)
     if not is_traced(result, is_bad, x) and is_bad:
         _inputs.check_finite("model.linear.coef", coef, result.dtype)

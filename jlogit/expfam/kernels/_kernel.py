@@ -23,6 +23,7 @@ from jlogit._matrix import to_device
 from jlogit.regression import _inputs
 
 _BLOCK_ENTRIES = 1 << 22
+_MAX_ENTRIES = 4_000_000_000
 
 
 class Kernel(abc.ABC):
@@ -100,6 +101,7 @@ def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Arra
     z = x if z is None else _inputs.table(z)
     if x.shape[1] != z.shape[1]:
         raise ValueError(f"x has {x.shape[1]} columns but z has {z.shape[1]}.")
+    check_entries(len(x), len(z), "pass fewer rows at a time, or approximate with kernels.nystrom")
     kernel, dtype = checked_kernel(kernel, x.shape[1]), float_dtype(x, z)
     origin = choose_origin(kernel, z, dtype)
     result = pairwise(kernel, shifted(x, origin), shifted(z, origin))
@@ -108,6 +110,14 @@ def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Arra
         check_domain(kernel, z, origin, name="z")
         raise_undefined(x, result)
     return result
+
+
+def check_entries(rows: int, columns: int, remedy: str) -> None:
+    if rows * columns > _MAX_ENTRIES:
+        raise ValueError(
+            f"a matrix of {rows:,} x {columns:,} is past the limit of {_MAX_ENTRIES:,} entries; "
+            f"{remedy}."
+        )
 
 
 def checked_kernel(kernel: Any, num_inputs: int) -> Kernel:
