@@ -13,7 +13,7 @@ from jlogit import _log_probs
 from jlogit._arrays import weighted
 from jlogit.bayes import _cubature, _design
 from jlogit.bayes._evidence import Change, Evidence, Guide, Point, prior_terms
-from jlogit.bayes._quadrature import binary_terms, over_rows, root_of, standard_deviation
+from jlogit.bayes._quadrature import over_rows, root_of, standard_deviation
 
 _MAX_PRODUCTS = 300
 
@@ -54,7 +54,7 @@ def _rows(evidence: Evidence, guide: Guide, orders: int, at_mean: bool) -> list[
         variances = _units(evidence, guide.root) ** 2
         sds = root_of(_design.times(evidence.loadings, variances, squared=True))
     if means.ndim == 1:
-        return binary_terms(evidence.link, orders, means, sds, evidence.y)
+        return evidence.binary_terms(orders, means, sds)
     if sds is not None:
         cost = means.shape[1] * _cubature.FIT_NODES
         return over_rows(_softmax_row, means, sds, evidence.y, cost=cost)
@@ -106,10 +106,12 @@ def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | fl
         return product + _projected(stiff, direction) if is_shift_known else product
 
     diagonal = lax.stop_gradient(jnp.maximum(precision + memory, ridge))
-    tol = float(jnp.finfo(gradient.dtype).eps) ** 0.5
-    step, _ = cg(multiply, gradient, tol=tol, maxiter=_MAX_PRODUCTS, M=lambda v: v / diagonal)
-    # Away from the optimum a link with heavy tails can bend the wrong way.
-    step = jnp.where((step * gradient).sum() >= 0, step, gradient / diagonal)
+    eps = float(jnp.finfo(gradient.dtype).eps)
+    step, _ = cg(multiply, gradient, tol=eps**0.5, maxiter=_MAX_PRODUCTS, M=lambda v: v / diagonal)
+    # Away from the optimum a link with heavy tails can bend the wrong way. After an overflow the
+    # solver returns zero, which must not pass for convergence.
+    plain = gradient / diagonal
+    step = jnp.where((step * gradient).sum() >= eps * (plain * gradient).sum(), step, plain)
     if is_shift_known:
         step -= _projected(shifts, guide.loc + sds * step) / sds
     value += weighted(evidence.weight, values).sum()

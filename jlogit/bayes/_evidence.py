@@ -1,6 +1,7 @@
 """Data and a Gaussian guess at the posterior, in coordinates ``u`` that whiten the prior."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import lax
 from jax.scipy import special, stats
 from jaxtyping import Array, Float
 
+from jlogit import _log_probs
 from jlogit._arrays import derivative, matmul, record, select, static
 from jlogit._matrix import take_rows
 from jlogit.bayes import _belief, _cubature, _design, _quadrature
@@ -70,6 +72,15 @@ class Evidence:
             return self.centres + _design.times(self.loadings, root * u.reshape(root.shape))
         contrasts = _design.times(self.loadings, matmul(root, u))
         return self.centres + _cubature.with_reference(contrasts, axis=1)
+
+    def binary_terms(self, orders: int, means: Array, sds: Array | None) -> list[Array]:
+        """Each row's mean log-likelihood and its derivatives; without `sds`, those at the means."""
+        # Nothing holds back the score of a row of weight zero, so its terms could overflow.
+        means, sds = jax.tree.map(lambda v: jnp.where(self.weight > 0, v, 0), (means, sds))
+        if sds is None:
+            return [_log_probs.bernoulli(self.link, k, means, self.y) for k in range(orders)]
+        expected = partial(_quadrature.expected_log_likelihood, self.link, orders)
+        return _quadrature.over_rows(expected, means, sds, self.y)
 
 
 @record
@@ -188,11 +199,10 @@ def prior_terms(
     else:
         df = tails.df
 
-        def expected(mean: Array, sd: Array) -> list[Array]:
-            weights, nodes = _quadrature.normal_rule(mean, sd)
-            orders = (derivative(lambda u: stats.t.logpdf(u, df), k) for k in range(3))
-            return [(weights * function(nodes)).sum() for function in orders]
+        def log_density(order: int, u: Array) -> Array:
+            return derivative(lambda u: stats.t.logpdf(u, df), order)(u)
 
+        expected = partial(_quadrature.expectations, log_density, 3)
         values, slopes, bends = jax.vmap(expected)(loc, sds)
     normal = stats.norm.logpdf(loc) - sds**2 / 2, -loc, -jnp.ones_like(loc)
     values, slopes, bends = select(

@@ -17,7 +17,7 @@ from jlogit import _devices
 from jlogit._arrays import einsum, matmul, weighted
 from jlogit.bayes import _cubature, _design
 from jlogit.bayes._evidence import Change, Evidence, Guide, Point, prior_terms, unit_like
-from jlogit.bayes._quadrature import binary_terms, over_rows, standard_deviation
+from jlogit.bayes._quadrature import over_rows, standard_deviation
 
 _NUMBERS_AT_ONCE = 1 << 21
 
@@ -96,7 +96,7 @@ def _binary_rows(
 ) -> tuple[Array, list[Array]]:
     loadings = matmul(evidence.loadings, guide.root)
     sds = None if at_mean else standard_deviation(loadings)
-    terms = binary_terms(evidence.link, orders, evidence.scores(guide.loc), sds, evidence.y)
+    terms = evidence.binary_terms(orders, evidence.scores(guide.loc), sds)
     return loadings, [weighted(evidence.weight, term) for term in terms]
 
 

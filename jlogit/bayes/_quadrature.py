@@ -43,48 +43,79 @@ def over_rows(function: Callable[..., Any], *per_row: Array, cost: int = _NODES)
     return _devices.over_shards(in_batches, per_row)
 
 
-def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Array]:
-    """Nodes and log-weights for a standard normal ``e``, where the score is ``mean + sd * e``.
+def _is_wide(middle: Array, sd: Array) -> Array:
+    return (sd > 1) & (jnp.abs(middle) < 2 * _REACH * sd)
 
-    The nodes cover the neighbourhood of ``e = focus``.
+
+def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Array, Array]:
+    """Nodes for a standard normal ``e``, the scores ``mean + sd * e``, and the nodes' spacing.
+
+    The nodes cover the neighbourhood of ``e = focus``. Nothing here has a derivative.
     """
     mean, sd, focus = lax.stop_gradient((mean, sd, focus))
     grid = jnp.linspace(-1, 1, _NODES, dtype=mean.dtype)
     middle = mean + sd * focus
-    is_wide = (sd > 1) & (jnp.abs(middle) < 2 * _REACH * sd)
+    is_wide = _is_wide(middle, sd)
     low, high = (jnp.arcsinh((middle + side * _REACH * sd) / _BEND) for side in (-1, 1))
     growth = jnp.exp((high + low) / 2 + (high - low) / 2 * grid)
-    stretched = (_BEND * (growth - 1 / growth) / 2 - mean) / sd
-    nodes = jnp.where(is_wide, stretched, focus + _REACH * grid)
+    even, stretched = focus + _REACH * grid, _BEND * (growth - 1 / growth) / 2
     stretch = _BEND * (growth + 1 / growth) / 2 / sd * (high - low) / 2
-    spacing = jnp.where(is_wide, stretch, _REACH) * (2 / (_NODES - 1))
-    return nodes, jnp.log(spacing * (2 * jnp.pi) ** -0.5) - nodes**2 / 2
+    return (
+        jnp.where(is_wide, (stretched - mean) / sd, even),
+        jnp.where(is_wide, stretched, mean + sd * even),
+        jnp.where(is_wide, stretch, _REACH) * (2 / (_NODES - 1) * (2 * jnp.pi) ** -0.5),
+    )
 
 
 def normal_rule(mean: Array, sd: Array) -> tuple[Array, Array]:
     """Weights and scores for a mean over ``N(mean, sd**2)``."""
-    nodes, log_weights = _rule(mean, sd)
-    return jax.nn.softmax(log_weights), mean + sd * nodes
+    nodes, _, spacing = _rule(mean, sd)
+    return jax.nn.softmax(jnp.log(spacing) - nodes**2 / 2), mean + sd * nodes
+
+
+def expectations(
+    function: Callable[[int, Array], Array],
+    orders: int,
+    mean: Array,
+    sd: Array,
+    focus: Array | float = 0.0,
+) -> list[Array]:
+    """Normal means of ``function(k, score)``, a `k`-th derivative, for k below `orders` (1 to 3).
+
+    Under a wide normal, a second derivative's mean is a tiny difference of large terms. So there
+    the density is differentiated in place of the function: the scores stay, and their mass moves.
+    """
+    nodes, scores, spacing = _rule(mean, sd, focus)
+    is_wide = _is_wide(mean + sd * focus, sd)
+    fixed_mean, fixed_sd = lax.stop_gradient((mean, sd))
+    motion, width = mean - fixed_mean + (sd - fixed_sd) * nodes, jnp.where(is_wide, sd, 1)
+    scores += jnp.where(is_wide, 0, motion)
+    nodes -= jnp.where(is_wide, motion, 0) / width
+    weights = spacing * (lax.stop_gradient(width) / width) * jnp.exp(-(nodes**2) / 2)
+    # The nodes are sparse far from zero, so the mass that they miss is put at the mean.
+    centres = [jnp.where(is_wide, function(k, fixed_mean), 0) for k in range(min(orders, 2))]
+    terms = [function(k, scores) - centre for k, centre in enumerate(centres)]
+    if orders > 2:
+        terms.append(jnp.where(is_wide, terms[1] * nodes / width, function(2, scores)))
+    return [(weights * t).sum() + centre for t, centre in zip(terms, [*centres, 0], strict=False)]
 
 
 def expected_log_likelihood(
     link: Link, orders: int, mean: Array, sd: Array, y: Array
 ) -> list[Array]:
     """The mean of one row's log-likelihood and of its derivatives below order `orders`."""
-    weights, scores = normal_rule(mean, sd)
+    label = jnp.ones_like(y) if link is cloglog else y
+    # A wide row that is well predicted has all its loss in the tail past zero.
+    side = 2 * label - 1
+    focus = jnp.where(sd > 1, -side * jnp.clip(side * mean / sd - 4, 0, 2.5), 0)
+    terms = expectations(
+        lambda k, scores: _log_probs.bernoulli(link, k, scores, label), orders, mean, sd, focus
+    )
     if link is not cloglog:
-        return [(weights * _log_probs.bernoulli(link, k, scores, y)).sum() for k in range(orders)]
+        return terms
     # A negative's loss is exp(score), whose mean can come from far beyond the nodes.
     negative = (y - 1) * jnp.exp(jnp.where(y < 1, mean + sd**2 / 2, 0))
-    positives = (_log_probs.bernoulli(link, k, scores, jnp.ones_like(y)) for k in range(orders))
-    return [y * (weights * positive).sum() + negative for positive in positives]
-
-
-def binary_terms(link: Link, orders: int, means: Array, sds: Array | None, y: Array) -> list[Array]:
-    """`expected_log_likelihood` for each row; without `sds`, the same at the means."""
-    if sds is None:
-        return [_log_probs.bernoulli(link, k, means, y) for k in range(orders)]
-    return over_rows(partial(expected_log_likelihood, link, orders), means, sds, y)
+    return [y * positive + negative for positive in terms]
 
 
 def _tilted(link: Link, mean: Array, sd: Array, y: Array, weight: Array) -> tuple[Array, Array]:
@@ -97,8 +128,8 @@ def _tilted(link: Link, mean: Array, sd: Array, y: Array, weight: Array) -> tupl
     farthest = jnp.where(sd > 0, jnp.clip(ratio(-mean, sd), -256, 256), 0)
     candidates = lax.stop_gradient(farthest) * jnp.linspace(0, 1, _NODES, dtype=mean.dtype) ** 2
     focus = candidates[jnp.argmax(log_likelihood(candidates) - candidates**2 / 2)]
-    nodes, log_weights = _rule(mean, sd, focus)
-    return nodes, log_weights + log_likelihood(nodes)
+    nodes, _, spacing = _rule(mean, sd, focus)
+    return nodes, jnp.log(spacing) - nodes**2 / 2 + log_likelihood(nodes)
 
 
 def log_predictive(link: Link, mean: Array, sd: Array) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jlogit import _devices
@@ -30,7 +31,7 @@ class Approximation:
     Attributes:
         posterior: It can serve as the next prior.
         log_evidence: An estimate of ``log P(y | x)`` under the prior. From `svi` it is the ELBO,
-            a lower bound.
+            a lower bound up to the error of its quadrature.
         num_steps: Steps on all rows.
     """
 
@@ -56,7 +57,8 @@ def svi(
 
     The ELBO is computed by quadrature and climbed by natural gradients, so there is no learning
     rate and no sampling noise. A step costs O(rows x weights² + weights³), or for a diagonal
-    prior some products with `x`.
+    prior some products with `x`. Past 150 steps, which separable rows can need, Newton's method
+    takes over.
 
     Args:
         key: A random key, which only orders the minibatches.
@@ -95,8 +97,7 @@ def svi(
         if isinstance(rows.x, Sparse) and base.is_diagonal:
             raise ValueError("minibatches of a diagonal prior need dense x; leave out batch_size.")
         batch_size = operator.index(batch_size) if batch_size < len(rows.y) else None
-    stopping = _inputs.stopping(tol, max_steps, MAX_STEPS)
-    result, is_bad = _fit(key, prior, rows, *stopping, batch_size=batch_size)
+    result, is_bad = approximate(key, prior, rows, tol, max_steps, batch_size)
     _report("SVI", result, is_bad, base, x, rows)
     return result
 
@@ -128,7 +129,7 @@ def laplace(
             f"{'' if prior.family == 'horseshoe' else ' or bayes.svi'}."
         )
     rows = _rows.checked("prior", prior, x, y, sample_weight, offset, sparse=True)
-    result, is_bad = _fit(None, prior, rows, *_inputs.stopping(tol, max_steps, MAX_STEPS))
+    result, is_bad = approximate(None, prior, rows, tol, max_steps)
     _report("Laplace's approximation", result, is_bad, prior, x, rows)
     return result
 
@@ -154,13 +155,34 @@ def _report(
     )
 
 
+def approximate(
+    key: Array | None,
+    prior: Prior,
+    rows: _rows.Rows,
+    tol: Any,
+    max_steps: Any,
+    batch_size: int | None = None,
+) -> tuple[Approximation, Array]:
+    """SVI, or without a key Laplace's approximation; and whether the input was bad."""
+    tol, max_steps = _inputs.stopping(tol, max_steps, MAX_STEPS)
+    fit = partial(_fit, key, prior, rows, tol, batch_size=batch_size)
+    if key is None or (not is_traced(max_steps) and max_steps <= _variational.NATURAL_STEPS):
+        return fit(max_steps)
+    # Few fits need Newton's steps, so an eager call compiles them only when it does.
+    if not is_traced(key, prior, rows, tol, max_steps):
+        result, is_bad = fit(np.asarray(_variational.NATURAL_STEPS, max_steps.dtype))
+        if not is_traced(is_bad) and (result.converged or is_bad):
+            return result, is_bad
+    return fit(max_steps, is_thorough=True)
+
+
 def _with_tails(evidence: Evidence, prior: ShrinkagePrior) -> Evidence:
     base = prior.base
     tails = Tails(rotation_of(base), prior.df, _priors.num_coefficients(base))
     return dataclasses.replace(evidence, tails=tails)
 
 
-@partial(jax.jit, static_argnames="batch_size")
+@partial(jax.jit, static_argnames=("batch_size", "is_thorough"))
 @_devices.reduces_rows
 def _fit(
     key: Array | None,
@@ -169,8 +191,8 @@ def _fit(
     tol: Array | None,
     max_steps: AnyArray,
     batch_size: int | None = None,
+    is_thorough: bool = False,
 ) -> tuple[Approximation, Array]:
-    """SVI, or without a key Laplace's approximation; and whether the input was bad."""
     base = _priors.base_of(prior)
     clean, is_skipped = _rows.cleaned(rows, base.loc.dtype, base.num_classes)
     evidence = _rows.evidence(base, clean)
@@ -180,7 +202,8 @@ def _fit(
         found = _variational.find_mode(evidence, tol=tol, max_steps=max_steps)
     else:
         guess = _variational.minibatch_guess(key, evidence, batch_size) if batch_size else None
-        found = _variational.maximise(evidence, guess, tol=tol, max_steps=max_steps)
+        maximise = _variational.maximise_thoroughly if is_thorough else _variational.maximise
+        found = maximise(evidence, guess, tol=tol, max_steps=max_steps)
     guide, value, converged, steps = found
     is_bad = is_skipped.any() | jnp.isnan(value)
     poison = jnp.where(is_bad, jnp.nan, 0).astype(value.dtype)

@@ -5,6 +5,7 @@ taken at the mean and not averaged, the mode and its curvature.
 """
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
 import jax
@@ -15,12 +16,14 @@ from jaxtyping import Array
 
 from jlogit import _devices
 from jlogit._arrays import AnyArray, record, select
-from jlogit.bayes import _diagonal, _full
+from jlogit.bayes import _diagonal, _full, _newton
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._evidence import Change, Evidence, Guide, Point, axes, compose, unit_like
 
 # Ordinary data need fewer steps than this, and momentum would only disturb them.
 _PLAIN_STEPS = 12
+# Past this many, Newton's steps are worth their cost, which is that of dozens of these.
+NATURAL_STEPS = 150
 
 
 def _family(evidence: Evidence) -> ModuleType:
@@ -46,6 +49,16 @@ def maximise(
 ) -> tuple[Guide, Array, Array, Array]:
     """The best guide, its ELBO, whether it converged and the number of steps."""
     point, converged, steps = climb(evidence, guess, tol, max_steps, at_mean=False)
+    return *_differentiable(evidence, point.guide, point.value), converged, steps
+
+
+def maximise_thoroughly(
+    evidence: Evidence, guess: Guide | None, *, tol: AnyArray | None, max_steps: AnyArray
+) -> tuple[Guide, Array, Array, Array]:
+    """`maximise`, finished by Newton's method if it is slow. It takes longer to compile."""
+    found = climb(evidence, guess, tol, jnp.minimum(max_steps, NATURAL_STEPS), at_mean=False)
+    evaluate = partial(_family(evidence).evaluate, lax.stop_gradient(evidence), at_mean=False)
+    point, converged, steps = _newton.finish(evaluate, *found, tol=tol, max_steps=max_steps)
     return *_differentiable(evidence, point.guide, point.value), converged, steps
 
 

@@ -10,13 +10,8 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jlogit import bayes, links, online
+from jlogit.bayes import _rows, _svi
 from jlogit.sklearn import _base, _padding
-
-# Under a trace these report by `converged` alone, which leaves the warning to the estimator.
-_METHODS = {
-    "svi": jax.jit(lambda *data, **options: bayes.svi(jax.random.key(0), *data, **options)),
-    "laplace": jax.jit(bayes.laplace),
-}
 
 
 class BayesianLogisticRegression(_base.Classifier):
@@ -77,15 +72,16 @@ class BayesianLogisticRegression(_base.Classifier):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Find the posterior of these rows under the prior, forgetting any earlier ones."""
-        method = _METHODS[_base.choice("method", self.method, list(_METHODS))]
+        method = _base.choice("method", self.method, ["svi", "laplace"])
         x, indices, weight = self._read_training(X, y, sample_weight)
         with _base.precision(x.dtype):
-            rows = _padding.with_more_rows(x)
-            result = method(
-                self._prior(x.dtype),
-                rows,
-                _padding.extended(indices, rows.shape[0]),
-                sample_weight=_padding.extended(weight, rows.shape[0]),
+            prior, x = self._prior(x.dtype), _padding.with_more_rows(x)
+            indices, weight = (_padding.extended(part, x.shape[0]) for part in (indices, weight))
+            # Unlike the public calls, this one leaves the warning to the estimator.
+            result, _ = _svi.approximate(
+                jax.random.key(0) if method == "svi" else None,
+                prior,
+                _rows.checked("prior", prior, x, indices, weight, None, sparse=True),
                 tol=None if self.tol is None else _base.number("tol", self.tol, 0),
                 max_steps=_base.count("max_iter", self.max_iter),
             )

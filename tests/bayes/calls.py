@@ -13,10 +13,13 @@ def belief():
     return bayes.Belief(jnp.ones(3), jnp.eye(3))
 
 
+def svi(x):
+    # Newton's steps carry no derivatives, and with more steps they too would be compiled.
+    return bayes.svi(jax.random.key(0), bayes.normal_prior(2), x, Y, tol=1e-20, max_steps=150)
+
+
 CALLS = {
-    "bayes.svi": lambda x: (
-        bayes.svi(jax.random.key(0), bayes.normal_prior(2), x, Y, tol=1e-20).posterior.loc
-    ),
+    "bayes.svi": lambda x: svi(x).posterior.loc,
     "bayes.laplace": lambda x: (
         bayes.laplace(bayes.normal_prior(2), x, Y, tol=1e-20).posterior.covariance
     ),
