@@ -207,6 +207,9 @@ def checked(name: str, belief: Any, width: int | None = None) -> Belief:
             f"{name} is a {type(belief).__name__}, not a bayes.Belief; use bayes.normal_prior or "
             "a result's posterior."
         )
+    for part in belief.loc, belief.root:
+        if not jnp.issubdtype(getattr(part, "dtype", int), jnp.floating):
+            raise ValueError(f"{name}.loc and .root must be arrays of floats, not lists or ints.")
     shape = np.shape(belief.loc)
     if len(shape) != 1 or np.shape(belief.root) != shape * (1 if belief.is_diagonal else 2):
         raise ValueError(

@@ -42,8 +42,14 @@ class _Target:
 
     def log_likelihoods(self, scores: Array) -> Array:
         if self.base.num_classes is None:
+            # Nothing holds back the score of a row of weight zero, so its loss could overflow.
+            scores = jnp.where(self.rows.weight > 0, scores, 0)
             return _log_probs.bernoulli(self.base.link, 0, scores, self.rows.y)
         return (self.rows.y * _log_probs.log_softmax(scores)).sum(1)
+
+    def fit(self, scores: Array) -> Array:
+        """The log-likelihood, less the pilot's."""
+        return weighted(self.rows.weight, self.log_likelihoods(scores) - self.baseline).sum()
 
     def priors(self) -> tuple[Any, ...]:
         parts = _sites.feature_factors, _sites.whitened, _sites.group_effects
@@ -63,11 +69,24 @@ class _Target:
                 shapes.items(), jax.random.split(key, len(shapes)), strict=True
             )
         }
+        position["whitened"] = self.drawn_in(position["whitened"])
         if self.hierarchy.group_scale is not None:
             # On a column of large values, the prior's own spread would saturate the link.
             reach = self.hierarchy.group_scale * jnp.abs(self.columns).max(0, initial=0)
             position["group_scale_factor"] -= jnp.log1p(reach)
         return position
+
+    def drawn_in(self, position: Array) -> Array:
+        """`position`, halved until the rows do not rule it out.
+
+        The pilot cannot see the wall that separable rows put up, and a chain behind it never moves.
+        """
+
+        def is_ruled_out(position: Array) -> Array:
+            loss = -self.fit(self.pilot.place(position)[1])
+            return (loss > 10 * (len(position) + 10)) & position.any()
+
+        return lax.while_loop(is_ruled_out, lambda position: position / 2, position)
 
     def evaluate(self, position: _Position) -> tuple[Array, Draws]:
         """Minus the log-density, and the draw that `position` stands for."""
@@ -88,10 +107,10 @@ class _Target:
         effects, group_scale = self.at(sites, _sites.group_effects)
         if effects is not None:
             scores += _hierarchy.group_scores(effects, self.columns, self.groups)
-        fit = weighted(self.rows.weight, self.log_likelihoods(scores) - self.baseline).sum()
         model = _belief.to_model(base, _belief.colour(base, scaled))
         draw = Draws(model, coef_scale, effects, group_scale, slopes=hierarchy.slopes)
-        return -(fit + log_density(self.priors, (), {}, sites)[0] + log_jacobian), draw
+        log_prior = log_density(self.priors, (), {}, sites)[0]
+        return -(self.fit(scores) + log_prior + log_jacobian), draw
 
 
 @partial(jax.jit, static_argnames=("num_chains", "num_warmup", "num_samples", "max_tree_depth"))

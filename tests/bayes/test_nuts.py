@@ -69,10 +69,10 @@ def test_diagnostics_see_slow_and_disagreeing_chains():
     assert np.isnan(r_hat).tolist() == [False] * 4 + [True]
 
 
-def assert_matches(draws, values, log_weights):
+def assert_matches(draws, values, log_weights, rtol=0.15):
     mean, sd = oracles.moments(values, log_weights)
     assert np.abs((draws.mean((0, 1)) - mean) / sd).max() < 0.15
-    assert_allclose(draws.std((0, 1)), sd, rtol=0.15)
+    assert_allclose(draws.std((0, 1)), sd, rtol=rtol)
 
 
 def half_t(rng, *shape):
@@ -94,7 +94,8 @@ def test_a_hierarchy_matches_importance_sampling():
     scores[..., 1] += effects[:, groups, 0] + effects[:, groups, 1] * x[:, 1]
     fit = oracles.log_likelihood(scores, y)
     assert_matches(posterior.models.coef, weights[:, :2], fit)
-    assert_matches(posterior.group_effects[:, :, :2], effects, fit)
+    # The effects' tails are so heavy that the reference's own sd moves by a fifth with its seed.
+    assert_matches(np.arcsinh(posterior.group_effects[:, :, :2]), np.arcsinh(effects), fit, 0.1)
     assert_matches(np.log(posterior.group_scale), np.log(spread), fit)
     assert_matches(np.log(posterior.coef_scale), np.log(scale).repeat(2, 1), fit)
 

@@ -1,4 +1,4 @@
-"""SVI where the rows are separable and the prior lets their scores be huge."""
+"""Posteriors where the rows are separable and the prior lets their scores be huge."""
 
 import jax
 import numpy as np
@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 from sklearn.datasets import load_wine
 
-from jlogit import bayes, datasets, links
+from jlogit import ConvergenceWarning, bayes, datasets, links
 
 KEY = jax.random.key(0)
 # The scores are dense where a link bends, and reach as far as any normal here.
@@ -67,17 +67,18 @@ def test_raw_cloglog_negatives_reach_the_dual_optimum(scale):
     result = bayes.svi(KEY, prior, x, np.zeros(16))
     rows = scale * np.column_stack([x, np.ones(16)])
 
-    def dual(logs):
+    def dual(roots):
         """A bound on the ELBO from above for any rates, and tight at the best."""
-        rates = np.exp(logs)
+        rates = (roots / 100) ** 2
+        logs = np.log(rates)
         precision, mean = np.eye(31) + (rows.T * rates) @ rows, -rates @ rows
         variances = (rows.T * np.linalg.solve(precision, rows.T)).sum(0)
         value = rates @ (logs - 1) + (mean @ mean - np.linalg.slogdet(precision)[1]) / 2
-        return value, rates * (logs - rows @ mean - variances / 2)
+        return value, 2 * rates / roots * (logs - rows @ mean - variances / 2)
 
-    found = optimize.minimize(dual, np.full(16, -12.0), jac=True)
+    found = optimize.minimize(dual, np.full(16, 0.3), jac=True)
     assert result.log_evidence == pytest.approx(found.fun, abs=2e-3)
-    assert_allclose(result.posterior.loc / scale, -np.exp(found.x) @ rows, atol=0.02)
+    assert_allclose(result.posterior.loc / scale, -((found.x / 100) ** 2) @ rows, atol=0.02)
 
 
 @pytest.mark.slow
@@ -94,3 +95,16 @@ def test_raw_softmax_rows_match_float64():
     sd = np.linalg.norm(right.posterior.root, axis=1)
     assert result.log_evidence == pytest.approx(right.log_evidence, abs=0.01)
     assert np.abs((result.posterior.loc - right.posterior.loc) / sd).max() < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_no_chain_starts_behind_the_wall():
+    x, y = np.array([[-300.0, 2], [300, 1], [100, -50], [5e4, 3]]), [0, 1, 1, 0]
+    prior = bayes.normal_prior(2, scale=100.0, link=links.cloglog)
+    with pytest.warns(ConvergenceWarning, match="diverged"):
+        result = bayes.nuts(KEY, prior, x, y, sample_weight=[1, 1, 1, 0])
+    draws = np.random.default_rng(0).normal(0, 100, (100_000, 3))
+    kept = draws[((draws[:, :2] @ x[:3].T + draws[:, 2:] > 0) == y[:3]).all(1), :2]
+    assert_allclose(result.posterior.mean.coef, kept.mean(0), atol=0.2 * kept.std(0).min())
+    assert_allclose(result.posterior.std.coef, kept.std(0), rtol=0.15)

@@ -148,6 +148,7 @@ def test_running_out_of_steps_warns():
         (lambda p: bayes.svi(KEY, p, np.zeros((8, 2)), DY), "x has 2 features but prior has 1"),
         (lambda p: bayes.svi(0, p, DX, DY), "jax.random.key"),
         (lambda p: bayes.predict_proba(p.mean, DX), "not a bayes.Belief"),
+        (lambda p: bayes.predict_proba(bayes.Belief(np.r_[0, 1], p.root), DX), "arrays of floats"),
         (lambda p: bayes.predict_proba(p, [[np.inf]]), r"x\[0, 0\] is inf"),
         (lambda p: bayes.normal_prior(2, scale=-1.0), "negative"),
         (lambda p: bayes.normal_prior(2, scale=[1, 2]), "give intercept_scale"),
