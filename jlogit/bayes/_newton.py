@@ -61,8 +61,8 @@ def _plus(first: Change, factor: Array, second: Change) -> Change:
 
 def _curvature(evaluate: _Evaluate, point: Point, change: Change) -> Change:
     """Minus the ELBO's Hessian times `change`."""
-    guide, stretch = point.guide, change[1]
-    motion = Guide(*(compose(guide.root, part) for part in change), jnp.zeros_like(guide.log_det))
+    guide, (shift, stretch) = point.guide, change
+    motion = Guide(compose(guide.root, shift), compose(guide.root, stretch), 0 * guide.log_det)
     _, response = jax.jvp(evaluate, (guide,), (motion,))
     # The response is in the moving guide's coordinates, so their own change is taken out.
     bend = response.precision - compose(point.precision, stretch) + stretch

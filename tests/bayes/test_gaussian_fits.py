@@ -130,6 +130,7 @@ def test_many_softmax_rows_equal_their_weights():
     assert tiled.log_evidence == pytest.approx(float(heavy.log_evidence), abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_few_separable_raw_rows_converge():
     table = datasets.breast_cancer()
     result = bayes.svi(KEY, bayes.normal_prior(30, scale=100.0), table.x[:16], table.y[:16])
