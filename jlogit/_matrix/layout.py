@@ -97,6 +97,43 @@ class Layout:
     def mapped(self, function: Callable[[Bucket], Bucket]) -> "Layout":
         return dataclasses.replace(self, buckets=tuple(map(function, self.buckets)))
 
+    def map_entries(self, function: Callable[[Array, Array], Array]) -> "Layout":
+        """The matrix with ``function(value, column)`` in place of each stored value."""
+
+        def of_bucket(bucket: Bucket) -> Bucket:
+            # A padding slot repeats the index before it.
+            is_entry = jnp.diff(bucket.indices, axis=1, prepend=-1) != 0
+            values = jnp.where(is_entry, function(bucket.values, bucket.indices), 0)
+            return Bucket(bucket.indices, values, bucket.size)
+
+        return self.mapped(of_bucket)
+
+    def end_to_end(self) -> tuple[Any, Any, Any, Any]:
+        """Each row's first and past-the-last slot, then all slots' columns and values.
+
+        Padding slots have the value zero. A layout on the host gives NumPy arrays.
+        """
+        xp = self.positions.__array_namespace__()
+        # Empty rows point at the leading sum, whose span is empty.
+        starts, columns, values = [xp.ones(1, int)], [xp.zeros(1, int)], [xp.zeros(1, np.float32)]
+        filled = 1
+        for bucket in self.buckets:
+            indices, entries = bucket.untiled()
+            pieces = xp.arange(bucket.size)
+            if self.num_long and bucket is self.buckets[-1]:
+                # A long row's pieces lie scattered among the others'.
+                owners = self.owners[self.runs]
+                order = xp.argsort(owners, stable=True)
+                indices, entries = indices[:, order], entries[:, order]
+                pieces = xp.searchsorted(owners[order], xp.arange(self.num_long))
+            starts.append(filled + len(indices) * pieces)
+            columns.append(indices.T.ravel())
+            values.append(entries.T.ravel())
+            filled += indices.size
+        ends = xp.concatenate([*starts, xp.asarray([filled])])
+        spans = ends[self.positions], ends[self.positions + 1]
+        return *spans, xp.concatenate(columns), xp.concatenate(values)
+
     def squared(self) -> "Layout":
         return self.mapped(lambda b: Bucket(b.indices, b.values**2, b.size))
 

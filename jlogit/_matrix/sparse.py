@@ -167,20 +167,11 @@ def _host_shards(matrix: Sparse) -> list[Sparse]:
 
 
 def _entries(matrix: Sparse) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
-    stored = jax.device_get(matrix.by_rows)
-    # The row behind each sum. Padding gets row 0, to which it adds nothing.
-    order = np.zeros(1 + sum(b.size for b in stored.buckets) + stored.num_long, int)
-    order[stored.positions] = np.arange(len(stored.positions))
-    order = order[1:]
-    rows, columns, values = [np.zeros(0, int)], [np.zeros(0, int)], [np.zeros(0)]
-    for bucket in stored.buckets:
-        is_long = stored.num_long and bucket is stored.buckets[-1]
-        owners = order[stored.owners[stored.runs]] if is_long else order[: bucket.size]
-        indices, entries = bucket.untiled()
-        order = order[len(owners) :]
-        rows.append(np.broadcast_to(owners, entries.shape).ravel())
-        columns.append(indices.ravel())
-        values.append(entries.ravel())
+    starts, ends, indices, entries = jax.device_get(matrix.by_rows).end_to_end()
+    lengths = ends - starts
+    slots = np.arange(lengths.sum()) + np.repeat(ends - lengths.cumsum(), lengths)
+    rows, columns = [np.repeat(np.arange(len(lengths)), lengths)], [indices[slots]]
+    values = [entries[slots].astype(np.float64)]
     origin = np.asarray(matrix.origin)
     for j in np.flatnonzero(origin):
         rows.append(np.arange(matrix.shape[0]))

@@ -13,7 +13,6 @@ from jaxtyping import Array, Float, Int
 from jlogit import _devices
 from jlogit._arrays import einsum, matmul, record, static
 from jlogit._matrix import Sparse
-from jlogit._matrix.layout import Bucket
 
 T = TypeVar("T")
 Rows = Array | Sparse
@@ -72,14 +71,10 @@ def row_sums(x: Rows, function: Callable[[Array], Array]) -> Float[Array, " rows
     """The sum over each row of a function of one entry that is zero at zero."""
     if not isinstance(x, Sparse):
         return function(x).sum(-1)
-
-    def mapped(bucket: Bucket) -> Bucket:
-        # A padding slot repeats the index before it.
-        is_entry = jnp.diff(bucket.indices, axis=1, prepend=-1) != 0
-        values = function(bucket.values + x.origin[bucket.indices]).astype(x.dtype)
-        return Bucket(bucket.indices, jnp.where(is_entry, values, 0), bucket.size)
-
-    return x.by_rows.mapped(mapped).times(jnp.ones(x.shape[1], x.dtype))
+    mapped = x.by_rows.map_entries(
+        lambda values, columns: function(values + x.origin[columns]).astype(x.dtype)
+    )
+    return mapped.times(jnp.ones(x.shape[1], x.dtype))
 
 
 def _split(per_row: T, rows: int, width: int) -> T | None:

@@ -50,32 +50,11 @@ def compressed(matrix: Any) -> Compressed | Sparse:
 
 def of(matrix: Sparse) -> Compressed:
     """The rows of an `as_sparse` matrix, which may be traced."""
-    layout, filled = matrix.by_rows, 1
-    if isinstance(layout, Stacked):
+    if isinstance(matrix.by_rows, Stacked):
         raise ValueError("x is sharded, and a learner takes rows in order on one device.")
-    starts, columns, values = [jnp.ones(1, int)], [jnp.zeros(1, int)], [jnp.zeros(1, matrix.dtype)]
-    for bucket in layout.buckets:
-        indices, entries = bucket.untiled()
-        width, count = indices.shape
-        pieces = jnp.arange(count)
-        if layout.num_long and bucket is layout.buckets[-1]:
-            # The layout scatters a long row's pieces among the others'.
-            owners = layout.owners[layout.runs]
-            order = jnp.argsort(owners, stable=True)
-            indices, entries = indices[:, order], entries[:, order]
-            pieces = jnp.searchsorted(owners[order], jnp.arange(layout.num_long))
-        # The layout pads a row by repeating its last column.
-        is_entry = jnp.diff(indices, axis=0, prepend=-1) != 0
-        starts.append(filled + width * pieces)
-        columns.append(indices.T.ravel())
-        values.append((entries + is_entry * matrix.origin[indices]).T.ravel())
-        filled += width * count
-    ends = jnp.concatenate([*starts, jnp.array([filled])])
-    return Compressed(
-        jnp.column_stack([ends[layout.positions], ends[layout.positions + 1]]),
-        Entries(jnp.concatenate(columns), jnp.concatenate(values)),
-        matrix.shape,
-    )
+    layout = matrix.by_rows.map_entries(lambda values, columns: values + matrix.origin[columns])
+    starts, ends, *entries = layout.end_to_end()
+    return Compressed(jnp.column_stack([starts, ends]), Entries(*entries), matrix.shape)
 
 
 def spans(
