@@ -31,10 +31,8 @@ class Preconditioner:
             values = cho_solve((self.factor, True), values.ravel()).reshape(values.shape)
         return self.scale * values
 
-    def least_curvature(self, direction: Array) -> Array:
-        """The curvature along `direction` below which the columns count as collinear."""
-        scaled = jnp.where(self.scale > 0, direction / self.scale, 0)
-        return (64 * jnp.finfo(scaled.dtype).eps) ** 2 * jnp.sum(scaled**2)
+    def squared_length(self, direction: Array) -> Array:
+        return jnp.sum(jnp.where(self.scale > 0, direction / self.scale, 0) ** 2)
 
     def noise(self, loss: Array) -> Array:
         """The gain that rounding in the gradient suggests along the flattest direction."""
