@@ -5,8 +5,10 @@ look-up driven from C, and Python code runs only for an entry's first appearance
 """
 
 import array
+import functools
 import itertools
 import math
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -161,7 +163,7 @@ def _encode(
         try:
             if kinds <= {list, tuple, set, frozenset}:
                 # Joining is the quickest proof that all names are strings.
-                names = list(_flat(block))
+                names = functools.reduce(operator.iadd, block, [])
                 "".join(names)
                 return _sizes(block), look_up(names), False
             if kinds == {dict}:
