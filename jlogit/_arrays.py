@@ -103,6 +103,11 @@ def weighted(weight: Array, value: Array) -> Array:
     return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
 
 
+def custom_jvp_except(*fixed: int) -> Callable[[Callable[..., T]], "jax.custom_jvp[T]"]:
+    """`jax.custom_jvp` with arguments that have no derivative. A `partial` would lose its type."""
+    return lambda function: jax.custom_jvp(function, nondiff_argnums=fixed)
+
+
 @jax.custom_jvp
 def ratio(a: Array, b: Array) -> Array:
     """``a / b``. JAX's own derivative squares `b`, which underflows long before `b` does."""

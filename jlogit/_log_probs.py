@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jlogit._arrays import derivative, weighted
+from jlogit._arrays import custom_jvp_except, derivative, weighted
 from jlogit.links import Link
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@custom_jvp_except(0, 1)
 def bernoulli(link: Link, order: int, scores: Array, y: Array) -> Array:
     """The `order`-th derivative in `scores` of ``y log F + (1 - y) log(1 - F)``.
 
@@ -40,7 +40,7 @@ def _bernoulli_jvp(
     return value, tangent
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
+@custom_jvp_except(1)
 def log_softmax(scores: Array, axis: int = -1) -> Array:
     """Log-probabilities along `axis`, with full relative accuracy near zero."""
     top = scores.max(axis, keepdims=True)
