@@ -100,8 +100,9 @@ def test_a_resumed_run_equals_an_unbroken_one(case):
     whole, info = case.update(case.start)
     state, early = case.update(case.start, sample_weight=1.0 * is_early)
     state, late = case.update(state, sample_weight=1.0 * ~is_early)
-    tolerance = 0.05 if case.learner is LEARNERS["svi"] else 1e-4
-    assert_allclose(early.log_loss + late.log_loss, info.log_loss, atol=tolerance)
+    # The break gives svi one more refit. It is compared at equal batches in test_exactness.
+    rows = is_early if case.learner is LEARNERS["svi"] else slice(None)
+    assert_allclose((early.log_loss + late.log_loss)[rows], info.log_loss[rows], atol=1e-4)
     case.assert_same(state, whole, atol=1e-3)
 
 

@@ -51,6 +51,18 @@ def test_svi_is_near_exact_and_learns_every_row_once():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("num_classes", [None, 3])
+def test_svi_resumes_exactly_between_batches(num_classes):
+    learner, y = online.svi(window=32), Y + (X[:, 2] > 1) * bool(num_classes)
+    state = learner.init(KEY, bayes.normal_prior(3, num_classes=num_classes))
+    whole, info = online.run(learner, state, X, y, batch_size=25)
+    for rows in np.split(np.arange(200), 8):
+        state, part = learner.update(state, X[rows], y[rows])
+        assert_allclose(part.log_loss, info.log_loss[rows], atol=1e-3)
+    assert_allclose(state.belief.loc, whole.belief.loc, atol=1e-3)
+
+
+@pytest.mark.slow
 def test_without_a_window_each_posterior_is_the_next_prior():
     belief = bayes.normal_prior(3)
     for rows in np.split(np.arange(200), 4):
