@@ -44,19 +44,13 @@ _COLUMNS = (
 )
 
 
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
-
-
 def _line(row: Row) -> str:
     is_missed = row.target is not None and row.ratio is not None and row.ratio < row.target
     cells = (
         row.work,
-        _duration(row.seconds),
+        harness.duration(row.seconds),
         row.peer or "",
-        _duration(row.peer_seconds),
+        harness.duration(row.peer_seconds),
         "" if row.ratio is None else f"{row.ratio:.3g}x",
         "" if row.target is None else f"{row.target}x{' MISSED' if is_missed else ''}",
         f"{row.compile_seconds:.1f} s",
@@ -76,13 +70,16 @@ def _machine() -> dict[str, str]:
     }
 
 
-def _run_tests(log: Path) -> str:
-    """The last line of pytest's output. Its workers share one card, so none may reserve it."""
+def _run_tests(log: Path) -> tuple[str, int]:
+    """The last line of pytest's output, and its exit status."""
+    # The workers share one card, so none may reserve it.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--dist", "loadfile"]
     with log.open("w") as file:
-        subprocess.run([*command, "-m", "not slow"], env=environment, stdout=file, check=False)
-    return log.read_text().splitlines()[-1]
+        done = subprocess.run(
+            [*command, "-m", "not slow"], env=environment, stdout=file, stderr=file, check=False
+        )
+    return log.read_text().strip().splitlines()[-1], done.returncode
 
 
 def main() -> None:
@@ -102,7 +99,7 @@ def main() -> None:
         text.append(line)
         print(line, flush=True)
 
-    tests = _run_tests(args.output / "tests.txt") if args.tests else None
+    tests, status = _run_tests(args.output / "tests.txt") if args.tests else (None, 0)
     machine, rows, skipped = _machine(), [], []
     say("; ".join(f"{name} {value}" for name, value in machine.items()) + "\n")
     if tests:
@@ -132,6 +129,7 @@ def main() -> None:
     (args.output / "results.json").write_text(json.dumps(report, indent=2) + "\n")
     (args.output / "results.md").write_text("\n".join(text) + "\n")
     print(f"\nSaved results.json and results.md in {args.output}")
+    sys.exit(status)
 
 
 if __name__ == "__main__":

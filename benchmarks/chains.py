@@ -16,7 +16,7 @@ from jlogit import crf
 _TEXTBOOK_TARGETS = {(32, 128, 9): 2, (64, 128, 32): 7, (32, 128, 128): 12}
 
 
-def _inputs(shape: tuple[int, int, int]) -> tuple[tuple, np.ndarray, np.ndarray]:
+def inputs(shape: tuple[int, int, int]) -> tuple[tuple, np.ndarray, np.ndarray]:
     """Emissions, transitions, start and end; a mask of lengths from half to full; tags."""
     batch, time, tags = shape
     rng = np.random.default_rng(0)
@@ -26,7 +26,7 @@ def _inputs(shape: tuple[int, int, int]) -> tuple[tuple, np.ndarray, np.ndarray]
     return scores, mask, rng.integers(tags, size=(batch, time))
 
 
-def _loss(scores: tuple, mask: Any, tags: Any) -> Any:
+def summed_loss(scores: tuple, mask: Any, tags: Any) -> Any:
     return -crf.log_prob(crf.Chain(*scores, mask=mask), tags).sum()
 
 
@@ -75,9 +75,9 @@ def _pytorch_crf(
 
 
 def loss_and_gradient(shape: tuple[int, int, int], *, bio: bool = False) -> list[Row]:
-    scores, mask, tags = _inputs(shape)
+    scores, mask, tags = inputs(shape)
     peer = None if bio else _pytorch_crf(scores, mask, tags)
-    ours = jax.jit(jax.value_and_grad(_loss))
+    ours = jax.jit(jax.value_and_grad(summed_loss))
     free = jax.device_put((scores, mask, tags))
     if bio:
         # Tag 0 is O; odd tags begin a chunk and the even tag after each continues it.
@@ -86,7 +86,7 @@ def loss_and_gradient(shape: tuple[int, int, int], *, bio: bool = False) -> list
         scores[1][is_inside & (previous != following) & (previous != following - 1)] = -np.inf
         scores[2][is_inside[0]] = -np.inf
         tags = np.where(tags % 2 == 0, 0, tags)
-        free = jax.device_put((_inputs(shape)[0], mask, tags))
+        free = jax.device_put((inputs(shape)[0], mask, tags))
     args = jax.device_put((scores, mask, tags))
     cold, (value, gradient) = harness.first_call(lambda: ours(*args))
 
@@ -120,7 +120,7 @@ def loss_and_gradient(shape: tuple[int, int, int], *, bio: bool = False) -> list
 
 
 def viterbi(shape: tuple[int, int, int]) -> list[Row]:
-    scores, mask, tags = _inputs(shape)
+    scores, mask, tags = inputs(shape)
     chain = jax.device_put(crf.Chain(*scores, mask=mask))
     cold, (decoded, _) = harness.first_call(lambda: crf.viterbi(chain))
     peer, accuracy = _pytorch_crf(scores, mask, tags), "not compared"
@@ -139,7 +139,7 @@ def viterbi(shape: tuple[int, int, int]) -> list[Row]:
 
 
 def parallel(shape: tuple[int, int, int]) -> list[Row]:
-    scores, mask, tags = jax.device_put(_inputs(shape))
+    scores, mask, tags = jax.device_put(inputs(shape))
 
     @partial(jax.jit, static_argnums=1)
     @jax.value_and_grad

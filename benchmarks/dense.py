@@ -15,7 +15,7 @@ from benchmarks.harness import Peer, Row
 _SOLVERS = ("newton-cholesky", "lbfgs", "newton-cg", "sag", "saga")
 
 
-def _tall(correlation: float) -> tuple[np.ndarray, np.ndarray]:
+def tall(correlation: float) -> tuple[np.ndarray, np.ndarray]:
     """500,000 x 100 with neighbouring columns correlated, sorted by label."""
     rng = np.random.default_rng(0)
     columns = rng.standard_normal((100, 500_000), np.float32)
@@ -54,7 +54,7 @@ def _fit(
 
 def binary(correlation: float, target: float) -> list[Row]:
     return _fit(
-        f"binary fit, 500,000 x 100, correlation {correlation}", *_tall(correlation), None, target
+        f"binary fit, 500,000 x 100, correlation {correlation}", *tall(correlation), None, target
     )
 
 
@@ -63,7 +63,7 @@ def softmax() -> list[Row]:
 
 
 def likelihood() -> list[Row]:
-    host_x, host_y = _tall(0.0)
+    host_x, host_y = tall(0.0)
     model = jlogit.Logistic(jnp.full(100, 0.1), jnp.zeros(()))
     x, y = jax.device_put((host_x, host_y))
     both = jax.jit(jax.value_and_grad(lambda *args: jlogit.log_likelihood(*args).sum()))

@@ -14,7 +14,7 @@ _CLASSES, _STATES, _SYMBOLS = 5, 16, 100
 _AGREEMENT = 1e-3
 
 
-def _table() -> tuple[np.ndarray, np.ndarray]:
+def table() -> tuple[np.ndarray, np.ndarray]:
     """200,000 x 50, in overlapping classes that differ in mean and in covariance."""
     rng = np.random.default_rng(0)
     y = rng.integers(_CLASSES, size=200_000, dtype=np.int32)
@@ -27,7 +27,7 @@ def _table() -> tuple[np.ndarray, np.ndarray]:
 
 def discriminant(name: str, covariance: str) -> list[Row]:
     """Both sides start from the same float32 NumPy arrays, and every solver of the peer runs."""
-    x, y = _table()
+    x, y = table()
 
     def ours(x: Any = x, y: Any = y) -> jax.Array:
         joint = expfam.fit(expfam.Gaussian(covariance), x, y, num_classes=_CLASSES)

@@ -5,7 +5,10 @@ Each size runs in a process of its own, so that its peak is its own. It needs Li
 
 import multiprocessing
 import resource
+import statistics
 import tempfile
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -102,12 +105,22 @@ def _status(field: str) -> float:
 
 
 def _measure(prepare: Callable[[int], Call], size: int) -> tuple[float, float]:
-    call = prepare(size)
-    seconds = harness.timed(call)[0]
-    if seconds < 30:
-        seconds = min(harness.timed(call)[0] for _ in range(3 if seconds < 10 else 1))
+    call, held = prepare(size), [0.0]
+
+    def watch() -> None:
+        while True:
+            held[0] = max(held[0], _status("RssAnon"))
+            time.sleep(0.02)
+
     # The pages of a mapped file count as resident, although the system may drop them at any time.
-    return seconds, _status("RssAnon" if prepare is batches else "VmHWM")
+    # Linux keeps no peak of the rest.
+    if prepare is batches:
+        threading.Thread(target=watch, daemon=True).start()
+    harness.timed(call)
+    times = [harness.timed(call)[0]]
+    while sum(times) < 6:
+        times.append(harness.timed(call)[0])
+    return statistics.median(times), held[0] or _status("VmHWM")
 
 
 def main() -> None:
@@ -118,7 +131,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
             small, large = pool.map(_measure, [prepare] * 2, [size, 10 * size])
         ratio = large[0] / small[0]
-        cells = " | ".join(f"{seconds:.3g} s | {peak:,.0f} MB" for seconds, peak in (small, large))
+        cells = " | ".join(f"{harness.duration(t)} | {peak:,.0f} MB" for t, peak in (small, large))
         verdict = " MISSED" if ratio > _MAX_RATIO else ""
         print(f"| {name} | {size:,} | {cells} | {ratio:.1f}{verdict} |", flush=True)
 

@@ -57,6 +57,14 @@ def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds >= 0.9995:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.3g} µs"
+
+
 def temporary_bytes(function: Callable[..., Any], *args: Any) -> int | None:
     """The scratch memory that XLA reserves for one call, beyond its inputs and outputs."""
     analysis = jax.jit(function).lower(*args).compile().memory_analysis()

@@ -31,7 +31,7 @@ def exact_bayes(x: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray, np.nda
     mode = optimize.minimize(loss, np.zeros(size)).x
     p = special.expit(signed @ mode)
     covariance = np.linalg.inv(np.eye(size) + (signed.T * p * (1 - p)) @ signed)
-    proposal: Any = stats.multivariate_t(mode, covariance, df=12, seed=0)
+    proposal: Any = stats.multivariate_t(mode, covariance, df=12, seed=0)  # pyright: ignore
     draws = proposal.rvs(40_000).reshape(-1, size)
     losses = np.concatenate([loss(part) for part in np.split(draws, 20)])
     log_weights = -losses - size / 2 * np.log(2 * np.pi) - proposal.logpdf(draws)
