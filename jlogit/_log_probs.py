@@ -44,11 +44,14 @@ def _bernoulli_jvp(
 def log_softmax(scores: Array, axis: int = -1) -> Array:
     """Log-probabilities along `axis`, with full relative accuracy near zero."""
     top = scores.max(axis, keepdims=True)
-    is_top = (scores == top) & (top > -jnp.inf)
-    shifted = jnp.where(is_top, 0, scores - top)
-    ties = is_top.sum(axis, keepdims=True, dtype=scores.dtype) - 1
-    rest = jnp.where(is_top, 0, jnp.exp(shifted)).sum(axis, keepdims=True)
-    return shifted - jnp.log1p(rest + ties)
+    shifted = jnp.where((scores >= top) & (top > -jnp.inf), 0, scores - top)
+    odds = jnp.exp(shifted)
+    # XLA may compute the scores again for each sum and round them differently, so the sums cannot
+    # rely on equality with the top. Where one class stands out, no odds lie near this threshold.
+    total, is_near = odds.sum(axis, keepdims=True), odds > 0.75
+    stands_out = total < 1.5
+    rest = jnp.where(stands_out, jnp.where(is_near, 0, odds).sum(axis, keepdims=True), total - 1)
+    return jnp.where(stands_out & is_near, 0, shifted) - jnp.log1p(rest)
 
 
 @log_softmax.defjvp

@@ -90,6 +90,18 @@ def test_bad_categorical_input_names_the_cause(scores, y, message):
         categorical_log_prob(scores, y)
 
 
+def test_categorical_where_the_compiler_repeats_the_scores_with_other_rounding():
+    @jax.jit
+    def log_probs(s, flag):
+        return categorical_log_prob(
+            jnp.tile(jnp.where(flag, s - s.mean(), 0), (3, 1)), np.arange(3)
+        )
+
+    with jax.enable_x64():
+        for s in np.random.default_rng(0).normal(7, size=(20, 3)):
+            assert_allclose(log_probs(s, True), special.log_softmax(s), rtol=1e-12)
+
+
 def test_half_precision_is_computed_in_float32():
     half = jnp.asarray(SCORES, jnp.bfloat16)
     assert_array_equal(bernoulli_log_prob(half, 1), bernoulli_log_prob(SCORES, 1), strict=True)
