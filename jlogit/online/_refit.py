@@ -19,7 +19,7 @@ _MAX_STORED = 2**31 - 1
 
 def checked_capacity(capacity: Any) -> int:
     if not hasattr(capacity, "__index__") or not 1 <= operator.index(capacity) <= _MAX_STORED:
-        raise ValueError(f"capacity is {capacity!r}; give the number of rows to keep, at least 1.")
+        raise ValueError(f"capacity is {capacity!r}; give the rows to keep, from 1 to 2**31 - 1.")
     return operator.index(capacity)
 
 
@@ -60,7 +60,7 @@ def evidence(prior: Belief, rows: Rows) -> Any:
 
 def fit(prior: Belief, rows: Rows, guess: Belief, tol: Any, max_steps: Any) -> tuple[Any, Array]:
     """The best guide in the coordinates of `prior`, and whether it converged."""
-    guide, _, converged, _ = _variational.maximise(
+    guide, _, converged, _ = _variational.maximise_thoroughly(
         evidence(prior, rows), _variational.guide_of(guess, prior), tol=tol, max_steps=max_steps
     )
     return guide, converged
