@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlogit._arrays import custom_jvp_except
 from jlogit._solvers.cg import conjugate_gradients
 from jlogit._solvers.preconditioners import precondition
 from jlogit._solvers.problem import Problem
@@ -41,7 +41,7 @@ def _conditions(problem: Problem, params: Array) -> tuple[Array, Array]:
     return problem.gradient(params, scores), problem.value(params, scores)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@custom_jvp_except(0, 1)
 def stationary(
     conditions: Conditions, solve: Solve, problem: Problem, params: Array, value: Array, ok: Array
 ) -> tuple[Array, Array]:
@@ -49,7 +49,7 @@ def stationary(
     return params, value
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@custom_jvp_except(0, 1)
 def _stationary_again(
     conditions: Conditions, solve: Solve, problem: Problem, params: Array, value: Array, ok: Array
 ) -> tuple[Array, Array]:

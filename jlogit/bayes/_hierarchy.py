@@ -68,7 +68,9 @@ def checked(
     scales = _priors.positive("group_scale", group_scale, base.loc.dtype, 1 + len(columns))
     groups = group_indices(groups, (count,))
     if not is_traced(groups):
-        check_groups(groups, ~np.isin(groups, np.arange(num_groups)), f"0 to {num_groups - 1}")
+        host = np.asarray(groups)
+        is_known = (host >= 0) & (host < num_groups) & (host == np.floor(host))
+        check_groups(groups, ~is_known, f"0 to {num_groups - 1}")
     return Hierarchy(prior, scales, operator.index(num_groups), columns, learn_scale), groups
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-from jlogit import _devices, _log_probs
+from jlogit import _compile, _devices, _log_probs
 from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
 from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed
 from jlogit.bayes import _belief, _cubature, _draws, _hierarchy, _quadrature, _scores
@@ -26,6 +26,8 @@ from jlogit.regression import Logistic, _inputs
 from jlogit.regression._model import class_shape
 
 Posterior = Belief | Draws
+
+_MAX_DRAWN = 2**32
 
 
 @record
@@ -53,11 +55,21 @@ def sample(key: Array, posterior: Posterior, shape: int | tuple[int, ...] = ()) 
     shape = tuple(np.atleast_1d(shape).astype(int).tolist())
     if isinstance(posterior, Draws):
         models = _draws.pooled(_draws.checked("posterior", posterior)).models
+        _check_draws(shape, models.coef[0].size + 1)
         picks = jax.random.randint(key, shape, 0, len(models.coef))
         return jax.tree.map(lambda leaf: leaf[picks], models)
     belief = _belief.checked("posterior", posterior)
+    _check_draws(shape, len(belief.loc))
     noise = jax.random.normal(key, (*shape, len(belief.loc)), belief.loc.dtype)
     return _belief.to_model(belief, _belief.colour(belief, noise))
+
+
+def _check_draws(shape: tuple[int, ...], num_weights: int) -> None:
+    if math.prod(shape) * num_weights > _MAX_DRAWN:
+        raise ValueError(
+            f"{math.prod(shape):,} draws of {num_weights:,} weights are past the limit of "
+            f"{_MAX_DRAWN:,} numbers; draw in a loop, or use bayes.predict_proba, which needs none."
+        )
 
 
 def predict_proba(
@@ -154,7 +166,7 @@ def _is_group(groups: Any) -> Array:
     return (groups >= -1) & (groups % 1 == 0)
 
 
-@partial(jax.jit, static_argnames="kind")
+@partial(_compile.jit, static_argnames="kind")
 @_devices.maps_rows
 def _summarise(
     kind: str, posterior: Posterior, x: Any, offset: Any, groups: Any, tail: Any

@@ -4,14 +4,17 @@ Each costs O(time x tags²) per sequence. A NaN or ``+inf`` score, or an unknown
 `ValueError` unless it is masked; under a trace it gives NaN for that sequence alone.
 """
 
+import math
 from dataclasses import replace
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jlogit._arrays import ArrayLike
-from jlogit.crf import _calls, _exact, _information, _paths, _posterior
+from jlogit.crf import _calls, _chain, _exact, _information, _paths, _posterior
 from jlogit.crf._chain import Chain, Lattice
+
+_MAX_PAIRS = 2**32
 
 
 def log_partition(chain: Chain) -> Float[Array, "*batch"]:
@@ -67,6 +70,14 @@ def pair_marginals(chain: Chain) -> Float[Array, "*batch steps tags tags"]:
     position ``t + 1`` and tag ``i`` at the last unmasked position before it. It is zero if
     ``t + 1`` is masked or is the first unmasked position.
     """
+    chain = _chain.checked(chain)
+    time, tags = _chain.sizes(chain)
+    entries = math.prod(_chain.batch_shape(chain)) * (time - 1) * tags**2
+    if entries > _MAX_PAIRS:
+        raise ValueError(
+            f"the result would hold {entries:,} probabilities and the limit is {_MAX_PAIRS:,}; "
+            "split the batch. Their sum is the gradient of log_partition in the transitions."
+        )
     return _calls.run(_pair_marginals, chain)
 
 

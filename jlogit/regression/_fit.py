@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 
 from jlogit import _labels, links
@@ -14,6 +15,8 @@ from jlogit.regression._model import Logistic
 from jlogit.regression._result import Fit
 
 _SOLVERS = ("auto", "newton", "cg")
+MAX_COEFFICIENTS = 2**31
+_MAX_SCORES = 2**32
 _MAX_STEPS = 500
 MAX_HESSIAN_PARAMS = 20_000
 
@@ -109,6 +112,7 @@ def make_task(
     if rows == (0,) or (x.shape[1] == 0 and not fit_intercept):
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
     num_classes = _labels.checked_num_classes(num_classes)
+    _check_size(x.shape, num_classes or 1)
     y, weight = _inputs.labels(y, rows), _inputs.weights(sample_weight, rows)
     offset, link = _inputs.offsets(offset, rows, num_classes), _inputs.link(link, num_classes)
     is_known = isinstance(x, np.ndarray) and weight is not None and not is_traced(weight)
@@ -117,6 +121,19 @@ def make_task(
     return Task(
         moved, origin, y, weight, offset, num_classes, link, bool(fit_intercept), bool(firth)
     )
+
+
+def _check_size(shape: tuple[int, ...], classes: int) -> None:
+    if shape[1] * classes > MAX_COEFFICIENTS:
+        raise ValueError(
+            f"{shape[1]:,} features x {classes:,} classes are past the limit of "
+            f"{MAX_COEFFICIENTS:,} coefficients; drop rare features or merge rare classes."
+        )
+    if shape[0] * classes > _MAX_SCORES * jax.device_count():
+        raise ValueError(
+            f"{shape[0]:,} rows x {classes:,} classes are past the limit of {_MAX_SCORES:,} scores "
+            "per device; check num_classes, or use jlogit.fit_batches."
+        )
 
 
 def _check_firth(task: Task, l1: AnyArray | None) -> None:

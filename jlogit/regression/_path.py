@@ -103,6 +103,12 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
         raise ValueError(
             f"l1 has {len(found['l1'])} values and l2 {len(found['l2'])}; they must broadcast."
         )
+    if size * task.x.shape[1] * (task.num_classes or 1) > _fit.MAX_COEFFICIENTS:
+        raise ValueError(
+            f"{size:,} fits of {task.x.shape[1]:,} features are past the limit of "
+            f"{_fit.MAX_COEFFICIENTS:,} coefficients in all; use fewer penalties, or loop over "
+            "jlogit.fit with init."
+        )
     found = {name: values.repeat(size // len(values), 0) for name, values in found.items()}
     return found["l2"], found.get("l1")
 

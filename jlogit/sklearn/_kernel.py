@@ -79,7 +79,7 @@ class KernelLogisticRegression(Discriminative):
             raise ValueError("C is inf; a kernel model needs a penalty, so give a finite C.")
         x, indices, weight = self._read_training(X, y, sample_weight)
         kernel, size = self._kernel(x, weight), self._num_features(len(x))
-        rows = _padding.bucket(len(x)) if size else min(_padding.bucket(len(x)), MAX_LANDMARKS)
+        rows = _padding.padded_rows(x) if size else min(_padding.padded_rows(x), MAX_LANDMARKS)
         weight = weight * self._class_weights(indices, weight)
         _base.check_two_classes(indices, weight)
         x, weight = _padding.padded_dense(x, rows), _padding.extended(weight, rows)

@@ -3,6 +3,7 @@
 The rounding depends on the table alone, never on earlier calls, so results are reproducible.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from jlogit._matrix.padding import extended
 
 # Below this many entries, arithmetic costs nothing beside a compilation.
 _SMALL = 1 << 17
+_MAX_PADDING = 1 << 22
 
 
 def bucket(size: int, step: int = 256) -> int:
@@ -24,12 +26,18 @@ def bucket(size: int, step: int = 256) -> int:
     return _multiple(size, max(step, 1 << max(size.bit_length() - 4, 0)))
 
 
+def padded_rows(x: Any) -> int:
+    """The rows to give `x`. A very wide table gets finer steps, as each row of it is large."""
+    width = 1 if sparse.issparse(x) else math.prod(x.shape[1:])
+    return bucket(x.shape[0], min(256, max(_MAX_PADDING >> width.bit_length(), 1)))
+
+
 def _multiple(size: int, step: int) -> int:
     return max(-(-size // step), 1) * step
 
 
 def padded_shape(x: Any) -> tuple[int, int]:
-    rows, columns = bucket(x.shape[0]), bucket(x.shape[1], 8)
+    rows, columns = padded_rows(x), bucket(x.shape[1], 8)
     if rows * columns <= _SMALL:
         return rows, columns
     # The vocabulary of a sparse table changes from fold to fold, and an empty column is cheap.
@@ -60,8 +68,8 @@ def with_more_rows(x: Any) -> np.ndarray | Sparse:
     """`x` with its columns as they are, and copies of one real row after the last."""
     count = x.shape[0]
     if not sparse.issparse(x):
-        return padded_dense(x, bucket(count))
-    order = extended(np.arange(count), bucket(count), fill=np.diff(x.indptr).argmin())
+        return padded_dense(x, padded_rows(x))
+    order = extended(np.arange(count), padded_rows(x), fill=np.diff(x.indptr).argmin())
     return padded(x[order], len(order), x.shape[1])
 
 
