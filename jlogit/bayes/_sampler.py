@@ -12,7 +12,7 @@ from numpyro import handlers
 from numpyro.infer import NUTS
 from numpyro.infer.util import log_density
 
-from jlogit import _compile, _log_probs
+from jlogit import _log_probs
 from jlogit._arrays import AnyArray, weighted
 from jlogit.bayes import _belief, _hierarchy, _priors, _rows, _sites, _whitening
 from jlogit.bayes._diagnostics import diagnose
@@ -113,9 +113,7 @@ class _Target:
         return -(self.fit(scores) + log_prior + log_jacobian), draw
 
 
-@partial(
-    _compile.jit, static_argnames=("num_chains", "num_warmup", "num_samples", "max_tree_depth")
-)
+@partial(jax.jit, static_argnames=("num_chains", "num_warmup", "num_samples", "max_tree_depth"))
 def run(
     key: Array,
     hierarchy: Hierarchy,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _compile, _devices
+from jlogit import _devices
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
@@ -182,7 +182,7 @@ def _with_tails(evidence: Evidence, prior: ShrinkagePrior) -> Evidence:
     return dataclasses.replace(evidence, tails=tails)
 
 
-@partial(_compile.jit, static_argnames=("batch_size", "is_thorough"))
+@partial(jax.jit, static_argnames=("batch_size", "is_thorough"))
 @_devices.reduces_rows
 def _fit(
     key: Array | None,

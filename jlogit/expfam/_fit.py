@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _compile, _devices, _labels
+from jlogit import _devices, _labels
 from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, record, static
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _inputs, _rows
@@ -129,7 +129,7 @@ def estimate(
     return joint
 
 
-@functools.partial(_compile.jit, static_argnames="num_classes")
+@functools.partial(jax.jit, static_argnames="num_classes")
 @_devices.reduces_rows
 def _statistics(
     family: Family, x: Rows, shift: Array, y: Array, weight: Array | None, num_classes: int | None
@@ -181,13 +181,13 @@ def summarise(
     return Statistics(family, family._restored(moments, shift), weights, columns, num_classes)
 
 
-@_compile.jit
+@jax.jit
 def _merge(a: Statistics, b: Statistics) -> Statistics:
     moments = a.family._merge(a.moments, a.weights, b.moments, b.weights)
     return dataclasses.replace(a, moments=moments, weights=a.weights + b.weights)
 
 
-@_compile.jit
+@jax.jit
 def _estimate(totals: Statistics, options: Regularisation, priors: Any) -> tuple[Joint, Array]:
     return maximise(totals, options, priors)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _compile, crf
+from jlogit import crf
 from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
 from jlogit._labels import class_indices
 from jlogit._matrix import MatrixLike
@@ -177,7 +177,7 @@ def _maximise(task: _Task, counts: _Counts) -> tuple[HMM, Diagnosis]:
     return HMM(*probs, joint), Diagnosis(totals.weights, flaws)
 
 
-@partial(_compile.jit, static_argnames="count")
+@partial(jax.jit, static_argnames="count")
 def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
     states, is_used = class_indices(task.states, count), task.mask != 0
     weights, states = _weights(task, states < 0), jnp.maximum(states, 0)
@@ -193,7 +193,7 @@ def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
     )
 
 
-@partial(_compile.jit, static_argnames=("count", "max_steps"))
+@partial(jax.jit, static_argnames=("count", "max_steps"))
 def _fit_hmm_em(
     key: Array, task: _Task, init: HMM | None, count: int, tol: Array, max_steps: int
 ) -> tuple[EMFit, Diagnosis]:

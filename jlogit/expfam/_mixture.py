@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit import _compile
 from jlogit._arrays import ArrayLike, float_dtype
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _inputs, _predict, _seeding
@@ -114,7 +113,7 @@ def raise_failure(family: Family, diagnosis: Diagnosis, start: Joint | None, nou
     )
 
 
-@partial(_compile.jit, static_argnames=("count", "max_steps"))
+@partial(jax.jit, static_argnames=("count", "max_steps"))
 def _fit_mixture(
     key: Array,
     family: Family,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jlogit import _compile, bayes, regression
+from jlogit import bayes, regression
 from jlogit._arrays import ArrayLike, is_traced
 from jlogit.bayes import Belief, _belief, _svi
 from jlogit.online import _learner, _rows
@@ -46,7 +46,7 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
     return arms
 
 
-@_compile.jit
+@jax.jit
 def _thompson(key: Array, belief: Belief, x: Array) -> Array:
     rounds = x.reshape(-1, *x.shape[-2:]).astype(belief.loc.dtype)
     scores = jax.vmap(regression.scores)(bayes.sample(key, belief, len(rounds)), rounds)
@@ -94,7 +94,7 @@ def run_bandit(
     return state, arms, _learner.reported(*report, stacklevel=2)
 
 
-@partial(_compile.jit, static_argnames="policy")
+@partial(jax.jit, static_argnames="policy")
 def _run_bandit(
     key: Array, learner: Learner[State], state: State, x: Array, rewards: Array, policy: Policy
 ) -> tuple[State, tuple[Array, Array, Array, Flags]]:

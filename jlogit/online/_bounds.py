@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _compile, bayes, links, regression
+from jlogit import bayes, links, regression
 from jlogit._arrays import ArrayLike, as_indices, is_traced, matmul, record, weighted
 from jlogit._matrix import MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
@@ -147,7 +147,7 @@ def _first(rows: Rows, count: Array) -> Rows:
     return _rows.masked(rows, jnp.arange(len(rows.y)) < count)
 
 
-@_compile.jit
+@jax.jit
 def _bounds(prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None) -> Bounds:
     if prior.is_diagonal:
         prior = dataclasses.replace(prior, root=jnp.diag(prior.root), is_diagonal=False)
@@ -221,7 +221,7 @@ def _fixed_model(like: Belief, rows: Rows, l2: Any) -> tuple[Array, Array, Array
     return coef, weighted(rows.weight, losses), is_found
 
 
-@_compile.jit
+@jax.jit
 def _regret(
     prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None, log_loss: Array
 ) -> tuple[Array, Array]:

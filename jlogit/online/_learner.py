@@ -13,7 +13,6 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _compile
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
@@ -239,17 +238,17 @@ def _checked_run(
     return state, reported(losses, skipped, flags, stacklevel=3)
 
 
-@_compile.jit
+@jax.jit
 def _init(learner: Learner[State], key: Array, prior: Belief) -> State:
     return learner._start(key, prior)
 
 
-@_compile.jit
+@jax.jit
 def _posterior(learner: Learner[State], state: State) -> Belief:
     return learner._posterior(state)
 
 
-@partial(_compile.jit, static_argnums=6)
+@partial(jax.jit, static_argnums=6)
 def advance(
     learner: Learner[State], state: State, x: Any, y: Any, weight: Any, offset: Any, size: Any
 ) -> tuple[State, Array, Array, Flags]:
@@ -276,7 +275,7 @@ def advance(
     return state, losses, jnp.isnan(losses), flags
 
 
-@_compile.jit
+@jax.jit
 def _predict(learner: Learner[State], state: State, x: Any, offset: Any) -> Array:
     belief, shape = learner._belief(state), x.shape[:-1]
     classes = () if belief.num_classes is None else (belief.num_classes,)

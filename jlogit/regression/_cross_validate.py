@@ -5,12 +5,13 @@ import warnings
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _compile, _devices, links
+from jlogit import _devices, links
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
 from jlogit._matrix import MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
@@ -123,7 +124,7 @@ def _weighted(task: Task, counts: AnyArray) -> Task:
     return dataclasses.replace(task, weight=counts if task.weight is None else counts * task.weight)
 
 
-@partial(_compile.jit, static_argnames="solver")
+@partial(jax.jit, static_argnames="solver")
 @_devices.reduces_rows
 def _validate(
     task: Task,

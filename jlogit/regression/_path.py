@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _compile, _devices, links
+from jlogit import _devices, links
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, select
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
@@ -113,7 +113,7 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
     return found["l2"], found.get("l1")
 
 
-@partial(_compile.jit, static_argnames=["name", "count"])
+@partial(jax.jit, static_argnames=["name", "count"])
 @_devices.reduces_rows
 def _automatic(task: Task, name: str, count: int) -> Array:
     slopes, curvatures = lax.stop_gradient(penalty_scales(task))
@@ -130,7 +130,7 @@ def _automatic(task: Task, name: str, count: int) -> Array:
     )
 
 
-@partial(_compile.jit, static_argnames="solver")
+@partial(jax.jit, static_argnames="solver")
 @_devices.reduces_rows
 def follow(
     task: Task,

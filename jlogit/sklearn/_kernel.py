@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Any, Self
 
+import jax
 import numpy as np
 
-from jlogit import _compile, links
+from jlogit import links
 from jlogit.expfam import kernels
 from jlogit.expfam.kernels._features import MAX_LANDMARKS
 from jlogit.expfam.kernels._kernel import check_entries
@@ -14,7 +15,7 @@ from jlogit.sklearn import _base, _padding
 from jlogit.sklearn._discriminative import Discriminative
 
 # Under a trace the fit reports by status alone, which leaves the warning to the estimator.
-_fit = _compile.jit(kernels.fit, static_argnames=["num_classes", "link", "fit_intercept"])
+_fit = jax.jit(kernels.fit, static_argnames=["num_classes", "link", "fit_intercept"])
 
 _FAILURES = {
     Status.MAX_STEPS: "did not converge; raise max_iter or lower C.",

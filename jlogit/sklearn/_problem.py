@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jlogit import _compile, links, regression
+from jlogit import links, regression
 from jlogit.regression import Fit, Logistic, Status
 from jlogit.regression._model import class_shape
 from jlogit.sklearn import _padding
 from jlogit.sklearn._base import check_two_classes, listed, on_host, precision
 
 # Under a trace `fit` reports by status alone, which leaves the warning to the estimator.
-_fit = _compile.jit(
+_fit = jax.jit(
     regression.fit, static_argnames=["num_classes", "link", "fit_intercept", "firth", "solver"]
 )
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from jlogit import _compile, crf
+from jlogit import crf
 from jlogit.tagger import _items
 from jlogit.tagger._batches import batches
 from jlogit.tagger._items import Sentences, Vocabulary
@@ -124,11 +124,11 @@ def _split(flat: list[Any], lengths: np.ndarray) -> list[list[Any]]:
     return [flat[start:stop] for start, stop in bounds]
 
 
-_viterbi = _compile.jit(lambda chain: crf.viterbi(chain)[0])
-_marginals = _compile.jit(crf.marginals)
+_viterbi = jax.jit(lambda chain: crf.viterbi(chain)[0])
+_marginals = jax.jit(crf.marginals)
 
 
-@partial(_compile.jit, static_argnums=1)
+@partial(jax.jit, static_argnums=1)
 def _top_k(chain: crf.Chain, k: int) -> tuple[Array, Array]:
     paths, scores = crf.top_k(chain, k)
     return paths, (scores - scores[:, :1]) + crf.log_prob(chain, paths[:, 0])[:, None]
