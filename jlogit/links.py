@@ -84,8 +84,13 @@ def _symmetric(name: str, log_cdf: _Elementwise, quantile: _Elementwise) -> Link
     return Link(name, log_cdf, lambda s: log_cdf(-s), quantile)
 
 
+def _lesser_odds(s: Array) -> Array:
+    # Unlike with abs, XLA sees that this is the same for s and -s, and computes both tails once.
+    return jnp.exp(jnp.minimum(s, -s))
+
+
 def _logit_value(s: Array) -> Array:
-    odds = jnp.exp(-jnp.abs(s))
+    odds = _lesser_odds(s)
     if s.dtype == jnp.float64:
         return jnp.minimum(s, 0) - jnp.log1p(odds)
     # log1p(u) = 2 atanh(u / (2 + u)). The series is exact in float32 and, unlike log1p, vectorises.
@@ -97,12 +102,12 @@ def _logit_value(s: Array) -> Array:
 
 
 def _logit_slope(s: Array) -> Array:
-    odds = jnp.exp(-jnp.abs(s))
+    odds = _lesser_odds(s)
     return jnp.where(s > 0, odds, 1) / (1 + odds)
 
 
 def _logit_curvature(s: Array) -> Array:
-    odds = jnp.exp(-jnp.abs(s))
+    odds = _lesser_odds(s)
     return -odds / (1 + odds) ** 2
 
 
