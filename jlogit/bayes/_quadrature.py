@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -53,7 +54,7 @@ def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Ar
     The nodes cover the neighbourhood of ``e = focus``. Nothing here has a derivative.
     """
     mean, sd, focus = lax.stop_gradient((mean, sd, focus))
-    grid = jnp.linspace(-1, 1, _NODES, dtype=mean.dtype)
+    grid = np.linspace(-1, 1, _NODES, dtype=mean.dtype)
     middle = mean + sd * focus
     is_wide = _is_wide(middle, sd)
     low, high = (jnp.arcsinh((middle + side * _REACH * sd) / _BEND) for side in (-1, 1))
@@ -118,26 +119,34 @@ def expected_log_likelihood(
     return [y * positive + negative for positive in terms]
 
 
-def _tilted(link: Link, mean: Array, sd: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    """Nodes, and the log-mass at each, of the standard normal times one row's likelihood."""
+def _total(terms: Array) -> Array:
+    """The sum over the nodes. XLA spends two kernels on a sum of more than 32 terms."""
+    return jnp.add(*jnp.split(terms, 2, -1)).sum(-1)
+
+
+def _tilted(link: Link, mean: Array, sd: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """The standard normal times one row's likelihood: nodes, their mass, and its log-scale."""
 
     def log_likelihood(nodes: Array) -> Array:
         return weighted(weight, _log_probs.bernoulli(link, 0, mean + sd * nodes, y))
 
     # A surprising label moves the mass many standard deviations toward a score of zero.
     farthest = jnp.where(sd > 0, jnp.clip(ratio(-mean, sd), -256, 256), 0)
-    candidates = lax.stop_gradient(farthest) * jnp.linspace(0, 1, _NODES, dtype=mean.dtype) ** 2
+    candidates = lax.stop_gradient(farthest) * np.linspace(0, 1, _NODES, dtype=mean.dtype) ** 2
     focus = candidates[jnp.argmax(log_likelihood(candidates) - candidates**2 / 2)]
     nodes, _, spacing = _rule(mean, sd, focus)
-    return nodes, jnp.log(spacing) - nodes**2 / 2 + log_likelihood(nodes)
+    log_density = log_likelihood(nodes) - nodes**2 / 2
+    top = lax.stop_gradient(jnp.maximum(*jnp.split(log_density, 2)).max())
+    top = jnp.where(top > -jnp.inf, top, 0)
+    return nodes, spacing * jnp.exp(log_density - top), top
 
 
 def log_predictive(link: Link, mean: Array, sd: Array) -> tuple[Array, Array]:
     """``log E F(score)`` and ``log E (1 - F(score))``, each accurate when it is tiny."""
     # Integrate the less likely label; the other follows without cancellation.
     is_positive = link.log_cdf(mean) < link.log_sf(mean)
-    log_mass = _tilted(link, mean, sd, is_positive.astype(mean.dtype), jnp.ones_like(mean))[1]
-    lesser = jax.nn.logsumexp(log_mass)
+    _, mass, scale = _tilted(link, mean, sd, is_positive.astype(mean.dtype), jnp.ones_like(mean))
+    lesser = scale + jnp.log(_total(mass))
     greater = jnp.log1p(-jnp.exp(lesser))
     return jnp.where(is_positive, lesser, greater), jnp.where(is_positive, greater, lesser)
 
@@ -146,9 +155,9 @@ def tilted_moments(
     link: Link, mean: Array, sd: Array, y: Array, weight: Array
 ) -> tuple[Array, Array]:
     """The mean and standard deviation of the standardised score after seeing one row."""
-    nodes, log_mass = _tilted(link, mean, sd, y, weight)
-    mass = jax.nn.softmax(log_mass)
-    shift = (mass * nodes).sum()
-    variance = (mass * (nodes - shift) ** 2).sum()
+    nodes, mass, _ = _tilted(link, mean, sd, y, weight)
+    total = _total(mass)
+    shift = _total(mass * nodes) / total
+    variance = _total(mass * (nodes - shift) ** 2) / total
     # A very heavy row is narrower than the nodes. Unit curvature bounds what it can teach.
     return shift, jnp.sqrt(jnp.maximum(variance, 1 / (1 + weight * sd**2)))

@@ -104,7 +104,7 @@ def _around_mode(
 
     mode = jnp.sinh(lax.stop_gradient(lax.fori_loop(0, 32, halve, jnp.zeros_like(mean))))
     narrowest = lax.stop_gradient(1 / jnp.hypot(1, root_of(weight) * sd))
-    grid = jnp.linspace(-1, 1, 128, dtype=mean.dtype) * jnp.arcsinh(7 / narrowest)
+    grid = np.linspace(-1, 1, 128, dtype=mean.dtype) * jnp.arcsinh(7 / narrowest)
     steps = narrowest * jnp.sinh(grid)
     log_density = log_likelihood(0, mode + steps) - steps * (mode + steps / 2)
     mass = jax.nn.softmax(log_density + jnp.log(jnp.cosh(grid)))
