@@ -13,7 +13,8 @@ from scipy.linalg import solve_triangular
 
 from jlogit._solvers.status import Status
 
-_MEMORY = 16
+# A long memory saves up to half the steps. With many weights it is cut to this many numbers.
+_LEAST_PAIRS, _MOST_PAIRS, _REMEMBERED = 16, 48, 1 << 27
 _HALVINGS = 30
 
 
@@ -65,13 +66,14 @@ class _Memory:
     """
 
     def __init__(self, like: np.ndarray) -> None:
-        self.steps, self.changes = np.empty((2, _MEMORY, len(like)), like.dtype)
-        self.products = np.zeros((_MEMORY, _MEMORY))
+        self.room = int(np.clip(_REMEMBERED // (2 * len(like) or 1), _LEAST_PAIRS, _MOST_PAIRS))
+        self.steps, self.changes = np.empty((2, self.room, len(like)), like.dtype)
+        self.products = np.zeros((self.room, self.room))
         self.count = 0
 
     def add(self, step: np.ndarray, change: np.ndarray) -> None:
         if _dot(step, change) > 0:
-            slot, self.count = self.count % _MEMORY, self.count + 1
+            slot, self.count = self.count % self.room, self.count + 1
             self.steps[slot], self.changes[slot] = step, change
             self.products[: self.count, slot] = np.vecdot(self.steps[: self.count], change)
 
@@ -80,7 +82,7 @@ class _Memory:
         if not self.count:
             return inverse * gradient
         steps, changes = self.steps[: self.count], self.changes[: self.count]
-        by_age = np.arange(self.count - len(steps), self.count) % _MEMORY
+        by_age = np.arange(self.count - len(steps), self.count) % self.room
         by_slot, triangle = np.argsort(by_age), self.products[np.ix_(by_age, by_age)]
 
         def combined(factors: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from jlogit.tagger._targets import Targets
 # Scores beyond the range of `_lanes` usually mean a step that was too long. If it happens this
 # often, they belong to the solution.
 _OVERFLOWS = 6
-_DAMPING = 0.65
+_DAMPING = 0.55
 
 
 class Loss:
