@@ -1,8 +1,10 @@
 """Time and peak memory at one and ten times the work: ``python -m benchmarks.growth``.
 
-Each size runs in a process of its own, so that its peak is its own. It needs Linux.
+Each size runs in a process of its own, so that its peak is its own, and the two take turns. It
+needs Linux.
 """
 
+import functools
 import multiprocessing
 import resource
 import statistics
@@ -84,6 +86,7 @@ def batches(rows: int) -> Call:
             x, y = _rows(100_000, 100, seed)
             x.tofile(file)
             labels.append(y)
+    jlogit.fit_batches([_rows(100_000, 100)], l2=1.0)  # compiles what the timed call needs
     resource.setrlimit(resource.RLIMIT_DATA, (_CAP, _CAP))
     source = [(np.memmap(path, np.float32, "r", shape=(rows, 100)), np.concatenate(labels))]
     return lambda _=folder: jlogit.fit_batches(source, l2=1.0)
@@ -92,7 +95,9 @@ def batches(rows: int) -> Call:
 _CASES = [
     ("dense fit, rows x 50", dense_fit, 200_000),
     ("sparse fit with its conversion, non-zeros", sparse_fit, 1_000_000),
-    ("CRF loss and gradient, (32, length, 32)", chain_gradient, 500),
+    ("CRF loss and gradient, (32, length, 32)", chain_gradient, 128),
+    ("the same", chain_gradient, 500),
+    ("the same", chain_gradient, 5_000),
     ("tagger training, sentences", tagger_fit, 2_000),
     ("`adf` on 10 features, rows", stream, 100_000),
     ("`fit_batches` under a 1 GiB cap, rows x 100", batches, 1_000_000),
@@ -104,7 +109,9 @@ def _status(field: str) -> float:
     return next(float(line.split()[1]) / 1024 for line in lines if line.startswith(field))
 
 
-def _measure(prepare: Callable[[int], Call], size: int) -> tuple[float, float]:
+@functools.cache
+def _warmed(prepare: Callable[[int], Call], size: int) -> tuple[Call, list[float]]:
+    """The call, and the most memory of its own that the process has been seen to hold."""
     call, held = prepare(size), [0.0]
 
     def watch() -> None:
@@ -116,20 +123,37 @@ def _measure(prepare: Callable[[int], Call], size: int) -> tuple[float, float]:
     # Linux keeps no peak of the rest.
     if prepare is batches:
         threading.Thread(target=watch, daemon=True).start()
-    harness.timed(call)
+    else:
+        harness.timed(call)
+    return call, held
+
+
+def _turn(prepare: Callable[[int], Call], size: int) -> tuple[float, float]:
+    call, held = _warmed(prepare, size)
     times = [harness.timed(call)[0]]
-    while sum(times) < 6:
+    while sum(times) < 1:
         times.append(harness.timed(call)[0])
     return statistics.median(times), held[0] or _status("VmHWM")
+
+
+def _measure(prepare: Callable[[int], Call], size: int) -> np.ndarray:
+    """The median time and the peak, at `size` and at ten times that."""
+    context, rounds = multiprocessing.get_context("spawn"), []
+    with ProcessPoolExecutor(1, context) as small, ProcessPoolExecutor(1, context) as large:
+        while len(rounds) < 5 and sum(second[0] for _, second in rounds) < 20:
+            turns = (small, size), (large, 10 * size)
+            rounds.append([pool.submit(_turn, prepare, n).result() for pool, n in turns])
+        # The small size gets the last turn too, since one turn of the large may take a minute.
+        rounds.append([small.submit(_turn, prepare, size).result(), (np.nan, np.nan)])
+    times, peaks = np.transpose(rounds)
+    return np.column_stack([np.nanmedian(times, 1), np.nanmax(peaks, 1)])
 
 
 def main() -> None:
     print("| work | size | time | peak | time at 10x | peak at 10x | ratio of times |")
     print("|---" * 7 + "|")
-    context = multiprocessing.get_context("spawn")
     for name, prepare, size in _CASES:
-        with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-            small, large = pool.map(_measure, [prepare] * 2, [size, 10 * size])
+        small, large = _measure(prepare, size)
         ratio = large[0] / small[0]
         cells = " | ".join(f"{harness.duration(t)} | {peak:,.0f} MB" for t, peak in (small, large))
         verdict = " MISSED" if ratio > _MAX_RATIO else ""

@@ -4,6 +4,7 @@ A loop can be no faster than its bytes at the memory's rate, nor than its operat
 of a large matrix product. Both counts are the least that the loop's algorithm needs.
 """
 
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -93,26 +94,26 @@ def _sparse_products(name: str, load: Callable[[], Any]) -> Loop:
 
 def _chain_gradient(shape: tuple[int, int, int]) -> Loop:
     args = jax.device_put(chains.inputs(shape))
-    seconds, size = _seconds(jax.jit(jax.value_and_grad(chains.summed_loss)), *args), np.prod(shape)
+    seconds, size = _seconds(jax.jit(jax.value_and_grad(chains.summed_loss)), *args), math.prod(shape)
     # Three products with the transitions: forward, backward, and for their gradient.
     return Loop(f"CRF loss and gradient {shape}", seconds, 8 * size, 6 * size * shape[2])
 
 
 def _viterbi(shape: tuple[int, int, int]) -> Loop:
     scores, mask, _ = jax.device_put(chains.inputs(shape))
-    seconds, size = _seconds(crf.viterbi, crf.Chain(*scores, mask=mask)), np.prod(shape)
+    seconds, size = _seconds(crf.viterbi, crf.Chain(*scores, mask=mask)), math.prod(shape)
     return Loop(f"Viterbi {shape}", seconds, 4 * size, 2 * size * shape[2])
 
 
 def _tagger_step() -> Loop:
     (x, y), times = tagging.load("CoNLL-2000")[0], []
     with warnings.catch_warnings(action="ignore", category=jlogit.ConvergenceWarning):
-        result = tagger.fit(x, y, max_steps=30, callback=lambda _: times.append(time.monotonic()))
+        result = tagger.fit(x, y, max_steps=56, callback=lambda _: times.append(time.monotonic()))
     tokens, entries = sum(map(len, y)), sum(len(item) for items in x for item in items)
-    # Two products read an index per entry. L-BFGS reads its 16 pairs of vectors twice.
-    num_bytes = 8 * entries + 4 * 64 * result.num_weights
+    # Two products read an index per entry. L-BFGS reads its 48 pairs of vectors twice.
+    num_bytes = 8 * entries + 4 * 4 * 48 * result.num_features
     operations = 6 * tokens * len(result.model.labels) ** 2
-    return Loop("tagger: a step, CoNLL-2000", np.diff(times[16:]).min(), num_bytes, operations)
+    return Loop("tagger: a step, CoNLL-2000", np.diff(times[48:]).min(), num_bytes, operations)
 
 
 def _svi_step() -> Loop:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +105,7 @@ def weighted(weight: Array, value: Array) -> Array:
 
 def custom_jvp_except(*fixed: int) -> Callable[[Callable[..., T]], "jax.custom_jvp[T]"]:
     """`jax.custom_jvp` with arguments that have no derivative. A `partial` would lose its type."""
-    return lambda function: jax.custom_jvp(function, nondiff_argnums=fixed)
+    return lambda function: cast(Any, jax.custom_jvp(function, nondiff_argnums=fixed))
 
 
 @jax.custom_jvp

@@ -210,7 +210,8 @@ def _response(evidence: Evidence, guide: Guide, push: Change) -> Guide:
     def solve(multiply: Callable[[Change], Change], rhs: Change) -> Change:
         return cg(multiply, rhs, tol=float(jnp.finfo(guide.loc.dtype).eps) ** 0.75)[0]
 
-    shift, factor = lax.custom_linear_solve(multiply, push, solve, symmetric=True)
+    change: Change = lax.custom_linear_solve(multiply, push, solve, symmetric=True)
+    shift, factor = change
     stretch = factor.sum() if factor.ndim == 1 else jnp.trace(factor)
     return Guide(compose(guide.root, shift), compose(guide.root, _triangle(factor)), stretch)
 

@@ -105,7 +105,7 @@ def _loss(task: Task) -> tuple[_Loss, Array]:
     else:
         y = _labels.class_indices(task.y, task.num_classes)
         loss = SoftmaxLoss(y, weight, task.num_classes)
-    return loss, (y >= 0).all() & _is_non_negative(weight)
+    return loss, _is_non_negative(jnp.where(y >= 0, weight, -1))
 
 
 def _pose(task: Task, l2: Array, l1: Array | None) -> tuple[Problem, _Loss, Coordinates, Array]:
