@@ -94,7 +94,10 @@ def _sparse_products(name: str, load: Callable[[], Any]) -> Loop:
 
 def _chain_gradient(shape: tuple[int, int, int]) -> Loop:
     args = jax.device_put(chains.inputs(shape))
-    seconds, size = _seconds(jax.jit(jax.value_and_grad(chains.summed_loss)), *args), math.prod(shape)
+    seconds, size = (
+        _seconds(jax.jit(jax.value_and_grad(chains.summed_loss)), *args),
+        math.prod(shape),
+    )
     # Three products with the transitions: forward, backward, and for their gradient.
     return Loop(f"CRF loss and gradient {shape}", seconds, 8 * size, 6 * size * shape[2])
 

@@ -14,7 +14,7 @@ from jax import Array
 from scipy import sparse
 
 from jlogit import crf
-from jlogit.tagger import _items
+from jlogit.tagger import _host, _items
 from jlogit.tagger._batches import batches
 from jlogit.tagger._items import Sentences, Vocabulary
 from jlogit.tagger._model import Label, Tagger
@@ -28,7 +28,10 @@ _TABLES: weakref.WeakKeyDictionary[Tagger, tuple[Vocabulary, Any]] = weakref.Wea
 def predict(model: Tagger, sentences: Sentences) -> list[list[Label]]:
     """The most probable labels of each sentence. Attributes that the model lacks are ignored."""
     scores, lengths = _scores(model, sentences)
-    tags = _per_token(_viterbi, model, scores, lengths, np.empty(len(scores), np.int32))
+    if _host.is_quick(lengths, len(model.labels)):
+        tags = _host.viterbi(model, scores, lengths)
+    else:
+        tags = _per_token(_viterbi, model, scores, lengths, np.empty(len(scores), np.int32))
     _require_paths(tags >= 0, lengths)
     return _split(np.array(model.labels, object)[tags].tolist(), lengths)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jlogit import tagger
-from jlogit.tagger import _items, _lanes, _predict
+from jlogit.tagger import _host, _items, _lanes, _predict
 from tests.tagger.corpora import corpus, log_probs
 
 X, Y = corpus()
@@ -51,13 +51,18 @@ def test_a_large_model_uses_a_sparse_table(model, monkeypatch):
     assert tagger.predict(dataclasses.replace(model), NEW) == tagger.predict(model, NEW)
 
 
-def test_changing_lengths_compile_a_few_programs(compilations):
-    model, items = tagger.fit(X, Y).model, [item for sentence in X * 3 for item in sentence]
-    sentences = [items[:length] for length in range(1, 250, 4)]
+def test_a_usual_job_compiles_nothing_and_large_ones_a_few_programs(compilations, monkeypatch):
+    model = tagger.fit(X, Y, scheme="BIO").model
+    items = [item for sentence in X * 3 for item in sentence]
+    sentences = [items[length : 2 * length] for length in range(0, 250, 4)]
+    monkeypatch.setattr(_host, "_PAIRS_AT_ONCE", 500)
     with compilations() as events:
-        alone = [tagger.predict(model, [sentence])[0] for sentence in sentences]
-        assert tagger.predict(model, sentences * 2) == alone * 2
-    assert len(events) <= 4
+        on_host = tagger.predict(model, sentences)
+        assert not events
+        monkeypatch.setattr(_host, "_MAX_COST", -1)
+        assert [tagger.predict(model, [sentence])[0] for sentence in sentences] == on_host
+        assert tagger.predict(model, sentences * 2) == on_host * 2
+    assert 1 <= len(events) <= 4
 
 
 def test_bad_calls_are_named(model):
