@@ -16,15 +16,16 @@ def is_quick(lengths: np.ndarray, num_labels: int) -> bool:
 
 def viterbi(model: Tagger, scores: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Each token's best tag. A sentence without a legal path ends in -1."""
-    rules = [np.asarray(part) for part in (model.transitions, model.start, model.end)]
+    transitions, start, end = map(np.asarray, (model.transitions, model.start, model.end))
     starts, tags = lengths.cumsum() - lengths, np.empty(len(scores), np.int32)
-    order, size = np.argsort(-lengths), max(_PAIRS_AT_ONCE // rules[0].size, 1)
+    order, size = np.argsort(-lengths), max(_PAIRS_AT_ONCE // transitions.size, 1)
     for first in range(0, len(order), size):
         group = order[first : first + size]
         # The longest come first, so those that reach a position are always the first few.
         counts = len(group) - np.bincount(lengths[group]).cumsum()[:-1]
         firsts = starts[group]
-        _decode(*rules, scores, [firsts[:count] + t for t, count in enumerate(counts)], tags)
+        positions = [firsts[:count] + t for t, count in enumerate(counts)]
+        _decode(transitions, start, end, scores, positions, tags)
     return tags
 
 
