@@ -29,14 +29,19 @@ class Bucket:
     """Pieces of one width, in tiles whose slots each fill a cache line.
 
     A product then reads two streams of memory, and not two for each slot, which no CPU prefetches.
+
+    Attributes:
+        tails: Only if every entry is 1. A product then adds all slots without reading their
+            values, and this factor on the last takes out the padding, which repeats it.
     """
 
     indices: Int[Array, "tiles width lanes"]
     values: Float[Array, "tiles width lanes"]
     size: int = static()
+    tails: Float[Array, "tiles lanes"] | None = None
 
     @staticmethod
-    def tiled(indices: np.ndarray, values: np.ndarray) -> "Bucket":
+    def tiled(indices: np.ndarray, values: np.ndarray, *, is_unit: bool = False) -> "Bucket":
         """From host arrays of shape ``(width, pieces)``."""
         width, size = indices.shape
 
@@ -44,7 +49,8 @@ class Bucket:
             padded = np.pad(part, ((0, 0), (0, -size % _LANES)))
             return np.ascontiguousarray(padded.reshape(width, -1, _LANES).swapaxes(0, 1))
 
-        return Bucket(tile(indices), tile(values), size)
+        tiles = tile(values)
+        return Bucket(tile(indices), tiles, size, tiles.sum(1) - (width - 1) if is_unit else None)
 
     def untiled(self) -> tuple[Any, Any]:
         """The indices and values, of shape ``(width, pieces)``."""
@@ -55,10 +61,14 @@ class Bucket:
         return indices, values
 
     def sums(self, dense: Array) -> Float[Array, " pieces *classes"]:
-        values = self.values.astype(dense.dtype).reshape(
-            *self.values.shape, *[1] * (dense.ndim - 1)
-        )
-        terms = [values[:, k] * _gather(dense, self.indices[:, k]) for k in range(values.shape[1])]
+        def times(factors: Array, term: Array) -> Array:
+            return jnp.expand_dims(factors.astype(term.dtype), range(2, term.ndim)) * term
+
+        terms = [_gather(dense, self.indices[:, k]) for k in range(self.indices.shape[1])]
+        if self.tails is None:
+            terms = [times(self.values[:, k], term) for k, term in enumerate(terms)]
+        else:
+            terms[-1] = times(self.tails, terms[-1])
         return lax.collapse(functools.reduce(jnp.add, terms), 0, 2)[: self.size]
 
 
@@ -135,11 +145,11 @@ class Layout:
         return *spans, xp.concatenate(columns), xp.concatenate(values)
 
     def squared(self) -> "Layout":
-        return self.mapped(lambda b: Bucket(b.indices, b.values**2, b.size))
+        return self.mapped(lambda b: dataclasses.replace(b, values=b.values**2))
 
     def renumbered(self, columns: Int[Array, " columns"]) -> "Layout":
         """The matrix with each column moved to the place that `columns` gives it."""
-        return self.mapped(lambda b: Bucket(_gather(columns, b.indices), b.values, b.size))
+        return self.mapped(lambda b: dataclasses.replace(b, indices=_gather(columns, b.indices)))
 
     def selected(self, rows: Int[Array, " kept"]) -> "Layout":
         return dataclasses.replace(self, positions=self.positions[..., rows])
@@ -179,6 +189,7 @@ def build(compressed: Any) -> Layout:
     """The layout, on the host, of the rows of a CSR matrix or the columns of a CSC one."""
     starts, lengths = compressed.indptr[:-1], np.diff(compressed.indptr)
     positions, buckets, filled = np.zeros(len(lengths), np.int32), [], 1
+    is_unit = bool((compressed.data == 1).all())
 
     def add(rows: np.ndarray, starts: np.ndarray, ends: np.ndarray, width: int) -> None:
         nonlocal filled
@@ -189,7 +200,8 @@ def build(compressed: Any) -> Layout:
             )
             source = np.minimum(slots, ends - 1)
             indices = compressed.indices.take(source).astype(np.int32, copy=False)
-            buckets.append(Bucket.tiled(indices, compressed.data.take(source) * (slots < ends)))
+            values = compressed.data.take(source) * (slots < ends)
+            buckets.append(Bucket.tiled(indices, values, is_unit=is_unit))
             positions[rows] = filled + np.arange(len(rows))
             filled += len(rows)
 

@@ -67,7 +67,8 @@ def precondition(
     if not full:
         assert diagonal is not None
         # On wide data most eigenvalues sit at the penalty; the plain diagonal would spread them.
-        scale = _inverse_root(diagonal + (100 if problem.l1 is None else 1) * l2)
+        factor = 100 if design.shape[1] > design.shape[0] else 10
+        scale = _inverse_root(diagonal + (factor if problem.l1 is None else 1) * l2)
         return Preconditioner(scale, None, jnp.asarray(1e-2, l2.dtype))
 
     hessian = problem.loss.hessian(curvature, design, l2, problem.is_tied)

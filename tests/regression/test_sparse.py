@@ -51,6 +51,15 @@ def test_every_format_gives_the_same_scores(convert):
     assert getattr(matrix, "nnz", None) == stored
 
 
+@pytest.mark.parametrize("classes", [(), (3,)])
+def test_a_matrix_of_ones_has_the_dense_products(classes):
+    ones, matrix = 1.0 * (X != 0), jlogit.as_sparse(sparse.csr_array(X != 0))
+    for layout, dense in (matrix.by_rows, ones), (matrix.by_columns.squared(), ones.T):
+        assert all(bucket.tails is not None for bucket in layout.buckets)
+        operand = np.random.default_rng(1).normal(size=(dense.shape[1], *classes))
+        assert_allclose(jax.jit(layout.times)(operand), dense @ operand, atol=2e-5)
+
+
 @pytest.mark.parametrize(
     "options",
     [
