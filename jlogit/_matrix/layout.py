@@ -7,7 +7,7 @@ per slot. On a CPU that is several times as fast as a scatter or as a gather fol
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from jlogit._arrays import record, static
 WIDTHS = (1, 2, 4, 8, 16)
 _PIECES_PER_RUN = 256
 _LANES = 16
+_PIECES_AT_ONCE = 256 * _LANES
 
 
 @record
@@ -41,16 +42,10 @@ class Bucket:
     tails: Float[Array, "tiles lanes"] | None = None
 
     @staticmethod
-    def tiled(indices: np.ndarray, values: np.ndarray, *, is_unit: bool = False) -> "Bucket":
+    def tiled(indices: np.ndarray, values: np.ndarray) -> "Bucket":
         """From host arrays of shape ``(width, pieces)``."""
-        width, size = indices.shape
-
-        def tile(part: np.ndarray) -> Any:
-            padded = np.pad(part, ((0, 0), (0, -size % _LANES)))
-            return np.ascontiguousarray(padded.reshape(width, -1, _LANES).swapaxes(0, 1))
-
-        tiles = tile(values)
-        return Bucket(tile(indices), tiles, size, tiles.sum(1) - (width - 1) if is_unit else None)
+        parts: Any = [np.ascontiguousarray(_tiles(part.T)) for part in (indices, values)]
+        return Bucket(parts[0], parts[1], indices.shape[1])
 
     def untiled(self) -> tuple[Any, Any]:
         """The indices and values, of shape ``(width, pieces)``."""
@@ -185,6 +180,30 @@ def _gather(values: Array, indices: Array) -> Array:
     return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def _bucket(
+    compressed: Any, starts: np.ndarray, ends: np.ndarray, width: int, is_unit: bool
+) -> Bucket:
+    """The pieces from `starts`, a few thousand at a time so that the work stays in cache."""
+    steps = np.arange(min(width, (ends - starts).max()))
+    shape = -(-len(starts) // _LANES), len(steps), _LANES
+    indices, values = np.empty(shape, np.int32), np.empty(shape, compressed.data.dtype)
+    for first in range(0, len(starts), _PIECES_AT_ONCE):
+        block = slice(first, first + _PIECES_AT_ONCE)
+        tiles = slice(block.start // _LANES, block.stop // _LANES)
+        slots, last = starts[block, None] + steps, ends[block, None] - 1
+        # Padding repeats a row's last index with value zero, so it reads nothing foreign.
+        source = np.minimum(slots, last)
+        indices[tiles] = _tiles(compressed.indices.take(source))
+        values[tiles] = _tiles(compressed.data.take(source) * (slots <= last))
+    tails: Any = values.sum(1) - (len(steps) - 1) if is_unit else None
+    return Bucket(cast(Any, indices), cast(Any, values), len(starts), tails)
+
+
+def _tiles(pieces: np.ndarray) -> np.ndarray:
+    padded = np.pad(pieces, ((0, -len(pieces) % _LANES), (0, 0)))
+    return padded.reshape(-1, _LANES, pieces.shape[1]).swapaxes(1, 2)
+
+
 def build(compressed: Any) -> Layout:
     """The layout, on the host, of the rows of a CSR matrix or the columns of a CSC one."""
     starts, lengths = compressed.indptr[:-1], np.diff(compressed.indptr)
@@ -194,14 +213,7 @@ def build(compressed: Any) -> Layout:
     def add(rows: np.ndarray, starts: np.ndarray, ends: np.ndarray, width: int) -> None:
         nonlocal filled
         if len(rows):
-            # Padding repeats a row's last index with value zero, so it reads nothing foreign.
-            slots = (
-                starts + np.arange(min(width, (ends - starts).max()), dtype=starts.dtype)[:, None]
-            )
-            source = np.minimum(slots, ends - 1)
-            indices = compressed.indices.take(source).astype(np.int32, copy=False)
-            values = compressed.data.take(source) * (slots < ends)
-            buckets.append(Bucket.tiled(indices, values, is_unit=is_unit))
+            buckets.append(_bucket(compressed, starts, ends, width, is_unit))
             positions[rows] = filled + np.arange(len(rows))
             filled += len(rows)
 
