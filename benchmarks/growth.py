@@ -95,9 +95,7 @@ def batches(rows: int) -> Call:
 _CASES = [
     ("dense fit, rows x 50", dense_fit, 200_000),
     ("sparse fit with its conversion, non-zeros", sparse_fit, 1_000_000),
-    ("CRF loss and gradient, (32, length, 32)", chain_gradient, 128),
-    ("the same", chain_gradient, 500),
-    ("the same", chain_gradient, 5_000),
+    *(("CRF loss and gradient, (32, length, 32)", chain_gradient, n) for n in (128, 500, 5_000)),
     ("tagger training, sentences", tagger_fit, 2_000),
     ("`adf` on 10 features, rows", stream, 100_000),
     ("`fit_batches` under a 1 GiB cap, rows x 100", batches, 1_000_000),
