@@ -7,6 +7,7 @@ taken at the mean and not averaged, the mode and its curvature.
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -210,8 +211,7 @@ def _response(evidence: Evidence, guide: Guide, push: Change) -> Guide:
     def solve(multiply: Callable[[Change], Change], rhs: Change) -> Change:
         return cg(multiply, rhs, tol=float(jnp.finfo(guide.loc.dtype).eps) ** 0.75)[0]
 
-    change: Change = lax.custom_linear_solve(multiply, push, solve, symmetric=True)
-    shift, factor = change
+    shift, factor = cast(Change, lax.custom_linear_solve(multiply, push, solve, symmetric=True))
     stretch = factor.sum() if factor.ndim == 1 else jnp.trace(factor)
     return Guide(compose(guide.root, shift), compose(guide.root, _triangle(factor)), stretch)
 
