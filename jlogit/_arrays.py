@@ -1,7 +1,7 @@
 """What every layer needs: pytree records, dtypes, exact products and tests for tracing."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast, dataclass_transform
 
 import jax
@@ -20,8 +20,30 @@ AnyArray = Array | np.ndarray
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 def record(cls: type[T]) -> type[T]:
-    """Make `cls` a frozen dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    """Make `cls` a frozen dataclass and a pytree.
+
+    `register_dataclass` would be shorter, but its structures compare equal whatever their class.
+    Then `jit` can take its program for `Bernoulli()` to serve `Poisson()`.
+    """
+    made: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    fields = [field for field in dataclasses.fields(made) if field.init]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    children = [field.name for field in fields if field.name not in fixed]
+    keys, names = [jax.tree_util.GetAttrKey(name) for name in children], fixed + children
+
+    def flatten(value: T) -> tuple[list, tuple]:
+        held = vars(value).__getitem__
+        return list(map(held, children)), tuple(map(held, fixed))
+
+    def flatten_with_keys(value: T) -> tuple[list, tuple]:
+        parts, structure = flatten(value)
+        return list(zip(keys, parts, strict=True)), structure
+
+    def unflatten(structure: tuple, parts: Iterable) -> T:
+        return made(**dict(zip(names, (*structure, *parts), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(made, flatten_with_keys, unflatten, flatten)
+    return made
 
 
 def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:

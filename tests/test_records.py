@@ -1,0 +1,40 @@
+"""Records as pytrees."""
+
+import dataclasses
+import itertools
+
+import jax
+import numpy as np
+
+from jlogit import Logistic, expfam, links
+from jlogit.storage._names import RECORDS
+
+
+def test_records_of_different_classes_have_different_structures():
+    def structure(cls):
+        blank = object.__new__(cls)
+        vars(blank).update({field.name: 0 for field in dataclasses.fields(cls)})
+        return jax.tree.structure(blank)
+
+    pairs = itertools.combinations(map(structure, RECORDS.values()), 2)
+    assert [(a, b) for a, b in pairs if a == b] == []
+
+
+def test_jit_keeps_many_families_of_one_shape_apart():
+    # A cache compares two keys only when seven bits of their hashes agree, so this takes many.
+    def scaled(factor):
+        class Scaled(expfam.Family):
+            def log_partition(self, natural):
+                return factor * natural
+
+        return Scaled()
+
+    traced = jax.jit(lambda family, natural: family.log_partition(natural))
+    factors = range(2, 152)
+    assert [int(traced(scaled(factor), 1)) for factor in factors] == list(factors)
+
+
+def test_leaves_are_named_by_field_and_static_fields_survive():
+    model = Logistic(np.ones(2), 0.0, link=links.probit)
+    named = jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path), model)
+    assert (named.coef, named.intercept, named.link) == (".coef", ".intercept", links.probit)
