@@ -38,6 +38,10 @@ def read(tmp_path, content, name="corpus.txt", **options):
         "# a longer comment line\n# id = 1\n# id =1\n" + TEXT.replace("\n\n", "\n\n#\n# newpar\n"),
         "# Sentence 1\n" + TEXT + "# the end of the file\n",
         "# Sentence 1\n" + TEXT.replace(" ", "\t"),
+        "# 0d88e010\tdomain=en\n" + TEXT,
+        "# Source: BBC\n" + TEXT.replace("5 CD", "# checked twice\n5 CD"),
+        "#word\tpos\tchunk\n" + TEXT.replace(" ", "\t"),
+        TEXT.replace("\n\n", "\n\n\ufeff-DOCSTART- -X- O\n\n\ufeff"),
     ],
 )
 def test_spellings_of_one_file(tmp_path, text):
@@ -55,6 +59,38 @@ def test_tokens_keep_unusual_spaces(tmp_path):
     assert read(tmp_path, "a\xa0b O\n\x85 O\n") == [[["a\xa0b", "O"], ["\x85", "O"]]]
     assert read(tmp_path, "New York\tB\n1-2\tO\n") == [[["New York", "B"], ["1-2", "O"]]]
     assert read(tmp_path, "a\t\tB\nb\tx\tO\n") == [[["a", "", "B"], ["b", "x", "O"]]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# #\n5 CD\n\nup RB",
+        "#a hashtag\ngo verb\n#b hashtag",
+        "# # B-NP\n1 CD I-NP\n1-2 CD O",
+        "a O\n\ufeff O",
+        "0.5 1 1 1 1 1 1 1 1 O\n1.5 1 1 1 1 1 1 1 1 O",
+    ],
+)
+def test_tokens_that_look_like_comments_or_ranges_are_kept(tmp_path, text):
+    rows = [[line.split(" ") for line in block.split("\n")] for block in text.split("\n\n")]
+    assert read(tmp_path, text) == rows
+
+
+def test_numbered_rows_of_any_width(tmp_path):
+    text = "#\tn-tv.de [2005]\n1-2\tim\t_\n1\tin\tADP\n2\tdem\tDET\n"
+    assert read(tmp_path, text) == [[["1", "in", "ADP"], ["2", "dem", "DET"]]]
+    text = "".join(f"{first}{' _' * 9}\n" for first in ("ID", "1-2", "1", "2"))
+    with pytest.raises(ValueError, match=r"line 1: .* does not begin with a word's number"):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(("head", "first"), [("", ""), ("#begin document (a)\n", "a 0 ")])
+def test_each_predicate_adds_a_column_to_its_sentence(tmp_path, head, first):
+    text = head + "{0}1{1}\n{0}2{1}\n\n{0}1{1} A0\n{0}2{1} V".format(first, " _" * 12)
+    short, long = read(tmp_path, text)
+    assert [row[-1] for row in short + long] == ["_", "_", "A0", "V"]
+    with pytest.raises(ValueError, match="but the sentence's first row has"):
+        read(tmp_path, text.removesuffix(" V"))
 
 
 def test_conllu(tmp_path):
