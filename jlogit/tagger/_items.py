@@ -39,9 +39,12 @@ class Corpus(NamedTuple):
 def encode_new(sentences: Sentences) -> tuple[Corpus, list[str]]:
     """The corpus and the names of its columns, in order of appearance."""
     columns: dict[Any, int] = defaultdict(itertools.count().__next__)
-    parts, lengths = _encode(
-        sentences, lambda names: np.fromiter(map(columns.__getitem__, names), np.int32, len(names))
-    )
+
+    def look_up(names: list[str]) -> np.ndarray:
+        "".join(names)  # The quickest proof that all names are strings.
+        return np.fromiter(map(columns.__getitem__, names), np.int32, len(names))
+
+    parts, lengths = _encode(sentences, look_up)
     return Corpus(sparse.csr_array(parts, (lengths.sum(), len(columns))), lengths), list(columns)
 
 
@@ -74,7 +77,13 @@ class Vocabulary:
 
 
 def _hashes(names: Collection[str]) -> np.ndarray:
-    return np.fromiter(map(hash, names), np.int64, len(names)).view(np.uint64)
+    hashes = np.fromiter(map(hash, names), np.int64, len(names))
+    if not "".join(names).isascii():
+        # Python hashes a string's bytes in memory, and "NN" has the same bytes as "\u4e4e".
+        is_ascii = np.fromiter(map(str.isascii, names), bool, len(names))
+        others = list(itertools.compress(names, (~is_ascii).tolist()))
+        hashes[~is_ascii] ^= _sizes(others)
+    return hashes.view(np.uint64)
 
 
 def encode_known(sentences: Sentences, vocabulary: Vocabulary) -> Corpus:
@@ -92,7 +101,7 @@ def as_lists(name: str, rows: Any, remedy: str) -> list[Any]:
         return list(value)
 
     return [
-        row if type(row) is list else listed(row, f"{name}[{i}]")
+        row if type(row) is list else listed(_unwrapped(row), f"{name}[{i}]")
         for i, row in enumerate(listed(rows, name))
     ]
 
@@ -148,11 +157,9 @@ class _Values(dict):
 def _encode(
     sentences: Any, look_up: Callable[[list[str]], np.ndarray]
 ) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
-    sentences = as_lists(
-        "sentences",
-        (map(_unwrapped, sentences) if isinstance(sentences, list | tuple) else sentences),
-        "give a list of sentences, each a list with one item per token.",
-    )
+    """The parts of a CSR matrix, and the lengths. `look_up` raises TypeError for a non-string."""
+    remedy = "give a list of sentences, each a list with one item per token."
+    sentences = as_lists("sentences", sentences, remedy)
     lengths = np.fromiter(map(len, sentences), np.int64, len(sentences))
     items = list(_flat(sentences))
     entries = _Entries()
@@ -162,21 +169,18 @@ def _encode(
         kinds = set(map(type, block))
         try:
             if kinds <= {list, tuple, set, frozenset}:
-                # Joining is the quickest proof that all names are strings.
-                names = functools.reduce(operator.iadd, block, [])
-                "".join(names)
-                return _sizes(block), look_up(names), False
+                return _sizes(block), look_up(functools.reduce(operator.iadd, block, [])), False
             if kinds == {dict}:
                 tables = map(entries.__getitem__, _flat(block))
                 codes = map(dict.__getitem__, tables, _flat(map(dict.values, block)))
                 return _sizes(block), np.fromiter(codes, np.int32), True
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             pass  # Nested or faulty: the general way reads it, or says where the fault is.
         rows = []
         for item in block:
             try:
                 rows.append([entries[key][value] for key, value in _flattened(item)])
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, OverflowError) as error:
                 sentence, position = locate(lengths, len(blocks) * _BLOCK + len(rows))
                 raise ValueError(f"sentence {sentence}, token {position}: {error}.") from None
         return _sizes(rows), np.fromiter(_flat(rows), np.int32), True

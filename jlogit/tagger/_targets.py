@@ -11,7 +11,8 @@ from jlogit.tagger._items import Corpus, as_lists, locate
 from jlogit.tagger._model import Label
 
 MAX_LABELS = 4096
-_CHOICES = (set, frozenset, list, tuple)
+# Not tuples: (word, tag) or (tag, chunk) would pass for a choice between its parts.
+_CHOICES = (set, frozenset, list)
 
 
 class Targets(NamedTuple):

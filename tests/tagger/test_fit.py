@@ -228,6 +228,8 @@ def test_other_penalties_compile_nothing(compilations):
         ([[["a"], ["b"]]], ["xy"], {}, r"labels\[0\] is of type str"),
         ([[["a"], ["b"]]], [["x", np.nan]], {}, "sentence 0, token 1: the label is nan"),
         ([[["a"]]], [[set()]], {}, "the label is set"),
+        ([[["a"]]], [[("cat", "NOUN")]], {}, r"the label is \('cat'"),
+        ([[{"a": 10**400}]], [["x"]], {}, "sentence 0, token 0: int too large"),
         ([], [], {}, "no labelled token"),
         ([[["a"]]], [[None]], {}, "no labelled token"),
         ([[["a"]]], [["x"]], {"sample_weight": [-1]}, r"sample_weight\[0\] is -1"),

@@ -103,7 +103,7 @@ def test_items_mean_what_they_do_in_python_crfsuite(monkeypatch):
         {},
     ]
     for given in sentence, peer.ItemSequence(sentence):
-        (matrix, _), names = _items.encode_new([given])
+        (matrix, _), names = _items.encode_new(iter([given]))
         rows = [matrix[[i]] for i in range(len(sentence))]
         got = [{names[j]: v for j, v in zip(r.indices, r.data, strict=True)} for r in rows]
         assert got == peer.ItemSequence(sentence).items()
@@ -114,6 +114,13 @@ def test_the_vocabulary_finds_what_a_dict_does(size):
     names = [f"name {i}" for i in range(2 * size + 5)]
     found = _items.Vocabulary(names[:size]).find(names)
     assert found.tolist() == [min(i, size) for i in range(len(names))]
+
+
+def test_names_with_the_same_bytes_in_memory_are_told_apart():
+    names = ["NN", "\u4e4e", "\xe9N", "\u4ee9", "\uf600\x01", "\U0001f600"]
+    assert _items.Vocabulary(names).find(names).tolist() == [0, 1, 2, 3, 4, 5]
+    assert _items.Vocabulary(names[::2]).find(names).tolist() == [0, 3, 1, 3, 2, 3]
+    assert _items.Vocabulary(names).find(["NN"]).tolist() == [0]
 
 
 @pytest.mark.parametrize("longest", [30, 1238, 50_000])
