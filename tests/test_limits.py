@@ -35,6 +35,7 @@ def wide_prior():
         (TALL, lambda x: kernels.fit(kernels.RBF(), x, labels(x), l2=1.0), "nystrom"),
         (SMALL, lambda x: online.replay(capacity=10**10), r"2\*\*31"),
         (SMALL, lambda x: crf.top_k(crf.Chain(x, x[:2]), 10**9), "crf.sample"),
+        ((64, 2000, 50), lambda x: crf.top_k(crf.Chain(x, x[0, :50]), 10**4), "split the batch"),
         ((8, 2000, 2000), lambda x: crf.pair_marginals(crf.Chain(x, x[0])), "split the batch"),
     ],
 )

@@ -20,7 +20,8 @@ from jlogit.crf import _calls, _chain, _paths, _posterior, _ranking
 from jlogit.crf._chain import Chain, Lattice
 
 MAX_PATHS = 10_000
-MAX_ENTRIES = 2**31
+# With its scratch, a result of this many tags takes up to 8 GB.
+MAX_ENTRIES = 2**29
 
 
 def viterbi(chain: Chain) -> tuple[Int[Array, "*batch time"], Float[Array, "*batch"]]:
