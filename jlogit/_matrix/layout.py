@@ -7,13 +7,13 @@ per slot. On a CPU that is several times as fast as a scatter or as a gather fol
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from jlogit import _devices
 from jlogit._arrays import record, static
@@ -42,10 +42,9 @@ class Bucket:
     tails: Float[Array, "tiles lanes"] | None = None
 
     @staticmethod
-    def tiled(indices: np.ndarray, values: np.ndarray) -> "Bucket":
-        """From host arrays of shape ``(width, pieces)``."""
-        parts: Any = [np.ascontiguousarray(_tiles(part.T)) for part in (indices, values)]
-        return Bucket(parts[0], parts[1], indices.shape[1])
+    def of_tiles(indices: Any, values: Any, size: int, is_unit: bool) -> "Bucket":
+        tails = values.sum(1) - (values.shape[1] - 1) if is_unit else None
+        return Bucket(indices, values, size, tails)
 
     def untiled(self) -> tuple[Any, Any]:
         """The indices and values, of shape ``(width, pieces)``."""
@@ -193,13 +192,12 @@ def _bucket(
         slots, last = starts[block, None] + steps, ends[block, None] - 1
         # Padding repeats a row's last index with value zero, so it reads nothing foreign.
         source = np.minimum(slots, last)
-        indices[tiles] = _tiles(compressed.indices.take(source))
-        values[tiles] = _tiles(compressed.data.take(source) * (slots <= last))
-    tails: Any = values.sum(1) - (len(steps) - 1) if is_unit else None
-    return Bucket(cast(Any, indices), cast(Any, values), len(starts), tails)
+        indices[tiles] = to_tiles(compressed.indices.take(source))
+        values[tiles] = to_tiles(compressed.data.take(source) * (slots <= last))
+    return Bucket.of_tiles(indices, values, len(starts), is_unit)
 
 
-def _tiles(pieces: np.ndarray) -> np.ndarray:
+def to_tiles(pieces: Shaped[np.ndarray, "pieces width"]) -> Shaped[np.ndarray, "tiles width lanes"]:
     padded = np.pad(pieces, ((0, -len(pieces) % _LANES), (0, 0)))
     return padded.reshape(-1, _LANES, pieces.shape[1]).swapaxes(1, 2)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jlogit._matrix.layout import WIDTHS, Bucket, Layout
+from jlogit._matrix.layout import WIDTHS, Bucket, Layout, to_tiles
 from jlogit._matrix.sparse import Entries, Sparse
 
 
@@ -15,11 +15,13 @@ class Room(NamedTuple):
     Attributes:
         by_rows: The pieces of short rows of each width, and then those of long rows.
         by_columns: Likewise.
+        has_values: Whether some entry is not 1.
     """
 
     by_rows: np.ndarray
     by_columns: np.ndarray
     entries: int
+    has_values: bool
 
 
 def room_of(x: Sparse) -> Room:
@@ -27,7 +29,8 @@ def room_of(x: Sparse) -> Room:
         np.array([part.size if part else 0 for part in _parts(layout)])
         for layout in (x.by_rows, x.by_columns)
     )
-    return Room(by_rows, by_columns, 0 if x.entries is None else len(x.entries.values))
+    has_values = any(part.tails is None for part in x.by_rows.buckets)
+    return Room(by_rows, by_columns, 0 if x.entries is None else len(x.entries.values), has_values)
 
 
 def extended(values: Any, *shape: int, fill: float = 0) -> np.ndarray:
@@ -48,8 +51,8 @@ def padded(x: Sparse, shape: tuple[int, int], room: Room) -> Sparse:
         extended(x.entries.leverage, rows),
     )
     parts: Any = (
-        _padded_layout(x.by_rows, rows, room.by_rows, x.dtype),
-        _padded_layout(x.by_columns, columns, room.by_columns, x.dtype),
+        _padded_layout(x.by_rows, rows, room.by_rows, x.dtype, not room.has_values),
+        _padded_layout(x.by_columns, columns, room.by_columns, x.dtype, not room.has_values),
         extended(x.origin, columns),
         extended(x.scale, columns, fill=1),
     )
@@ -63,7 +66,9 @@ def _parts(layout: Layout) -> list[Bucket | None]:
     return [*map(by_width.get, WIDTHS), layout.buckets[-1] if layout.num_long else None]
 
 
-def _padded_layout(layout: Layout, rows: int, pieces: np.ndarray, dtype: np.dtype) -> Layout:
+def _padded_layout(
+    layout: Layout, rows: int, pieces: np.ndarray, dtype: np.dtype, is_unit: bool
+) -> Layout:
     buckets, moved, start = [], [np.zeros(1, np.int32)], 1
     widths = (*WIDTHS, WIDTHS[-1])
     for width, part, count in zip(widths, _parts(layout), pieces.tolist(), strict=True):
@@ -73,7 +78,9 @@ def _padded_layout(layout: Layout, rows: int, pieces: np.ndarray, dtype: np.dtyp
             indices, values = (extended(array, width, count) for array in given)
             # As in `layout.build`, a padding slot repeats the index before it.
             indices[used:] = indices[used - 1]
-            buckets.append(Bucket.tiled(indices, values.astype(dtype, copy=False)))
+            indices = np.ascontiguousarray(to_tiles(indices.T))
+            values = np.ascontiguousarray(to_tiles(values.T), dtype)
+            buckets.append(Bucket.of_tiles(indices, values, count, is_unit))
             moved.append(start + np.arange(own, dtype=np.int32))
             start += count
 

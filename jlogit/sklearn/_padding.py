@@ -82,9 +82,10 @@ def _padded_sparse(x: Sparse, non_zeros: int, rows: int, columns: int) -> Sparse
     # One coarse step serves every count, so that few of them can fall on either side of a step.
     step = max(1 << max(non_zeros.bit_length() - 5, 0), 1 << 13)
     steps = [step // width for width in (*WIDTHS, WIDTHS[-1])]
+    room = padding.room_of(x)
     by_rows, by_columns = (
         np.array([_multiple(count, step) for count, step in zip(pieces, steps, strict=True)])
-        for pieces in padding.room_of(x)[:2]
+        for pieces in room[:2]
     )
-    room = padding.Room(by_rows, by_columns, _multiple(non_zeros, step))
+    room = padding.Room(by_rows, by_columns, _multiple(non_zeros, step), room.has_values)
     return jax.device_put(padding.padded(x, (rows, columns), room))

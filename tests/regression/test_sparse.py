@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import jlogit
 from benchmarks import data, references
-from jlogit._matrix import to_scipy
+from jlogit._matrix import padding, to_scipy
 from tests.cases import gaussian
 
 RNG = np.random.default_rng(0)
@@ -51,9 +51,13 @@ def test_every_format_gives_the_same_scores(convert):
     assert getattr(matrix, "nnz", None) == stored
 
 
-@pytest.mark.parametrize("classes", [(), (3,)])
-def test_a_matrix_of_ones_has_the_dense_products(classes):
-    ones, matrix = 1.0 * (X != 0), jlogit.as_sparse(sparse.csr_array(X != 0))
+@pytest.mark.parametrize(("classes", "spare"), [((), 0), ((3,), 0), ((), 21)])
+def test_a_matrix_of_ones_has_the_dense_products(classes, spare):
+    ones, matrix = np.pad(1.0 * (X != 0), (0, spare)), jlogit.as_sparse(sparse.csr_array(X != 0))
+    if spare:
+        room = padding.room_of(matrix)
+        room = room._replace(by_rows=room.by_rows + spare, by_columns=room.by_columns + spare)
+        matrix = jax.device_put(padding.padded(jax.device_get(matrix), ones.shape, room))
     for layout, dense in (matrix.by_rows, ones), (matrix.by_columns.squared(), ones.T):
         assert all(bucket.tails is not None for bucket in layout.buckets)
         operand = np.random.default_rng(1).normal(size=(dense.shape[1], *classes))

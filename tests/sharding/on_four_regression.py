@@ -87,6 +87,15 @@ def test_a_sparse_fit_with_a_column_far_from_zero_and_a_shard_without_weight():
     assert_same(sharding.local_rows(scores)[: len(y)], right, 1e-3)
 
 
+@pytest.mark.parametrize("last", [1, 3])
+def test_shards_of_ones_beside_any_other_shard_have_the_dense_scores(last):
+    x = 1.0 * (np.random.default_rng(0).random((50, 30)) < 0.4)
+    x[-1] *= last
+    given, _ = sharding.shard_rows(sparse.csr_array(x), mesh=mesh_of("automatic"))
+    model = jlogit.Logistic(np.cos(np.arange(30)), 0.0)
+    assert_same(sharding.local_rows(jlogit.scores(model, given))[:50], x @ model.coef, 1e-5)
+
+
 def test_a_wide_sparse_lasso_meets_its_optimality_condition():
     x, y = labelled(ragged(1001, 9000, 6))
     *data, weight = sharding.shard_rows(x, y, mesh=mesh_of("explicit"))
