@@ -52,9 +52,7 @@ def mean_weight(problem: Problem) -> Array:
 def movement(problem: Problem, scores: Array, change: Array) -> tuple[Array, Array]:
     """The largest change of a score that counts: as it is, and relative to one plus its size."""
     sizes = jnp.where(problem.loss.weight > 0, jnp.abs(change), 0)
-    # One reduction for both, as each costs several kernels to compile.
-    both = jnp.stack([sizes, sizes / (1 + jnp.abs(scores))]).max(tuple(range(1, 1 + sizes.ndim)))
-    return both[0], both[1]
+    return sizes.max(), (sizes / (1 + jnp.abs(scores))).max()
 
 
 def status(

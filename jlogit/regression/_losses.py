@@ -54,7 +54,7 @@ class BinaryLoss:
         return jnp.maximum(jnp.where(self.y > 0, -change, 0), jnp.where(self.y < 1, change, 0))
 
     def class_weights(self) -> Float[Array, "2"]:
-        return (self.weight * jnp.stack([1 - self.y, self.y])).sum(1)
+        return jnp.stack([(self.weight * (1 - self.y)).sum(), (self.weight * self.y).sum()])
 
     def null_intercept(self) -> Array:
         totals = self.class_weights()
