@@ -13,7 +13,7 @@ from jlogit._matrix.dense import Dense, pair_index, take_rows
 from jlogit._matrix.design import Design
 from jlogit._matrix.host import to_device
 from jlogit._matrix.products import product, split_product
-from jlogit._matrix.sparse import Sparse, as_sparse, is_sparse, to_scipy
+from jlogit._matrix.sparse import Sparse, as_sparse, is_sparse, shifted, to_scipy
 from jlogit._matrix.sparse_design import SparseDesign
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "pair_index",
     "placed",
     "product",
+    "shifted",
     "split_product",
     "standardise",
     "take_rows",

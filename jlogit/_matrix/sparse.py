@@ -155,6 +155,17 @@ def to_scipy(matrix: Any) -> Any:
     return rows
 
 
+def shifted(x: Any, origin: np.ndarray) -> Any:
+    """``x - origin`` in float64, for a NumPy array or a SciPy matrix, which stays sparse."""
+    if not is_sparse(x):
+        return x - origin
+    if not origin.any():
+        return x.astype(float, copy=False)
+    from scipy import sparse
+
+    return x - sparse.csr_array(np.ones((x.shape[0], 1))) @ sparse.csr_array(origin[None])
+
+
 def _host_shards(matrix: Sparse) -> list[Sparse]:
     if not isinstance(matrix.by_rows, Stacked):
         return [matrix]

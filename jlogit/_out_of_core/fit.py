@@ -1,5 +1,6 @@
 """`fit_batches`: its arguments, its starting point and its result."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -61,21 +62,25 @@ def fit_batches(
     link, fit_intercept = _inputs.link(link, num_classes), bool(fit_intercept)
     tolerance, limit = _inputs.stopping(tol, max_steps, _MAX_STEPS)
     source = Source(batches, num_classes)
-    passes, num_features = Passes(source, num_classes, link, fit_intercept), source.num_features
-    _check_size((num_features + fit_intercept) * (num_classes or 1))
-    ridge, lasso = _per_param("l2", l2, passes), _per_param("l1", 0 if l1 is None else l1, passes)
+    num_features, shape = (
+        source.num_features,
+        (num_classes or 1, source.num_features + fit_intercept),
+    )
+    _check_size(math.prod(shape))
+    ridge = _per_param("l2", l2, source, shape)
+    lasso = _per_param("l1", 0 if l1 is None else l1, source, shape)
     full = ridge.size <= _MAX_HESSIAN_PARAMS
     if not full and not (ridge + lasso)[:, :num_features].all():
         raise ValueError(
             f"{ridge.size:,} parameters are too many for a Hessian, past the limit of "
             f"{_MAX_HESSIAN_PARAMS:,}; give every feature a positive l2 or l1."
         )
-    source.survey(fit_intercept)
-    classes = source.classes
+    survey = source.survey(fit_intercept)
+    passes, classes = Passes(source, survey, num_classes, link, fit_intercept), survey.classes
     if np.count_nonzero(classes) < 2:
         raise ValueError(f"y holds only one class, {classes.argmax()}; a fit needs at least two.")
 
-    nats = float(_TOL if tolerance is None else tolerance) * source.mean_weight
+    nats = float(_TOL if tolerance is None else tolerance) * survey.mean_weight
     objective = minimise.Objective(passes, ridge, lasso, nats)
     null, still = _null(passes, ridge.shape), np.zeros(ridge.shape)
     start = at_null = null, passes.evaluate(null, still, full=full)
@@ -89,7 +94,7 @@ def fit_batches(
     if num_classes is not None:
         params = params - np.where(lasso == 0, params.mean(0), 0)
     model = _to_model(params, passes)
-    rounding = np.finfo(source.dtype).eps * np.abs(params[:, :num_features]) @ np.abs(source.origin)
+    rounding = np.finfo(source.dtype).eps * np.abs(params[:, :num_features]) @ np.abs(survey.origin)
     status = end.status
     if fit_intercept and not classes.all():
         status = Status.EMPTY_CLASS
@@ -125,29 +130,28 @@ def _check_size(size: int) -> None:
         )
 
 
-def _per_param(name: str, penalty: Any, passes: Passes) -> np.ndarray:
-    num_features = passes.source.num_features
-    penalty = _inputs.penalty(name, penalty, num_features)
-    _inputs.check_non_negative(name, penalty, passes.source.dtype)
-    values = np.zeros((passes.num_classes or 1, num_features + passes.fit_intercept))
-    values[:, :num_features] = penalty
+def _per_param(name: str, penalty: Any, source: Source, shape: tuple[int, int]) -> np.ndarray:
+    penalty = _inputs.penalty(name, penalty, source.num_features)
+    _inputs.check_non_negative(name, penalty, source.dtype)
+    values = np.zeros(shape)
+    values[:, : source.num_features] = penalty
     return values
 
 
 def _null(passes: Passes, shape: tuple[int, ...]) -> np.ndarray:
     """Parameters that predict the classes' frequencies."""
-    classes = passes.source.classes
+    classes = passes.survey.classes
     params, shares = np.zeros(shape), (classes / classes.sum()).clip(1e-12, 1 - 1e-6)
     if passes.fit_intercept:
         params[:, -1] = (
             np.log(shares) if passes.num_classes else passes.link(jnp.asarray(shares[1]))
         )
-        params[:, -1] -= passes.source.mean_offset
+        params[:, -1] -= passes.survey.mean_offset
     return params
 
 
 def _to_params(model: Logistic, passes: Passes) -> np.ndarray:
-    origin = passes.source.origin
+    origin = passes.survey.origin
     model = _inputs.init(model, len(origin), passes.num_classes)
     _inputs.check_finite("init.coef", model.coef, passes.source.dtype)
     _inputs.check_finite("init.intercept", model.intercept, passes.source.dtype)
@@ -157,7 +161,7 @@ def _to_params(model: Logistic, passes: Passes) -> np.ndarray:
 
 
 def _to_model(params: np.ndarray, passes: Passes) -> Logistic:
-    origin, dtype = passes.source.origin, passes.source.dtype
+    origin, dtype = passes.survey.origin, passes.source.dtype
     # The intercept makes up for the rounding of the coefficients.
     coef = params[:, : len(origin)].astype(dtype)
     intercept = (params[:, -1] - coef @ origin) * passes.fit_intercept

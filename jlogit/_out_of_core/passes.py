@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jlogit._out_of_core.source import Chunk, Source
+from jlogit._matrix import shifted
+from jlogit._out_of_core.source import Chunk, Source, Survey
 from jlogit.links import Link
 from jlogit.regression._losses import BinaryLoss, SoftmaxLoss
 
@@ -39,6 +40,7 @@ class Totals:
 @dataclasses.dataclass
 class Passes:
     source: Source
+    survey: Survey
     num_classes: int | None
     link: Link
     fit_intercept: bool
@@ -48,7 +50,8 @@ class Passes:
         hessian = np.zeros(params.shape * 2) if full else None
         totals = Totals(0.0, np.zeros_like(params), np.zeros_like(params), None)
         for chunk in self.source:
-            x, scores = chunk.x, self._scores(chunk.x, params) + chunk.offset
+            x = shifted(chunk.x, self.survey.origin)
+            scores = self._scores(x, params) + chunk.offset
             change = self._scores(x, step) * (chunk.weight > 0)
             losses, slopes, curvature, retreat = self._row_terms(chunk, scores, change)
             totals.loss += losses.sum()

@@ -9,7 +9,7 @@ import numpy as np
 
 from jlogit import _labels
 from jlogit._arrays import as_array, float_dtype
-from jlogit._matrix import is_sparse, to_scipy
+from jlogit._matrix import is_sparse, shifted, to_scipy
 from jlogit.regression import _inputs
 from jlogit.regression._model import class_shape
 
@@ -27,16 +27,29 @@ class Chunk:
     offset: np.ndarray
 
 
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What the first pass learns.
+
+    Attributes:
+        origin: What to take off the columns. Far from zero they would look like the intercept.
+        classes: The weight of each class.
+        mean_weight: Over the rows that count.
+        mean_offset: Weighted, with one entry for each score of a row.
+    """
+
+    origin: np.ndarray
+    classes: np.ndarray
+    mean_weight: float
+    mean_offset: np.ndarray
+
+
 class Source:
     """The chunks of a user's batches. The first pass, `survey`, also checks their values.
 
     Attributes:
         num_features: Of the first batch, which is read at once.
         dtype: The precision that `fit` would use for it.
-        origin: What is taken off the columns. Far from zero they would look like the intercept.
-        classes: The weight of each class.
-        mean_weight: Over the rows that count.
-        mean_offset: Weighted, with one entry for each score of a row.
     """
 
     num_features: int
@@ -52,38 +65,34 @@ class Source:
         self._is_sparse: bool | None = None
         self._totals: np.ndarray | None = None
         self._negatives: set[bool] = set()
-        chunks = self._read()
+        chunks = iter(self)
         first = next(chunks, None)
         if first is None:
             raise ValueError("batches has no row of positive weight, so there is nothing to fit.")
         self._first_pass = itertools.chain([first], chunks)
         # Measured from one of its own values, a constant column is exactly zero.
-        self.origin = np.ones(1) @ first.x[[first.weight.argmax()]]
+        self._first_row = np.ones(1) @ first.x[[first.weight.argmax()]]
 
-    def __iter__(self) -> Iterator[Chunk]:
-        for chunk in self._read():
-            yield dataclasses.replace(chunk, x=_shifted(chunk.x, self.origin))
-
-    def survey(self, fit_intercept: bool) -> None:
-        self.classes = np.zeros(self._num_classes or 2)
+    def survey(self, fit_intercept: bool) -> Survey:
+        classes = np.zeros(self._num_classes or 2)
         count = offsets = sums = squares = 0
         for chunk in self._first_pass:
             y, weight = chunk.y, chunk.weight
             count += np.count_nonzero(weight)
             offsets += chunk.offset @ weight
             if self._num_classes is None:
-                self.classes += weight @ (1 - y), weight @ y
+                classes += weight @ (1 - y), weight @ y
             else:
-                self.classes += np.bincount(y.astype(int), weight, self._num_classes)
-            x = _shifted(chunk.x, self.origin)
+                classes += np.bincount(y.astype(int), weight, self._num_classes)
+            x = shifted(chunk.x, self._first_row)
             sums, squares = sums + weight @ x, squares + weight @ (x * x)
-        total = self.classes.sum()
-        self.mean_weight, self.mean_offset = total / count, offsets / total
-        mean, variance = self.origin + sums / total, squares / total - (sums / total) ** 2
+        total = classes.sum()
+        mean, variance = self._first_row + sums / total, squares / total - (sums / total) ** 2
         # Such a column is mostly non-zero, so a sparse matrix stays sparse.
-        self.origin = np.where(fit_intercept & (mean**2 > variance), mean, 0)
+        origin = np.where(fit_intercept & (mean**2 > variance), mean, 0)
+        return Survey(origin, classes, total / count, offsets / total)
 
-    def _read(self) -> Iterator[Chunk]:
+    def __iter__(self) -> Iterator[Chunk]:
         totals = np.zeros(2)
         batches: Any = self._batches() if callable(self._batches) else self._batches
         for index, batch in enumerate(batches):
@@ -162,14 +171,3 @@ class Source:
 def _stand_in(values: Any) -> np.ndarray:
     """Zeros of the same shape, which can be checked without a copy of a mapped array."""
     return np.broadcast_to(0.0, values.shape)
-
-
-def _shifted(x: Any, origin: np.ndarray) -> Any:
-    """``x - origin`` in float64, sparse if `x` is."""
-    if not is_sparse(x):
-        return x - origin
-    if not origin.any():
-        return x.astype(float, copy=False)
-    from scipy import sparse
-
-    return x - sparse.csr_array(np.ones((x.shape[0], 1))) @ sparse.csr_array(origin[None])

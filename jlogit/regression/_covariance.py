@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy  # Its subpackages are slow to load, and this way load on first use.
 
+from jlogit._matrix import shifted
 from jlogit.regression._row_terms import Terms
 
 # A NumPy array or a SciPy sparse array; the two share no type.
@@ -49,8 +50,7 @@ class Design:
         ones = np.ones((rows, 1))
         self.z: Matrix
         if is_sparse:
-            shift = scipy.sparse.csr_matrix(ones) @ scipy.sparse.csr_matrix(self.centre[None])
-            columns = (x - shift) @ scipy.sparse.diags_array(1 / self.scale)
+            columns = shifted(x, self.centre) @ scipy.sparse.diags_array(1 / self.scale)
             self.z = scipy.sparse.hstack([scipy.sparse.csr_matrix(ones), columns], format="csr")
         else:
             self.z = np.hstack([ones, (x - self.centre) / self.scale])
