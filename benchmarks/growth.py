@@ -21,7 +21,7 @@ import numpy as np
 from scipy import sparse, special
 
 import jlogit
-from benchmarks import harness
+from benchmarks import data, harness, tagging
 from jlogit import bayes, crf, online, tagger
 
 _MAX_RATIO = 14
@@ -71,6 +71,11 @@ def tagger_fit(num_sentences: int) -> Call:
     return lambda: tagger.fit(sentences, labels).objective
 
 
+def chunker_fit(num_sentences: int) -> Call:
+    sentences, labels = (part[:num_sentences] for part in tagging.load("CoNLL-2000")[0])
+    return lambda: tagger.fit(sentences, labels).objective
+
+
 def stream(rows: int) -> Call:
     learner, (x, y) = online.adf(), jax.device_put(_rows(rows, 10))
     state = learner.init(jax.random.key(0), bayes.normal_prior(10))
@@ -96,7 +101,8 @@ _CASES = [
     ("dense fit, rows x 50", dense_fit, 200_000),
     ("sparse fit with its conversion, non-zeros", sparse_fit, 1_000_000),
     *(("CRF loss and gradient, (32, length, 32)", chain_gradient, n) for n in (128, 500, 5_000)),
-    ("tagger training, sentences", tagger_fit, 2_000),
+    ("tagger training, sentences of CoNLL-2000", chunker_fit, 890),
+    ("tagger training, synthetic sentences", tagger_fit, 2_000),
     ("`adf` on 10 features, rows", stream, 100_000),
     ("`fit_batches` under a 1 GiB cap, rows x 100", batches, 1_000_000),
 ]
@@ -151,7 +157,11 @@ def main() -> None:
     print("| work | size | time | peak | time at 10x | peak at 10x | ratio of times |")
     print("|---" * 7 + "|")
     for name, prepare, size in _CASES:
-        small, large = _measure(prepare, size)
+        try:
+            small, large = _measure(prepare, size)
+        except data.UnavailableError as error:
+            print(f"| {name} | skipped: {error} |")
+            continue
         ratio = large[0] / small[0]
         cells = " | ".join(f"{harness.duration(t)} | {peak:,.0f} MB" for t, peak in (small, large))
         verdict = " MISSED" if ratio > _MAX_RATIO else ""
