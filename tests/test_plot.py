@@ -165,6 +165,28 @@ def test_a_taggers_labels_reach_the_axes():
         assert [label.get_text() for label in ax.get_yticklabels()] == ["N", "V"]
 
 
+@pytest.mark.parametrize("labels", [("V", "N", "A"), (2, 1, 0)])
+def test_a_taggers_tags_and_names_are_matched_by_label(labels):
+    sentence = [dict(zip(labels, row, strict=True)) for row in np.eye(3)[:2]]
+    assert plot.marginals(sentence, tags=labels[:2]).lines[0].get_ydata().tolist() == [0, 1]
+    ax = plot.marginals(sentence, tags=labels[:2], tag_names=sorted(labels))
+    assert ax.lines[0].get_ydata().tolist() == ax.images[0].get_array().argmax(0).tolist() == [2, 1]
+    model = tagger.Tagger(*np.zeros((3, 0)), X[:3], *np.zeros((2, 3)), labels, ())
+    ax = plot.transitions(model, tag_names=sorted(labels))
+    assert_array_equal(ax.images[0].get_array(), X[:3][::-1, ::-1])
+
+
+def test_string_labels_take_their_classes_colours():
+    ax = plot.decision_surface(PLANE, X[:, :2], np.where(Y, "a", "b"), class_names=["b", "a"])
+    assert_array_equal(line(ax, "a").T, X[Y, :2])
+
+
+def test_a_legend_keeps_earlier_names_and_tells_of_an_infinite_loss():
+    ax = plot.cumulative_loss({"b": [1, np.inf, 1]}, ax=plot.cumulative_loss({"_a": [1, 1, 1]}))
+    names = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert names == ["_a", "b\n(infinite from row 2)"]
+
+
 def test_long_names_and_many_rows_stay_inside_the_figure_and_apart():
     names = [f"feature {j} " + "with a long name " * 5 for j in range(3000)]
     belief = bayes.Belief(RNG.normal(size=3001), np.ones(3001), is_diagonal=True)
@@ -202,6 +224,9 @@ def test_cumulative_loss_against_bounds():
         (lambda: plot.decision_surface(PLANE, X[:, :2], Y + 1), "bad label"),
         (lambda: plot.marginals(np.ones((2, 3, 4))), "pick one sequence"),
         (lambda: plot.marginals(X), "between 0 and 1"),
+        (lambda: plot.marginals([{"N": 1.0}], tags=["V"]), r"'V', but the tags are \['N'\]"),
+        (lambda: plot.marginals(np.eye(2), tags=[0, 2]), "from 0 to 1"),
+        (lambda: plot.transitions(np.eye(2), tag_names={"N", "V"}), "in index order"),
         (lambda: plot.transitions(X), r"\(tags, tags\)"),
     ],
 )

@@ -1,7 +1,8 @@
 """What the plots share: axes, colours, and users' names drawn as typed."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,8 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 CHARACTER, LINE = 0.085, 0.17
 GUIDE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8, "zorder": 1}
 _WRAP = 48
+# Matplotlib would drop these from a later legend if their names start with an underscore.
+_NAMED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def pyplot() -> Any:
@@ -42,9 +45,22 @@ def names(argument: str, given: Iterable[Any] | None, count: int, prefix: str = 
     if given is None:
         return [f"{prefix}{index}" for index in range(count)]
     found = [str(name) for name in given]
-    if isinstance(given, str) or len(found) != count:
-        raise ValueError(f"{argument} must be a sequence of {count} names.")
+    if isinstance(given, str | Mapping | set | frozenset) or len(found) != count:
+        raise ValueError(f"{argument} must be a sequence of {count} names, in index order.")
     return found
+
+
+def indices(argument: str, given: Any, known: Sequence[Any], source: str = "tags") -> np.ndarray:
+    """The place of each of the names `given` among those `known`."""
+    places = {str(name): place for place, name in enumerate(known)}
+    found = [str(name) for name in np.asarray(given, object).ravel()]
+    if unknown := [name for name in found if name not in places]:
+        raise ValueError(f"{argument} holds {unknown[0]!r}, but the {source} are {list(places)}.")
+    return np.array([places[name] for name in found], int).reshape(np.shape(given))
+
+
+def is_text(values: Any) -> bool:
+    return any(isinstance(value, str) for value in np.asarray(values, object).flat)
 
 
 def wrapped(name: str) -> str:
@@ -60,8 +76,9 @@ def extent(labels: Iterable[str]) -> tuple[float, float]:
 
 def legend(ax: Axes, handles: Sequence[Any], *, outside: bool = False, **options: Any) -> None:
     """A legend of what is already labelled on `ax`, and of `handles`."""
-    shown = [old for old in ax.get_legend_handles_labels()[0] if old not in handles]
-    shown += handles
+    earlier = [line for line in ax.lines if line in _NAMED] + ax.get_legend_handles_labels()[0]
+    shown = [old for old in dict.fromkeys(earlier) if old not in handles] + list(handles)
+    _NAMED.update(handles)
     if outside:
         options |= {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
     # The names go in afterwards, since matplotlib hides those that start with an underscore.

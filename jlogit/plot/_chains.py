@@ -22,7 +22,7 @@ def marginals(
     *,
     tag_names: Sequence[str] | None = None,
     tokens: Sequence[str] | None = None,
-    tags: ArrayLike | None = None,
+    tags: ArrayLike | Sequence[str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The probability of each tag at each position of one sequence.
@@ -30,18 +30,21 @@ def marginals(
     Args:
         chain: A `crf.Chain` without batch axes, its ``(time, tags)`` marginals, or one sentence
             of `tagger.marginals`. Masked positions are left out.
-        tag_names: By default a tagger's labels, or the indices.
+        tag_names: By default a tagger's labels, or the indices. A tagger's own labels in another
+            order set the order of the rows.
         tokens: A name for each position, masked ones included.
-        tags: A path of tag indices to mark, such as the true or the decoded one.
+        tags: A path to mark, such as the true or the decoded one: tag names or indices. Integers
+            are labels for a tagger that has integer labels.
         ax: Where to draw.
     """
     probs, labels = _probabilities(chain)
     time, count = probs.shape
-    rows = _canvas.names("tag_names", labels if tag_names is None else tag_names, count)
+    rows, order = _named(tag_names, labels, count)
+    probs = probs[:, order]
     used, positions = np.flatnonzero(probs.any(1)), _canvas.names("tokens", tokens, time)
     if not len(used):
         raise ValueError("there is nothing to plot: the sequence is empty or has no legal path.")
-    path = None if tags is None else np.asarray(as_array("tags", tags))
+    path = None if tags is None else _path(tags, rows, labels, order)
     if path is not None and (path.shape != (time,) or not np.isin(path[used], range(count)).all()):
         raise ValueError(f"tags must hold {time} tag indices, from 0 to {count - 1} unless masked.")
 
@@ -51,6 +54,23 @@ def marginals(
         size = 5 * min(1, _MAX_NAMES / max(len(used), count))
         ax.plot(path[used], "o", color="tab:orange", markersize=size, mec="white", mew=size / 8)
     return ax
+
+
+def _named(given: Any, labels: Any, count: int) -> tuple[list[str], np.ndarray]:
+    """Each row's name and the index of its tag."""
+    names = _canvas.names("tag_names", labels if given is None else given, count)
+    is_own = given is not None and labels is not None and set(names) == set(map(str, labels))
+    return names, _canvas.indices("tag_names", names, labels) if is_own else np.arange(count)
+
+
+def _path(tags: Any, rows: list[str], labels: list | None, order: np.ndarray) -> np.ndarray:
+    """The row of each tag."""
+    if labels is not None and _canvas.is_text(tags) == _canvas.is_text(labels):
+        return _canvas.indices("tags", tags, [labels[index] for index in order])
+    if _canvas.is_text(tags):
+        return _canvas.indices("tags", tags, rows)
+    path = np.asarray(as_array("tags", tags))
+    return np.where(np.isin(path, order), (path[..., None] == order).argmax(-1), -1)
 
 
 def _probabilities(given: Any) -> tuple[np.ndarray, list | None]:
@@ -80,28 +100,26 @@ def transitions(
     """The score of each tag followed by each other. Forbidden pairs are grey, with a cross.
 
     Args:
-        chain: A `crf.Chain`, a tagger's model, or ``(tags, tags)`` transitions.
-        tag_names: By default a tagger's labels, or the indices.
+        chain: A `crf.Chain`, a tagger's model, or ``(tags, tags)`` transitions. A chain's `edges`
+            are left out.
+        tag_names: As for `marginals`.
         ax: Where to draw.
     """
     given = chain.transitions if isinstance(chain, crf.Chain | Tagger) else chain
-    names = chain.labels if tag_names is None and isinstance(chain, Tagger) else tag_names
     scores = np.asarray(as_array("transitions", given), float)
     if scores.ndim != 2 or scores.shape[0] != scores.shape[1] or not scores.size:
         raise ValueError(f"transitions has shape {scores.shape}, expected (tags, tags).")
     if not (scores < np.inf).all():
         raise ValueError("transitions holds NaN or inf; a score is finite, or -inf to forbid.")
-    labels, is_legal = _canvas.names("tag_names", names, len(scores)), scores > -np.inf
-    reach, is_small = (
-        np.abs(scores[is_legal]).max(initial=0) or 1,
-        len(scores) <= _MAX_NUMBERED_TAGS,
-    )
+    own = chain.labels if isinstance(chain, Tagger) else None
+    labels, order = _named(tag_names, own, len(scores))
+    scores = scores[np.ix_(order, order)]
+    is_legal, is_small = scores > -np.inf, len(scores) <= _MAX_NUMBERED_TAGS
+    reach = np.abs(scores[is_legal]).max(initial=0) or 1
 
     colours = _canvas.pyplot().get_cmap("RdBu_r").with_extremes(bad="0.8")
-    caption, cell = (
-        "score" + "; crossed: forbidden" * (not is_legal.all()),
-        0.5 if is_small else 0.2,
-    )
+    caption = "score" + "; crossed: forbidden" * (not is_legal.all())
+    cell = 0.5 if is_small else 0.2
     ax = _grid(ax, scores, labels, labels, cell, caption, cmap=colours, vmin=-reach, vmax=reach)
     size = 4 * min(1, _MAX_NAMES / len(scores))
     ax.plot(*np.nonzero(~is_legal.T), "x", color="0.5", markersize=size, mew=size / 6)

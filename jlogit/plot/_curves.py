@@ -1,6 +1,7 @@
 """Links, losses, calibration and the losses of a stream."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -125,7 +126,7 @@ def cumulative_loss(
 
     ax = _canvas.axes(ax, 5.5 + max(_canvas.extent(totals)[0], 2.2))
     curves = {name: total - floor[: len(total)] for name, total in totals.items()}
-    lines = [ax.plot(curve, linewidth=2.5, label=name)[0] for name, curve in curves.items()]
+    lines = [_draw_total(ax, name, curve) for name, curve in curves.items()]
     if bounds is not None:
         rows = rows.ravel().astype(int)
         shown = np.abs(np.concatenate([*curves.values(), np.ravel(bounds.best) - floor[rows]]))
@@ -141,6 +142,13 @@ def _running_total(name: str, log_loss: ArrayLike) -> np.ndarray:
     if values.ndim != 1:
         raise ValueError(f"{name} has shape {values.shape}, expected (rows,).")
     return np.append(0, np.nancumsum(values))
+
+
+def _draw_total(ax: Axes, name: str, curve: np.ndarray) -> Any:
+    # The line just ends there, which would look like a small total.
+    is_finite = np.isfinite(curve)
+    note = "" if is_finite.all() else f"\n(infinite from row {is_finite.argmin():,})"
+    return ax.plot(curve, linewidth=2.5, label=name + note)[0]
 
 
 def _draw_bounds(

@@ -19,7 +19,7 @@ _GRID, _DRAWS, _AGREEMENT = 120, 400, 0.95
 def decision_surface(
     model: Any,
     x: ArrayLike,
-    y: ArrayLike | None = None,
+    y: ArrayLike | Sequence[str] | None = None,
     *,
     feature_names: Sequence[str] | None = None,
     class_names: Sequence[str] | None = None,
@@ -34,7 +34,8 @@ def decision_surface(
         model: A `Logistic`, a posterior from `jlogit.bayes`, or any function from rows to
             probabilities, of shape ``(rows,)`` for the positive class or ``(rows, classes)``.
         x: Shape ``(rows, 2)``. The plot covers these points.
-        y: Their labels, as for `jlogit.fit`. A proportion takes the colour of its majority.
+        y: Their labels, as for `jlogit.fit` or as strings from `class_names`. A proportion takes
+            the colour of its majority.
         feature_names: By default a DataFrame's columns, or x0 and x1.
         class_names: One per class; for a binary model, the negative and then the positive.
         ax: Where to draw.
@@ -50,7 +51,7 @@ def decision_surface(
     probs, agreement = _predictions(model, grid)
     count = probs.shape[1]
     classes = _canvas.names("class_names", class_names, count, "class ")
-    labels = None if y is None else _class_indices(y, len(points), count)
+    labels = None if y is None else _class_indices(y, len(points), classes)
 
     width = max(_canvas.extent(classes)[0], 1.2)
     ax = _canvas.axes(ax, 5.6 + width, max(4.4, 1.2 + 0.23 * count))
@@ -114,8 +115,9 @@ def _agreement(draws: Logistic, grid: np.ndarray) -> np.ndarray:
     return votes.max(1) / len(coefs)
 
 
-def _class_indices(y: ArrayLike, rows: int, count: int) -> np.ndarray:
-    labels = np.asarray(as_array("y", y))
+def _class_indices(y: Any, rows: int, classes: list[str]) -> np.ndarray:
+    y = _canvas.indices("y", y, classes, "class_names") if _canvas.is_text(y) else y
+    labels, count = np.asarray(as_array("y", y)), len(classes)
     if labels.shape != (rows,):
         raise ValueError(f"y has shape {labels.shape}, expected ({rows},).")
     _labels.check_labels(labels, None if count == 2 else count)
@@ -129,5 +131,6 @@ def _shade(ax: Axes, across: Any, up: Any, probs: np.ndarray, k: int, colour: An
         return
     to_rgba = require("matplotlib.colors", "plot").to_rgba
     shades = [to_rgba(colour, alpha) for alpha in np.linspace(0.03, 0.42, 10)]
-    ax.contourf(across, up, lead, np.linspace(0, 1.001, 11), colors=shades)
+    # Without antialiasing, the bands overlap in dark seams that look like contour lines.
+    ax.contourf(across, up, lead, np.linspace(0, 1.001, 11), colors=shades, antialiased=True)
     ax.contour(across, up, lead, [0], colors="0.15", linewidths=1.2)
