@@ -59,8 +59,9 @@ def marginals(
 def _named(given: Any, labels: Any, count: int) -> tuple[list[str], np.ndarray]:
     """Each row's name and the index of its tag."""
     names = _canvas.names("tag_names", labels if given is None else given, count)
-    is_own = given is not None and labels is not None and set(names) == set(map(str, labels))
-    return names, _canvas.indices("tag_names", names, labels) if is_own else np.arange(count)
+    if given is None or labels is None or set(names) != set(map(str, labels)):
+        return names, np.arange(count)
+    return names, _canvas.indices("tag_names", names, labels)
 
 
 def _path(tags: Any, rows: list[str], labels: list | None, order: np.ndarray) -> np.ndarray:

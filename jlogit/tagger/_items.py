@@ -78,11 +78,16 @@ class Vocabulary:
 
 def _hashes(names: Collection[str]) -> np.ndarray:
     hashes = np.fromiter(map(hash, names), np.int64, len(names))
-    if not "".join(names).isascii():
-        # Python hashes a string's bytes in memory, and "NN" has the same bytes as "\u4e4e".
-        is_ascii = np.fromiter(map(str.isascii, names), bool, len(names))
-        others = list(itertools.compress(names, (~is_ascii).tolist()))
-        hashes[~is_ascii] ^= _sizes(others)
+    text = "".join(names)
+    if len(text.encode("latin-1", "ignore")) < len(text):
+        # Python hashes a string's bytes in memory, and "NN" has the same bytes as "\u4e4e". So a
+        # name with such wide characters is also known by its length.
+        codes, sizes = (
+            np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4"),
+            _sizes(names),
+        )
+        wide = np.searchsorted(sizes.cumsum(), np.flatnonzero(codes > 0xFF), side="right")
+        hashes[wide] ^= sizes[wide]
     return hashes.view(np.uint64)
 
 
@@ -206,7 +211,7 @@ def _unwrapped(sentence: Any) -> Any:
     return sentence if items is None or isinstance(sentence, Iterable) else items()
 
 
-def _sizes(rows: list[Any]) -> np.ndarray:
+def _sizes(rows: Collection[Any]) -> np.ndarray:
     return np.fromiter(map(len, rows), np.int32, len(rows))
 
 

@@ -120,7 +120,7 @@ def test_names_with_the_same_bytes_in_memory_are_told_apart():
     names = ["NN", "\u4e4e", "\xe9N", "\u4ee9", "\uf600\x01", "\U0001f600"]
     assert _items.Vocabulary(names).find(names).tolist() == [0, 1, 2, 3, 4, 5]
     assert _items.Vocabulary(names[::2]).find(names).tolist() == [0, 3, 1, 3, 2, 3]
-    assert _items.Vocabulary(names).find(["NN"]).tolist() == [0]
+    assert [_items.Vocabulary(names).find([name]).item() for name in names] == [0, 1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("longest", [30, 1238, 50_000])
