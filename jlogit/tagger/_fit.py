@@ -94,7 +94,9 @@ def fit(
         kept = corpus.matrix[np.repeat(weights > 0, corpus.lengths)]
         corpus = Corpus(kept, corpus.lengths * (weights > 0))
         rows = [row if weight else [] for row, weight in zip(rows, weights, strict=True)]
-    targets = _targets.encode(rows, corpus.lengths, weights)
+    unit = _unit(weights, l1 + l2)
+    l1, l2, min_count = l1 / unit, l2 / unit, min_count / unit
+    targets = _targets.encode(rows, corpus.lengths, weights / unit)
     placement = None if mesh is None else Placement(mesh)
     shards = 1 if placement is None else placement.count
     _check_size(len(targets.weights), len(attributes), len(targets.names), all_pairs, shards)
@@ -110,7 +112,9 @@ def fit(
         nonlocal is_stopped
         if callback is not None:
             active = int(np.count_nonzero(state.weights))
-            answer = callback(Progress(state.num_steps, state.objective, state.gap, active))
+            answer = callback(
+                Progress(state.num_steps, unit * state.objective, unit * state.gap, active)
+            )
             # A callback that only logs may well return a count of characters.
             is_stopped = answer is True or answer is np.True_
         return is_stopped
@@ -128,12 +132,17 @@ def fit(
     if not (l1 or l2) and _is_separated(corpus, targets, pairs, solution.objective):
         status = Status.SEPARATED
     model = _model(solution.weights, loss, pairs, attributes)
-    result = Fit(
-        model, solution.objective, solution.gap, int(status), solution.num_steps, loss.size
-    )
+    objective, gap = unit * solution.objective, unit * solution.gap
+    result = Fit(model, objective, gap, int(status), solution.num_steps, loss.size)
     if not result.converged and not is_stopped:
         warnings.warn(result.explain(), ConvergenceWarning, stacklevel=2)
     return result
+
+
+def _unit(weights: np.ndarray, penalty: float) -> float:
+    """The size of one sentence, for the solver's tolerances. A power of two divides exactly."""
+    mean = weights.sum() / max(np.count_nonzero(weights), 1)
+    return 2.0 ** round(math.log2(max(mean, 1e-9 * penalty) or 1))
 
 
 def _default_tolerance(num_tokens: int) -> float:

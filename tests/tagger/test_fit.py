@@ -123,6 +123,13 @@ def test_a_weight_is_a_number_of_copies():
     assert_same_weights(*(tagger.state_weights(fit.model) for fit in (weighted, repeated)))
 
 
+@pytest.mark.parametrize("unit", [1e-12, 1e-40, 1e35])
+def test_scaling_weights_and_penalty_together_changes_only_the_objective(unit):
+    plain, scaled = tagger.fit(X, Y), tagger.fit(X, Y, l2=2 * unit, sample_weight=[unit] * len(X))
+    assert scaled.objective / unit == pytest.approx(plain.objective, rel=1e-5)
+    assert_same_weights(*(tagger.state_weights(fit.model) for fit in (plain, scaled)))
+
+
 def assert_is_a_minimum(result, sentences, labels, size=0.03):
     """The objective is the enumerated one, and is level along random directions."""
     model, rng = result.model, np.random.default_rng(0)
