@@ -16,6 +16,7 @@ _RANGE_OR_NODE = re.compile(r"\d+[-.]\d+")
 # Files that were joined keep their byte-order marks. A mark on its own is a token.
 _MARK = re.compile(r"\A\ufeff|^\ufeff(?![ \t])", re.MULTILINE)
 _BLANKS, _NEWLINE = re.compile(r"[ \t]+"), re.compile(r"\r\n?|\n")
+_CSV_ROW = re.compile(r"[^\s,;]+[,;](\S*$|[ \t])")
 _CONLLU_WIDTH = 10
 
 
@@ -33,6 +34,13 @@ def read_conll(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
     text = _text(name, encoding)
     texts = (line if line.strip() else "" for line in text.split("\n"))
     lines = ["" if _MARKER.match(line) else line.strip(" \t") for line in texts]
+    filled = [line for line in lines if line.strip(",;")]
+    joined = list(filter(_CSV_ROW.match, filled))
+    if len(joined) > max(len(filled) / 2, 1):
+        raise ValueError(
+            f"{name} has commas or semicolons between its columns, as in {joined[0][:80]!r}. "
+            "Save it with tabs, or read it with the csv module."
+        )
     layout = _Layout(lines)
     # CoNLL-2008, 2009 and 2012 add a column for each predicate of a sentence.
     may_vary = layout.width > _CONLLU_WIDTH and (layout.is_numbered or "#begin document" in text)

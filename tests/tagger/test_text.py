@@ -68,6 +68,8 @@ def test_tokens_keep_unusual_spaces(tmp_path):
         "#a hashtag\ngo verb\n#b hashtag",
         "# # B-NP\n1 CD I-NP\n1-2 CD O",
         "a O\n\ufeff O",
+        "1,000 CD\n, O\n2,5 CD\n; O\n3,5 CD",
+        "a\n,\n1,000",
         "0.5 1 1 1 1 1 1 1 1 O\n1.5 1 1 1 1 1 1 1 1 O",
     ],
 )
@@ -109,6 +111,7 @@ def test_conllu(tmp_path):
         (TEXT.replace("5 CD", "5"), "a.txt", r"a\.txt, line 5: .* 2 columns, but most rows have 3"),
         ("Él dijo PRP O\n" + TEXT, "a.txt", "line 1: .* tabs if a token holds a space"),
         (TEXT.replace("# # I", "# I"), "a.txt", "line 2"),
+        *((TEXT.replace(" ", mark), "a.csv", "commas or semicolons") for mark in (",", ";", ", ")),
         (b"a O\r\n" * 9000 + b"\xe9 O", "a.txt", r"a\.txt, line 9001: .* encoding='latin-1'"),
         (gzip.compress(b"a O\n\xe9 O"), "a.gz", "line 2: the bytes are not utf-8"),
         (gzip.compress(b"a O\n"), "a.txt", r"must end in \.gz"),
