@@ -145,9 +145,13 @@ def calibration_curve(
     weight = None if sample_weight is None else as_array("sample_weight", sample_weight)
     if weight is not None:
         _check("sample_weight", weight, 0, np.finfo(float).max, "weights are finite, 0 or more.")
-    probs, y = _forecasts(probs, y, None, weight)
+    probs = as_array("probs", probs)
     if probs.ndim != 1 or probs.size == 0:
-        raise ValueError(f"probs has shape {probs.shape}; expected (rows,), with at least one.")
+        raise ValueError(
+            f"probs has shape {probs.shape}; expected (rows,), with at least one. For class k of "
+            "several, pass probs[:, k] and y == k."
+        )
+    probs, y = _forecasts(probs, y, None, weight)
     weight = np.ones(probs.shape) if weight is None else weight
     return _calibration(probs, y, jnp.asarray(weight, probs.dtype), int(num_bins), strategy)
 

@@ -71,6 +71,8 @@ def test_a_bad_value_raises_or_spoils_only_its_example(call, values, message):
 def test_bad_shapes_and_options():
     with pytest.raises(ValueError, match="num_classes"):
         metrics.log_loss(TABLE, CLASSES)
+    with pytest.raises(ValueError, match="y == k"):
+        metrics.calibration_curve(TABLE, CLASSES)
     with pytest.raises(ValueError, match="unit"):
         metrics.logistic_loss(1.0, unit="bans")
     for name, value in (("num_bins", 0), ("strategy", "equal"), ("sample_weight", -WEIGHT)):
