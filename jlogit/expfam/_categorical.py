@@ -137,12 +137,14 @@ class Categorical(Family):
         return means
 
     def _scorer(self, stack: Array) -> Scorer:
-        table = stack.T
+        # What the classes share is summed apart, so that their differences keep their digits.
+        shared = jnp.where(jnp.isinf(stack), 0, stack).mean(0)
+        table = jnp.vstack([stack - shared, shared]).T
 
         def score(x: Array) -> tuple[Array, Array]:
-            zeros = jnp.zeros((len(x), len(stack)), stack.dtype)
-            scores = lax.scan(lambda total, at: (total + table[at], None), zeros, self._places(x).T)
-            return scores[0], zeros[:, 0]
+            zeros = jnp.zeros((len(x), table.shape[1]), stack.dtype)
+            sums = lax.scan(lambda total, at: (total + table[at], None), zeros, self._places(x).T)
+            return sums[0][:, :-1], sums[0][:, -1]
 
         return score
 

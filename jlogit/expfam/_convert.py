@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from jlogit import links
@@ -15,7 +16,6 @@ from jlogit._matrix import Matrix, MatrixLike, Sparse
 from jlogit.expfam import _inputs, _members, _predict, _rows
 from jlogit.expfam._family import Family
 from jlogit.expfam._joint import Joint, Member
-from jlogit.expfam._special import safe_log
 from jlogit.expfam._tilted import Points, Tilted
 from jlogit.regression import Logistic
 from jlogit.regression import _inputs as shared
@@ -23,6 +23,8 @@ from jlogit.regression import _inputs as shared
 _MAX_FEATURE_ENTRIES = 2**31
 # Rounding of this many nats is reported if it falls between classes this few nats apart.
 _ROUNDING, _CONTESTED = 0.02, 10.0
+# The rounding, in nats, that a sum of zero over the classes may cost.
+_CENTRING = 1e-3
 
 
 def features(model: Joint | Member, x: MatrixLike) -> Matrix:
@@ -69,7 +71,8 @@ def to_logistic(joint: Joint) -> Logistic:
 
     Class `k` has coefficients ``natural[k]`` and intercept ``log(priors[k]) -
     log_partition(natural[k])``. A shift common to the classes is taken out, so that both sum to
-    zero as in `jlogit.fit`, except that a joint from `from_logistic` returns its model.
+    zero as in `jlogit.fit`, unless that would cost the scores their digits. A joint from
+    `from_logistic` returns its model.
 
     Raises:
         ValueError: If a class rules out some value, so that a coefficient would be infinite.
@@ -111,18 +114,33 @@ def _to_logistic(joint: Joint) -> tuple[Logistic, Array, Array]:
     intercept += joint.log_weights
     is_infinite, rounding = ~jnp.isfinite(coef), jnp.zeros((), coef.dtype)
     if not isinstance(joint.family, Tilted):
-        is_present = intercept > -jnp.inf
-        coef, intercept = coef - coef.mean(0), intercept - intercept.mean(where=is_present)
-        rounding = _rounding(joint, coef, intercept)
+        typical = jax.vmap(joint.family._mean_statistic)(joint.params)
+        coef, intercept = _centred(typical, coef, intercept)
+        rounding = _rounding(typical, coef, intercept)
     coef, intercept = _inputs.spoiled((coef, intercept), is_infinite.any())
     if joint.num_classes is None:
         coef, intercept = coef[1] - coef[0], intercept[1] - intercept[0]
     return Logistic(coef.T, intercept, num_classes=joint.num_classes), is_infinite, rounding
 
 
-def _rounding(joint: Joint, coef: Array, intercept: Array) -> Array:
+def _centred(typical: Array, coef: Array, intercept: Array) -> tuple[Array, Array]:
+    """Less their means over the classes, unless that rounds the scores of a typical row.
+
+    One class's huge coefficient would make the others' huge too. The shift is then the largest
+    that makes none larger.
+    """
+    weights = jnp.column_stack([coef, intercept])
+    is_finite = jnp.isfinite(weights)
+    mean = weights.mean(0, where=is_finite)
+    common = jnp.clip(0, weights.min(0, where=is_finite, initial=jnp.inf), weights.max(0))
+    extra = jnp.abs(mean - common)
+    error = ((jnp.abs(typical) * extra[:-1]).sum(1).max() + extra[-1]) * jnp.finfo(coef.dtype).eps
+    weights -= jnp.where(error > _CENTRING, lax.stop_gradient(common), mean)
+    return weights[:, :-1], weights[:, -1]
+
+
+def _rounding(typical: Array, coef: Array, intercept: Array) -> Array:
     """The likely error of a score, at the typical row of a class that another one contests."""
-    typical = jax.vmap(joint.family._mean_statistic)(joint.params)
     scores = _rows.times(typical, coef) + intercept
     errors = jnp.sqrt(_rows.times(typical**2, coef**2) + intercept**2) * jnp.finfo(coef.dtype).eps
     errors += jnp.diagonal(errors)[:, None]
@@ -144,8 +162,8 @@ def weighted_sample(x: ArrayLike, weights: ArrayLike | None = None) -> Joint:
     shared.check_non_negative("weights", weights, dtype)
     if len(rows) == 0 or not (weights is None or is_traced(weights) or np.any(weights)):
         raise ValueError("a sample needs a row of positive weight.")
-    masses = jnp.ones(len(rows), dtype) if weights is None else jnp.asarray(weights, dtype)
-    return Joint(Points(), jnp.asarray(rows, dtype), safe_log(masses), rows.shape[1], len(rows))
+    logs = _inputs.logarithms(np.ones(len(rows)) if weights is None else weights, dtype)
+    return Joint(Points(), jnp.asarray(rows, dtype), logs, rows.shape[1], len(rows))
 
 
 def from_logistic(model: Logistic, base: Any) -> Joint:

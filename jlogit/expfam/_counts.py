@@ -9,12 +9,15 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
-from jlogit._arrays import replace_where, static, weighted
+from jlogit._arrays import anywhere, replace_where, static, weighted
 from jlogit._matrix import Sparse
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment, Rows
 from jlogit.expfam._special import excess, log_gamma_rest, log_ratio, safe_log, share
+
+# Poisson scores about common rates cancel too far if a class expects this many more counts.
+_SPREAD = 1024
 
 
 class _Counts(Family):
@@ -128,6 +131,21 @@ class Bernoulli(_Counts):
         return distributions.Bernoulli(probs=self.to_mean(params)).to_event(1)
 
 
+def _against(rates: Array, reference: Array) -> tuple[Array, Array]:
+    """The coefficients and intercepts of Poisson log-densities less that of `reference`."""
+    return log_ratio(rates, reference), (reference - rates).sum(1)
+
+
+def _poisson_log_probs(x: Rows, rates: Array, labels: Array) -> Array:
+    """Each row's log-density under the positive rates that its label names."""
+    if isinstance(x, Sparse):
+        scores = _rows.times(x, jnp.log(rates)) - rates.sum(1)
+        return jnp.take_along_axis(scores, labels[:, None], 1)[:, 0] - _log_factorials(x)
+    rate, count = rates[labels], jnp.where(x == 0, 1, x)
+    surprise = count * excess(rate, count) + log_gamma_rest(count) + jnp.log(count)
+    return -jnp.where(x == 0, rate, surprise).sum(1)
+
+
 class Poisson(_Counts):
     """Independent columns of counts. The natural parameters are the log-rates."""
 
@@ -170,23 +188,37 @@ class Poisson(_Counts):
         return weighted(options.smoothing, safe_log(params).sum()), 0.0
 
     def _reference(self, stack: Array) -> Array:
-        return jnp.where(stack.mean(0) > 0, stack.mean(0), 1)
+        """Each column's least positive rate: subtracting a larger one would round it away."""
+        least = jnp.where(stack > 0, stack, jnp.inf).min(0)
+        return lax.stop_gradient(jnp.where(least < jnp.inf, least, 1))
 
     def _contrast(self, stack: Array) -> tuple[Array, Array]:
-        reference = self._reference(stack)
-        return log_ratio(stack, reference), (reference - stack).sum(1)
+        return _against(stack, self._reference(stack))
 
     def _scorer(self, stack: Array) -> Scorer:
-        rate, (coef, intercept) = self._reference(stack), self._contrast(stack)
+        least, (coef, intercept) = self._reference(stack), self._contrast(stack)
+        is_spread = anywhere(-intercept.min() > _SPREAD)
+        references = lax.stop_gradient(jnp.where(is_spread & (stack > 0), stack, least))
 
-        def reference(x: Rows) -> Array:
-            if isinstance(x, Sparse):
-                return _rows.times(x, jnp.log(rate)[None])[:, 0] - rate.sum() - _log_factorials(x)
-            count = jnp.where(x == 0, 1, x)
-            surprise = count * excess(rate, count) + log_gamma_rest(count) + jnp.log(count)
-            return -jnp.where(x == 0, rate, surprise).sum(1)
+        def score(x: Rows) -> tuple[Array, Array]:
+            rough = _scores(x, coef, intercept)
 
-        return lambda x: (_scores(x, coef, intercept), reference(x))
+            def from_nearest() -> tuple[Array, Array]:
+                # Measured from the nearest class, two close ones stay apart beside a distant third.
+                nearest = rough.argmax(1)
+
+                def refine(label: Array, scores: Array) -> Array:
+                    exact = _scores(x, *_against(stack, references[label]))
+                    return jnp.where(nearest[:, None] == label, exact, scores)
+
+                return lax.fori_loop(0, len(stack), refine, rough), nearest
+
+            scores, nearest = lax.cond(
+                is_spread, from_nearest, lambda: (rough, jnp.zeros(len(rough), int))
+            )
+            return scores, _poisson_log_probs(x, references, nearest)
+
+        return score
 
     def _tilt(self, params: Array, step: Array) -> tuple[Array, Array]:
         return params * jnp.exp(step), jnp.sum(params * jnp.expm1(step))

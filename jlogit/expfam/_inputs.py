@@ -163,6 +163,14 @@ def number(name: str, value: Any) -> AnyArray:
     return value
 
 
+def logarithms(values: AnyArray, dtype: Any) -> Array:
+    """In `dtype`. Host values are cast afterwards, as a probability of 1e-50 is not a zero."""
+    if not isinstance(values, np.ndarray):
+        return safe_log(values.astype(dtype))
+    with np.errstate(divide="ignore"):
+        return jnp.asarray(np.log(values, dtype=np.float64).astype(dtype))
+
+
 def log_probabilities(values: Array) -> Array:
     """The logarithms, with NaN along each last axis that is not a distribution."""
     is_good = (values >= 0).all(-1) & (jnp.abs(values.sum(-1) - 1) <= _SUM_TOLERANCE)

@@ -13,6 +13,8 @@ from jlogit.expfam._special import share
 # Over more rows of 0/1 columns, a float32 product drifts far enough to hide their collinearity.
 _RUN = 128
 _RUNS_PER_CLASS = 6
+# A class loses little by lying this many standard deviations from the origin.
+_HARMLESS = 64
 
 
 @record
@@ -63,7 +65,9 @@ def summarise(kind: str, x: Array, assignment: Assignment) -> Moments:
     offset = share(_rows.totals(deviations, weights), mass)
     deviations -= offset[labels]
     if kind == "diagonal":
-        scatter = _rows.totals(deviations**2, weights)
+        # The square of a row that does not count may overflow.
+        is_idle = (assignment.weights == 0)[:, None] & jnp.isinf(deviations**2)
+        scatter = _rows.totals(jnp.where(is_idle, 0, deviations) ** 2, weights)
     elif kind == "shared":
         scatter = _scatter(kind, assignment.weights[None], deviations[None])
     else:
@@ -102,22 +106,30 @@ def merge(kind: str, a: Moments, weight_a: Array, b: Moments, weight_b: Array) -
 
 
 def shifted(moments: Moments, shift: Array) -> Moments:
-    # The barrier keeps the compiler from cancelling the shift, and with it the rounding error.
-    anchor = lax.optimization_barrier(moments.anchor + shift)
+    # Dropping a bit keeps the compiler from cancelling a constant shift, and with it the rounding
+    # error that the offset takes up.
+    info = jnp.finfo(shift.dtype)
+    anchor = lax.reduce_precision(moments.anchor + shift, info.nexp, info.nmant - 1)
     return Moments(anchor, moments.offset + (moments.anchor - (anchor - shift)), moments.scatter)
 
 
 def round_origin(moments: Moments, variances: Array, weights: Array) -> tuple[Array, Array]:
     """A round number near the middle of each column, and its size in standard deviations.
 
-    Rounding makes it zero for centred data, and constant under a small change of the data.
+    Narrow classes count most, as they have the most to lose. Rounding makes the number zero for
+    centred data, and constant under a small change of the data.
     """
     moments, variances, weights = lax.stop_gradient((moments, variances, weights))
-    means, shares = moments.anchor + moments.offset, (weights / weights.sum())[:, None]
-    middle = means[0] + (shares * (means - means[0])).sum(0)
-    spread = jnp.sqrt((shares * variances).sum(0))
+    means, least = moments.anchor + moments.offset, variances.min(0)
+    pulls = (weights / weights.sum())[:, None] * (least / variances)
+    first = jnp.take_along_axis(means, pulls.argmax(0)[None], 0)[0]
+    middle = first + (pulls * (means - first)).sum(0) / pulls.sum(0)
+    spread = jnp.sqrt(least / pulls.sum(0))
     step = jnp.ldexp(jnp.ones_like(spread), jnp.frexp(spread)[1])
     origin = jnp.round(middle / step) * step
+    # Subtracting it must not round away the digits of a class that lies much nearer to zero.
+    is_lossy = jnp.abs(means - origin) > 2 * jnp.abs(means) + _HARMLESS * jnp.sqrt(variances)
+    origin = jnp.where(is_lossy.any(0), 0, origin)
     return origin, jnp.abs(origin) / spread
 
 

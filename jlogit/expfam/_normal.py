@@ -1,6 +1,7 @@
 """Gaussian densities in bulk, and the quadratic family's natural parameters."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,8 @@ from jlogit.expfam._moments import invert
 HALF_LOG_TAU = math.log(2 * math.pi) / 2
 # Scores about a common centre cancel too far if a class lies this many nats from it.
 _SPREAD = 32
+# A row this many nats from every class has sums of squares too large to compare.
+_REMOTE = 512
 
 
 @record
@@ -38,12 +41,15 @@ def log_volume(root: Array) -> Array:
 
 
 def shared_scorer(means: Array, root: Array) -> Scorer:
-    whitener, centre = invert(root), lax.stop_gradient(means.mean(0))
+    whitener, centre = invert(root), means.mean(0)
+    is_spread = anywhere((_rows.times(means - centre, whitener) ** 2).sum(1).max() / 2 > _SPREAD)
+    # Less the mean that is nearest to zero, no other mean rounds by more than it already has.
+    smallest = means[(_rows.times(means, whitener) ** 2).sum(1).argmin()]
+    centre = lax.stop_gradient(jnp.where(is_spread, smallest, centre))
     whitened = _rows.times(means - centre, whitener)
     coef = matmul(whitened, whitener)
     gaps = ((whitened[:, None] - whitened) ** 2).sum(2) / 2
     distances = (whitened**2).sum(1) / 2
-    is_spread = anywhere(distances.max() > _SPREAD)
 
     def score(x: Array) -> tuple[Array, Array]:
         rough = _rows.times(x - centre, coef) - distances
@@ -63,20 +69,40 @@ def shared_scorer(means: Array, root: Array) -> Scorer:
 
 
 def diagonal_scorer(means: Array, scales: Array) -> Scorer:
-    inverse, volume = 1 / scales, (jnp.log(scales) + HALF_LOG_TAU).sum(1)
-    return lambda x: (
-        -(((x[:, None] - means) * inverse) ** 2).sum(2) / 2 - volume,
-        jnp.zeros_like(x[:, 0]),
-    )
+    inverse = 1 / scales
+    return _quadratic_scorer(lambda x: (x[:, None] - means) * inverse, scales)
 
 
 def full_scorer(means: Array, roots: Array) -> Scorer:
-    whiteners, volume, centre = invert(roots), log_volume(roots), lax.stop_gradient(means.mean(0))
+    # No mean lies further from this centre than from zero, so none loses digits to it.
+    centre = lax.stop_gradient(jnp.clip(0, means.min(0), means.max(0)))
+    whiteners = invert(roots)
     centres = einsum("ked,kd->ke", whiteners, means - centre)
+    return _quadratic_scorer(
+        lambda x: einsum("nd,ked->nke", x - centre, whiteners) - centres,
+        jnp.diagonal(roots, axis1=1, axis2=2),
+    )
+
+
+def _quadratic_scorer(whiten: Callable[[Array], Array], scales: Array) -> Scorer:
+    """From each class's standard normal coordinates of the rows, and the scales of those."""
+    logs = jnp.log(scales)
+    volumes, volume = (logs - logs[0]).sum(1), (logs[0] + HALF_LOG_TAU).sum()
 
     def score(x: Array) -> tuple[Array, Array]:
-        whitened = einsum("nd,ked->nke", x - centre, whiteners) - centres
-        return -(whitened**2).sum(2) / 2 - volume, jnp.zeros_like(x[:, 0])
+        distances = (whiten(x) ** 2).sum(2) / 2
+
+        def from_nearest() -> tuple[Array, Array]:
+            # A large term that classes share, as when a row departs from a column that was
+            # constant, must cancel before it meets the terms that tell them apart.
+            terms = whiten(x) ** 2 / 2
+            own = jnp.take_along_axis(terms, distances.argmin(1)[:, None, None], 1)
+            own = lax.stop_gradient(jnp.where(jnp.isinf(own), 0, own))
+            return (terms - own).sum(2), own.sum((1, 2))
+
+        is_remote = anywhere(distances.min(1).max() > _REMOTE)
+        rest, own = lax.cond(is_remote, from_nearest, lambda: (distances, jnp.zeros_like(x[:, 0])))
+        return -rest - volumes, -own - volume
 
     return score
 

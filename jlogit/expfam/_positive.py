@@ -12,7 +12,7 @@ from jlogit._arrays import derivative, record
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment
-from jlogit.expfam._special import excess, log_gamma, log_gamma_rest, share
+from jlogit.expfam._special import excess, log_gamma, log_gamma_rest, log_ratio, share
 
 
 class Exponential(Family):
@@ -51,6 +51,17 @@ class Exponential(Family):
 
     def _linear(self, columns: int) -> np.ndarray:
         return np.arange(columns)
+
+    def _contrast(self, stack: Array) -> tuple[Array, Array]:
+        slowest = stack.max(0)
+        return stack - slowest, log_ratio(-stack, -slowest).sum(1)
+
+    def _scorer(self, stack: Array) -> Scorer:
+        slowest, (coef, intercept) = stack.max(0), self._contrast(stack)
+        return lambda x: (
+            _rows.times(x, coef) + intercept,
+            (x * slowest).sum(1) - self.log_partition(slowest),
+        )
 
     def _numpyro(self, distributions: Any, params: Array) -> Any:
         return distributions.Exponential(-params).to_event(1)

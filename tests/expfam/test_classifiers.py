@@ -89,6 +89,52 @@ def test_a_distant_class_leaves_close_ones_apart_and_the_logistic_model_warns():
         expfam.to_logistic(far)
 
 
+@pytest.mark.parametrize("family", [QDA, NAIVE], ids=lambda family: family.covariance)
+def test_a_huge_class_or_a_constant_column_leaves_the_others_their_digits(family):
+    x = np.c_[np.where(Y == 2, 1e9 + 1e8 * X[:, 0], 100 + X[:, 0]), X[:, 1], np.zeros(300)]
+    new = np.c_[x[:, :2], Y * X[:, 2]]
+    scores = np.log(np.bincount(Y))
+    for k in range(3):
+        rows = x[k == Y, :2]
+        mean, sd = rows.mean(0), rows.std(0)
+        normal = stats.multivariate_normal(cov=np.corrcoef(rows.T) if family is QDA else np.eye(2))
+        own = normal.logpdf((x[:, :2] - mean) / sd) - np.log(sd).sum()
+        scores = scores + np.outer(own, np.arange(3) == k)
+    joint, right = fit(family, x, ridge=1e-9), special.softmax(scores, 1)
+    assert_allclose(expfam.predict_proba(joint, new), right, atol=1e-4)
+
+
+def test_one_classs_huge_coefficient_stays_out_of_the_others():
+    x = np.c_[X[:, :2], np.where(Y == 2, 0, X[:, 2] + 8)]
+    joint = fit(NAIVE, x, ridge=1e-9)
+    logistic = jlogit.predict_proba(expfam.to_logistic(joint), expfam.features(joint, x))
+    assert_allclose(logistic, expfam.predict_proba(joint, x), atol=1e-4)
+
+
+@pytest.mark.parametrize("rates", [[100, 110, 1e9], [0, 1e6, 1.001e6]])
+def test_two_close_poisson_classes_stay_apart_beside_a_distant_third(rates):
+    x = np.c_[np.random.default_rng(0).poisson(np.array(rates)[Y]), COUNTS[:, 1:]]
+    means = np.array([x[k == Y].mean(0) for k in range(3)])
+    scores = stats.poisson(means).logpmf(x[:, None]).sum(2) + np.log(np.bincount(Y))
+    probs = expfam.predict_proba(fit(expfam.Poisson(), x), x)
+    assert_allclose(probs, special.softmax(scores, 1), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_thousands_of_categorical_columns_keep_their_digits():
+    x, new = np.random.default_rng(0).integers(3, size=(2, 300, 3000))
+    probs = expfam.predict_proba(fit(expfam.Categorical(3), x, smoothing=1), new)
+    assert_allclose(probs, naive_bayes.CategoricalNB().fit(x, Y).predict_proba(new), atol=2e-4)
+
+
+@pytest.mark.optimised
+def test_the_compiler_cannot_cancel_a_constant_shift():
+    x = X[:, :1] + 1.7e9
+    joint = jax.jit(lambda y: fit(NAIVE, x, y))(Y)
+    means = np.float64(joint.params.offset) + np.float64(joint.family.origin)
+    assert_allclose(means, [x[k == Y].mean(0) for k in range(3)], rtol=0, atol=1e-4)
+
+
 def test_large_counts_and_narrow_gammas_keep_their_digits():
     x = np.c_[RNG.poisson(1e6 + 500 * Y), RNG.gamma(1e6, 1 + Y / 2000)].astype(np.float32)
     joint = fit(expfam.Product([expfam.Poisson(), expfam.Gamma()], [0, 1]), x)
@@ -103,6 +149,8 @@ def test_weights_repeat_rows_and_a_row_of_weight_zero_may_hold_anything():
     rows, labels = np.repeat(X, WEIGHTS, 0), np.repeat(Y, WEIGHTS)
     peer = QuadraticDiscriminantAnalysis(solver="eigen").fit(rows, labels)
     assert_allclose(expfam.predict_proba(joint, X), peer.predict_proba(X), atol=1e-5)
+    filled = fit(NAIVE, np.where(WEIGHTS[:, None] > 0, X, 1e37), sample_weight=WEIGHTS)
+    assert_allclose(filled.params.offset + filled.family.origin, peer.means_, atol=1e-5)
 
 
 @pytest.mark.slow
