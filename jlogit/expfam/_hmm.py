@@ -103,10 +103,17 @@ def checked_probs(initial: Any, transitions: Any, count: int) -> tuple[AnyArray,
     return arrays[0], arrays[1]
 
 
+def _logs(initial: Any, transitions: Any, dtype: np.dtype) -> tuple[Array, Array]:
+    def one(values: AnyArray) -> Array:
+        is_checked = isinstance(values, np.ndarray)
+        return (_inputs.logarithms if is_checked else _device_logs)(values, dtype)
+
+    return one(initial), one(transitions)
+
+
 @partial(jax.jit, static_argnames="dtype")
-def _logs(initial: Array, transitions: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    initial, transitions = initial.astype(dtype), transitions.astype(dtype)
-    return _inputs.log_probabilities(initial), _inputs.log_probabilities(transitions)
+def _device_logs(values: Array, dtype: np.dtype) -> Array:
+    return _inputs.log_probabilities(values.astype(dtype))
 
 
 def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) -> crf.Chain:
@@ -125,6 +132,10 @@ def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) 
         _predict.check_model(joint)
         _inputs.check_support(joint.family, x, dtype, mask)
         raise ValueError(f"a density overflows {dtype}; rescale x.")
+    if isinstance(model, HMM):
+        # On their way into the compiled call, the least probabilities may have become zero.
+        start, transitions = _logs(model.initial_probs, model.transition_probs, dtype)
+        chain = dataclasses.replace(chain, start=start, transitions=transitions)
     return chain
 
 

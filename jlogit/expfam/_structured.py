@@ -13,7 +13,7 @@ from jlogit._arrays import ArrayLike, as_array, describe_first, is_traced, recor
 from jlogit.expfam import _inputs
 from jlogit.expfam._convert import from_logistic
 from jlogit.expfam._hmm import SequenceJoint
-from jlogit.expfam._special import choose, safe_log
+from jlogit.expfam._special import choose
 from jlogit.regression import Logistic
 from jlogit.regression import _inputs as shared
 
@@ -100,7 +100,7 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
                 f"weights has shape {weights.shape}; give one per input, {masses.shape}."
             )
         shared.check_non_negative("weights", weights, masses.dtype)
-        masses += safe_log(jnp.asarray(weights, masses.dtype))
+        masses += _inputs.logarithms(weights, masses.dtype)
     if not is_traced(masses) and not np.isfinite(masses).any():
         raise ValueError("no input has both a positive weight and a legal path.")
     given = {name: getattr(chain, name) for name in _OWN_AXES}

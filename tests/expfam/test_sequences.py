@@ -108,6 +108,15 @@ def test_a_gap_joins_its_neighbours_and_smoothing_covers_an_absent_state():
     assert_allclose(crf.score(expfam.to_chain(hmm, x, mask=mask), states), np.log(joint), rtol=1e-6)
 
 
+def test_probabilities_below_the_range_of_float32_do_not_forbid():
+    initial, transitions = np.array([1, 1e-50]), np.array([[1, 1e-60], [0.5, 0.5]])
+    chain = expfam.hmm_to_chain(initial, transitions, -300 * np.eye(2)[[0, 1, 0]])
+    assert_allclose(crf.log_partition(chain), np.log(0.5e-110), rtol=1e-6)
+    chain = expfam.to_chain(expfam.HMM(INITIAL + 1e-50, TRANSITIONS, HMM.emissions), MEANS)
+    assert_allclose(np.asarray(chain.start)[2], np.log(1e-50), rtol=1e-6)
+    assert_allclose(expfam.weighted_sample(MEANS, [1e-60, 3e-60, 0]).priors, [0.25, 0.75, 0], 1e-4)
+
+
 def test_the_chain_of_an_hmm_sums_its_paths_with_finite_gradients_at_zeros():
     emissions = np.random.default_rng(0).normal(size=(3, 2))
     initial, transitions = np.array([1.0, 0]), np.array([[0.25, 0.75], [0, 1]])
