@@ -24,10 +24,13 @@ from jlogit._labels import class_indices
 from jlogit.expfam import _inputs
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._joint import Joint
+from jlogit.expfam._special import share
 from jlogit.regression import ConvergenceWarning
 from jlogit.regression import _inputs as shared
 
 _MAX_STEPS = 1_000_000
+# How many roundings of the objective may pass for no change.
+_ROUNDINGS = 64
 
 
 @record
@@ -37,7 +40,7 @@ class EMFit:
     Attributes:
         model: A `Joint` or an `HMM`.
         history: The objective at the start and after each of `max_steps` steps. It never falls,
-            and repeats its last value once EM has stopped.
+            and repeats a value where rounding hides the gain, and once EM has stopped.
         num_steps: The steps taken.
         converged: Whether the last step gained less than the tolerance.
     """
@@ -75,25 +78,37 @@ class _State:
 def climb(
     maximise: Callable[[Any], tuple[Any, Diagnosis]],
     expect: Callable[[Any], tuple[Any, Array]],
+    masses: Callable[[Any], Float[Array, "rows classes"]],
     expected: Any,
-    least_gain: Array,
+    tol: Array,
     max_steps: int,
 ) -> tuple[EMFit, Diagnosis]:
-    """Alternate the two steps, starting with `maximise`. If either fails, the model is NaN."""
+    """Alternate the two steps, starting with `maximise`. If either fails, the model is NaN.
+
+    `masses` gives each row's weight in each class, from what `expect` returns.
+    """
+    dtype = masses(expected).dtype
+    eps = jnp.finfo(dtype).eps
 
     def advance(old: _State) -> _State:
         model, diagnosis = maximise(old.expected)
         expected, objective = expect(model)
         has_failed = ~jnp.isfinite(objective)
         model, objective = _inputs.spoiled((model, objective), has_failed)
-        # In exact arithmetic a step cannot lose. One that rounding makes lose is not taken.
-        gain = objective - old.objective
-        rounding = jnp.sqrt(jnp.finfo(gain.dtype).eps) * jnp.abs(objective) + least_gain
-        is_running = gain > least_gain
-        flags = is_running, ~is_running & (gain >= -rounding)
-        taken = _State(model, diagnosis, expected, objective, old.num_steps + 1, *flags)
-        kept = _State(old.model, old.diagnosis, expected, old.objective, old.num_steps, *flags)
-        return select(gain < 0, kept, taken)
+        before, after = masses(old.expected), masses(expected)
+        gain, size, total = objective - old.objective, jnp.abs(objective), after.sum()
+        least_gain = tol.astype(dtype) * total
+        # The objective's rounding can hide a slow climb. The gain of such a step is about twice
+        # the divergence between its two posteriors, which does not cancel.
+        motion = 2 * ((after - before) * share(after - before, after + before)).sum()
+        is_moving = motion > jnp.maximum(least_gain, eps * total)
+        # In exact arithmetic a step cannot lose. One that seems to is taken only in such a climb.
+        is_running = (gain > least_gain) | (is_moving & (gain > -_ROUNDINGS * eps * (size + total)))
+        converged = ~is_running & ~is_moving & (gain >= -jnp.sqrt(eps) * size - least_gain)
+        flags, best = (is_running, converged), jnp.where(gain < 0, old.objective, objective)
+        taken = _State(model, diagnosis, expected, best, old.num_steps + 1, *flags)
+        kept = _State(old.model, old.diagnosis, expected, best, old.num_steps, *flags)
+        return select((gain < 0) & ~is_running, kept, taken)
 
     # A scan of skipped steps, unlike a while loop, has a reverse-mode derivative.
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
@@ -102,7 +117,7 @@ def climb(
         return state, state.objective
 
     model, diagnosis = jax.tree.map(jnp.zeros_like, jax.eval_shape(maximise, expected))
-    worst = jnp.full((), -jnp.inf, least_gain.dtype)
+    worst = jnp.full((), -jnp.inf, dtype)
     first = _State(model, diagnosis, expected, worst, jnp.int32(-1), jnp.bool_(1), jnp.bool_(0))
     last, history = lax.scan(step, first, length=max_steps + 1)
     return EMFit(last.model, history, last.num_steps, last.converged), last.diagnosis

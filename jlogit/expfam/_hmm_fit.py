@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from functools import partial
 from typing import Any
 
@@ -237,5 +238,5 @@ def _fit_hmm_em(
     else:
         counts, total = counted(_inputs.cast(init, dtype), 0)
         counts = _inputs.spoiled(counts, ~jnp.isfinite(total))
-    least_gain = tol.astype(dtype) * weights.sum()
-    return _em.climb(partial(_maximise, task), expect, counts, least_gain, max_steps)
+    masses = operator.attrgetter("positions.weights")
+    return _em.climb(partial(_maximise, task), expect, masses, counts, tol, max_steps)

@@ -132,8 +132,11 @@ def _fit_mixture(
     weights = jnp.ones(len(y), dtype) if weight is None else weight.astype(dtype)
     weights = _inputs.spoiled(weights, is_bad | (weights < 0))
 
+    def masses(shares: Array) -> Array:
+        return shares * weights[:, None]
+
     def maximise(shares: Array) -> tuple[Joint, Diagnosis]:
-        assignment = Assignment(shares * weights[:, None], None, count)
+        assignment = Assignment(masses(shares), None, count)
         totals = _fit.summarise(family, x, shift, assignment, count)
         joint, flaws = _fit.maximise(totals, options)
         return joint, Diagnosis(totals.weights, flaws)
@@ -159,4 +162,4 @@ def _fit_mixture(
         shares = _seeding.first_guess(key, x, labels, weights, count)
     else:
         shares = posterior(_inputs.cast(init, dtype), 0)[0]
-    return _em.climb(maximise, expect, shares, tol.astype(dtype) * weights.sum(), max_steps)
+    return _em.climb(maximise, expect, masses, shares, tol, max_steps)

@@ -28,6 +28,19 @@ def test_unlabelled_rows_reach_scikit_learns_optimum_at_any_offset():
         assert_allclose(expfam.log_prob(result.model, X + offset), peer.score_samples(X), atol=0.03)
 
 
+def test_a_climb_that_rounding_hides_goes_on():
+    rng, family = np.random.default_rng(0), expfam.Gaussian("diagonal")
+    x = 30 * rng.normal(size=(5000, 20))
+    x[::2, 0] += 70
+    start = expfam.fit(family, x, x[:, 0] > 90, num_classes=2)
+    result = expfam.fit_mixture(KEY, family, x, num_classes=2, init=start)
+    peer = mixture.GaussianMixture(2, covariance_type="diag", tol=1e-9, max_iter=999)
+    peer.set_params(means_init=np.float64(start.means), random_state=0).fit(x)
+    assert result.converged
+    assert (np.diff(result.history) >= 0).all()
+    assert_allclose(result.model.priors, peer.weights_, atol=0.02)
+
+
 def test_a_few_labels_name_the_components_and_all_give_the_supervised_fit():
     assert set(FEW) == {-1, 0, 1, 2}
     for labels in (FEW, np.where(FEW == 2, -1, FEW)):
