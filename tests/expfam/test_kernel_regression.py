@@ -127,6 +127,12 @@ def test_features_serve_batch_bayesian_and_online_learners(make):
     assert np.abs(bayes.predict_proba(learner.posterior(state), features(NEW)) - probs).max() < 0.1
 
 
+def test_fourier_features_of_float32_rows_do_not_depend_on_their_offset():
+    x = np.float32(np.round(16 * X) / 16)
+    near, far = (kernels.random_fourier(KEY, KERNEL, rows, 60)(rows) for rows in (x, x + 1e6))
+    np.testing.assert_allclose(far @ far.T, near @ near.T, atol=1e-5)
+
+
 def test_landmarks_are_distinct_rows_of_positive_weight():
     weight = np.arange(ROWS) < 40
     features = kernels.nystrom(KEY, kernels.RBF(0.01), X, 60, sample_weight=weight)

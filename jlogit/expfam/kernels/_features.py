@@ -19,6 +19,7 @@ from jlogit.expfam.kernels._kernel import Kernel
 from jlogit.regression import _inputs
 
 MAX_LANDMARKS = 10_000
+_TYPICAL_ROWS = 1024
 
 
 class FeatureMap(abc.ABC):
@@ -160,7 +161,9 @@ def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) 
     if _checked_count(num_features) % 2:
         raise ValueError(f"num_features is {num_features}; give an even number.")
     _kernel.check_entries(int(num_features) // 2, x.shape[1], "lower num_features")
-    origin = _kernel.choose_origin(kernel, x, float_dtype(x))
+    # A phase rounds in proportion to its size, so even rows that need no cast are centred.
+    rows = x if is_traced(x) else np.asarray(x)[:: -(-len(x) // _TYPICAL_ROWS)].astype(np.float64)
+    origin = _kernel.choose_origin(kernel, rows, float_dtype(x))
     _inputs.check_finite("x", x, origin.dtype)
     return _draw_frequencies(key, kernel, origin, int(num_features) // 2)
 
