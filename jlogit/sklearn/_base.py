@@ -104,6 +104,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def _validated(self, X: Any, y: Any, *, reset: bool) -> Any:
         frame = nw.from_native(X, eager_only=True, pass_through=True)
         columns = frame.columns if isinstance(frame, nw.DataFrame) else None
+        if columns is not None:
+            _refuse_dates(frame)
         formats = "csr" if get_tags(self).input_tags.sparse else False
         try:
             result = validate_data(
@@ -163,16 +165,20 @@ def _is_number(values: np.ndarray) -> bool:
     return len(values) > 0 and isinstance(values[0], numbers.Real | np.bool_)
 
 
+def _refuse_dates(frame: Any) -> None:
+    # Polars would hand them over as counts of a unit that may differ in the next frame.
+    if dates := [name for name, kind in frame.schema.items() if kind.is_temporal()]:
+        raise ValueError(
+            f"X has dates or times in {listed(dates)}; convert them to numbers, such as days."
+        )
+
+
 def _name_bad_columns(frame: Any, error: Exception) -> None:
     kinds = frame.schema.items()
     if text := [name for name, kind in kinds if kind in (nw.String, nw.Categorical, nw.Enum)]:
         raise ValueError(
             f"X has text or categories in {listed(text)}; encode them with a ColumnTransformer "
             "or a formulaic formula."
-        ) from error
-    if dates := [name for name, kind in kinds if kind.is_temporal()]:
-        raise ValueError(
-            f"X has dates or times in {listed(dates)}; convert them to numbers, such as days."
         ) from error
     numeric = [name for name, kind in kinds if kind.is_numeric() or kind == nw.Boolean]
     columns = {name: frame.get_column(name).cast(nw.Float64).to_numpy() for name in numeric}

@@ -4,13 +4,15 @@ from functools import partial
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import sparse, special
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jlogit import bayes, links, online
-from jlogit.bayes import _rows, _svi
+from jlogit._matrix import Sparse
+from jlogit.bayes import _quadrature, _rows, _scores, _svi
 from jlogit.sklearn import _base, _padding
 
 
@@ -134,15 +136,12 @@ class BayesianLogisticRegression(_base.Classifier):
         self.log_evidence_ -= float(weight @ np.asarray(info.log_loss)[:count])
         return self._fitted()
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each of `classes_`, averaged over the posterior."""
-        probs = self._by_rows(bayes.predict_proba, X)
-        return np.stack([1 - probs, probs], 1) if probs.ndim == 1 else probs
-
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithm of `predict_proba`."""
-        with np.errstate(divide="ignore"):
-            return np.log(self.predict_proba(X))
+        """The log of each class's probability, averaged over the posterior."""
+        log_probs = self._by_rows(_log_predictive, X)
+        if np.isnan(log_probs).any():
+            raise ValueError(f"a score or its variance overflows {self.coef_.dtype}; rescale X.")
+        return log_probs
 
     def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """The ends of each probability's central credible interval, shaped like `predict_proba`."""
@@ -207,6 +206,18 @@ class BayesianLogisticRegression(_base.Classifier):
 
 
 _moments = jax.jit(lambda belief: (belief.mean, belief.std))
+
+
+@jax.jit
+def _log_predictive(belief: bayes.Belief, x: Any) -> jax.Array:
+    """Of both classes if there are two, since one less the larger probability rounds to zero."""
+    if belief.num_classes is not None:
+        return jnp.log(bayes.predict_proba(belief, x))
+    dtype = belief.loc.dtype
+    x = x if isinstance(x, Sparse) else x.astype(dtype)
+    mean, sd = _scores.moments(belief, x, jnp.zeros((), dtype))
+    yes, no = _quadrature.over_rows(partial(_quadrature.log_predictive, belief.link), mean, sd)
+    return jnp.where(jnp.isfinite(mean + sd), jnp.stack([no, yes]), jnp.nan).T
 
 
 def _interval(mean: np.ndarray, std: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:

@@ -80,7 +80,7 @@ class GenerativeClassifier(_base.Classifier):
                 sample_weight=_padding.extended(weight, rows.shape[0]),
                 priors=self.priors,
                 smoothing=float(is_discrete) if self.smoothing is None else self.smoothing,
-                shrinkage=self.shrinkage,
+                shrinkage=_base.number("shrinkage", self.shrinkage, 0, 1),
                 ridge=self.ridge,
             )
             self.joint_, self.means_, self.priors_ = _base.on_host(

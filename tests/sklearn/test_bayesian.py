@@ -91,3 +91,11 @@ def test_a_search_compiles_nothing_new(compilations):
         search.fit(X, Y)
     assert not events
     assert search.best_params_ == {"prior_scale": 2}
+
+
+def test_a_tiny_probability_of_either_class_keeps_its_logarithm():
+    model = BayesianLogisticRegression().fit(X, Y, sample_weight=100)
+    # Far out, the chance of the unlikely class is the mean of a log-normal.
+    rows, root = np.array([[-40.0, 1], [40, 1]]), model.posterior_.root
+    right = ((rows @ root) ** 2).sum(1) / 2 - np.abs(rows @ model.posterior_.loc)
+    assert_allclose(model.predict_log_proba(rows[:, :1])[[0, 1], [1, 0]], right, rtol=1e-4)

@@ -86,7 +86,7 @@ def test_unusable_columns_are_named(frame):
         LogisticRegression().fit(frame(COLUMNS | {"weight": [None] + [70.0] * 149}), Y)
     with pytest.raises(ValueError, match="dates or times in 'seen';"):
         dates = np.arange(150).astype("datetime64[ms]")
-        LogisticRegression().fit(pd.DataFrame(COLUMNS | {"seen": dates}), Y)
+        LogisticRegression().fit(frame(COLUMNS | {"seen": dates}), Y)
     with pytest.raises(ValueError, match="missing labels"):
         LogisticRegression().fit(frame(COLUMNS), frame({"y": [None, *WORDS[1:]]})["y"])
 
