@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jlogit._arrays import select
 from jlogit.bayes import Belief, _variational
@@ -32,19 +32,12 @@ def buffer(prior: Belief, capacity: int) -> Rows:
     return _rows.empty(prior, capacity)
 
 
-def appended(stored: Rows, count: Array, rows: Rows) -> tuple[Rows, Int[Array, " rows"]]:
-    """`stored` with `rows` after its first `count`, as far as they fit, and each row's slot.
-
-    Padding has slot -1, and a row that does not fit has the slot just past the end.
-    """
+def appended(stored: Rows, count: Array, row: Rows, is_learned: Array) -> tuple[Rows, Array]:
+    """`stored` and its `count` with one more row, if that was learned and there is room."""
     capacity = len(stored.y)
-    slots = jnp.minimum(count + jnp.cumsum(rows.weight > 0, dtype=jnp.int32) - 1, capacity)
-    slots = jnp.where(rows.weight > 0, slots, -1)
-
-    def place(old: Array, new: Array) -> Array:
-        return old.at[slots].set(new, mode="drop", wrap_negative_indices=False)
-
-    return _rows.per_row(place, stored, rows), slots
+    slot = jnp.where(is_learned, count, capacity)
+    stored = _rows.per_row(lambda old, new: old.at[slot].set(new, mode="drop"), stored, row)
+    return stored, count + (slot < capacity)
 
 
 def first(rows: Rows, count: Array, most: int) -> Rows:
@@ -59,11 +52,12 @@ def evidence(prior: Belief, rows: Rows) -> Any:
 
 
 def fit(prior: Belief, rows: Rows, guess: Belief, tol: Any, max_steps: Any) -> tuple[Any, Array]:
-    """The best guide in the coordinates of `prior`, and whether it converged."""
-    guide, _, converged, _ = _variational.maximise_thoroughly(
+    """The best guide in the coordinates of `prior`, NaN if none, and whether it converged."""
+    guide, elbo, converged, _ = _variational.maximise_thoroughly(
         evidence(prior, rows), _variational.guide_of(guess, prior), tol=tol, max_steps=max_steps
     )
-    return guide, converged
+    # A fit that overflows stays at its start, which is finite and knows nothing of the rows.
+    return jax.tree.map(lambda part: jnp.where(jnp.isfinite(elbo), part, jnp.nan), guide), converged
 
 
 def if_sound(beliefs: Any, converged: Array, otherwise: Any) -> tuple[Any, Array]:

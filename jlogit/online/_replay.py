@@ -59,32 +59,29 @@ class Replay(Learner[ReplayState]):
     def _learn(
         self, state: ReplayState, rows: Rows, batch_size: int
     ) -> tuple[ReplayState, Array, Flags]:
-        # Storing all rows first keeps the buffer out of the loop. A refit masks those yet to come.
-        history, slots = _refit.appended(state.history, state.count, rows)
-        capacity = len(history.y)
-
-        def step(carry: tuple[Filtered, Array], item: tuple[Rows, Array]) -> tuple[Any, Any]:
-            (filtered, num_fitted), (row, slot) = carry, item
+        def step(carry: tuple[Filtered, Rows, Array, Array], row: Rows) -> tuple[Any, Any]:
+            filtered, history, before, num_fitted = carry
             filtered, moments = _filter.step(filtered, row)
-            count = slot + 1
-            is_due = (count >= self.growth * num_fitted) | (count == capacity)
-            is_due &= (slot >= 0) & (slot < capacity)
+            is_learned = (row.weight > 0) & ~jnp.isnan(moments[0]).any()
+            history, count = _refit.appended(history, before, row, is_learned)
+            is_due = (count >= self.growth * num_fitted) | (count == len(history.y))
+            is_due &= count > before
 
             def refitted() -> tuple[Filtered, Array]:
                 belief, converged = self._refit(state.prior, history, count, filtered.belief)
                 return _filter.start(belief), converged
 
             filtered, converged = replace_where(is_due, refitted, (filtered, jnp.bool_(True)))
-            return (filtered, jnp.where(is_due, count, num_fitted)), (moments, converged)
+            flags = {"unconverged": ~converged, "buffer_full": is_learned & (count == before)}
+            return (filtered, history, count, jnp.where(is_due, count, num_fitted)), (
+                moments,
+                flags,
+            )
 
-        start = Filtered(state.belief, state.excess), state.num_fitted
-        (filtered, num_fitted), (moments, converged) = lax.scan(step, start, (rows, slots))
-        count = jnp.maximum(state.count, jnp.minimum(slots.max() + 1, capacity))
-        return (
-            ReplayState(filtered.belief, filtered.excess, state.prior, history, count, num_fitted),
-            _scores.log_predictive(state.belief, *moments),
-            {"unconverged": ~converged, "buffer_full": slots == capacity},
-        )
+        start = Filtered(state.belief, state.excess), state.history, state.count, state.num_fitted
+        (filtered, *stored), (moments, flags) = lax.scan(step, start, rows)
+        state = ReplayState(filtered.belief, filtered.excess, state.prior, *stored)
+        return state, _scores.log_predictive(state.belief, *moments), flags
 
     def _refit(
         self, prior: Belief, history: Rows, count: Array, filtered: Belief

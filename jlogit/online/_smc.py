@@ -103,21 +103,21 @@ class SMC(Learner[SMCState]):
         return _predictive(state, *over_rows(forecast, rows.x, rows.offset, cost=cost))
 
     def _learn(self, state: SMCState, rows: Rows, batch_size: int) -> tuple[SMCState, Array, Flags]:
-        history, slots = _refit.appended(state.history, state.count, rows)
-        prior, capacity = state.prior, len(history.y)
+        prior = state.prior
 
-        def step(cloud: Cloud, item: tuple[Rows, Array]) -> tuple[Cloud, Any]:
-            row, slot = item
+        def step(carry: tuple[Cloud, Rows, Array], row: Rows) -> tuple[Any, Any]:
+            cloud, history, before = carry
             scores = _particle_scores(prior, cloud.particles, row.x, row.offset)
             forecast = _forecast(prior, cloud, scores)
-            is_sound = (slot >= 0) & jnp.isfinite(forecast[1].sum() + forecast[2].sum())
-            learned, converged = _absorb(cloud, prior, history, _rows.masked(row, is_sound), slot)
-            return select(is_sound, learned, cloud), (forecast, converged)
+            is_learned = (row.weight > 0) & jnp.isfinite(forecast[1].sum() + forecast[2].sum())
+            history, count = _refit.appended(history, before, row, is_learned)
+            moved, converged = _absorb(cloud, prior, history, _rows.masked(row, is_learned), before)
+            flags = {"unconverged": ~converged, "buffer_full": is_learned & (count == before)}
+            return (select(is_learned, moved, cloud), history, count), (forecast, flags)
 
-        cloud, (forecasts, converged) = lax.scan(step, state.cloud, (rows, slots))
-        count = jnp.maximum(state.count, jnp.minimum(slots.max() + 1, capacity))
-        flags = {"unconverged": ~converged, "buffer_full": slots == capacity}
-        return SMCState(cloud, prior, history, count), _predictive(state, *forecasts), flags
+        start = state.cloud, state.history, state.count
+        (cloud, *stored), (forecasts, flags) = lax.scan(step, start, rows)
+        return SMCState(cloud, prior, *stored), _predictive(state, *forecasts), flags
 
 
 def _particle_scores(prior: Belief, particles: Array, x: Array, offset: Array) -> Array:

@@ -1,6 +1,5 @@
 """Sequential variational inference with a window of recent rows."""
 
-import dataclasses
 import operator
 from typing import Any
 
@@ -72,27 +71,29 @@ class SVI(Learner[SVIState]):
         spare = size // _REFIT_EVERY
         num_leaving, most_leaving = count + spare, len(order) + spare
 
-        def refitted() -> tuple[tuple[Belief, Belief], Array]:
+        def refitted() -> tuple[tuple[Belief, Belief, Array], Array]:
             leaving = _refit.first(joined, num_leaving, most_leaving)
-            return self._refit(filtered.belief, state.base, joined, leaving)
+            *beliefs, converged = self._refit(filtered.belief, state.base, joined, leaving)
+            # Without a refit only the filter knows the leaving rows, so it takes over all of them.
+            fallback = filtered.belief, filtered.belief, jnp.int32(len(joined.y))
+            return _refit.if_sound((*beliefs, num_leaving), converged, fallback)
 
-        (belief, base), converged = replace_where(
-            is_due, refitted, ((filtered.belief, state.base), jnp.bool_(True))
+        (belief, base, num_left), converged = replace_where(
+            is_due, refitted, ((filtered.belief, state.base, jnp.int32(0)), jnp.bool_(True))
         )
-        has_left = is_due & (jnp.arange(len(joined.y)) < num_leaving)
-        joined = dataclasses.replace(joined, weight=jnp.where(has_left, 0, joined.weight))
+        has_left = jnp.arange(len(joined.y)) < num_left
+        joined = _rows.masked(joined, ~has_left)
         window = jax.tree.map(lambda values: lax.dynamic_slice_in_dim(values, count, size), joined)
         state = SVIState(belief, base, window, jnp.where(is_due, 0, num_new))
         return state, (moments, jnp.full(len(order), converged))
 
     def _refit(
         self, filtered: Belief, base: Belief, rows: Rows, leaving: Rows
-    ) -> tuple[tuple[Belief, Belief], Array]:
-        """The posterior of `rows` under `base`, and `base` updated with those `leaving`."""
+    ) -> tuple[Belief, Belief, Array]:
+        """The posterior of `rows` under `base`, `base` after those `leaving`, and convergence."""
         guide, converged = _refit.fit(base, rows, filtered, self.tol, self.max_steps)
         absorbed = _variational.absorb(_refit.evidence(base, leaving), guide).belief(base)
-        beliefs = guide.belief(base), select((leaving.weight > 0).any(), absorbed, base)
-        return _refit.if_sound(beliefs, converged, (filtered, base))
+        return guide.belief(base), select((leaving.weight > 0).any(), absorbed, base), converged
 
 
 def svi(*, window: int = 512, tol: float | None = None, max_steps: int | None = None) -> SVI:

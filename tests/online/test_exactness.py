@@ -1,5 +1,6 @@
 """The learners that revisit rows, against exact Bayes."""
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from tests.cases import gaussian
 KEY = jax.random.key(0)
 X, Y = gaussian(200)
 EXACT_LOSS, MEAN, SD = references.exact_bayes(X, Y)
+KEEPERS = [online.replay(capacity=150), online.smc(capacity=150, num_particles=1024)]
+VAGUE = bayes.normal_prior(3, scale=10.0)
 
 
 def run(learner, x=X, y=Y, prior=None, **options):
@@ -26,9 +29,7 @@ def assert_near_exact(belief, info, loss_tolerance=0.4):
     assert_allclose(np.sqrt(np.diag(belief.covariance)), SD, rtol=0.12)
 
 
-@pytest.mark.parametrize(
-    "learner", [online.replay(capacity=150), online.smc(capacity=150, num_particles=1024)]
-)
+@pytest.mark.parametrize("learner", KEEPERS)
 def test_a_full_buffer_is_reported_and_learning_goes_on(learner):
     with pytest.warns(online.StreamWarning, match="full from row 150"):
         belief, info = run(learner)
@@ -36,10 +37,37 @@ def test_a_full_buffer_is_reported_and_learning_goes_on(learner):
     assert_near_exact(belief, info)
 
 
-def test_svi_is_near_exact_and_learns_every_row_once():
-    def svi(x, y, weight, **options):
-        return run(online.svi(window=32, **options), x, y, sample_weight=weight, batch_size=7)
+def spoiled(row, value):
+    return np.where(np.arange(200)[:, None] == row, value, X)
 
+
+@pytest.mark.filterwarnings("ignore::jlogit.online.StreamWarning")
+@pytest.mark.parametrize("learner", KEEPERS)
+def test_a_row_whose_score_overflows_is_not_kept(learner):
+    ours, right = (run(learner, spoiled(2, value), prior=VAGUE) for value in (5e18, np.nan))
+    assert np.flatnonzero(ours[1].skipped).tolist() == [2]
+    chex.assert_trees_all_equal(ours[0], right[0])
+
+
+@pytest.mark.filterwarnings("ignore::jlogit.online.StreamWarning")
+def test_the_belief_survives_a_refit_that_overflows():
+    # This row's score overflows under the prior, but not once 100 rows have narrowed it.
+    x = spoiled(100, np.sign(MEAN[:3]) * (2 * Y[100] - 1) * 5e18)
+    with pytest.warns(ConvergenceWarning):
+        belief, _ = run(KEEPERS[0], x, prior=VAGUE)
+    assert np.abs((belief.loc - MEAN) / SD).max() < 1
+    # No row has left the window by row 20, so its refit too starts from the prior.
+    x = spoiled(20, np.sign(MEAN[:3]) * (2 * Y[20] - 1) * 5e18)
+    with pytest.warns(ConvergenceWarning):
+        belief, _ = svi(x, Y, np.ones(200), prior=VAGUE, tol=1e-6)
+    assert np.abs((belief.loc - MEAN) / SD).max() < 1
+
+
+def svi(x, y, weight, prior=None, **options):
+    return run(online.svi(window=32, **options), x, y, prior, sample_weight=weight, batch_size=7)
+
+
+def test_svi_is_near_exact_and_learns_every_row_once():
     assert_near_exact(*svi(X, Y, np.ones(200), tol=1e-6))
     # Scores stay near zero, where the likelihood is Gaussian with curvature 1/4.
     belief, _ = svi(X / 100, np.full(200, 0.5), np.full(200, 400), tol=1e-6)
