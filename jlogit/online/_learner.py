@@ -1,6 +1,7 @@
 """The interface of sequential learners, and running one over a stream."""
 
 import abc
+import dataclasses
 import math
 import operator
 import warnings
@@ -269,6 +270,8 @@ def advance(
         return state, (jnp.where(block.weight > 0, losses, 0), flags)
 
     losses, flags = rows.weight, {}
+    if weight is None:
+        rows = dataclasses.replace(rows, weight=rows.weight.astype(jnp.int8))
     if size:
         state, (losses, flags) = _rows.in_batches(learn, state, rows, _block(rows, belief, size))
     losses = jnp.where(is_bad, jnp.nan, losses)

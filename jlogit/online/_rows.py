@@ -23,11 +23,13 @@ Carry = TypeVar("Carry")
 
 @record
 class Rows:
-    """Finite rows of one float dtype. A row of weight zero is padding.
+    """Finite rows of one float dtype.
 
     Attributes:
         x: The features or, if there are `entries`, each row's first and past-the-last entry.
         y: The share of positives, or the class index.
+        weight: Zero for padding. A stream without weights has the integers 0 and 1, which spares
+            compiling the rule for heavy rows.
     """
 
     x: Array

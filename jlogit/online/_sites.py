@@ -43,11 +43,12 @@ def binary(link: Link, mean: Array, variance: Array, y: Array, weight: Array) ->
 
     def wide() -> Site:
         safe = jnp.where(sd > 0, sd, 1)
-        shift, shrink = replace_where(
-            weight > _HEAVY,
-            lambda: _around_mode(link, mean, safe, y, weight),
-            _quadrature.tilted_moments(link, mean, safe, y, weight),
-        )
+        shift, shrink = _quadrature.tilted_moments(link, mean, safe, y, weight)
+        # Integers stand for a stream without weights; see `Rows`.
+        if jnp.issubdtype(weight.dtype, jnp.floating):
+            shift, shrink = replace_where(
+                weight > _HEAVY, lambda: _around_mode(link, mean, safe, y, weight), (shift, shrink)
+            )
         return Site(shift / safe, (1 - shrink**2) / safe / safe, shrink**2)
 
     return replace_where(~is_resolved & (sd > 0) & (weight > 0), wide, narrow)
