@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -61,16 +62,17 @@ def checked(
         if learn_scale is None:
             raise ValueError("give groups or learn_scale, or use bayes.nuts for a fixed prior.")
         return Hierarchy(prior, learn_scale=learn_scale), None
-    if num_groups is None or operator.index(num_groups) < 1:
-        raise ValueError(f"num_groups is {num_groups}; give the number of groups, at least 1.")
+    if num_groups is None or not 1 <= operator.index(num_groups) < 2**31:
+        raise ValueError(
+            f"num_groups is {num_groups}; give the number of groups, from 1 to 2**31 - 1."
+        )
     if len(set(columns)) < len(columns) or not set(columns) <= set(range(width)):
         raise ValueError(f"slopes is {columns}; give distinct columns from 0 to {width - 1}.")
     scales = _priors.positive("group_scale", group_scale, base.loc.dtype, 1 + len(columns))
     groups = group_indices(groups, (count,))
     if not is_traced(groups):
-        host = np.asarray(groups)
-        is_known = (host >= 0) & (host < num_groups) & (host == np.floor(host))
-        check_groups(groups, ~is_known, f"0 to {num_groups - 1}")
+        with jax.ensure_compile_time_eval():
+            check_groups(groups, class_indices(groups, num_groups) < 0, f"0 to {num_groups - 1}")
     return Hierarchy(prior, scales, operator.index(num_groups), columns, learn_scale), groups
 
 

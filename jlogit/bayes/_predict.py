@@ -163,7 +163,8 @@ def _kind_of(posterior: Posterior) -> tuple[np.dtype, Link, int | None]:
 
 
 def _is_group(groups: Any) -> Array:
-    return (groups >= -1) & (groups % 1 == 0)
+    # Against unsigned groups, an integer -1 would wrap around.
+    return (groups >= -1.0) & (groups % 1 == 0)
 
 
 @partial(jax.jit, static_argnames="kind")
@@ -202,8 +203,16 @@ def _split(log_probs: Float[Array, "outcomes values"], weights: Array | float) -
     masses = weights * jnp.exp(log_probs)
     log_means = jax.nn.logsumexp(log_probs + jnp.log(weights), 1, keepdims=True)
     noise = -weighted(masses, log_probs).sum()
-    # This is a mean of divergences, so only rounding can make it negative.
-    ignorance = jnp.maximum(jnp.where(masses > 0, masses * (log_probs - log_means), 0).sum(), 0)
+    # The divergence, as terms that are each positive and of second order in `excess`. The terms
+    # of first order sum to zero, but their rounding would drown what a narrow posterior leaves.
+    excess = jnp.where(masses > 0, log_probs - log_means, 0)
+    lower = jnp.maximum(excess, -1)
+    terms = jnp.where(
+        (masses > 0) & (excess > -1),
+        masses * (lower + jnp.expm1(-lower)),
+        masses * (excess - 1) + weights * jnp.exp(log_means),
+    )
+    ignorance = terms.sum()
     return Uncertainty(noise + ignorance, noise, ignorance)
 
 

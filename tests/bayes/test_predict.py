@@ -54,6 +54,17 @@ def grouped():
     return bayes.Draws(models, None, effects, scales, slopes=(0,))
 
 
+def test_the_ignorance_of_a_narrow_posterior_is_not_rounding():
+    belief, x = bayes.Belief(jnp.array([1.0, 0.0]), jnp.diag(jnp.array([1e-3, 0]))), X[:, 1:] / 4
+    right = special.expit(x) * special.expit(-x) * (1e-3 * x) ** 2 / 2
+    assert_allclose(bayes.uncertainty(belief, x).ignorance, right[:, 0], rtol=0.01)
+
+
+def test_unsigned_groups():
+    probs = bayes.predict_proba(grouped(), [[0], [0]], groups=np.array([0, 1], np.uint8))
+    assert_allclose(probs, special.expit([0, 1]), rtol=1e-5)
+
+
 def test_a_new_group_is_integrated_over():
     probs = bayes.predict_proba(grouped(), [[0], [0], [0], [1], [1]], groups=[-1, 2, 0, 1, -1])
     wider = bayes.predict_proba(bayes.Belief(jnp.ones(1), jnp.array([[2.5]])), [])
