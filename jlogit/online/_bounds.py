@@ -16,6 +16,7 @@ from jlogit._matrix import MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.bayes import Belief, _belief
 from jlogit.online import _rows, _scores
+from jlogit.online._learner import StreamWarning
 from jlogit.online._rows import Rows
 
 
@@ -57,7 +58,7 @@ def bounds(
     """What exact Bayes can lose at most on this stream, in any order of its rows.
 
     Any Gaussian prior will do: the bounds are taken in the coordinates where it is standard
-    normal. Rows that a learner would skip are left out.
+    normal. Rows that a learner would skip are left out, with a `StreamWarning`.
 
     Args:
         prior: From `bayes.normal_prior`, or an earlier posterior.
@@ -73,7 +74,14 @@ def bounds(
         >>> round(float(result.paper_banerjee), 1), round(float(result.best), 1)
         (11.6, 9.8)
     """
-    result = _bounds(*_arguments(prior, x, y, offset, prefixes))
+    result, is_bad = _bounds(*_arguments(prior, x, y, offset, prefixes))
+    if not is_traced(is_bad) and is_bad.any():
+        warnings.warn(
+            f"the bounds leave out {is_bad.sum()} of {len(is_bad)} rows, first row "
+            f"{is_bad.argmax()}, for a NaN, an infinity or a bad label.",
+            StreamWarning,
+            stacklevel=2,
+        )
     _warn_unless(result.converged, "the bounds hold but may be loose")
     return result
 
@@ -137,10 +145,10 @@ def _warn_unless(converged: Array, consequence: str) -> None:
         )
 
 
-def _dense_rows(prior: Belief, x: Any, y: Any, offset: Any) -> Rows:
-    rows = _rows.dense(_rows.cleaned(prior, x, y, None, offset)[0], prior)
+def _dense_rows(prior: Belief, x: Any, y: Any, offset: Any) -> tuple[Rows, Bool[Array, " rows"]]:
+    rows, is_bad = _rows.cleaned(prior, x, y, None, offset)
     # A fit needs a row, so a stream without any gets one of padding.
-    return rows if len(rows.y) else _rows.empty(prior, 1)
+    return _rows.dense(rows, prior) if len(rows.y) else _rows.empty(prior, 1), is_bad
 
 
 def _first(rows: Rows, count: Array) -> Rows:
@@ -148,10 +156,12 @@ def _first(rows: Rows, count: Array) -> Rows:
 
 
 @jax.jit
-def _bounds(prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None) -> Bounds:
+def _bounds(
+    prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None
+) -> tuple[Bounds, Array]:
     if prior.is_diagonal:
         prior = dataclasses.replace(prior, root=jnp.diag(prior.root), is_diagonal=False)
-    rows = _dense_rows(prior, x, y, offset)
+    rows, is_bad = _dense_rows(prior, x, y, offset)
 
     def of(rows: Rows) -> Bounds:
         fit = bayes.svi(
@@ -165,7 +175,9 @@ def _bounds(prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None) 
         fields = [*values, values.min(), fit.converged & converged]
         return Bounds(*fields)
 
-    return of(rows) if prefixes is None else lax.map(lambda n: of(_first(rows, n)), prefixes)
+    if prefixes is None:
+        return of(rows), is_bad
+    return lax.map(lambda count: of(_first(rows, count)), prefixes), is_bad
 
 
 def _logit_bounds(prior: Belief, rows: Rows) -> tuple[Array, Array]:
@@ -199,7 +211,11 @@ def _logit_bounds(prior: Belief, rows: Rows) -> tuple[Array, Array]:
 
 def _fixed_model(like: Belief, rows: Rows, l2: Any) -> tuple[Array, Array, Array]:
     """The best fixed weights, each row's loss under them, and whether they were found."""
-    x = jnp.column_stack([rows.x, jnp.ones_like(rows.weight)]) if like.fit_intercept else rows.x
+    x = rows.x
+    if like.fit_intercept:
+        # Uncentred, a column far from zero cannot be told from the intercept.
+        centre = matmul(rows.weight, x) / jnp.maximum(rows.weight.sum(), 1)
+        x = jnp.column_stack([x - centre, jnp.ones_like(rows.weight)])
     # A fit refuses rows of one class, so it gets two rows of zeros, whose loss is constant.
     padded = jax.tree.map(
         lambda values: jnp.concatenate([values, jnp.zeros((2, *values.shape[1:]), values.dtype)]),
@@ -225,7 +241,7 @@ def _fixed_model(like: Belief, rows: Rows, l2: Any) -> tuple[Array, Array, Array
 def _regret(
     prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None, log_loss: Array
 ) -> tuple[Array, Array]:
-    rows = _dense_rows(prior, x, y, offset)
+    rows, _ = _dense_rows(prior, x, y, offset)
     if log_loss.shape != y.shape:
         raise ValueError(
             f"log_loss has shape {log_loss.shape}, expected {y.shape}; pass info.log_loss."

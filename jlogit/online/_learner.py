@@ -32,7 +32,7 @@ _LARGEST_BLOCK = 1 << 23
 
 
 class StreamWarning(UserWarning):
-    """A learner's buffer is full, or a row lies outside its radius."""
+    """A learner's buffer is full, a row lies outside its radius, or `bounds` left out bad rows."""
 
 
 @record
@@ -255,9 +255,10 @@ def advance(
 ) -> tuple[State, Array, Array, Flags]:
     """`run` on arrays, in batches of `size` or in one: the state, losses, skips and flags."""
     learner._check(state)
-    if len(x.shape) == 1 and y.ndim == 0:
-        batch = jax.tree.map(lambda values: values[None], (x, y, weight, offset))
-        state, *report = advance(learner, state, *batch, size)
+    # The rows of a SciPy matrix keep their first axis.
+    if y.ndim == 0 and len(x.shape) > 0 and x.shape[:-1] in ((), (1,)):
+        rest = jax.tree.map(lambda values: values[None], (y, weight, offset))
+        state, *report = advance(learner, state, x[None] if len(x.shape) == 1 else x, *rest, size)
         return state, *jax.tree.map(lambda values: values[0], report)
 
     belief = learner._belief(state)

@@ -41,7 +41,10 @@ class Rows:
 
 def features(x: Any) -> Any:
     """`x` in a form that can enter a jitted call."""
-    return numbers("x", x) if type(x) is np.ndarray or not is_sparse(x) else _sparse.compressed(x)
+    if type(x) is np.ndarray or not is_sparse(x):
+        return numbers("x", x)
+    # A call passes over all weights anyway, so a lone row loses nothing by being dense.
+    return numbers("x", x.todense()) if len(x.shape) == 1 else _sparse.compressed(x)
 
 
 def numbers(name: str, value: Any) -> Any:

@@ -65,6 +65,15 @@ def test_single_rows_are_the_textbook_filter(compilations):
     assert_allclose(ADF.predict_proba(state, X[0]), bayes.predict_proba(belief, X[0]), rtol=1e-5)
 
 
+@pytest.mark.parametrize("convert", [sparse.csr_array, sparse.csr_matrix])
+def test_the_rows_of_a_sparse_matrix_one_at_a_time(convert):
+    state, losses = ADF.init(KEY, bayes.normal_prior(3)), []
+    for row, label in zip(convert(X[:5]), Y[:5], strict=True):
+        state, info = ADF.update(state, row, label)
+        losses.append(info.log_loss)
+    assert_allclose(losses, plain_filter(X[:5], Y[:5])[2], atol=1e-4)
+
+
 @pytest.mark.parametrize("rates", [{"drift": 0.02}, {"drift": 0.01, "forgetting": 0.05}])
 def test_drift_and_forgetting(rates):
     assert_matches(run(X, Y, online.adf(**rates)), plain_filter(X, Y, **rates), 3e-4)

@@ -66,10 +66,9 @@ def test_adaptive_follows_elec2():
 def test_each_bound_is_its_formula_and_above_exact_bayes(scale):
     x, y, prefixes = np.tanh(X[:, :1]), Y.astype(float), [0, 1, 30, 200]
     y[5] = np.nan
-    result = online.bounds(
-        bayes.normal_prior(1, scale=scale, fit_intercept=False), x, y, prefixes=prefixes
-    )
-    result = jax.device_get(result)
+    prior = bayes.normal_prior(1, scale=scale, fit_intercept=False)
+    with pytest.warns(online.StreamWarning, match="1 of 200 rows, first row 5"):
+        result = jax.device_get(online.bounds(prior, x, y, prefixes=prefixes))
     for i, count in enumerate(prefixes):
         margins = (x[:, 0] * (2 * y - 1))[:count]
         margins = scale * margins[~np.isnan(margins)]
@@ -104,6 +103,8 @@ def test_regret_is_against_the_best_fixed_model():
 
     prior, ours = bayes.normal_prior(3), np.linspace(0.7, 0.4, 200)
     assert_allclose(online.regret(prior, X, Y, ours), np.cumsum(ours - fixed(200)), atol=2e-3)
+    far = X * [3600, 1, 1] + [1.7e9, 0, 0]
+    assert online.regret(prior, far, Y, ours)[-1] == pytest.approx(sum(ours - fixed(200)), abs=0.2)
     # The first two rows are separable, so a fixed model loses nothing on them.
     right = [ours[:2].sum(), ours[:100].sum() - fixed(100).sum()]
     assert_allclose(online.regret(prior, X, Y, ours, prefixes=[2, 100]), right, atol=2e-3)
