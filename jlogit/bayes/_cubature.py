@@ -5,13 +5,14 @@ A row's scores are ``means + spread @ e`` for a standard normal ``e``. The sprea
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import _log_probs
+from jlogit import _log_probs, links
 from jlogit._arrays import AnyArray, matmul
 
 FIT_NODES = 256
@@ -79,9 +80,27 @@ def node_log_probs(means: Array, spread: Array, count: int) -> tuple[Array, Arra
 
 
 def log_predictive(means: Float[Array, " classes"], spread: Array) -> Float[Array, " classes"]:
-    """The log of each class's average probability."""
+    """The log of each class's average probability.
+
+    Under wide scores a class may win at no node, and the nodes then put its loss at its distance
+    from winning: thousands of nats where ten are due. Below their resolution, a class therefore
+    gets at least its chance against its hardest rival.
+    """
     log_probs, _, weights = node_log_probs(means, spread, PREDICTION_NODES)
-    return jax.nn.logsumexp(log_probs + jnp.log(weights), axis=1)
+    by_nodes = jax.nn.logsumexp(log_probs + jnp.log(weights), axis=1)
+    unresolved = jnp.minimum(_log_worst_chance(means, spread), -math.log(4 * len(weights)))
+    return _log_probs.log_softmax(jnp.maximum(by_nodes, unresolved))
+
+
+def _log_worst_chance(means: Array, spread: Array) -> Float[Array, " classes"]:
+    """For each class, the log of its least chance of outscoring one other class."""
+    if spread.ndim == 1:
+        variances = spread[:, None] ** 2 + spread**2
+    else:
+        variances = ((spread[:, None] - spread) ** 2).sum(-1)
+    # This much noise is less than the logistic's, so narrow scores are left to the nodes.
+    margins = (means[:, None] - means) / jnp.sqrt(variances + 1 / 4)
+    return links.probit.log_cdf(margins.min(1))
 
 
 def _errors(log_probs: Array, y: Array) -> Array:

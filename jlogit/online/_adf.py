@@ -46,7 +46,7 @@ class ADF(Learner[ADFState]):
 
     def _start(self, key: Array, prior: Belief) -> ADFState:
         rest = (None, None) if self.drift is None else (prior, jnp.int32(0))
-        return ADFState(prior, jnp.zeros_like(prior.loc), *rest)
+        return ADFState(_filter.aligned(prior), jnp.zeros_like(prior.loc), *rest)
 
     def _learn(self, state: ADFState, rows: Rows, batch_size: int) -> tuple[ADFState, Array, Flags]:
         filtered, num_waiting, drift = Filtered(state.belief, state.excess), state.num_waiting, None

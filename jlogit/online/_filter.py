@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jlogit._arrays import accumulate, matmul, record
-from jlogit.bayes._belief import Belief, whiten
+from jlogit.bayes._belief import Belief
+from jlogit.bayes._evidence import axes
 from jlogit.online import _scores, _sites
 from jlogit.online._rows import Rows
 
@@ -23,6 +24,11 @@ class Filtered:
     excess: Float[Array, " weights"]
 
 
+def aligned(prior: Belief) -> Belief:
+    """The same belief, with a root in which softmax contrasts can narrow far below their shift."""
+    return dataclasses.replace(prior, root=axes(prior))
+
+
 def start(belief: Belief) -> Filtered:
     return Filtered(belief, jnp.zeros_like(belief.loc))
 
@@ -30,15 +36,14 @@ def start(belief: Belief) -> Filtered:
 def step(state: Filtered, row: Rows) -> tuple[Filtered, tuple[Array, Array]]:
     """The state after one row, and the moments of its scores before; NaN if they overflow."""
     belief = state.belief
-    mean, loadings = whiten(belief, row.x, row.offset)
+    mean, loadings = _scores.whitened(belief, row.x, row.offset)
     spread = _scores.spread(belief, loadings)
     if belief.num_classes is None:
         site = _sites.binary(belief.link, mean, spread, row.y, row.weight)
         slope, shrink = site.slope[None], (site.curvature / (1 + jnp.sqrt(site.ratio)))[None, None]
         loadings = loadings[None]
     else:
-        # Softmax ignores a shift, whose variance stays large and would swamp the rest.
-        loadings, covariance = loadings - loadings[0], matmul(spread, spread.T)
+        covariance = matmul(spread, spread.T)
         slope, precision_root = _sites.softmax(mean, covariance, row.y, row.weight)
         left, right = _sites.shrinkage(precision_root, covariance)
         shrink = matmul(left.T, right)

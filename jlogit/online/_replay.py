@@ -54,7 +54,8 @@ class Replay(Learner[ReplayState]):
     def _start(self, key: Array, prior: Belief) -> ReplayState:
         check_full("replay", prior)
         history, zero = _refit.buffer(prior, self.capacity), jnp.int32(0)
-        return ReplayState(prior, jnp.zeros_like(prior.loc), prior, history, zero, zero)
+        belief = _filter.aligned(prior)
+        return ReplayState(belief, jnp.zeros_like(prior.loc), prior, history, zero, zero)
 
     def _learn(
         self, state: ReplayState, rows: Rows, batch_size: int

@@ -4,6 +4,7 @@ The scores' *spread* is their variance, one per class if these are independent. 
 full covariance it is a square root of their covariance. A binary row's outcomes are (0, 1).
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,13 +16,24 @@ from jaxtyping import Array, Float
 from jlogit import _log_probs
 from jlogit._arrays import weighted
 from jlogit.bayes import _cubature
-from jlogit.bayes._belief import Belief, whiten
+from jlogit.bayes._belief import Belief, by_feature, whiten
 from jlogit.bayes._quadrature import over_rows, root_of
 from jlogit.online import _rows, _sites
 from jlogit.online._rows import Rows
 
 # One wide score sends this many rows to the long rule.
 _BATCH = 128
+
+
+def whitened(belief: Belief, x: Array, offset: Array) -> tuple[Array, Array]:
+    """`whiten` for a full covariance, with softmax loadings relative to the first class's.
+
+    Softmax ignores a shift, whose variance stays large and would swamp the rest.
+    """
+    if belief.num_classes is not None:
+        root = by_feature(belief.root, belief.num_classes)
+        belief = dataclasses.replace(belief, root=(root - root[:, :1]).reshape(belief.root.shape))
+    return whiten(belief, x, offset)
 
 
 def spread(belief: Belief, loadings: Float[Array, "*classes weights"]) -> Array:
@@ -65,7 +77,7 @@ def moments(belief: Belief, rows: Rows) -> tuple[Array, Array]:
         return _rows.scan(lambda _, row: (None, of_row(row)), None, rows)[1]
 
     def of_dense(x: Array, offset: Array) -> tuple[Array, Array]:
-        mean, loadings = whiten(belief, x, offset)
+        mean, loadings = whitened(belief, x, offset)
         return mean, spread(belief, loadings)
 
     return over_rows(of_dense, rows.x, rows.offset, cost=belief.num_classes or 1)

@@ -49,7 +49,8 @@ class SVI(Learner[SVIState]):
 
     def _start(self, key: Array, prior: Belief) -> SVIState:
         check_full("svi", prior)
-        return SVIState(prior, prior, _refit.buffer(prior, self.window), jnp.int32(0))
+        window = _refit.buffer(prior, self.window)
+        return SVIState(_filter.aligned(prior), prior, window, jnp.int32(0))
 
     def _learns_in_batches(self) -> bool:
         return True

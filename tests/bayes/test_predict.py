@@ -60,6 +60,14 @@ def test_the_ignorance_of_a_narrow_posterior_is_not_rounding():
     assert_allclose(bayes.uncertainty(belief, x).ignorance, right[:, 0], rtol=0.01)
 
 
+def test_a_class_that_wins_at_no_node_keeps_its_small_probability():
+    belief = some_belief(3, "diagonal")
+    loc, root = np.zeros((2, 9), np.float32)
+    loc[6:], root[6:] = [0, -1e6, -7e4], [0, 0, 1e4]
+    probs = bayes.predict_proba(dataclasses.replace(belief, loc=loc, root=root), X)
+    assert_allclose(probs, [[1, 0, special.ndtr(-7)]] * 3, rtol=1e-3)
+
+
 def test_unsigned_groups():
     probs = bayes.predict_proba(grouped(), [[0], [0]], groups=np.array([0, 1], np.uint8))
     assert_allclose(probs, special.expit([0, 1]), rtol=1e-5)

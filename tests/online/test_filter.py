@@ -131,6 +131,12 @@ def test_softmax_on_two_classes_is_the_binary_filter():
     assert_allclose(info.log_loss, losses, atol=1e-3)
 
 
+@pytest.mark.parametrize("x", [1e5 * X, X * [86400, 1, 1] + [1.7e9, 0, 0]])
+def test_softmax_keeps_up_with_the_binary_filter_on_large_columns(x):
+    _, info = run(x, Y, prior=bayes.normal_prior(3, scale=0.5**0.5, num_classes=2))
+    assert_allclose(info.log_loss, run(x, Y)[1].log_loss, atol=0.1, rtol=0.05)
+
+
 @pytest.mark.parametrize(("sd", "tolerance"), [(0.05, 0.01), (1, 0.1), (30, 0.15)])
 def test_a_softmax_site_is_near_the_sampled_moments(sd, tolerance):
     rng = np.random.default_rng(0)
