@@ -165,7 +165,13 @@ class Poisson(_Counts):
         return safe_log(mean)
 
     def sample(self, key: Array, natural: Array) -> Array:
-        return jax.random.poisson(key, jnp.exp(natural), dtype=jnp.int32)
+        # JAX's rejection test rounds at large rates, where a skewed normal is all but exact.
+        rate = jnp.exp(natural)
+        is_large, whole = rate * jnp.finfo(rate.dtype).eps > 2**-8, jnp.floor(rate)
+        z = jax.random.normal(jax.random.fold_in(key, 1), rate.shape, rate.dtype)
+        rest = jnp.round((rate - whole) + jnp.sqrt(rate) * z + (z**2 - 1) / 6)
+        small = jax.random.poisson(key, jnp.where(is_large, 0, rate), dtype=jnp.int32)
+        return jnp.where(is_large, whole.astype(jnp.int32) + rest.astype(jnp.int32), small)
 
     def _support(self, column: int) -> str:
         return "Poisson takes the integers from 0"

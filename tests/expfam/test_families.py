@@ -105,6 +105,13 @@ def test_the_density_is_scipys_and_follows_from_the_interface(case):
         assert_allclose(route, density(x[:50]), rtol=1e-5, atol=1e-5)
 
 
+def test_poisson_draws_keep_their_spread_at_large_rates():
+    member = expfam.member(expfam.Poisson(), np.log([3e4, 4e4, 1e8]))
+    draws = np.asarray(expfam.sample(jax.random.key(0), member, (20_000,)))
+    for column, rate in zip(draws.T, np.asarray(member.mean_statistic, float), strict=True):
+        assert stats.ks_1samp(column, stats.poisson(rate).cdf).statistic < 0.015
+
+
 @pytest.mark.slow
 def test_draws_match_the_mean_the_transform_and_the_divergence(case):
     member, x, _ = case
