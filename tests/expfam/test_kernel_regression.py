@@ -1,7 +1,5 @@
 """Kernel logistic regression against the dual problem in float64, and its feature maps."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -167,8 +165,6 @@ def test_a_penalty_too_small_for_float32_is_reported(length_scale, l2):
     assert -kernels.log_likelihood(result.model, X, Y).sum() < 1.01 * result.objective
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Distance(kernels.Kernel):
     def pair(self, u, v):
         return 1 + jnp.abs(u - v).sum()

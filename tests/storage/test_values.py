@@ -1,7 +1,6 @@
 """What goes into a file comes back exactly, or is refused with a reason."""
 
 import collections
-import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -87,8 +86,6 @@ def test_narrowing_never_overflows(path, large):
         load(path, allow_rounding=True)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Cauchy(kernels.Kernel):
     scale: float
 

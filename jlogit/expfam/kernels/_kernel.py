@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jlogit._arrays import (
     float_dtype,
     is_traced,
     record,
+    static,
 )
 from jlogit._matrix import to_device
 from jlogit.regression import _inputs
@@ -26,8 +27,11 @@ _BLOCK_ENTRIES = 1 << 22
 _MAX_ENTRIES = 4_000_000_000
 
 
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 class Kernel(abc.ABC):
-    """A positive-definite kernel. To add one, subclass this as a pytree and write `pair`.
+    """A positive-definite kernel. To add one, subclass this and write `pair`.
+
+    A subclass becomes a frozen dataclass and a pytree by itself.
 
     Attributes:
         stationary: Whether the kernel depends only on ``u - v``. Columns far from zero are then
@@ -35,6 +39,9 @@ class Kernel(abc.ABC):
     """
 
     stationary: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        record(cls)
 
     @abc.abstractmethod
     def pair(self, u: Float[Array, " inputs"], v: Float[Array, " inputs"]) -> Float[Array, ""]:
@@ -58,7 +65,6 @@ class Kernel(abc.ABC):
         return 1
 
 
-@record
 class RBF(Kernel):
     """``exp(-|(u - v) / length_scale|^2 / 2)``: the Fourier kernel of a centred Gaussian.
 

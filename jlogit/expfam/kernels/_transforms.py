@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlogit._arrays import record, static
+from jlogit._arrays import static
 from jlogit.expfam import _inputs, _members
 from jlogit.expfam._family import Family
 from jlogit.expfam._joint import Joint, Member
@@ -17,7 +17,6 @@ from jlogit.expfam.kernels._characteristic import has_closed_form, mixture_log_c
 from jlogit.expfam.kernels._kernel import Kernel
 
 
-@record
 class LaplaceTransform(Kernel):
     """``L(a + b)``, a kernel on natural parameters, where ``L = exp(log_partition)``.
 
@@ -66,7 +65,6 @@ class LaplaceTransform(Kernel):
         return jnp.where(family.in_domain(natural), family.log_partition(natural), jnp.nan)
 
 
-@record
 class FourierTransform(Kernel):
     """``E cos(w @ (u - v))`` for draws ``w`` from `base`: a stationary kernel on data.
 
