@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from jlogit import bayes, regression
+from jlogit import bayes
 from jlogit._arrays import ArrayLike, is_traced
 from jlogit.bayes import Belief, _belief, _svi
 from jlogit.online import _learner, _rows
@@ -36,21 +37,26 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
         1
     """
     _svi.check_key(key)
-    rows = _rows.numbers("x", x)
+    rows = _rows.numbers("x", _inputs.rows(x))
     if rows.ndim < 2 or rows.shape[-2] == 0:
         raise ValueError(f"x has shape {rows.shape}; expected one row per arm, (arms, features).")
-    _check_binary(_belief.checked("belief", belief, rows.shape[-1]))
+    belief = _belief.checked("belief", belief, rows.shape[-1])
+    _check_binary(belief)
     arms = _thompson(key, belief, rows)
-    if not is_traced(arms):
+    if not is_traced(arms) and (np.asarray(arms) < 0).any():
         _inputs.check_finite("x", rows, belief.loc.dtype)
+        _belief.check_values("belief", belief)
+        raise ValueError(f"a score overflows {belief.loc.dtype}; rescale x.")
     return arms
 
 
 @jax.jit
 def _thompson(key: Array, belief: Belief, x: Array) -> Array:
-    rounds = x.reshape(-1, *x.shape[-2:]).astype(belief.loc.dtype)
-    scores = jax.vmap(regression.scores)(bayes.sample(key, belief, len(rounds)), rounds)
-    return jnp.where(jnp.isnan(scores).any(1), -1, scores.argmax(1)).reshape(x.shape[:-2])
+    x = x.astype(belief.loc.dtype)
+    coef = bayes.sample(key, belief, x.shape[:-2]).coef
+    # What all arms share, such as a timestamp, would round away what tells them apart.
+    leads = ((x - x[..., :1, :]) * coef[..., None, :]).sum(-1)
+    return jnp.where(jnp.isfinite(leads).all(-1), leads.argmax(-1), -1)
 
 
 def _check_binary(belief: Belief) -> None:
@@ -103,6 +109,10 @@ def _run_bandit(
     def play(state: State, round_: tuple[Array, Array, Array]) -> tuple[State, Any]:
         key, rows, payouts = round_
         arm = jnp.asarray(policy(key, learner._posterior(state), rows))
+        if arm.shape or not jnp.issubdtype(arm.dtype, jnp.integer):
+            raise ValueError(
+                f"policy returned {arm.dtype} of shape {arm.shape}; return one arm's integer index."
+            )
         reward = jnp.where((arm >= 0) & (arm < len(rows)), payouts[arm], jnp.nan)
         state, *report = _learner.advance(learner, state, rows[arm], reward, None, None, 1)
         return state, (arm, *report)

@@ -120,6 +120,22 @@ def test_thompson_tries_an_arm_as_often_as_it_is_the_best():
         online.thompson(KEY, belief, np.full((10_000, 2, 2), np.nan))
 
 
+def test_thompson_sees_past_a_large_column_that_the_arms_share():
+    x = np.tile([[1.7e9, 0], [1.7e9, 1]], (10_000, 1, 1))
+    belief = bayes.normal_prior(2, fit_intercept=False)
+    assert np.mean(online.thompson(KEY, belief, x)) == pytest.approx(0.5, abs=0.015)
+    broken = bayes.Belief(belief.loc * np.nan, belief.root, fit_intercept=False)
+    with pytest.raises(ValueError, match=r"belief.loc\[0\] is nan"):
+        online.thompson(KEY, broken, x)
+
+
+def test_a_policy_must_return_an_index():
+    learner, x = online.adf(), np.stack([X, -X], 1)
+    state = learner.init(KEY, bayes.normal_prior(3))
+    with pytest.raises(ValueError, match="one arm's integer index"):
+        online.run_bandit(KEY, learner, state, x, x[..., 0] > 0, policy=lambda k, b, r: r[:, 0])
+
+
 def test_a_bandit_learns_only_the_chosen_rows():
     x, learner = np.stack([X, -X], 1), online.adf()
     x[3, 1, 0] = np.nan
