@@ -14,7 +14,8 @@ from numpyro.infer.util import log_density
 
 from jlogit import _log_probs
 from jlogit._arrays import AnyArray, weighted
-from jlogit.bayes import _belief, _hierarchy, _priors, _rows, _sites, _whitening
+from jlogit._labels import class_indices
+from jlogit.bayes import _belief, _centring, _hierarchy, _priors, _rows, _sites, _whitening
 from jlogit.bayes._diagnostics import diagnose
 from jlogit.bayes._draws import Chains, Draws
 from jlogit.bayes._hierarchy import Hierarchy
@@ -37,8 +38,18 @@ class _Target:
         self.pilot = _whitening.pilot_of(self.base, rows)
         self.stand_in = _whitening.stand_in(self.pilot)
         self.columns = _hierarchy.varying_columns(rows.x, hierarchy.slopes, self.base.loc.dtype)
+        self.pilot_scores = self.pilot.evidence.scores(self.pilot.guide.loc)
         # Only differences matter, and float32 would lose them in a total over many rows.
-        self.baseline = self.log_likelihoods(self.pilot.evidence.scores(self.pilot.guide.loc))
+        self.baseline = self.log_likelihoods(self.pilot_scores)
+        self.centring = None
+        if hierarchy.group_scale is not None:
+            self.centring = _centring.centring_of(
+                self.pilot.evidence,
+                self.pilot_scores,
+                self.columns * hierarchy.group_scale,
+                class_indices(groups, hierarchy.num_groups),
+                hierarchy.num_groups,
+            )
 
     def log_likelihoods(self, scores: Array) -> Array:
         if self.base.num_classes is None:
@@ -104,6 +115,11 @@ class _Target:
             scaled, coef_scale = whitened * spread, factors * _priors.feature_scales(base)
             scores, log_jacobian = self.pilot.scores(scaled), log_jacobian + volume
         sites |= _sites.split_whitened(hierarchy, whitened)
+        if self.centring is not None:
+            sites["group_whitened"], volume = self.centring.place(
+                position["group_whitened"], sites["group_scale_factor"], scores - self.pilot_scores
+            )
+            log_jacobian += volume
         effects, group_scale = self.at(sites, _sites.group_effects)
         if effects is not None:
             scores += _hierarchy.group_scores(effects, self.columns, self.groups)
