@@ -31,16 +31,22 @@ class Labels(Distribution):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         shape = (*sample_shape, *self.batch_shape)
-        if self.num_classes is not None:
-            return jax.random.categorical(key, self.scores, shape=shape)
-        return jax.random.bernoulli(key, self.link.inverse(self.scores), shape).astype(jnp.int32)
+        is_nan = jnp.isnan(self.scores)
+        if self.num_classes is None:
+            labels = jax.random.bernoulli(key, self.link.inverse(self.scores), shape)
+        else:
+            labels, is_nan = jax.random.categorical(key, self.scores, shape=shape), is_nan.any(-1)
+        return jnp.where(is_nan, -1, labels.astype(jnp.int32))
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        if self.num_classes is None:
-            log_probs = bernoulli_log_prob(self.scores, value, link=self.link)
-        else:
-            log_probs = categorical_log_prob(self.scores, value)
         if self.weight is None:
-            return log_probs
-        weight = jnp.asarray(self.weight, log_probs.dtype)
+            return self._unweighted(value)
+        weight = jnp.asarray(self.weight, self.scores.dtype)
+        # Padding may hold any label, and 1 is valid in every coding.
+        log_probs = self._unweighted(jnp.where(weight == 0, 1, value))
         return weighted(jnp.where(weight >= 0, weight, jnp.nan), log_probs)
+
+    def _unweighted(self, labels: Any) -> Array:
+        if self.num_classes is None:
+            return bernoulli_log_prob(self.scores, labels, link=self.link)
+        return categorical_log_prob(self.scores, labels)

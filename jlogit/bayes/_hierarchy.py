@@ -53,9 +53,10 @@ def checked(
     if prior is None:
         scale = jnp.asarray(5, float_dtype(x))
         prior = _belief.normal_prior(width, scale=scale, covariance="diagonal")
-    base = _belief.checked("prior", _priors.base_of(prior), width)
+    prior = _priors.checked(prior, width)
+    base = _priors.base_of(prior)
     _check_learn_scale(prior, learn_scale)
-    columns = tuple(map(operator.index, slopes))
+    columns = _columns(slopes, width)
     if groups is None:
         if columns or num_groups is not None:
             raise ValueError("groups is None, but num_groups or slopes is given; pass the groups.")
@@ -66,14 +67,21 @@ def checked(
         raise ValueError(
             f"num_groups is {num_groups}; give the number of groups, from 1 to 2**31 - 1."
         )
-    if len(set(columns)) < len(columns) or not set(columns) <= set(range(width)):
-        raise ValueError(f"slopes is {columns}; give distinct columns from 0 to {width - 1}.")
     scales = _priors.positive("group_scale", group_scale, base.loc.dtype, 1 + len(columns))
     groups = group_indices(groups, (count,))
     if not is_traced(groups):
         with jax.ensure_compile_time_eval():
             check_groups(groups, class_indices(groups, num_groups) < 0, f"0 to {num_groups - 1}")
     return Hierarchy(prior, scales, operator.index(num_groups), columns, learn_scale), groups
+
+
+def _columns(slopes: Sequence[int], width: int) -> tuple[int, ...]:
+    given = np.asarray(slopes)
+    # A mask of bools would pass for the columns 0 and 1.
+    is_indices = given.ndim == 1 and (given.size == 0 or given.dtype.kind in "iu")
+    if not is_indices or len(np.intersect1d(given, np.arange(width))) < len(given):
+        raise ValueError(f"slopes is {slopes!r}; list distinct columns from 0 to {width - 1}.")
+    return tuple(given.tolist())
 
 
 def _check_learn_scale(prior: Prior, learn_scale: str | None) -> None:

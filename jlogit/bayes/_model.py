@@ -26,11 +26,12 @@ def numpyro_model(
     Its latent site ``"whitened"`` holds the weights in units of their prior, which suits guides
     and samplers whatever that prior's shape. ``"coef"`` and ``"intercept"`` are deterministic
     sites, and ``"y"`` is observed, or drawn if `y` is None. It returns the drawn model, so other
-    models can call it.
+    models can call it. A NaN in `x` or `offset` raises `ValueError`; if they are traced, that row's
+    log-probability is NaN and its drawn label -1.
     """
     x = _inputs.matrix(x)
-    _belief.checked("prior", _priors.base_of(prior), x.shape[1])
-    return _program(Hierarchy(prior), x, y, None, sample_weight, offset)
+    hierarchy = Hierarchy(_priors.checked(prior, x.shape[1]))
+    return _program(hierarchy, x, y, None, sample_weight, offset)
 
 
 def hierarchical_model(
@@ -68,6 +69,9 @@ def _program(
     base, rows = _priors.base_of(hierarchy.prior), x.shape[:1]
     weight, dtype = _inputs.weights(sample_weight, rows), base.loc.dtype
     _inputs.check_non_negative("sample_weight", weight, dtype)
+    # NumPyro traces the weights, so `scores` would return NaN for these and not raise.
+    _inputs.check_finite("x", None if isinstance(x, Sparse) else x, dtype)
+    _inputs.check_finite("offset", _inputs.offsets(offset, rows, base.num_classes), dtype)
     factors, whitened = _sites.feature_factors(hierarchy), _sites.whitened(hierarchy)
     if factors is not None:
         whitened *= _sites.weight_factors(hierarchy, factors)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jlogit._arrays import ArrayLike, is_traced
 from jlogit._matrix import MatrixLike
 from jlogit._solvers.status import ConvergenceWarning
-from jlogit.bayes import _hierarchy, _priors, _rows
+from jlogit.bayes import _belief, _hierarchy, _priors, _rows
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._draws import MAX_R_HAT, MIN_ESS_PER_CHAIN, Chains
 from jlogit.bayes._hierarchy import Hierarchy
@@ -152,7 +152,9 @@ def _sample(
     # Sampling is slow, so bad values are looked for first.
     if not is_traced(rows, base):
         with jax.ensure_compile_time_eval():
-            _rows.check_values(base, x, rows)
+            _belief.check_values("prior", base)
+            if _rows.has_bad_row(base, rows):
+                _rows.check_values(base, x, rows)
 
     # This imports NumPyro, which is slow.
     from jlogit.bayes import _sampler

@@ -52,7 +52,10 @@ def sample(key: Array, posterior: Posterior, shape: int | tuple[int, ...] = ()) 
     `Draws` are picked with replacement, and give the weights that all groups share.
     """
     check_key(key)
-    shape = tuple(np.atleast_1d(shape).astype(int).tolist())
+    sizes = np.atleast_1d(shape)
+    if sizes.ndim > 1 or (sizes < 0).any() or (sizes % 1).any():
+        raise ValueError(f"shape is {shape}; give the number of draws, or a tuple of such numbers.")
+    shape = tuple(sizes.astype(int).tolist())
     if isinstance(posterior, Draws):
         models = _draws.pooled(_draws.checked("posterior", posterior)).models
         _check_draws(shape, models.coef[0].size + 1)

@@ -129,6 +129,12 @@ def base_of(prior: Any) -> Belief:
     return prior.base if isinstance(prior, ShrinkagePrior) else prior
 
 
+def checked(prior: Any, width: int) -> Prior:
+    """`prior`, if it is one prior and fits rows of `width` features."""
+    base = _belief.checked("prior", base_of(prior), width)
+    return prior if isinstance(prior, ShrinkagePrior) else base
+
+
 def num_coefficients(base: Belief) -> int:
     return _belief.num_features(base) * (base.num_classes or 1)
 

@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -72,6 +73,11 @@ def cleaned(
     y, offset = (jnp.where(is_good.reshape(count, *[1] * len(classes)), v, 0) for v in (y, offset))
     clean = CleanRows(cast(Array, x), y, jnp.where(is_good, weight, 0), offset)
     return clean, ~is_good & (weight != 0)
+
+
+@jax.jit
+def has_bad_row(belief: _belief.Belief, rows: Rows) -> Bool[Array, ""]:
+    return cleaned(rows, belief.loc.dtype, belief.num_classes)[1].any()
 
 
 def evidence(belief: _belief.Belief, rows: CleanRows) -> Evidence:

@@ -1,15 +1,17 @@
 import csv
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers, infer
-from scipy import signal, stats
+from scipy import signal, special, stats
 
 from benchmarks import data, posteriors, references
 from jlogit import ConvergenceWarning, bayes, datasets
+from jlogit.bayes._centring import Centring
 from jlogit.bayes._diagnostics import diagnose
 from tests.bayes import oracles
 from tests.cases import DX, DY, gaussian
@@ -100,6 +102,33 @@ def test_a_hierarchy_matches_importance_sampling():
     assert_matches(np.log(posterior.coef_scale), np.log(scale).repeat(2, 1), fit)
 
 
+@pytest.mark.parametrize("classes", [(), (3,)])
+def test_the_group_coordinates_report_their_jacobian(classes):
+    rng = np.random.default_rng(0)
+    centring = Centring(9 * rng.random((2, 2)), rng.random((8, 2)), DY.astype(int))
+    place = partial(centring.place, spread=rng.random(2), change=rng.random((8, *classes)))
+    position = rng.random((2, 2, *classes))
+    jacobian, reported = jax.jit(jax.jacfwd(place, has_aux=True))(position)
+    right = np.linalg.slogdet(np.reshape(jacobian, (position.size, -1)))[1]
+    assert reported == pytest.approx(right, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize("classes", [None, 3])
+def test_large_groups_sample_as_easily_as_small_ones(classes):
+    count, rng = classes or 2, np.random.default_rng(0)
+    probs = special.softmax(rng.normal(size=(12, count)), 1)
+    groups, y = np.divmod(np.arange(12 * count), count)
+    x, prior = rng.normal(size=(12, 1))[groups], bayes.normal_prior(1, num_classes=classes)
+    options = {"num_groups": 12, "prior": prior, "sample_weight": 1e4 * probs.ravel()}
+    result = bayes.hierarchical(KEY, x, y, groups, **options)
+    assert result.converged
+    assert result.num_steps.mean() < 32
+    fitted = bayes.predict_proba(result.posterior, x[::count], groups=groups[::count])
+    assert_allclose(fitted, probs if classes else probs[:, 1], atol=0.001)
+
+
 def horseshoe_draws(rng, count):
     scales = np.abs(0.3 * rng.standard_cauchy((count, 1)) * rng.standard_cauchy((count, 2)))
     return (scales**-2 + 1.5**-2) ** -0.5
@@ -140,6 +169,30 @@ def test_the_public_hierarchical_model_adds_each_groups_effects():
     coef, intercept, effects = (sites[k]["value"] for k in ("coef", "intercept", "group_effects"))
     right = intercept + effects[groups, 0] + (coef + effects[groups, 1]) * DX[:, 0]
     assert_allclose(sites["y"]["fn"].scores, right, rtol=1e-5)
+
+
+def test_the_public_model_ignores_the_labels_of_padding():
+    model, prior = handlers.seed(bayes.numpyro_model, 0), bayes.Belief(np.zeros(2), np.eye(2))
+    y, weight = [0, np.nan, -1, -1, 1, 1, 1, -1], np.arange(8) > 1
+    site = handlers.trace(model).get_trace(prior, DX, y, sample_weight=weight)["y"]
+    right = -np.logaddexp(0, (1 - 2 * DY) * site["fn"].scores) * weight
+    assert_allclose(site["fn"].log_prob(site["value"]), right, rtol=1e-5)
+
+
+def test_a_traced_nan_row_draws_no_label():
+    def labels(x):
+        seeded = handlers.seed(bayes.numpyro_model, 0)
+        return handlers.trace(seeded).get_trace(bayes.normal_prior(1), x)["y"]["value"]
+
+    assert (jax.jit(labels)(np.array([[0], [np.nan]])) == -1).tolist() == [False, True]
+
+
+@pytest.mark.slow
+def test_padding_may_hold_anything():
+    x, y, weight = np.vstack([DX, [np.nan]]), np.append(DY, -100), np.arange(9) < 8
+    result = bayes.nuts(KEY, bayes.normal_prior(1), x, y, sample_weight=weight)
+    near = bayes.svi(KEY, bayes.normal_prior(1), DX, DY).posterior
+    assert_allclose(result.posterior.mean.coef, near.mean.coef, atol=0.06)
 
 
 @pytest.mark.slow
@@ -223,6 +276,13 @@ def grouped(groups=DY, **options):
         (lambda p: grouped(DY[:4]), "one per row"),
         (lambda p: grouped(num_groups=None), "number of groups"),
         (lambda p: grouped(slopes=[1]), "columns from 0 to 0"),
+        (lambda p: grouped(slopes=[False]), "list distinct columns"),
+        (lambda p: grouped(slopes=0), "list distinct columns"),
+        (lambda p: grouped(slopes=[0, 0]), "list distinct columns"),
+        (
+            lambda p: infer.Predictive(bayes.numpyro_model, num_samples=2)(KEY, p, DX * np.nan),
+            "nan",
+        ),
         (lambda p: grouped(group_scale=0), "group_scale is 0"),
         (lambda p: grouped(learn_scale="all"), "per_feature"),
         (lambda p: grouped(None, num_groups=None), "give groups or learn_scale"),

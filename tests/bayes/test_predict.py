@@ -104,6 +104,7 @@ def test_a_traced_bad_row_spoils_only_itself():
         (lambda: bayes.predict_proba(grouped(), X), "x has 2 features but posterior has 1"),
         (lambda: bayes.predict_proba(bayes.normal_prior(2), X, groups=[0] * 3), "has no groups"),
         (lambda: bayes.credible_interval(bayes.normal_prior(2), X, level=95), "level is 95"),
+        (lambda: bayes.sample(jax.random.key(0), bayes.normal_prior(2), -1), "shape is -1"),
     ],
 )
 def test_bad_input_names_the_cause(call, message):
