@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlogit import _devices
 from jlogit._arrays import ArrayLike, float_dtype
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _inputs, _predict, _seeding
@@ -114,6 +115,7 @@ def raise_failure(family: Family, diagnosis: Diagnosis, start: Joint | None, nou
 
 
 @partial(jax.jit, static_argnames=("count", "max_steps"))
+@_devices.reduces_rows
 def _fit_mixture(
     key: Array,
     family: Family,

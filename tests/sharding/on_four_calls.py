@@ -9,12 +9,14 @@ import pytest
 
 import jlogit
 from jlogit import bayes, crf, expfam
+from jlogit.expfam import kernels
 from tests.sharding.programs import assert_same, mesh_of, split
 
 KEY, PRIOR = jax.random.key(0), bayes.normal_prior(6)
 X, Y = np.random.default_rng(0).normal(size=(24, 6)), np.arange(24) % 2
 MODEL = jlogit.Logistic(np.linspace(-1, 1, 6), 0.2)
 GAUSSIAN, FOLDS = expfam.Gaussian(covariance="diagonal"), np.arange(24) // 12
+RBF = kernels.RBF(3.0)
 
 
 def chain(x):
@@ -59,6 +61,16 @@ SHARDED = {
     "bayes.predict_proba": lambda x, y: bayes.predict_proba(PRIOR, x + 1),
     "expfam.fit": lambda x, y: expfam.fit(GAUSSIAN, x, y).means,
     "expfam.predict_proba": lambda x, y: expfam.predict_proba(expfam.fit(GAUSSIAN, x, y), x),
+    "expfam.fit_mixture": lambda x, y: (
+        expfam.fit_mixture(KEY, GAUSSIAN, x + 5 * y[:, None], num_classes=2).model.means
+    ),
+    "expfam.fit_hmm": lambda x, y: expfam.fit_hmm(
+        GAUSSIAN, x.reshape(4, 6, 6), y.reshape(4, 6), num_states=2
+    ),
+    "expfam.kernels.fit": lambda x, y: kernels.scores(kernels.fit(RBF, x, y).model, x),
+    "expfam.kernels.gram": lambda x, y: kernels.gram(RBF, x),
+    "expfam.kernels.nystrom": lambda x, y: (kernels.nystrom(KEY, RBF, x, 5)(x) ** 2).sum(1),
+    "expfam.kernels.random_fourier": lambda x, y: kernels.random_fourier(KEY, RBF, x, 4)(x),
 }
 # The other calls share their kernels with these, or compile for long.
 QUICK = {"predict", "bayes.predict_proba"}
@@ -83,6 +95,17 @@ def test_gradients_under_a_mesh_that_is_set(name):
     for mesh in map(mesh_of, ("automatic", "explicit 2-D")):
         with jax.set_mesh(mesh):
             assert_same(gradient(*split(mesh, X, Y)), right, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_chain_inside_shard_map():
+    def loss(x):
+        return crf.log_partition(chain(x))
+
+    mesh, rows = mesh_of("explicit"), jax.P("data")
+    mapped = jax.shard_map(loss, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    got = jax.jit(jax.grad(lambda x: mapped(x).sum()))(*split(mesh, X))
+    assert_same(got, jax.grad(lambda x: loss(x).sum())(X), 1e-5)
 
 
 def test_vmap_over_an_explicit_axis():

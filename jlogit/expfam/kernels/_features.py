@@ -12,6 +12,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
+from jlogit import _devices
 from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul, record
 from jlogit.expfam.kernels import _kernel
 from jlogit.expfam.kernels._cholesky import pivoted_cholesky
@@ -226,6 +227,7 @@ def _draw_frequencies(key: Array, kernel: Kernel, origin: Array, count: int) -> 
 
 
 @partial(jax.jit, static_argnames="count")
+@_devices.reduces_rows
 def _whiten(
     key: Array | None, kernel: Kernel, origin: Array, x: Array, weight: Array | None, count: int
 ) -> tuple[Nystrom, Array, Array]:
@@ -240,6 +242,7 @@ def _whiten(
 
 
 @jax.jit
+@_devices.maps_rows
 def _evaluate(features: FeatureMap, x: Array, coef: Array | None) -> tuple[Array, Array]:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if coef is None:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jlogit import _devices
 from jlogit._arrays import (
     AnyArray,
     ArrayLike,
@@ -181,5 +182,6 @@ def against(kernel: Kernel, row: Array, z: Array) -> Array:
 
 
 @jax.jit
+@_devices.maps_rows
 def pairwise(kernel: Kernel, x: Array, z: Array) -> Array:
     return map_rows(lambda row: against(kernel, row, z), x, z.size * kernel._terms)

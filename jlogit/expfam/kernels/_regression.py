@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import links, regression
+from jlogit import _devices, links, regression
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, matmul, record
 from jlogit.expfam.kernels import _features, _kernel
 from jlogit.expfam.kernels._cholesky import ROUNDING
@@ -165,6 +165,7 @@ def _exact_map(
 
 
 @jax.jit
+@_devices.reduces_rows
 def _assemble(
     features: FeatureMap,
     training: _Training | None,
