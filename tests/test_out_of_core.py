@@ -136,6 +136,28 @@ def test_separation_and_an_empty_class_are_reported():
         jlogit.fit_batches(split(X, Y), num_classes=3, l2=1)
 
 
+@pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
+def test_an_outlier_is_not_taken_for_separation(convert):
+    x = X.copy()
+    x[0, 0] = 1e9 if Y[0] else -1e9
+    right, got = jlogit.fit_batches([(X[1:], Y[1:])]), jlogit.fit_batches(split(convert(x), Y))
+    assert_allclose(got.model.coef, right.model.coef, atol=1e-5)
+
+
+def test_a_penalty_on_a_large_column_rules_out_separation():
+    assert jlogit.fit_batches([(1e9 * X, X[:, 0] > 0.3)], l2=1).converged
+
+
+def test_a_long_first_row_does_not_fill_a_sparse_matrix():
+    x = sparse.vstack([np.ones((1, 3000)), sparse.eye(3000)], "csr")
+    batches = [(x, np.arange(3001) % 2)]
+    tracemalloc.start()
+    jlogit.fit_batches(batches, l2=1)
+    used = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert used < 50e6
+
+
 def test_memory_is_flat_in_the_size_of_a_mapped_file(tmp_path):
     def peak(copies):
         np.save(tmp_path / "x.npy", np.tile(X.astype(np.float32), (copies, 1)))

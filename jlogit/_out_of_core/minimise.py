@@ -13,6 +13,7 @@ from jlogit._solvers.status import Status
 _FLAT = 1e-13
 _SETTLED_REACH = 1e-3
 _SEPARATING_REACH = 0.02
+_SLACK = 1e-6
 # The share of the objective that rounding may hide.
 _NOISE = 1e-13
 # L-BFGS must have gained nothing over this many steps.
@@ -72,7 +73,6 @@ class Objective:
 
 def newton(objective: Objective, params: np.ndarray, totals: Totals, max_steps: int) -> Outcome:
     """Newton's method, with a pass for each step and each halving of one."""
-    is_penalised = (objective.l2 > 0) | (objective.l1 > 0)
     value = objective.value(params, totals)
     for count in range(1, max_steps + 1):
         whole = step = _newton_step(objective, params, totals)
@@ -90,11 +90,19 @@ def newton(objective: Objective, params: np.ndarray, totals: Totals, max_steps: 
         is_level = objective.is_minor(objective.urge(params, totals), value)
         if totals.reach <= _SETTLED_REACH and is_level:
             return Outcome(params, value, Status.CONVERGED, count)
-        # A long step that gains nothing, hurts no row and costs no penalty could go on for ever.
-        is_free = np.abs(step[is_penalised]).max(initial=0) <= 1e-6 * np.abs(step).max()
-        if totals.reach > _SEPARATING_REACH and totals.retreat <= 1e-6 * totals.reach and is_free:
+        if _separates(objective, step, totals):
             return Outcome(params, value, Status.SEPARATED, count, step)
     return Outcome(params, value, Status.MAX_STEPS, max_steps)
+
+
+def _separates(objective: Objective, step: np.ndarray, totals: Totals) -> bool:
+    """Whether a step is long, hurts no row and costs no penalty, and so could go on for ever."""
+    if totals.reach <= _SEPARATING_REACH or totals.retreat > _SLACK * totals.reach:
+        return False
+    # A lone outlier also outruns every other row, but it needs only a tiny move of the parameters.
+    moves = np.abs(step) * objective.passes.units
+    penalised = moves[(objective.l2 > 0) | (objective.l1 > 0)].max(initial=0)
+    return max(totals.retreat, penalised) <= _SLACK * moves.max()
 
 
 def _newton_step(objective: Objective, params: np.ndarray, totals: Totals) -> np.ndarray:

@@ -5,8 +5,8 @@ likelihood is compiled, for a few padded sizes.
 """
 
 import dataclasses
+import functools
 import itertools
-from functools import partial
 from typing import Any
 
 import jax
@@ -70,6 +70,20 @@ class Passes:
             totals.diagonal = np.diag(totals.hessian).reshape(params.shape)
         return totals
 
+    @functools.cached_property
+    def units(self) -> np.ndarray:
+        """Each column's typical non-zero size, which an outlier hardly moves. It takes a pass."""
+        logs = counts = 0
+        for chunk in self.source:
+            sizes = abs(shifted(chunk.x, self.survey.origin))
+            counted = (chunk.weight > 0).astype(float)
+            counts += counted @ (sizes > 0)
+            values = sizes if isinstance(sizes, np.ndarray) else sizes.data
+            np.log(values, out=values, where=values > 0)
+            logs += counted @ sizes
+        units = np.exp(logs / np.maximum(counts, 1))
+        return np.append(units, 1) if self.fit_intercept else units
+
     def _scores(self, x: Any, params: np.ndarray) -> np.ndarray:
         product = (x @ params[:, : x.shape[1]].T).T
         return product + params[:, -1:] if self.fit_intercept else product
@@ -104,7 +118,7 @@ class Passes:
         return [np.asarray(values)[..., :rows] for values in terms]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _terms(
     num_classes: int | None, link: Link, y: Array, weight: Array, scores: Array, change: Array
 ) -> tuple[Array, ...]:

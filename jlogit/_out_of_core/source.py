@@ -70,8 +70,10 @@ class Source:
         if first is None:
             raise ValueError("batches has no row of positive weight, so there is nothing to fit.")
         self._first_pass = itertools.chain([first], chunks)
-        # Measured from one of its own values, a constant column is exactly zero.
-        self._first_row = np.ones(1) @ first.x[[first.weight.argmax()]]
+        # Measured from one of its own values, a constant column is exactly zero. Shifting a
+        # column that is mostly zero would fill a sparse matrix.
+        is_filled = first.weight @ (first.x != 0) > first.weight.sum() / 2
+        self._first_row = np.ones(1) @ first.x[[first.weight.argmax()]] * is_filled
 
     def survey(self, fit_intercept: bool) -> Survey:
         classes = np.zeros(self._num_classes or 2)
