@@ -114,6 +114,7 @@ def sparse_rows(placement: Placement, matrix: Any, size: int) -> Sparse:
     """A sparse matrix in shards of `size` rows, padded at the end."""
     rows, dtype = sparse.checked_rows(matrix)
     origin, columns = _origin(placement, rows, dtype), int(rows.shape[1])
+    rows = sparse.stored(rows, origin, placement.largest)
     starts = [min(i * size, rows.shape[0]) for i in range(len(placement.own))]
     parts = [sparse.on_host(rows[start : start + size], origin) for start in starts]
     needs = zip(*map(padding.room_of, parts), strict=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -88,7 +89,8 @@ def as_sparse(matrix: Any) -> Sparse:
     if isinstance(matrix, Sparse):
         return matrix
     rows, dtype = checked_rows(matrix)
-    return jax.device_put(on_host(rows, _origin(rows, dtype)))
+    origin = _origin(rows, dtype)
+    return jax.device_put(on_host(stored(rows, origin), origin))
 
 
 def checked_rows(matrix: Any) -> tuple[Any, np.dtype]:
@@ -107,16 +109,29 @@ def checked_rows(matrix: Any) -> tuple[Any, np.dtype]:
     return rows, dtype
 
 
+def stored(rows: Any, origin: np.ndarray, largest: Callable[..., Any] = np.asarray) -> Any:
+    """A CSR array less `origin`, in its dtype. The columns with an origin must be full.
+
+    Where other processes hold further rows, `largest` is the entrywise maximum over them.
+    """
+    dtype, moved, values = origin.dtype, np.flatnonzero(origin), rows.data
+    if len(moved):
+        # What rounding the origin leaves of a constant column would be scaled up like a feature.
+        exact, varies = origin.astype(np.float64), np.ones(len(origin), bool)
+        rest = (rows[:, moved].toarray() - exact[moved]).astype(dtype)
+        high, negated = largest([part.max(0, initial=-np.inf) for part in (rest, -rest)])
+        varies[moved] = high > -negated
+        values = (values - exact[rows.indices]) * varies[rows.indices]
+    return type(rows)((values.astype(dtype, copy=False), rows.indices, rows.indptr), rows.shape)
+
+
 def on_host(rows: Any, origin: np.ndarray) -> Sparse:
-    """A CSR array as a `Sparse` of NumPy arrays. The columns with an origin must be full."""
-    dtype = origin.dtype
-    values = rows.data - origin.astype(np.float64)[rows.indices] if origin.any() else rows.data
-    rows = type(rows)((values.astype(dtype, copy=False), rows.indices, rows.indptr), rows.shape)
+    """The result of `stored` as a `Sparse` of NumPy arrays."""
     columns = rows.tocsc()
     filled = np.flatnonzero(np.diff(columns.indptr))
-    scale = np.zeros(rows.shape[1], dtype)
+    scale = np.zeros(rows.shape[1], rows.dtype)
     scale[filled] = np.add.reduceat(np.abs(columns.data), columns.indptr[filled])
-    scale = np.where(scale > 0, scale / np.diff(columns.indptr).clip(1), 1).astype(dtype)
+    scale = np.where(scale > 0, scale / np.diff(columns.indptr).clip(1), 1).astype(rows.dtype)
     parts: Any = layout.build(rows), layout.build(columns), origin, scale, _coordinates(rows, scale)
     return Sparse(*parts, shape=(int(rows.shape[0]), int(rows.shape[1])))
 

@@ -108,6 +108,14 @@ def test_a_full_column_of_unix_time():
     assert jlogit.objective(fit.model, matrix, y) == pytest.approx(532.668, abs=2e-3)
 
 
+def test_a_constant_column_that_float32_rounds_changes_nothing():
+    x, y = gaussian()
+    x = sparse.csr_array(np.column_stack([x, np.full(len(x), 7.1)]))
+    model = jlogit.fit(x, y).model
+    assert model.coef[-1] == 0
+    assert float(jlogit.objective(model, x, y)) == pytest.approx(532.668, abs=2e-3)
+
+
 def test_a_rare_separating_column_is_named():
     x, y = gaussian(20_000)
     x[:, 1] = 0
