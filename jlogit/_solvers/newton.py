@@ -19,6 +19,8 @@ from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
 _MAX_PRODUCTS = 250
 # Curvature can fall by a factor e in one step, and an old factor would hide that.
 _MAX_AGE = 6
+# Below this many rows a further factor costs little.
+_FEW_ROWS = 8192
 
 
 @record
@@ -52,6 +54,7 @@ def minimise(
     eps, mean_weight = float(jnp.finfo(dtype).eps), progress.mean_weight(problem)
     full = start.preconditioner.factor is not None
     is_exact = full and problem.design.gram_rows == problem.design.shape[0]
+    confirms = is_exact and problem.design.shape[0] < _FEW_ROWS
 
     def iterate(s: _State) -> _State:
         if start.gradient is None:
@@ -91,10 +94,15 @@ def minimise(
         num_stalls = jnp.where(is_stalled, s.num_stalls + 1, 0)
         is_settled = is_minor & (move <= jnp.minimum(tol, MAX_MOVE)) & solve.done
         at_limit = (num_stalls >= 3) & solve.done & (is_minor | (gain <= 4 * eps * value))
+        # A factor made while one row dominated several columns hides their other directions, even
+        # once that row's curvature has faded, which takes many steps. So confirm with a new one.
+        is_converged = is_settled | at_limit
+        is_stale = confirms & ~renew & (s.num_steps >= _MAX_AGE)
+        is_doubtful = is_converged & is_stale & preconditioner.is_weak
         status = progress.status(
             gradient,
             is_separated=evidence.is_conclusive & (is_minor | (num_stalls >= 3)),
-            is_converged=is_settled | at_limit,
+            is_converged=is_converged & ~is_doubtful,
             is_stalled=(num_stalls >= 10) | jnp.isnan(gain),
         )
         return _State(
@@ -102,7 +110,7 @@ def minimise(
             jnp.where(length > 0, s.scores + length * change, s.scores),
             losses,
             preconditioner,
-            jnp.where(renew, 0, s.age) + 1,
+            jnp.where(is_doubtful, _MAX_AGE, jnp.where(renew, 0, s.age) + 1),
             jnp.where(renew, 0, s.spent) + solve.num_products,
             move,
             jnp.where(move < 2 * MAX_MOVE, jnp.minimum(gain, s.best_gain), jnp.inf),
