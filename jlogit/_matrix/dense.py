@@ -24,6 +24,8 @@ from jlogit._matrix.products import sum_over_rows
 _CPU_BLOCK = 1 << 19, 256, 1 << 13
 _ACCELERATOR_BLOCK = 1 << 28, 256, 1 << 24
 _PROFILE_ROWS = 15
+# A value this many times all others in its column is taken for a code, however often it occurs.
+CODE_RATIO = 1e3
 
 _Mask = Callable[[Array], Array]
 
@@ -213,12 +215,15 @@ def standardise(
         picks = (seen[:, None] <= (spread * total).astype(seen.dtype)).sum(0)
     sample = lax.stop_gradient(x[picks]).astype(dtype)
     sample = jnp.where(jnp.isfinite(sample), sample, 0)
+    sizes = jnp.abs(sample)
+    second = jnp.where(sizes < sizes.max(0), sizes, 0).max(0)
+    is_real = (sizes <= CODE_RATIO * second) | (second == 0)
 
     centre = jnp.zeros(x.shape[1], dtype)
     if intercept:
-        at_most = (sample[:, None] <= sample).sum(0)
-        centre = jnp.where(at_most > _PROFILE_ROWS // 2, sample, jnp.inf).min(0)
-    distance = jnp.abs(sample - centre)
+        at_most = ((sample[:, None] <= sample) & is_real[:, None]).sum(0)
+        centre = jnp.where(is_real & (2 * at_most > is_real.sum(0)), sample, jnp.inf).min(0)
+    distance = jnp.where(is_real, jnp.abs(sample - centre), 0)
     logs = jnp.log(jnp.where(distance > 0, distance, 1))
     scale = jnp.exp(logs.sum(0) / jnp.maximum((distance > 0).sum(0), 1).astype(dtype))
     scale = jnp.maximum(scale, lax.stop_gradient(min_scale))

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jlogit import _devices
 from jlogit._arrays import as_array, float_dtype, is_traced, record, static
 from jlogit._matrix import layout
+from jlogit._matrix.dense import CODE_RATIO
 from jlogit._matrix.layout import Layout, Stacked
 
 # Past this width a Hessian is not worth estimating.
@@ -128,10 +129,7 @@ def stored(rows: Any, origin: np.ndarray, largest: Callable[..., Any] = np.asarr
 def on_host(rows: Any, origin: np.ndarray) -> Sparse:
     """The result of `stored` as a `Sparse` of NumPy arrays."""
     columns = rows.tocsc()
-    filled = np.flatnonzero(np.diff(columns.indptr))
-    scale = np.zeros(rows.shape[1], rows.dtype)
-    scale[filled] = np.add.reduceat(np.abs(columns.data), columns.indptr[filled])
-    scale = np.where(scale > 0, scale / np.diff(columns.indptr).clip(1), 1).astype(rows.dtype)
+    scale = typical_sizes(columns)
     parts: Any = layout.build(rows), layout.build(columns), origin, scale, _coordinates(rows, scale)
     return Sparse(*parts, shape=(int(rows.shape[0]), int(rows.shape[1])))
 
@@ -217,13 +215,29 @@ def _origin(rows: Any, dtype: np.dtype) -> np.ndarray:
     return origin
 
 
+def typical_sizes(columns: Any) -> np.ndarray:
+    """The geometric mean of each column's non-zeros, which neither an outlier nor a code moves."""
+    sizes, filled = np.ones(columns.shape[1], columns.dtype), np.diff(columns.indptr) > 0
+    starts, counts = columns.indptr[:-1][filled], np.diff(columns.indptr)[filled]
+    logs = np.abs(columns.data)
+    np.log(logs, out=logs, where=logs > 0)
+    if logs.max(initial=0) - logs.min(initial=0) > np.log(CODE_RATIO):
+        is_top = logs == np.repeat(np.maximum.reduceat(logs, starts), counts)
+        second = np.maximum.reduceat(np.where(is_top, -np.inf, logs), starts)
+        limit = np.where(second > -np.inf, second + np.log(CODE_RATIO), np.inf)
+        is_real = logs <= np.repeat(limit, counts)
+        logs, counts = logs * is_real, np.add.reduceat(is_real, starts, dtype=int)
+    sizes[filled] = np.exp(np.add.reduceat(logs, starts) / counts)
+    return sizes
+
+
 def _coordinates(rows: Any, scale: np.ndarray) -> Entries | None:
     count, width = rows.shape
     if width > _NARROW:
         return None
-    squares = type(rows)(
-        ((rows.data / scale[rows.indices]) ** 2, rows.indices, rows.indptr), rows.shape
-    )
+    with np.errstate(over="ignore"):
+        values = np.minimum((rows.data / scale[rows.indices]) ** 2, np.finfo(scale.dtype).max)
+    squares = type(rows)((values, rows.indices, rows.indptr), rows.shape)
     leverage = squares @ (1 / (np.ones(count) @ squares).clip(1)) + 1 / max(count, 1)
     owners: Any = np.repeat(np.arange(count, dtype=np.int32), np.diff(rows.indptr))
     return Entries(

@@ -56,7 +56,7 @@ def fit_batches(
         2.1972
     """
     # SciPy's optimisers are slow to import.
-    from jlogit._out_of_core import minimise
+    from jlogit._out_of_core import minimise, outliers
 
     num_classes = _labels.checked_num_classes(num_classes)
     link, fit_intercept = _inputs.link(link, num_classes), bool(fit_intercept)
@@ -98,6 +98,8 @@ def fit_batches(
     status = end.status
     if fit_intercept and not classes.all():
         status = Status.EMPTY_CLASS
+    elif outliers.hide_rows(objective, end):
+        status = Status.OUTLIERS
     elif status == Status.CONVERGED and rounding.max() > MAX_ROUNDING:
         status = Status.IMPRECISE
     # A column is named for how far it moves the scores, whatever its units.

@@ -25,6 +25,7 @@ _Smooth = Callable[[np.ndarray], tuple[float, np.ndarray]]
 @dataclasses.dataclass
 class Outcome:
     params: np.ndarray
+    totals: Totals
     value: float
     status: Status
     num_steps: int
@@ -51,12 +52,15 @@ class Objective:
         diagonal = totals.diagonal + self.l2
         return np.where(diagonal > 0, diagonal, 1) ** -0.5
 
+    def slopes(self, params: np.ndarray, totals: Totals) -> np.ndarray:
+        """The smallest subgradient."""
+        smooth = totals.gradient + self.l2 * params
+        at_zero = smooth - smooth.clip(-self.l1, self.l1)
+        return np.where(params == 0, at_zero, smooth + self.l1 * np.sign(params))
+
     def urge(self, params: np.ndarray, totals: Totals) -> float:
         """The summed gains of moving each parameter alone; zero only at the optimum."""
-        smooth = totals.gradient + self.l2 * params
-        at_zero = np.maximum(np.abs(smooth) - self.l1, 0)
-        slopes = np.where(params == 0, at_zero, smooth + self.l1 * np.sign(params))
-        return np.sum((slopes * self.scale(totals)) ** 2) / 2
+        return np.sum((self.slopes(params, totals) * self.scale(totals)) ** 2) / 2
 
     def prefers(self, warm: tuple[np.ndarray, Totals], null: tuple[np.ndarray, Totals]) -> bool:
         """Whether `warm` is the better start. Far along a separating direction it is not."""
@@ -83,16 +87,16 @@ def newton(objective: Objective, params: np.ndarray, totals: Totals, max_steps: 
                 break
             step = step / 2
         else:
-            return Outcome(params, value, Status.STALLED, count)
+            return Outcome(params, totals, value, Status.STALLED, count)
         params, totals, value = params + step, trial, value - gain
         if not objective.is_minor(gain, value) or step is not whole:
             continue
         is_level = objective.is_minor(objective.urge(params, totals), value)
         if totals.reach <= _SETTLED_REACH and is_level:
-            return Outcome(params, value, Status.CONVERGED, count)
+            return Outcome(params, totals, value, Status.CONVERGED, count)
         if _separates(objective, step, totals):
-            return Outcome(params, value, Status.SEPARATED, count, step)
-    return Outcome(params, value, Status.MAX_STEPS, max_steps)
+            return Outcome(params, totals, value, Status.SEPARATED, count, step)
+    return Outcome(params, totals, value, Status.MAX_STEPS, max_steps)
 
 
 def _separates(objective: Objective, step: np.ndarray, totals: Totals) -> bool:
@@ -152,7 +156,7 @@ def quasi_newton(
         status = Status.CONVERGED if is_done() else Status.MAX_STEPS
     else:
         status = Status.CONVERGED if is_level() else Status.STALLED
-    return Outcome(latest[0], objective.value(*latest), status, count)
+    return Outcome(*latest, objective.value(*latest), status, count)
 
 
 def _lasso(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlogit._arrays import record, replace_where
-from jlogit._solvers import progress, separation
+from jlogit._solvers import outliers, progress, separation
 from jlogit._solvers.cg import conjugate_gradients
 from jlogit._solvers.line_search import backtrack
 from jlogit._solvers.preconditioners import Preconditioner, precondition
@@ -19,8 +19,6 @@ from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
 _MAX_PRODUCTS = 250
 # Curvature can fall by a factor e in one step, and an old factor would hide that.
 _MAX_AGE = 6
-# Below this many rows a further factor costs little.
-_FEW_ROWS = 8192
 
 
 @record
@@ -38,6 +36,10 @@ class _State:
     status: Array
     num_steps: Array
 
+    @property
+    def diagonal(self) -> Array:
+        return self.preconditioner.diagonal
+
 
 def minimise(
     problem: Problem, start: Start, *, tol: Array, max_steps: Array | int, factor_cost: float
@@ -54,7 +56,6 @@ def minimise(
     eps, mean_weight = float(jnp.finfo(dtype).eps), progress.mean_weight(problem)
     full = start.preconditioner.factor is not None
     is_exact = full and problem.design.gram_rows == problem.design.shape[0]
-    confirms = is_exact and problem.design.shape[0] < _FEW_ROWS
 
     def iterate(s: _State) -> _State:
         if start.gradient is None:
@@ -95,10 +96,9 @@ def minimise(
         is_settled = is_minor & (move <= jnp.minimum(tol, MAX_MOVE)) & solve.done
         at_limit = (num_stalls >= 3) & solve.done & (is_minor | (gain <= 4 * eps * value))
         # A factor made while one row dominated several columns hides their other directions, even
-        # once that row's curvature has faded, which takes many steps. So confirm with a new one.
+        # once that row's curvature has faded. So confirm with a new one.
         is_converged = is_settled | at_limit
-        is_stale = confirms & ~renew & (s.num_steps >= _MAX_AGE)
-        is_doubtful = is_converged & is_stale & preconditioner.is_weak
+        is_doubtful = is_converged & ~renew & outliers.are_suspected(problem, s.diagonal)
         status = progress.status(
             gradient,
             is_separated=evidence.is_conclusive & (is_minor | (num_stalls >= 3)),

@@ -25,6 +25,7 @@ class _State:
     params: Array
     scores: Array
     losses: Array
+    diagonal: Array
     damping: Array
     was_cut: Array
     num_stalls: Array
@@ -111,6 +112,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             params,
             s.scores + change,
             losses,
+            diagonal,
             damping,
             length < 1,
             num_stalls,
@@ -124,6 +126,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         start.params,
         start.scores,
         loss.values(start.scores),
+        jnp.zeros_like(start.params),
         jnp.asarray(1e-3 if full else 0.1, dtype),
         jnp.bool_(False),
         zero,

@@ -19,11 +19,13 @@ class Preconditioner:
         scale: One over the root of the diagonal; zero for a parameter that nothing depends on.
         factor: Lower Cholesky factor of the scaled and slightly damped Hessian.
         pivot: Its smallest squared pivot, a measure of how nearly singular the Hessian is.
+        diagonal: The Hessian's diagonal, with or without the penalty.
     """
 
     scale: Float[Array, "*classes columns"]
     factor: Float[Array, "params params"] | None
     pivot: Float[Array, ""]
+    diagonal: Float[Array, "*classes columns"]
 
     def solve(self, values: Array) -> Array:
         values = self.scale * values
@@ -50,7 +52,8 @@ def _damping(params: Array) -> float:
 
 def placeholder(params: Array, *, full: bool) -> Preconditioner:
     factor = jnp.eye(params.size, dtype=params.dtype) if full else None
-    return Preconditioner(jnp.ones_like(params), factor, jnp.ones((), params.dtype))
+    ones = jnp.ones_like(params)
+    return Preconditioner(ones, factor, jnp.ones((), params.dtype), ones)
 
 
 def precondition(
@@ -69,7 +72,7 @@ def precondition(
         # On wide data most eigenvalues sit at the penalty; the plain diagonal would spread them.
         factor = 100 if design.shape[1] > design.shape[0] else 10
         scale = _inverse_root(diagonal + (factor if problem.l1 is None else 1) * l2)
-        return Preconditioner(scale, None, jnp.asarray(1e-2, l2.dtype))
+        return Preconditioner(scale, None, jnp.asarray(1e-2, l2.dtype), diagonal)
 
     hessian = problem.loss.hessian(curvature, design, l2, problem.is_tied)
     if is_estimate and diagonal is not None:
@@ -86,7 +89,10 @@ def precondition(
         scaled = scale[:, None] * hessian * scale + identity * ~moves
 
     factor, _ = damped_cholesky(scaled)
-    return Preconditioner(scale.reshape(l2.shape), factor, jnp.diag(factor).min() ** 2)
+    pivot = jnp.diag(factor).min() ** 2
+    return Preconditioner(
+        scale.reshape(l2.shape), factor, pivot, jnp.diag(hessian).reshape(l2.shape)
+    )
 
 
 def damped_cholesky(scaled: Array) -> tuple[Array, Array]:

@@ -23,6 +23,7 @@ class Solution:
 
     Attributes:
         escape: A direction along which the loss falls for ever, or zeros.
+        diagonal: That of the last Hessian.
     """
 
     params: Array
@@ -30,6 +31,7 @@ class Solution:
     status: Array
     num_steps: Array
     escape: Array
+    diagonal: Array
 
 
 @record
@@ -68,10 +70,10 @@ def status(
 def run(
     problem: Problem, iterate: Callable[[Any], Any], state: Any, max_steps: Array | int
 ) -> Solution:
-    """Iterate on a state with `params`, `losses`, `evidence`, `status` and `num_steps`."""
+    """Iterate on a state with `params`, `losses`, `evidence`, `diagonal`, `status`, `num_steps`."""
     s = lax.while_loop(lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state)
     unfinished = jnp.where(s.evidence.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
     outcome = jnp.where(s.status == RUNNING, unfinished, s.status)
     escape = jnp.where(outcome == Status.SEPARATED, s.evidence.direction, 0)
     value = s.losses.sum() + problem.penalty(s.params)
-    return Solution(s.params, value, outcome, s.num_steps, escape)
+    return Solution(s.params, value, outcome, s.num_steps, escape, s.diagonal)

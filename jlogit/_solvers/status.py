@@ -19,6 +19,8 @@ class Status(enum.IntEnum):
     """The optimum was found, but its dtype cannot express it on columns so far from zero."""
     INVALID_INPUT = 6
     """A value that raises `ValueError` outside a trace. The result is NaN."""
+    OUTLIERS = 7
+    """Some rows are so large that rounding hides the others."""
 
 
 class ConvergenceWarning(UserWarning):

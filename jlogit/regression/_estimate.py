@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jlogit import _devices, _labels
 from jlogit._arrays import AnyArray, record, replace_where, static
 from jlogit._matrix import Matrix, split_product, standardise
-from jlogit._solvers import implicit, strategy
+from jlogit._solvers import implicit, outliers, strategy
 from jlogit._solvers.problem import Problem
 from jlogit._solvers.status import Status
 from jlogit.links import Link
@@ -188,11 +188,12 @@ def estimate(
     solution = strategy.solve(
         fixed, null, null_scores, start, full=full, tol=tol, max_steps=max_steps
     )
+    is_hidden = outliers.hide_rows(fixed, solution.diagonal)
     if task.firth:
         solution = _firth.solve(problem, task.link, solution.params, tol, max_steps)
 
     is_valid &= solution.status != Status.INVALID_INPUT
-    is_optimum = is_valid & (solution.status == Status.CONVERGED)
+    is_optimum = is_valid & ~is_hidden & (solution.status == Status.CONVERGED)
     params, value = solution.params, solution.value
     if not task.firth:
         params, value = implicit.differentiable(full, problem, params, value, is_optimum)
@@ -208,9 +209,10 @@ def estimate(
         [
             ~is_valid,
             task.fit_intercept & (totals == 0).any(),
+            is_hidden,
             is_optimum & (coordinates.rounding(model) > MAX_ROUNDING),
         ],
-        [Status.INVALID_INPUT, Status.EMPTY_CLASS, Status.IMPRECISE],
+        [Status.INVALID_INPUT, Status.EMPTY_CLASS, Status.OUTLIERS, Status.IMPRECISE],
         solution.status,
     )
     poison = jnp.where(is_valid, 0, jnp.nan).astype(dtype)
@@ -219,7 +221,7 @@ def estimate(
         value + poison,
         status.astype(jnp.int32),
         solution.num_steps,
-        escape > 1e-2 * escape.max(initial=0),
+        (escape > 1e-2 * escape.max(initial=0)) & ~is_hidden,
         totals == 0,
         jnp.broadcast_to(l2, num_features),
         None if l1 is None else jnp.broadcast_to(l1, num_features),

@@ -76,7 +76,8 @@ def solve(
         status == Status.CONVERGED,
     )
     value = problem.value(params, problem.scores(params))
-    return Solution(params, value, status, count, jnp.zeros_like(params))
+    zeros = jnp.zeros_like(params)
+    return Solution(params, value, status, count, zeros, zeros)
 
 
 def _solve_hessian(link: Link, problem: Problem, params: Array, rhs: Array, ok: Array) -> Array:

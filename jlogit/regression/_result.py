@@ -74,6 +74,12 @@ class Fit:
                     "from zero, for its spread, that the intercept rounds away the fit. Subtract "
                     "the column's mean."
                 )
+            case Status.OUTLIERS:
+                return (
+                    "did not converge: some rows hold values many thousands of times the typical "
+                    "ones, such as a code for missing data, and rounding hides the other rows. "
+                    "Replace or clip those values, or take logarithms."
+                )
             case Status.INVALID_INPUT:
                 return "the input holds a bad value; call fit outside jit and vmap to see which."
 
