@@ -119,7 +119,7 @@ def test_a_constant_column_that_float32_rounds_changes_nothing():
 def test_a_row_of_outliers_does_not_end_a_fit_early():
     x, y = gaussian()
     x = x.copy()
-    x[0] = 1e10
+    x[0] = -1e10
     right = jlogit.fit_batches([(x, y)], l2=1)
     assert_allclose(jlogit.fit(sparse.csr_array(x), y, l2=1).objective, right.objective, atol=0.05)
 
