@@ -6,14 +6,14 @@ with nothing to show for it. A code for missing values does just this.
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jlogit._arrays import replace_where
-from jlogit._matrix.products import sum_over_rows
 from jlogit._solvers.problem import Problem
 
-MAX_COLUMNS = 8
+MAX_COLUMNS = 6
 # Eigenvalues of a unit-diagonal Gram matrix above this are plainly not rounding.
 CLEAR = 1e-3
 
@@ -32,26 +32,36 @@ def are_suspected(problem: Problem, diagonal: Array) -> Bool[Array, ""]:
 def hide_rows(problem: Problem, diagonal: Array) -> Bool[Array, ""]:
     """Whether outliers overflow the Hessian, or take a direction from it that the data has."""
     sizes = excess(problem, diagonal)
-
-    def lose_rank() -> Array:
-        largest, picked = lax.top_k(sizes, min(MAX_COLUMNS, len(sizes)))
-        units = (picked[:, None] == jnp.arange(len(sizes))) & (largest[:, None] > 1)
-        columns = lax.map(problem.design.matvec, units.astype(sizes.dtype))
-        columns = jnp.pad(columns, ((0, 1), (0, 0)), constant_values=1)
-        root = jnp.sqrt(problem.loss.weight / problem.loss.weight.max())
-        # Cut down to one size, the rows all have their say.
-        factors = jnp.stack([root, root / jnp.abs(columns).max(0)])
-        spectra = lax.map(lambda factor: _spectrum(factor * columns), factors)
-        return ((spectra[0] < 100 * jnp.finfo(sizes.dtype).eps) & (spectra[1] > CLEAR)).any()
-
     overflows = ~jnp.isfinite(sizes).all()
-    return overflows | replace_where(are_suspected(problem, diagonal), lose_rank, overflows)
+    return overflows | replace_where(
+        are_suspected(problem, diagonal), lambda: _lose_rank(problem, sizes), overflows
+    )
 
 
-def _spectrum(columns: Float[Array, "columns rows"]) -> Array:
-    """The ordered eigenvalues of the unit-diagonal Gram matrix."""
-    tiny = jnp.finfo(columns.dtype).tiny
-    columns /= jnp.maximum(jnp.abs(columns).max(1, keepdims=True), tiny)
-    gram = sum_over_rows(columns, columns.T)
-    scale = lax.rsqrt(jnp.maximum(jnp.diag(gram), 1))
-    return jnp.linalg.eigvalsh(scale[:, None] * gram * scale, symmetrize_input=False)
+def _lose_rank(problem: Problem, sizes: Array) -> Array:
+    """Whether the worst columns, with one of ones, have less rank than with rows cut to one size.
+
+    A column or an entry is made at a time, since every fit reserves this branch's memory.
+    """
+    count, info = min(MAX_COLUMNS, len(sizes)) + 1, jnp.finfo(sizes.dtype)
+    largest, picked = lax.top_k(sizes, count - 1)
+    limit = float(info.max) ** 0.35
+
+    def column(j: Array) -> Array:
+        unit = (jnp.arange(len(sizes)) == picked[j]) & (largest[j] > 1)
+        values = problem.design.matvec(unit.astype(sizes.dtype))
+        return jnp.where(j == count - 1, 1, values.clip(-limit, limit))
+
+    columns = lax.map(column, jnp.arange(count))
+    heights = jnp.maximum(columns.max(0), -columns.min(0))
+    weight = problem.loss.weight / problem.loss.weight.max()
+
+    def entry(index: Array) -> Array:
+        levelled, i, j = index
+        return jnp.sum(weight * columns[i] * columns[j] / jnp.where(levelled, heights**2, 1))
+
+    grams = lax.map(entry, np.indices((2, count, count)).reshape(3, -1).T).reshape(2, count, count)
+    scale = lax.rsqrt(jnp.maximum(jnp.diagonal(grams, 0, 1, 2), info.tiny))
+    grams = scale[:, :, None] * grams * scale[:, None]
+    seen, levelled = jnp.linalg.eigvalsh(grams, symmetrize_input=False)
+    return ((seen < 100 * info.eps) & (levelled > CLEAR)).any()
