@@ -89,14 +89,7 @@ class Layout:
         if self.num_long:
             for groups, count in ((self.runs, len(self.owners)), (self.owners, self.num_long)):
                 sums[-1] = jax.ops.segment_sum(sums[-1], groups, count, mode="promise_in_bounds")
-        # XLA would fuse a concatenation into the gather, with a branch for each element.
-        joined, start = jnp.zeros((sum(map(len, sums)), *dense.shape[1:]), dense.dtype), 0
-        for part in sums:
-            joined, start = (
-                lax.dynamic_update_slice_in_dim(joined, part, start, 0),
-                start + len(part),
-            )
-        return _gather(joined, self.positions)
+        return _gather(join(sums, 0), self.positions)
 
     def mapped(self, function: Callable[[Bucket], Bucket]) -> "Layout":
         return dataclasses.replace(self, buckets=tuple(map(function, self.buckets)))
@@ -195,6 +188,17 @@ def _bucket(
         indices[tiles] = to_tiles(compressed.indices.take(source))
         values[tiles] = to_tiles(compressed.data.take(source) * (slots <= last))
     return Bucket.of_tiles(indices, values, len(starts), is_unit)
+
+
+def join(parts: list[Array], axis: int) -> Array:
+    """Concatenate. XLA would fuse its own form into the next loop, with a branch per element."""
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    joined, start = jnp.zeros(shape, parts[0].dtype), 0
+    for part in parts:
+        joined = lax.dynamic_update_slice_in_dim(joined, part, start, axis)
+        start += part.shape[axis]
+    return joined
 
 
 def to_tiles(pieces: Shaped[np.ndarray, "pieces width"]) -> Shaped[np.ndarray, "tiles width lanes"]:

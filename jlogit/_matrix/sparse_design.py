@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jlogit import _devices
 from jlogit._arrays import record, static
 from jlogit._matrix.dense import Dense
-from jlogit._matrix.layout import Stacked
+from jlogit._matrix.layout import Stacked, join
 from jlogit._matrix.sparse import Sparse
 
 _MIN_SAMPLE = 2048
@@ -122,5 +122,5 @@ class SparseDesign:
     def _completed(self, product: Array, values: Array, power: int) -> Array:
         total = values.sum(-1, keepdims=True)
         if self.shift is None:
-            return jnp.concatenate([product / self.scale**power, total], -1)
+            return join([product / self.scale**power, total], -1)
         return (product + total * self.shift**power) / self.scale**power
