@@ -67,6 +67,9 @@ def as_array(name: str, value: Any) -> AnyArray:
         try:
             array = np.asarray(value)
             if array.dtype == object:
+                # The NA of pandas's nullable columns does not convert to a float.
+                if hasattr(value, "isna"):
+                    array = np.where(cast(Any, value).isna(), np.nan, array)
                 array = array.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None

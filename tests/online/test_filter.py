@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose, assert_array_equal
@@ -265,3 +266,12 @@ def test_scratch_memory_is_a_few_copies_of_the_stream(learner):
 def test_bad_input_names_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_missing_value_in_a_nullable_column_skips_its_row():
+    frame = pd.DataFrame(X).astype("Float64")
+    frame.iloc[4, 1] = pd.NA
+    belief, info = run(frame, Y)
+    assert_array_equal(np.flatnonzero(info.skipped), [4])
+    right, _ = run(X, Y, sample_weight=np.arange(len(X)) != 4)
+    assert_allclose(belief.mean, right.mean, atol=1e-6)
