@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jlogit._arrays import anywhere, replace_where, static, weighted
 from jlogit._matrix import Sparse
-from jlogit.expfam import _rows
+from jlogit.expfam import _count_draws, _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment, Rows
 from jlogit.expfam._special import excess, log_gamma_rest, log_ratio, safe_log, share
@@ -165,13 +165,7 @@ class Poisson(_Counts):
         return safe_log(mean)
 
     def sample(self, key: Array, natural: Array) -> Array:
-        # JAX's rejection test rounds at large rates, where a skewed normal is all but exact.
-        rate = jnp.exp(natural)
-        is_large, whole = rate * jnp.finfo(rate.dtype).eps > 2**-8, jnp.floor(rate)
-        z = jax.random.normal(jax.random.fold_in(key, 1), rate.shape, rate.dtype)
-        rest = jnp.round((rate - whole) + jnp.sqrt(rate) * z + (z**2 - 1) / 6)
-        small = jax.random.poisson(key, jnp.where(is_large, 0, rate), dtype=jnp.int32)
-        return jnp.where(is_large, whole.astype(jnp.int32) + rest.astype(jnp.int32), small)
+        return _count_draws.poisson(key, jnp.exp(natural))
 
     def _support(self, column: int) -> str:
         return "Poisson takes the integers from 0"
@@ -265,12 +259,11 @@ class Multinomial(_Counts):
         return safe_log(mean / mean.sum(-1, keepdims=True))
 
     def sample(self, key: Array, natural: Array) -> Array:
-        counts = jax.random.multinomial(key, self._total(), jax.nn.softmax(natural))
-        return counts.astype(jnp.int32)
+        return _count_draws.multinomial(key, self._total(), jax.nn.softmax(natural))
 
     @property
-    def _draws(self) -> int:
-        return 1 if self.total is None else self.total
+    def _draws(self) -> float:
+        return 1.0 if self.total is None else float(self.total)
 
     def _total(self) -> int:
         if self.total is None:

@@ -112,6 +112,29 @@ def test_poisson_draws_keep_their_spread_at_large_rates():
         assert stats.ks_1samp(column, stats.poisson(rate).cdf).statistic < 0.015
 
 
+@pytest.mark.parametrize("total", [40_000, 10**8 + 1, 2 * 10**9])
+def test_multinomial_draws_keep_their_sum_and_spread_at_large_totals(total):
+    probs = np.array([0.3, 30 / total, 1e-3, 0.699 - 30 / total])
+    member = expfam.member(expfam.Multinomial(total), np.log(probs))
+    draws = np.asarray(expfam.sample(jax.random.key(0), member, (40_000,)), np.int64)
+    assert (draws.sum(1) == total).all()
+    for column, p in zip(draws.T, probs, strict=True):
+        grid = np.quantile(column, np.linspace(0, 1, 50))
+        assert_allclose(
+            (column[:, None] <= grid).mean(0), stats.binom.cdf(grid, total, p), atol=0.01
+        )
+        assert_allclose(column.std(), np.sqrt(total * p * (1 - p)), rtol=0.015)
+
+
+def test_draws_beyond_int32_do_not_wrap():
+    key = jax.random.key(0)
+    draws = expfam.sample(key, expfam.member(expfam.Poisson(), np.log([1e10, 2e9])), 20)
+    assert (draws[:, 0] == -1).all()
+    assert_allclose(draws[:, 1], 2e9, rtol=2e-4)
+    with pytest.raises(ValueError, match="total of 10,000,000,000"):
+        expfam.sample(key, expfam.member(expfam.Multinomial(10**10), np.zeros(2)))
+
+
 @pytest.mark.slow
 def test_draws_match_the_mean_the_transform_and_the_divergence(case):
     member, x, _ = case
