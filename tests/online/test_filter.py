@@ -274,4 +274,4 @@ def test_a_missing_value_in_a_nullable_column_skips_its_row():
     belief, info = run(frame, Y)
     assert_array_equal(np.flatnonzero(info.skipped), [4])
     right, _ = run(X, Y, sample_weight=np.arange(len(X)) != 4)
-    assert_allclose(belief.mean, right.mean, atol=1e-6)
+    assert_allclose(belief.mean.coef, right.mean.coef, atol=1e-6)
