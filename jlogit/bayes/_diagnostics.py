@@ -53,4 +53,7 @@ def _effective_size(chains: Array) -> Array:
     correlations = (1 - (within - covariances) / total).at[0].set(1)
     # Geyer's rule: sums of neighbouring lags are positive and fall, until noise takes over.
     pairs = lax.cummin(correlations.reshape(-1, 2).sum(1)).clip(0)
-    return chains.size / jnp.maximum(2 * pairs.sum() - 1, 1 / jnp.log10(chains.size))
+    # As in Stan and ArviZ, the first even lag left out counts once, which steadies the estimate
+    # for chains that alternate.
+    rest = jnp.where(pairs[-1] > 0, 0, correlations[2 * jnp.argmin(pairs)].clip(0))
+    return chains.size / jnp.maximum(2 * pairs.sum() - 1 + rest, 1 / jnp.log10(chains.size))

@@ -56,7 +56,15 @@ def test_arviz_receives_the_draws_and_agrees(result, arviz):
     )
     assert not converted.sample_stats["diverging"].any()
     assert_allclose(arviz.rhat(converted)["coef"], result.r_hat.coef, atol=1e-4)
-    assert_allclose(arviz.ess(converted)["coef"], result.ess.coef, rtol=0.03)
+    assert_allclose(arviz.ess(converted)["coef"], result.ess.coef, rtol=0.005)
+
+
+def test_effective_sizes_match_arviz_on_sticky_and_alternating_chains(arviz):
+    noise = np.random.default_rng(0).normal(size=(40, 4, 1000))
+    memories = np.linspace(-0.5, 0.8, len(noise))
+    draws = [signal.lfilter([1], [1, -a], e) for a, e in zip(memories, noise, strict=True)]
+    _, ess = jax.jit(diagnose)(np.stack(draws, -1))
+    assert_allclose(ess, [arviz.ess(chains) for chains in draws], rtol=1e-3)
 
 
 def test_diagnostics_see_slow_and_disagreeing_chains():
