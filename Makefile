@@ -46,5 +46,5 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.test $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]" $(PINS)
+	$(BIN)/python -m pip install -q --no-compile -e ".[$*]" $(PINS)
 	touch $@
