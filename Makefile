@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
+# Packages are installed without bytecode, so Python has to keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-oldest test-newest docs notebooks benchmarks gpu
 
 demo: $(VENV)/.base

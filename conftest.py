@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import jax
@@ -18,7 +19,7 @@ settings.load_profile("seeded")
 
 # Compiling is most of a test's time. These settings make it four times as fast, at the price of
 # slower programs. `--optimise` and the `optimised` mark ask for the compiler that users get.
-_QUICK_FLAG = "--xla_cpu_use_fusion_emitters=false"
+_QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 
 def pytest_addoption(parser):
@@ -26,9 +27,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # JAX 0.11 dropped the flag, and XLA aborts on one that it does not know.
+    # Tracing makes many small objects and records a traceback for each operation.
+    gc.set_threshold(100_000, 50, 100)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    # JAX 0.11 dropped the first flag, and XLA aborts on one that it does not know.
     if not config.getoption("--optimise") and jax.__version_info__ < (0, 11):
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_QUICK_FLAG}".strip()
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_QUICK_FLAGS}".strip()
 
 
 def pytest_runtest_setup(item):
