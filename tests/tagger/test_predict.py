@@ -43,7 +43,9 @@ def test_empty_input_and_unseen_attributes(model):
 
 def test_values_of_1e5_give_sure_answers(model):
     probs = tagger.marginals(model, [[{"w=1": 1e5}, {"w=1": 1e5}]])[0]
-    assert [row["O"] for row in probs] == [1, 1]
+    # XLA may divide by way of the reciprocal, which can round to the float just below 1.
+    assert [row.pop("O") for row in probs] == pytest.approx([1, 1], abs=1e-7)
+    assert probs == [{"B-X": 0, "I-X": 0}] * 2
 
 
 def test_a_large_model_uses_a_sparse_table(model, monkeypatch):
