@@ -32,7 +32,8 @@ def record(cls: type[T]) -> type[T]:
     keys, names = [jax.tree_util.GetAttrKey(name) for name in children], fixed + children
 
     def flatten(value: T) -> tuple[list, tuple]:
-        held = vars(value).__getitem__
+        # A record pickled before a field was added finds that field's default on the class.
+        held = value.__getattribute__
         return list(map(held, children)), tuple(map(held, fixed))
 
     def flatten_with_keys(value: T) -> tuple[list, tuple]:

@@ -38,3 +38,9 @@ def test_leaves_are_named_by_field_and_static_fields_survive():
     model = Logistic(np.ones(2), 0.0, link=links.probit)
     named = jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path), model)
     assert (named.coef, named.intercept, named.link) == (".coef", ".intercept", links.probit)
+
+
+def test_a_record_pickled_without_a_newer_field_takes_its_default():
+    model = Logistic(np.ones(2), 0.0)
+    del vars(model)["link"]
+    assert jax.tree.map(np.negative, model).link == links.logit
