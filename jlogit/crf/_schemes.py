@@ -32,6 +32,8 @@ SCHEMES = {
     "BIO": Scheme(("B", "I", "O"), ("I",), ("B", "I"), ()),
     "BIOES": Scheme(("B", "I", "O", "E", "S"), ("I", "E"), ("B", "I"), ("B", "I")),
     "BILOU": Scheme(("B", "I", "L", "O", "U"), ("I", "L"), ("B", "I"), ("B", "I")),
+    "BMES": Scheme(("B", "M", "E", "S", "O"), ("M", "E"), ("B", "M"), ("B", "M")),
+    "BMEWO": Scheme(("B", "M", "E", "W", "O"), ("M", "E"), ("B", "M"), ("B", "M")),
 }
 
 
@@ -81,7 +83,8 @@ def allowed_transitions(tag_names: Iterable[str], scheme: str = "BIO") -> Constr
     Args:
         tag_names: The name of each tag, in index order: ``"O"``, or a prefix that is alone or
             followed by a hyphen and a type.
-        scheme: ``"BIO"`` (also called IOB2), ``"BIOES"`` or ``"BILOU"``.
+        scheme: ``"BIO"`` (also called IOB2), ``"BIOES"``, ``"BILOU"``, ``"BMES"`` or ``"BMEWO"``.
+            Each works with or without an ``"O"`` tag.
 
     Examples:
         >>> rules = allowed_transitions(["O", "B-PER", "I-PER"])

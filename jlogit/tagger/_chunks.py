@@ -4,8 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from jlogit._arrays import record, static
-from jlogit.crf._schemes import split_tag
+from jlogit.crf._schemes import SCHEMES, split_tag
 from jlogit.tagger._items import as_lists
+
+# No prefix means one thing in one scheme and another in the next, so none need be named.
+_CONTINUING = {prefix for scheme in SCHEMES.values() for prefix in scheme.continuing}
+_EXTENDABLE = {prefix for scheme in SCHEMES.values() for prefix in scheme.extendable}
 
 
 @record
@@ -51,7 +55,7 @@ class ChunkScores:
 
 
 def chunk_scores(true: Iterable[Iterable[str]], predicted: Iterable[Iterable[str]]) -> ChunkScores:
-    """Compare the chunks of two labellings, in the BIO, IOB1, BIOES or BILOU scheme.
+    """Compare the chunks of two labellings, in BIO, IOB1, BIOES, BILOU, BMES or BMEWO.
 
     As in conlleval and seqeval, a label that cannot continue a chunk begins one.
 
@@ -87,8 +91,8 @@ def _chunks(labels: list[str]) -> Iterator[tuple[str, int, int]]:
     start, current, is_open = 0, None, False
     for position, label in enumerate([*labels, "O"]):
         prefix, kind = split_tag(label)
-        if not (is_open and prefix in "IEL" and kind == current):
+        if not (is_open and prefix in _CONTINUING and kind == current):
             if current is not None:
                 yield current or "_", start, position
             start, current = position, None if prefix == "O" else kind
-        is_open = prefix in "BI"
+        is_open = prefix in _EXTENDABLE

@@ -68,10 +68,11 @@ def fit(
         l1: CRFsuite's ``c1``.
         l2: Twice CRFsuite's ``c2``.
         sample_weight: One for each sentence. Zero leaves it out.
-        scheme: ``"BIO"``, ``"BIOES"`` or ``"BILOU"`` forbids broken chunks, in training and after.
+        scheme: One of those of `crf.allowed_transitions`, such as ``"BIO"`` or ``"BMES"``. It
+            forbids broken chunks, in training and after.
         all_pairs: Learn every attribute with every label, not only the pairs seen together.
         all_transitions: Likewise for a label and the next.
-        min_count: Leave out a pair or transition whose weighted values sum to less than this.
+        min_count: Leave out a pair or transition whose weighted absolute values sum to less.
         tol: The relative distance from the least objective at which to stop. The default is 1e-7
             up to 2,000 tokens and rises to 1e-3 at 100,000, where more steps cost real time.
         max_steps: 2,000 by default.
@@ -186,13 +187,21 @@ def _check_size(tokens: int, attributes: int, labels: int, all_pairs: bool, shar
 def _is_separated(
     corpus: Corpus, targets: _targets.Targets, pairs: sparse.csr_array, objective: float
 ) -> bool:
-    """Whether every sentence is fitted, or a learned attribute has one sign and one label."""
+    """Whether every sentence is fitted, or one weight can grow for ever and harm no token.
+
+    It can if its label has all of the attribute's values of one sign and none of the other.
+    """
     if len(targets.names) == 1:
         return False
-    sizes, sums = (m.T @ targets.given for m in (abs(corpus.matrix), corpus.matrix))
-    is_pure = (sizes.count_nonzero(1) == 1) & (sizes.sum(1) == abs(sums).sum(1))
-    has_pure = targets.is_complete and (is_pure & (pairs.count_nonzero(1) > 0)).any()
-    return bool(has_pure or objective < math.log(2) * targets.weights.min())
+    if objective < math.log(2) * targets.weights.min():
+        return True
+    if not (targets.is_complete and pairs.nnz):
+        return False
+    rows, columns = pairs.nonzero()
+    counts = [(sign * corpus.matrix > 0).T @ targets.given for sign in (1, -1)]
+    own = np.array([count.tocsr()[rows, columns] for count in counts])
+    totals = np.array([count.sum(1)[rows] for count in counts])
+    return bool(((own == totals) & (own[::-1] == 0) & totals.any(0)).any())
 
 
 def _model(

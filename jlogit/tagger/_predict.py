@@ -14,6 +14,7 @@ from jax import Array
 from scipy import sparse
 
 from jlogit import crf
+from jlogit.crf._decoding import MAX_PATHS
 from jlogit.tagger import _host, _items
 from jlogit.tagger._batches import batches
 from jlogit.tagger._items import Sentences, Vocabulary
@@ -49,8 +50,8 @@ def top_k(model: Tagger, sentences: Sentences, k: int) -> list[list[tuple[list[L
 
     A sentence with fewer than `k` legal labellings gets those that it has.
     """
-    if not hasattr(k, "__index__") or k < 1:
-        raise ValueError(f"k is {k!r}; give the number of labellings, from 1.")
+    if not hasattr(k, "__index__") or not 1 <= k <= MAX_PATHS:
+        raise ValueError(f"k is {k!r}; give the number of labellings, from 1 to {MAX_PATHS:,}.")
     scores, lengths = _scores(model, sentences)
     names = np.array(model.labels, object)
     best: list[list[tuple[list[Label], float]]] = [[([], 0.0)] for _ in lengths]

@@ -123,17 +123,19 @@ def rules(targets: Targets, scheme: str | None, lengths: np.ndarray) -> tuple[np
 def choose_pairs(
     corpus: Corpus, targets: Targets, min_count: float, all_pairs: bool
 ) -> sparse.csr_array:
-    """Attributes by labels, with an entry for each weight to learn, by CRFsuite's rule.
+    """Attributes by labels, with an entry for each weight to learn.
 
-    A pair's count is the sum of its values times the sentences' weights.
+    A pair's count is the sum of its absolute values times the sentences' weights. CRFsuite sums
+    the values with their signs, and so loses attributes that are negative or cancel.
     """
-    matrix = corpus.matrix
+    layout, sizes = (corpus.matrix.indices, corpus.matrix.indptr), np.abs(corpus.matrix.data)
+    if not (all_pairs or sizes.all()):
+        # The imaginary part keeps a pair whose values are all zero.
+        sizes = sizes + 1j
+    matrix = sparse.csr_array((sizes, *layout), corpus.matrix.shape)
     by_label = (targets.given * targets.weights[:, None]).T.tocsr()
     if all_pairs:
         return sparse.csr_array(min_count <= (by_label @ matrix).toarray().T)
-    if not (matrix.data > 0).all():
-        # The imaginary part keeps a pair whose values sum to zero.
-        matrix = sparse.csr_array((matrix.data + 1j, matrix.indices, matrix.indptr), matrix.shape)
     pairs = (by_label @ matrix).T.tocsr()
     pairs.data = pairs.data.real >= min_count
     pairs.eliminate_zeros()

@@ -21,6 +21,8 @@ FREE = crf.Chain(np.array([[3e6, 0, 0], [1, 0, 2e6]]), np.zeros((3, 3)))
         ("BIO", r"(O|B-(.)(I-\2)*)*"),
         ("BIOES", r"(O|S-.|B-(.)(I-\2)*E-\2)*"),
         ("BILOU", r"(O|U-.|B-(.)(I-\2)*L-\2)*"),
+        ("BMES", r"(O|S-.|B-(.)(M-\2)*E-\2)*"),
+        ("BMEWO", r"(O|W-.|B-(.)(M-\2)*E-\2)*"),
     ],
 )
 def test_the_legal_paths_are_those_of_the_grammar(scheme, grammar):
@@ -30,6 +32,13 @@ def test_the_legal_paths_are_those_of_the_grammar(scheme, grammar):
     scores = crf.score(crf.constrain(chain, crf.allowed_transitions(names, scheme=scheme)), paths)
     spelled = ["".join(names[tag] for tag in path) for path in paths]
     assert scores.tolist() == [0 if re.fullmatch(grammar, text) else -np.inf for text in spelled]
+
+
+def test_word_segmentation_needs_neither_types_nor_an_outside_tag():
+    rules = crf.allowed_transitions("BMES", scheme="BMES")
+    steps = {"BMES"[i] + "BMES"[j] for i, j in np.argwhere(rules.transitions)}
+    assert steps == {"BM", "BE", "MM", "ME", "EB", "ES", "SB", "SS"}
+    np.testing.assert_array_equal([rules.start, rules.end], [[1, 0, 0, 1], [0, 0, 1, 1]])
 
 
 def test_a_type_may_hold_hyphens_or_be_absent():

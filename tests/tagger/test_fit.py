@@ -63,7 +63,8 @@ def assert_same_weights(ours, theirs, atol=5e-3):
             {"min_count": 1, "all_pairs": True},
             {"feature.minfreq": 1, "feature.possible_states": 1},
         ),
-        (MIXED, {}, {}),
+        # Only so does CRFsuite keep the pairs whose values sum to less than zero.
+        (MIXED, {}, {"feature.minfreq": -1e9}),
         (MIXED, {"min_count": -np.inf}, {"feature.minfreq": -1e9}),
     ],
 )
@@ -78,6 +79,30 @@ def test_the_model_is_crfsuites(crfsuite, sentences, ours, theirs):
     for items, ours in zip(sentences, tagger.predict(result.model, sentences), strict=True):
         best = peer.probability(peer.tag(items))
         assert peer.probability(ours) == pytest.approx(best, abs=1e-3)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("options", [{}, {"all_pairs": True}, {"min_count": 20}])
+def test_negative_values_are_learned(options):
+    sentences = [[{"bias": 1, "e": -1}], [{"bias": 1, "e": -3}]]
+    model = tagger.fit(sentences * 20, [["A"], ["B"]] * 20, **options).model
+    # The values of a binary logistic regression on the two columns, with half the penalty.
+    got = [tokens[0]["B"] for tokens in tagger.marginals(model, sentences)]
+    assert got == pytest.approx([0.245, 0.891], abs=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"min_count": 3}, {"min_count": 3, "all_pairs": True}])
+def test_values_that_cancel_count_and_their_sign_changes_no_fit(options):
+    def signed(sign):
+        return [
+            [{**dict.fromkeys(item, 1), "e": sign * (-1) ** i, "f": sign * i} for item in sentence]
+            for i, sentence in enumerate(X)
+        ]
+
+    plus, minus = (tagger.fit(signed(sign), Y, **options) for sign in (1, -1))
+    assert {"e", "f"} <= set(minus.model.attributes)
+    assert plus.num_features == minus.num_features
+    assert plus.objective == pytest.approx(minus.objective, rel=1e-5)
 
 
 def test_l1_alone_reaches_crfsuites_objective_with_few_weights(crfsuite):
@@ -111,6 +136,13 @@ def test_separable_data_without_a_penalty_is_reported():
         assert tagger.fit(X, Y, l2=0, tol=1e-2).status == Status.SEPARATED
     counts = tagger.fit([[["a"]]] * 4, [["x"], ["x"], ["x"], ["y"]], l2=0)
     assert tagger.marginals(counts.model, [[["a"]]])[0][0]["x"] == pytest.approx(0.75, abs=1e-3)
+
+
+def test_an_attribute_whose_sign_gives_the_label_separates():
+    sentences, labels = [[{"e": e}] for e in (1, -2, 0, 0)], [["x"], ["y"], ["x"], ["y"]]
+    with pytest.warns(ConvergenceWarning, match="no finite estimate"):
+        tagger.fit(sentences, labels, l2=0, tol=1e-2)
+    assert tagger.fit([*sentences, [{"e": -1}]], [*labels, ["x"]], l2=0).converged
 
 
 def test_a_weight_is_a_number_of_copies():
@@ -159,12 +191,13 @@ def test_a_scheme_holds_in_training_and_tagging():
     assert "I-X" not in np.concatenate(tagger.predict(result.model, tempting))
 
 
-def test_a_scheme_that_closes_chunks_constrains_the_last_label():
-    closed = [["S-X"] if len(y) == 1 else ["B-X", *["I-X"] * (len(y) - 2), "E-X"] for y in Y]
+@pytest.mark.parametrize(("scheme", "inner"), [("BIOES", "I-X"), ("BMES", "M-X")])
+def test_a_scheme_that_closes_chunks_constrains_the_last_label(scheme, inner):
+    closed = [["S-X"] if len(y) == 1 else ["B-X", *[inner] * (len(y) - 2), "E-X"] for y in Y]
     closed[::2] = [["O"] * len(y) for y in closed[::2]]
     short = [i for i, y in enumerate(Y) if len(y) < 4]
     sentences, labels = [X[i] for i in short], [closed[i] for i in short]
-    assert_is_a_minimum(tagger.fit(sentences, labels, scheme="BIOES"), sentences, labels)
+    assert_is_a_minimum(tagger.fit(sentences, labels, scheme=scheme), sentences, labels)
 
 
 def test_values_of_1e5_reach_the_optimum_of_the_rescaled_problem():
