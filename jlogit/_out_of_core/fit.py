@@ -15,6 +15,7 @@ from jlogit._out_of_core.source import Source
 from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import Fit, Logistic, _inputs
 from jlogit.regression._estimate import MAX_ROUNDING
+from jlogit.regression._result import advice
 
 _MAX_HESSIAN_PARAMS = 2048
 # SciPy's L-BFGS-B keeps up to 50 numbers for each, in an array with 32-bit indices.
@@ -118,7 +119,7 @@ def fit_batches(
         firth=False,
     )
     if status != Status.CONVERGED:
-        warnings.warn(result.explain(), ConvergenceWarning, stacklevel=2)
+        warnings.warn(advice(result), ConvergenceWarning, stacklevel=2)
     return result
 
 

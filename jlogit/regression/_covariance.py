@@ -125,11 +125,14 @@ class Information:
             return half @ jacobian.T
         return half @ meat[np.ix_(self._free, self._free)] @ half.T
 
-    def row_meat(self) -> np.ndarray:
-        """The summed outer products of the rows' gradients; a weight counts repeats."""
-        gradient = self._terms.gradient
+    def row_meat(self, is_sampled: bool) -> np.ndarray:
+        """The summed outer products of the rows' gradients.
+
+        A frequency repeats a row's product, and a sampling weight scales its gradient.
+        """
+        gradient, factor = self._terms.gradient, self._weight ** (2 if is_sampled else 1)
         return self.design.gram(
-            lambda k: (self._weight * gradient[:, k])[:, None] * gradient, self._outputs
+            lambda k: (factor * gradient[:, k])[:, None] * gradient, self._outputs
         )
 
     def cluster_meat(self, groups: np.ndarray) -> np.ndarray:
@@ -145,7 +148,7 @@ class Information:
         )
         factor = count / (count - 1)
         # Weights that sum to less than the number of parameters are not counts.
-        if total > max(self.degrees_of_freedom, 1):
+        if total > max(self.degrees_of_freedom, 1) * (1 + 1e-9):
             factor *= (total - 1) / (total - self.degrees_of_freedom)
         return factor * dense(stacked.T @ stacked)
 

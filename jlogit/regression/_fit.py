@@ -12,7 +12,7 @@ from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import _firth, _inputs
 from jlogit.regression._estimate import Task, estimate
 from jlogit.regression._model import Logistic
-from jlogit.regression._result import Fit
+from jlogit.regression._result import Fit, advice
 
 _SOLVERS = ("auto", "newton", "cg")
 MAX_COEFFICIENTS = 2**31
@@ -94,7 +94,8 @@ def fit(
         if status == Status.INVALID_INPUT and not is_traced(result):
             raise_cause(x, task, l2, l1, init)
         if status != Status.CONVERGED:
-            warnings.warn(result.explain(), ConvergenceWarning, stacklevel=2)
+            takes_firth = num_classes is None and l1 is None and x.shape[1] <= _firth.MAX_PARAMS
+            warnings.warn(advice(result, takes_firth=takes_firth), ConvergenceWarning, stacklevel=2)
     return result
 
 

@@ -19,7 +19,7 @@ from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import _fit, _inputs
 from jlogit.regression._estimate import Task, estimate, penalty_scales
 from jlogit.regression._model import Logistic, class_shape
-from jlogit.regression._result import Fit
+from jlogit.regression._result import Fit, advice
 
 Penalties = tuple[AnyArray, AnyArray | None]
 
@@ -64,7 +64,7 @@ def fit_path(
         if len(failed):
             first = jax.tree.map(lambda leaf: leaf[failed[0]], lax.stop_gradient(fits))
             warnings.warn(
-                f"{len(failed)} of {len(l2s)} fits failed; number {failed[0]}: {first.explain()}",
+                f"{len(failed)} of {len(l2s)} fits failed; number {failed[0]}: {advice(first)}",
                 ConvergenceWarning,
                 stacklevel=2,
             )

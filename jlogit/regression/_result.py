@@ -41,7 +41,7 @@ class Fit:
         return self.status == Status.CONVERGED.value
 
     def explain(self, feature_names: Sequence[str] | None = None) -> str:
-        """One concrete fit's status in words, with the remedy."""
+        """One concrete fit's status in words, with a remedy that suits any call or estimator."""
         if np.ndim(self.status):
             raise ValueError("this is a stack of fits; pick one with jax.tree.map first.")
         steps = int(self.num_steps)
@@ -49,24 +49,27 @@ class Fit:
             case Status.CONVERGED:
                 return f"converged in {steps} steps."
             case Status.MAX_STEPS:
-                return f"did not converge in {steps} steps; raise max_steps or add a penalty."
+                return (
+                    f"did not converge in {steps} steps; raise max_steps (in an estimator, "
+                    "max_iter) or strengthen the penalty."
+                )
             case Status.STALLED:
                 return (
                     f"did not converge: rounding stopped progress after {steps} steps. Remove "
-                    "nearly collinear columns, add a penalty or use float64."
+                    "nearly collinear columns or strengthen the penalty."
                 )
             case Status.SEPARATED:
                 columns = _listed("column", "columns", self.separating_features, feature_names)
-                firth = ", or firth=True" if self.model.num_classes is None else ""
                 return (
                     f"no finite estimate exists: the classes are separated along {columns}, so "
-                    f"the coefficients grow without limit. Add a penalty, such as l2=1{firth}."
+                    "the coefficients grow without limit. Add a penalty on them (in an estimator, "
+                    "a finite C)."
                 )
             case Status.EMPTY_CLASS:
                 classes = _listed("class", "classes", self.empty_classes, None)
                 return (
                     f"no finite estimate exists: y has no rows of {classes}, whose probability "
-                    "tends to zero. Lower num_classes or add rows."
+                    "tends to zero. Add such rows, or number only the classes that have rows."
                 )
             case Status.IMPRECISE:
                 return (
@@ -81,7 +84,14 @@ class Fit:
                     "Replace or clip those values, or take logarithms."
                 )
             case Status.INVALID_INPUT:
-                return "the input holds a bad value; call fit outside jit and vmap to see which."
+                return "the input holds a bad value; the call names it outside jit and vmap."
+
+
+def advice(fit: Fit, *, takes_firth: bool = False) -> str:
+    """`Fit.explain` for the warning of a functional call, which can name that call's options."""
+    if int(fit.status) != Status.SEPARATED:
+        return fit.explain()
+    return f"{fit.explain()} Here, try l2=1{' or firth=True' if takes_firth else ''}."
 
 
 def _listed(one: str, many: str, flags: Array, names: Sequence[str] | None) -> str:

@@ -28,6 +28,7 @@ def summary(
     y: ArrayLike,
     *,
     sample_weight: ArrayLike | None = None,
+    weights: str | None = None,
     offset: ArrayLike | None = None,
     covariance: str | None = None,
     groups: Any = None,
@@ -43,10 +44,13 @@ def summary(
 
     Args:
         fit: The result of `fit`.
-        x: As given to `fit`, like `y`, `sample_weight` and `offset`. A weight of 2 counts a row
-            twice.
+        x: As given to `fit`, like `y`, `sample_weight` and `offset`.
+        weights: What `sample_weight` holds. A "frequency" of 2 counts a row twice. "sampling"
+            weights, such as survey or class weights, count only relative to each other. By
+            default whole numbers are frequencies, and any others are sampling weights.
         covariance: "model" inverts the information, "robust" is the HC0 sandwich, and "cluster"
-            sums gradients within `groups`. The default is "cluster" with `groups`, else "model".
+            sums gradients within `groups`. The default is "cluster" with `groups`, else "robust"
+            for sampling weights, else "model".
         groups: A label for each row, of any sortable type.
         information: "observed" is the Hessian, as in statsmodels' `Probit`; "expected" is
             Fisher's, as in R's `glm`. They agree for logit. A Firth fit uses "expected".
@@ -65,11 +69,17 @@ def summary(
         1.633
     """
     _check_fit(fit, x, y, sample_weight, offset, groups)
-    kind = _covariance_kind(covariance, groups)
+    _check_covariance(covariance, groups, weights)
     _check_options(fit.model, information, reference_class, level)
     columns = getattr(x, "columns", None) if feature_names is None else feature_names
     sample = _sample.read(fit, to_scipy(x) if is_sparse(x) else x, y, sample_weight, offset, groups)
-    model, weight, link = fit.model, sample.weight, fit.model.link
+    weights = weights or _weight_kind(sample.weight)
+    is_sampled = weights == "sampling"
+    kind = "cluster" if groups is not None else covariance or ("robust" if is_sampled else "model")
+    # Sampling weights are scaled to sum to the number of rows. So is the penalty, which keeps the
+    # estimate at the optimum.
+    unit = sample.weight.mean() if is_sampled else 1.0
+    model, weight, link = fit.model, sample.weight / unit, fit.model.link
     num_features, outputs = sample.x.shape[1], model.num_classes or 1
     features = _sample.names("feature_names", columns, [f"x{j}" for j in range(num_features)])
     classes = _sample.names("class_names", class_names, sample.class_names)
@@ -84,13 +94,13 @@ def summary(
     if not fit.firth and (converged or diverges):
         _sample.check_was_fitted(fit, sample, params, terms)
 
-    parameters = _parameters(fit, params, sample.eps)
+    parameters = _parameters(fit, params, sample.eps, unit)
     info = structure = Information(sample.x, weight, terms, parameters)
     if not converged:
         # At zero scores only the columns themselves can make the information singular.
         flat = row_terms(np.zeros_like(scores), sample.y, link, expected=True)
         structure = Information(sample.x, weight, flat, parameters)
-    meat = info.row_meat() if kind == "robust" else None
+    meat = info.row_meat(is_sampled) if kind == "robust" else None
     if sample.groups is not None:
         meat = info.cluster_meat(sample.groups)
 
@@ -135,10 +145,12 @@ def summary(
             weight @ (scipy.special.entr(sample.y) + scipy.special.entr(1 - sample.y))
         )
     null = null_log_likelihood(sample.y, weight, sample.offset, link, fit.fit_intercept)
-    size, count = structure.degrees_of_freedom, float(weight.sum())
+    size, count = structure.degrees_of_freedom, float(len(weight) if is_sampled else weight.sum())
+    # A sum under sampling weights is not a likelihood, and the criteria do not hold for it.
+    misfit = np.nan if is_sampled else -2 * log_likelihood
     num_groups = None if sample.groups is None else int(sample.groups.max()) + 1
     notes = _fit_notes(fit, features, set(marks[shown].tolist()))
-    notes += _covariance_notes(kind, num_groups, size, has_proportions=saturated < 0)
+    notes += _covariance_notes(kind, num_groups, size, is_sampled, has_proportions=saturated < 0)
     estimate, std_err, z, p_value, lower, upper = _wald(contrast @ params, variance, level)
     with np.errstate(over="ignore"):
         odds_ratio = as_model(np.exp(estimate)) if link is links.logit else None
@@ -169,8 +181,8 @@ def summary(
         log_likelihood=log_likelihood,
         deviance=max(2 * (saturated - log_likelihood), 0.0),
         null_deviance=max(2 * (saturated - null), 0.0),
-        aic=2 * size - 2 * log_likelihood,
-        bic=float(np.log(count)) * size - 2 * log_likelihood,
+        aic=2 * size + misfit,
+        bic=float(np.log(count)) * size + misfit,
         degrees_of_freedom=size,
         num_observations=count,
         converged=converged,
@@ -183,6 +195,7 @@ def summary(
         class_names=classes,
         marks=tuple(marks[shown].tolist()),
         notes=notes,
+        weight_kind=weights,
     )
 
 
@@ -199,14 +212,26 @@ def _check_fit(fit: Fit, *data: Any) -> None:
         raise ValueError(f"there is no estimate to summarise: {fit.explain()}")
 
 
-def _covariance_kind(covariance: str | None, groups: Any) -> str:
+def _check_covariance(covariance: str | None, groups: Any, weights: str | None) -> None:
+    if not isinstance(weights, str | None):
+        raise ValueError(
+            "weights is the kind of weight, 'frequency' or 'sampling'; pass the numbers as "
+            "sample_weight."
+        )
+    if weights not in (None, "frequency", "sampling"):
+        raise ValueError(f"weights is {weights!r}; choose 'frequency' or 'sampling'.")
     if covariance not in (None, "model", "robust", "cluster"):
         raise ValueError(f"covariance is {covariance!r}; choose 'model', 'robust' or 'cluster'.")
     if groups is None and covariance == "cluster":
         raise ValueError("covariance='cluster' needs groups, one label per row.")
     if groups is not None and covariance not in (None, "cluster"):
         raise ValueError(f"covariance={covariance!r} would ignore groups; leave one of them out.")
-    return "cluster" if groups is not None else covariance or "model"
+
+
+def _weight_kind(weight: np.ndarray) -> str | None:
+    if (weight == 1).all():
+        return None
+    return "frequency" if (weight == weight.round()).all() else "sampling"
 
 
 def _check_options(model: Logistic, information: str, reference_class: int, level: float) -> None:
@@ -220,12 +245,12 @@ def _check_options(model: Logistic, information: str, reference_class: int, leve
         raise ValueError(f"reference_class is {reference_class!r}; it must be {allowed}.")
 
 
-def _parameters(fit: Fit, params: np.ndarray, eps: float) -> Parameters:
+def _parameters(fit: Fit, params: np.ndarray, eps: float, unit: float) -> Parameters:
     free = np.ones(params.shape, bool)
     free[:, 0] = fit.fit_intercept
     if fit.l1 is not None:
         free[:, 1:] = (params[:, 1:] != 0) | (np.asarray(fit.l1) == 0)
-    return Parameters(free, np.asarray(fit.l2, float), fit.fit_intercept, eps)
+    return Parameters(free, np.asarray(fit.l2, float) / unit, fit.fit_intercept, eps)
 
 
 def _wald(estimate: np.ndarray, variance: np.ndarray, level: float) -> tuple[np.ndarray, ...]:
@@ -256,13 +281,15 @@ def _fit_notes(fit: Fit, features: Sequence[str], marks: set[str]) -> tuple[str,
 
 
 def _covariance_notes(
-    kind: str, num_groups: int | None, size: float, *, has_proportions: bool
+    kind: str, num_groups: int | None, size: float, is_sampled: bool, *, has_proportions: bool
 ) -> tuple[str, ...]:
-    if num_groups is not None and num_groups < max(30, size + 1):
-        return (f"with only {num_groups} groups, clustered errors tend to be too small.",)
-    if kind == "robust" and has_proportions:
-        return (
-            "a weight counts repeats of a row's proportion. If the weights are binomial trials, "
-            "these errors are too small; pass groups=range(len(y)) instead.",
-        )
-    return ()
+    are_few = num_groups is not None and num_groups < max(30, size + 1)
+    may_be_trials = kind == "robust" and has_proportions and not is_sampled
+    notes = {
+        f"with only {num_groups} groups, clustered errors tend to be too small.": are_few,
+        "a weight counts repeats of a row's proportion. If the weights are binomial trials, these "
+        "errors are too small; pass groups=range(len(y)) instead.": may_be_trials,
+        "model-based errors are not valid under unequal sampling weights; pass "
+        "covariance='robust', or weights='frequency' for counts.": is_sampled and kind == "model",
+    }
+    return tuple(note for note, applies in notes.items() if applies)

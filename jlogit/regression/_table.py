@@ -69,12 +69,15 @@ class Summary:
         odds_ratio: ``exp(estimate)``, or None unless the link is logit.
         covariance: Of the parameters in `parameter_names`, which is the order of the table.
         log_likelihood: Weighted and summed, without the penalty or binomial coefficients.
+            Sampling weights are first scaled to a mean of 1, for the deviances too.
         deviance: Twice the log-likelihood's distance from that of the saturated model.
         null_deviance: The deviance of the intercept and the offset alone.
         degrees_of_freedom: The number of identified parameters, which an L2 penalty shrinks.
-        num_observations: The sum of the weights.
+        aic, bic: NaN under sampling weights, which give no likelihood.
+        num_observations: The sum of the frequencies; under sampling weights, the number of rows.
         marks: For each of `parameter_names`, why it has no standard error, or "".
         notes: The cautions printed below the table.
+        weight_kind: "frequency" or "sampling", or None without weights.
     """
 
     estimate: Logistic
@@ -103,6 +106,7 @@ class Summary:
     class_names: tuple[str, ...] = static()
     marks: tuple[str, ...] = static()
     notes: tuple[str, ...] = static()
+    weight_kind: str | None = static(None)
 
     @property
     def parameter_names(self) -> tuple[str, ...]:
@@ -156,12 +160,25 @@ class Summary:
             "robust": "robust (sandwich, HC0)",
             "cluster": f"clustered (sandwich, {self.num_groups} groups)",
         }[self.covariance_kind]
+        measures = (
+            f"{self.log_likelihood:.2f}   Deviance: {self.deviance:.2f}   "
+            f"Null deviance: {self.null_deviance:.2f}"
+        )
+        if self.weight_kind == "sampling":
+            measures = f"Pseudo-log-likelihood: {measures}"
+        else:
+            measures = f"Log-likelihood: {measures}   AIC: {self.aic:.2f}   BIC: {self.bic:.2f}"
+        weights = {
+            None: [],
+            "frequency": ["Weights: frequency (a weight of 2 counts a row twice)"],
+            "sampling": ["Weights: sampling (scaled to a mean of 1)"],
+        }[self.weight_kind]
         return [
             model + ("" if self.converged else " (DID NOT CONVERGE)"),
             f"Observations: {self.num_observations:,.10g}   "
             f"Parameters: {self.degrees_of_freedom:.4g}   Covariance: {kind}",
-            f"Log-likelihood: {self.log_likelihood:.2f}   Deviance: {self.deviance:.2f}   "
-            f"Null deviance: {self.null_deviance:.2f}   AIC: {self.aic:.2f}   BIC: {self.bic:.2f}",
+            *weights,
+            measures,
         ]
 
 

@@ -92,6 +92,53 @@ def test_a_weight_is_a_repeated_row(kind):
         assert_allclose(a, b, rtol=1e-8)
 
 
+@pytest.mark.parametrize("scale", [1e-6, 0.3, 1, 1000.5])
+def test_sampling_weights_give_the_sandwich_at_any_scale(scale):
+    i = np.arange(24)
+    x = (7 * i % 24 / 6 - 2)[:, None]
+    y, weight = x[:, 0] + 0.8 * (5 * i % 7 - 3) > 0, scale * (1 + 3 * i % 5)
+    fit, stated = jlogit.fit(x, y, sample_weight=weight), "sampling" if scale == 1 else None
+    got = jlogit.summary(fit, x, y, sample_weight=weight, weights=stated)
+    close(got.std_err.coef, [0.855434])
+    assert (got.weight_kind, got.covariance_kind, got.num_observations) == (
+        "sampling",
+        "robust",
+        24,
+    )
+    assert "Weights: sampling" in str(got)
+    assert "AIC" not in str(got)
+    counted = jlogit.summary(fit, x, y, sample_weight=weight, weights="frequency")
+    right = sm.GLM(y, sm.add_constant(x), sm.families.Binomial(), freq_weights=weight / scale).fit()
+    close(flat(counted.std_err) * scale**0.5, right.bse)
+    close(got.log_likelihood, right.llf / np.mean(weight / scale))
+    assert "Weights: frequency" in str(counted)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_in_the_table_depends_on_the_scale_of_sampling_weights(kind):
+    def table(scale):
+        weight = scale * WEIGHT * (1 + OFFSET)
+        fit = jlogit.fit(X, CLASSES, num_classes=3, sample_weight=weight, l2=20 * scale)
+        options = {"covariance": kind} | KINDS[kind][0]
+        return jlogit.summary(fit, X, CLASSES, sample_weight=weight, **options)
+
+    got, right = table(1 / 4096), table(1.0)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(right), strict=True):
+        close(a, b, 1e-3)
+    assert ("not valid under unequal" in got.notes[-1]) == (kind == "model")
+
+
+def test_clustered_errors_under_sampling_weights_count_rows():
+    weight = 50 * (0.1 + OFFSET)
+    got = jlogit.summary(
+        jlogit.fit(X, Y, sample_weight=weight), X, Y, sample_weight=weight, groups=GROUPS
+    )
+    p = special.expit(ONES_X @ flat(got.estimate))
+    bread = np.linalg.inv((ONES_X.T * weight * p * (1 - p)) @ ONES_X)
+    sums = (np.eye(40)[GROUPS].T * weight * (Y - p)) @ ONES_X
+    close(got.covariance, 40 / 39 * 999 / 996 * bread @ sums.T @ sums @ bread)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_sparse_equals_dense(kind):
     x = np.column_stack([X[:, 0] + 1e3, X[:, 1] > 1, np.zeros(1000)])
@@ -222,6 +269,8 @@ def test_another_reference_class():
         ({"offset": OFFSET}, "not the data"),
         ({"x": X[:, :2]}, "2 features"),
         ({"x": X * np.nan}, "finite"),
+        ({"weights": "survey"}, "choose"),
+        ({"weights": WEIGHT}, "as sample_weight"),
         ({"covariance": "HC3"}, "choose"),
         ({"covariance": "cluster"}, "needs groups"),
         ({"covariance": "robust", "groups": GROUPS}, "ignore groups"),
