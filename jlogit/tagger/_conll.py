@@ -8,40 +8,45 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 
+from jlogit.crf._schemes import SCHEMES
+
+_PREFIXES = "".join({prefix for scheme in SCHEMES.values() for prefix in scheme.prefixes} - {"O"})
+_CHUNK_TAG = re.compile(rf"[{_PREFIXES}]-.+|O")
+_LABEL = re.compile(rf"{_CHUNK_TAG.pattern}|[A-Z][A-Z$_-]*|#")
 _MARKER = re.compile(r"-DOCSTART-(\s|$)|#(begin|end) document")
 _METADATA = re.compile(r"# ?[\w.:-]+( \w+)? =( |\w)|# new(doc|par)\b")
-_LABEL = re.compile(r"[BIESLU]-.+|[A-Z][A-Z$_-]*|#")
-_CHUNK_TAG = re.compile(r"[BIESLU]-.+|O")
 _RANGE_OR_NODE = re.compile(r"\d+[-.]\d+")
 # Files that were joined keep their byte-order marks. A mark on its own is a token.
-_MARK = re.compile(r"\A\ufeff|^\ufeff(?![ \t])", re.MULTILINE)
-_BLANKS, _NEWLINE = re.compile(r"[ \t]+"), re.compile(r"\r\n?|\n")
-_CSV_ROW = re.compile(r"[^\s,;]+[,;](\S*$|[ \t])")
+_MARK = re.compile(r"^\ufeff(?![ \t])")
+# Text mode on Windows turns a "\r\n" that is written into "\r\r\n".
+_NEWLINE = re.compile(r"\r*\n|\r")
+_FIELD = re.compile(r"[^ \t]+")
+# A token and then a separator that is neither a tab nor a plain space.
+_JOINED = re.compile(r"[^\s,;|/]+ ?([,;|/]|[^\S \t])(\S*$|[ \t])")
 _CONLLU_WIDTH = 10
 
 
-def read_conll(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list[list[list[str]]]:
+def read_conll(
+    path: str | os.PathLike[str], *, encoding: str = "utf-8", comments: bool | None = None
+) -> list[list[list[str]]]:
     """A file's sentences, each a list of rows of column strings.
 
     Blank lines end sentences. Columns are separated by tabs or spaces.
     Document markers, comments, and CoNLL-U's multiword ranges and empty nodes are skipped. A name
     that ends in ``.gz`` is decompressed.
 
+    Args:
+        comments: Whether a line that starts with ``#``, and could be a comment or a token, is a
+            comment. By default such a line is an error.
+
     Raises:
         ValueError: A row has another number of columns than the rest, or is not in `encoding`.
     """
     name = os.fspath(path)
     text = _text(name, encoding)
-    texts = (line if line.strip() else "" for line in text.split("\n"))
-    lines = ["" if _MARKER.match(line) else line.strip(" \t") for line in texts]
-    filled = [line for line in lines if line.strip(",;")]
-    joined = list(filter(_CSV_ROW.match, filled))
-    if len(joined) > max(len(filled) / 2, 1):
-        raise ValueError(
-            f"{name} has commas or semicolons between its columns, as in {joined[0][:80]!r}. "
-            "Save it with tabs, or read it with the csv module."
-        )
-    layout = _Layout(lines)
+    lines = [_MARK.sub("", line) for line in _NEWLINE.split(text)]
+    lines = [line if line.strip() and not _MARKER.match(line) else "" for line in lines]
+    layout = _Layout(name, lines)
     # CoNLL-2008, 2009 and 2012 add a column for each predicate of a sentence.
     may_vary = layout.width > _CONLLU_WIDTH and (layout.is_numbered or "#begin document" in text)
 
@@ -51,7 +56,13 @@ def read_conll(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
             sentences.append([])
             continue
         row, sentence = layout.columns(line), sentences[-1]
-        if line[0] == "#" and layout.is_comment(line, row, is_inside=bool(sentence)):
+        is_comment = _has_hash(line) and layout.is_comment(line, row, is_inside=bool(sentence))
+        if is_comment is None and comments is None:
+            raise ValueError(
+                f"{name}, line {number}: {line[:80]!r} could be a comment or a token. Pass "
+                "comments=True to skip such lines, or comments=False to read them as tokens."
+            )
+        if comments if is_comment is None else is_comment:
             continue
         width, others = layout.width, "most rows have"
         if may_vary and len(row) > _CONLLU_WIDTH:
@@ -75,11 +86,13 @@ def read_conll(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
 class _Layout:
     """What a file's rows look like, judged by the lines that cannot be comments."""
 
-    def __init__(self, lines: list[str]) -> None:
-        plain = [line for line in lines if line and line[0] != "#"] or [
-            line for line in lines if line and _LABEL.fullmatch(line.split()[-1])
+    def __init__(self, name: str, lines: list[str]) -> None:
+        plain = [line for line in lines if line and not _has_hash(line)] or [
+            line
+            for line in lines
+            if line and (line[1:2] != " " or _LABEL.fullmatch(line.split()[-1]))
         ]
-        self.columns = _splitter(plain)
+        self.columns = _splitter(name, plain)
         rows = list(map(self.columns, plain))
         self.width = max(counts := Counter(map(len, rows)), key=counts.__getitem__, default=0)
         self.is_numbered = _is_numbered([row[0] for row in rows], self.width)
@@ -87,14 +100,14 @@ class _Layout:
         self.has_chunks = bool(self.labels - {"O"}) and all(map(_CHUNK_TAG.fullmatch, self.labels))
         # A label for hashtags is on no plain line.
         for before, line in itertools.pairwise(lines):
-            if line[:1] == "#" and before[:1] not in ("", "#"):
+            if _has_hash(line) and before and not _has_hash(before):
                 row = self.columns(line)
                 if not self.is_comment(line, row, is_inside=True):
                     self.labels.add(row[-1])
 
-    def is_comment(self, line: str, row: list[str], *, is_inside: bool) -> bool:
-        """Whether a line that starts with ``#`` is a comment rather than a token."""
-        if self.is_numbered or _METADATA.match(line):
+    def is_comment(self, line: str, row: list[str], *, is_inside: bool) -> bool | None:
+        """Whether a line that starts with ``#`` is a comment or a token; None if nothing tells."""
+        if self.is_numbered or _METADATA.match(line.lstrip()):
             return True
         if len(row) != self.width:
             # One that ends in a label is a ragged row.
@@ -102,7 +115,11 @@ class _Layout:
         if self.has_chunks:
             return not _CHUNK_TAG.fullmatch(row[-1])
         has_label = row[-1] in self.labels or _LABEL.fullmatch(row[-1])
-        return not (has_label or is_inside or line.count("\t") >= self.width - 1)
+        return False if has_label or is_inside or line.count("\t") >= self.width - 1 else None
+
+
+def _has_hash(line: str) -> bool:
+    return line.lstrip(" ").startswith("#")
 
 
 def _is_numbered(firsts: list[str], width: int) -> bool:
@@ -115,21 +132,34 @@ def _is_numbered(firsts: list[str], width: int) -> bool:
     return width > 2 and in_order == len(words) and 2 in numbers
 
 
-def _splitter(lines: list[str]) -> Callable[[str], list[str]]:
-    """Split at any blanks if that makes a table, else at tabs, which let a token hold spaces."""
+def _splitter(name: str, lines: list[str]) -> Callable[[str], list[str]]:
+    """Split at any blanks if that makes a table, else at tabs, which let a token hold anything."""
     tabs = [line.count("\t") for line in lines if "\t" in line]
-    is_conllu = set(tabs) == {_CONLLU_WIDTH - 1}
-    is_table = len({len(_BLANKS.split(line)) for line in lines}) == 1
-    if 2 * len(tabs) <= len(lines) or (is_table and not is_conllu):
-        return _BLANKS.split
-    return lambda line: [column.strip(" ") for column in line.split("\t")]
+    split = _at_tabs if 2 * len(tabs) > len(lines) else _FIELD.findall
+    if set(tabs) != {_CONLLU_WIDTH - 1}:
+        for other in (_FIELD.findall, str.split):
+            widths = set(map(len, map(other, lines)))
+            split = other if len(widths) == 1 and widths != {1} else split
+    joined = [found for line in lines if (found := _JOINED.match(line))]
+    # A separator that has split the row is no fault.
+    joined = [found for found in joined if found[1] in "".join(split(found.string))]
+    if len(joined) > max(sum(bool(line.strip(",;|")) for line in lines) / 2, 1):
+        raise ValueError(
+            f"{name} has {joined[0][1]!r} between its columns, as in {joined[0].string[:80]!r}. "
+            "Bars, commas or semicolons can also be tokens, so save it with tabs."
+        )
+    return split
+
+
+def _at_tabs(line: str) -> list[str]:
+    return [column.strip(" ") or column for column in line.rstrip(" \t").split("\t")]
 
 
 def _text(name: str, encoding: str) -> str:
     opener = gzip.open if name.lower().endswith(".gz") else open
     try:
-        with opener(name, "rt", encoding=encoding) as file:
-            return _MARK.sub("", file.read())
+        with opener(name, "rt", encoding=encoding, newline="") as file:
+            return file.read().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(encoding, "replace")
         raise ValueError(

@@ -29,6 +29,11 @@ def read(tmp_path, content, name="corpus.txt", **options):
         TEXT.replace(" ", "\t\t"),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
+        TEXT.replace("\n", "\r\r\n"),
+        TEXT.replace(" ", "\xa0"),
+        TEXT.replace(" ", "\u3000"),
+        TEXT.replace("5 CD", "5\xa0CD"),
+        TEXT.replace("\n", "\n  "),
         TEXT.replace("\n", " \t\n"),
         "\ufeff" + TEXT,
         TEXT.rstrip(),
@@ -61,11 +66,30 @@ def test_tokens_keep_unusual_spaces(tmp_path):
     assert read(tmp_path, "a\t\tB\nb\tx\tO\n") == [[["a", "", "B"], ["b", "x", "O"]]]
 
 
+@pytest.mark.parametrize("token", [" ", "", "\xa0", "  "])
+@pytest.mark.parametrize("middle", [[], ["x"]])
+def test_a_token_before_a_tab_may_be_blank(tmp_path, token, middle):
+    rows = [[token, *middle, "O"], ["a", *middle, "B"], [token, *middle, "I"]]
+    assert read(tmp_path, "\n".join(map("\t".join, rows))) == [rows]
+
+
+@pytest.mark.parametrize("first", ["#fun hashtag", "# sym", "#Sentence 1"])
+def test_a_line_that_could_be_a_comment_or_a_token_is_never_guessed(tmp_path, first):
+    text, rest = f"# a plain comment\n{first}\nis verb\n", ["is", "verb"]
+    with pytest.raises(ValueError, match=r"line 2: .* could be a comment or a token"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, comments=False) == [[first.split(), rest]]
+    assert read(tmp_path, text, comments=True) == [[rest]]
+
+
 @pytest.mark.parametrize(
     "text",
     [
         "# #\n5 CD\n\nup RB",
         "#a hashtag\ngo verb\n#b hashtag",
+        "#a hashtag",
+        "a B-X\n# M-X\nb E-X\n\n# W-X",
+        "a|b X\n| X\nc/d X\ne|f X",
         "# # B-NP\n1 CD I-NP\n1-2 CD O",
         "a O\n\ufeff O",
         "1,000 CD\n, O\n2,5 CD\n; O\n3,5 CD",
@@ -112,6 +136,8 @@ def test_conllu(tmp_path):
         ("Él dijo PRP O\n" + TEXT, "a.txt", "line 1: .* tabs if a token holds a space"),
         (TEXT.replace("# # I", "# I"), "a.txt", "line 2"),
         *((TEXT.replace(" ", mark), "a.csv", "commas or semicolons") for mark in (",", ";", ", ")),
+        *((TEXT.replace(" ", mark), "a.txt", r"has '\|' between") for mark in ("|", " | ")),
+        ("a\xa0O\nb\xa0x\xa0O\nc\xa0O", "a.txt", r"has '\\xa0' between"),
         (b"a O\r\n" * 9000 + b"\xe9 O", "a.txt", r"a\.txt, line 9001: .* encoding='latin-1'"),
         (gzip.compress(b"a O\n\xe9 O"), "a.gz", "line 2: the bytes are not utf-8"),
         (gzip.compress(b"a O\n"), "a.txt", r"must end in \.gz"),
@@ -155,6 +181,18 @@ def test_chunk_scores_are_seqevals(prefixes, types):
     for name, part in {**scores.by_type, "micro avg": scores}.items():
         got = part.precision, part.recall, part.f1, part.num_true
         assert got == pytest.approx(tuple(report[name].values()))
+
+
+@pytest.mark.parametrize("prefixes", ["BMES", "BMEW", "BILU"])
+@pytest.mark.parametrize("types", [["-A", "-B"], [""]])
+def test_other_letters_spell_the_chunks_of_bioes(prefixes, types):
+    draws = np.random.default_rng(0).integers(4 * len(types) + 1, size=(2, 100, 6))
+
+    def scores(letters):
+        names = np.array(["O", *(p + t for p in letters for t in types)])
+        return tagger.chunk_scores(*names[draws].tolist())
+
+    assert str(scores(prefixes)) == str(scores("BIES"))
 
 
 def test_bilou_chunks_the_table_and_bad_labels():
