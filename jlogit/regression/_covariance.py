@@ -18,7 +18,7 @@ from jlogit.regression._row_terms import Terms
 Matrix = Any
 
 # Eigenvalues below this share of the largest are rounding error of a float64 Gram matrix.
-_RANK_TOLERANCE = 1e-13
+RANK_TOLERANCE = 1e-13
 
 
 def dense(matrix: Matrix) -> np.ndarray:
@@ -91,6 +91,7 @@ class Information:
         self._outputs = outputs = len(parameters.free)
         self._free = free = np.flatnonzero(parameters.free)
         importance = weight * sum(abs(terms.curvature(k)[:, k]) for k in range(outputs))
+        self.importance = importance
         self.design = design = Design(x, importance, parameters.fit_intercept)
         matrix = design.gram(lambda k: weight[:, None] * terms.curvature(k), outputs)
 
@@ -104,7 +105,7 @@ class Information:
 
         # A dependence among columns holds only up to the rounding of their entries.
         noise = (parameters.eps**2 * uncentred.ravel()[free] / self._unit**2) @ vectors**2
-        kept = values > _RANK_TOLERANCE * values.max(initial=1) + noise
+        kept = values > RANK_TOLERANCE * values.max(initial=1) + noise
         self._null = vectors[:, ~kept]
         self._leak = np.clip(10 * np.sqrt(abs(values[~kept]).max(initial=0)), 1e-6, 1e-3)
         root = vectors[:, kept] / np.sqrt(values[kept]) / self._unit[:, None]
@@ -151,19 +152,3 @@ class Information:
         if total > max(self.degrees_of_freedom, 1) * (1 + 1e-9):
             factor *= (total - 1) / (total - self.degrees_of_freedom)
         return factor * dense(stacked.T @ stacked)
-
-
-def average_effects(
-    design: Design, weight: np.ndarray, terms: Terms, coef: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean derivative of each probability in each feature, and its Jacobian."""
-    features, outputs = coef.shape
-    share, each = weight / weight.sum(), np.arange(features)
-    slopes = np.array([share @ terms.slope(k) for k in range(outputs)])
-    jacobian = np.empty((outputs, features, outputs, features + 1))
-    for k in range(outputs):
-        for m in range(k + 1):
-            block = coef @ (design.z.T @ (share[:, None] * terms.bend(k, m))).T
-            block[each, each + 1] += slopes[k, m] / design.scale
-            jacobian[k, :, m] = jacobian[m, :, k] = block
-    return slopes @ coef.T, jacobian.reshape(outputs * features, outputs * (features + 1))

@@ -3,6 +3,7 @@
 Scores have shape ``(rows, outputs)``: one output for a binary model, else one per class.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -63,12 +64,12 @@ class SoftmaxTerms:
         is_label = y[:, None] == np.arange(scores.shape[1])
         probs = np.exp(log_probs)
         probs[(probs < floor) & ~is_label] = 0
-        self._probs = probs / probs.sum(1, keepdims=True)
+        self.probs = probs / probs.sum(1, keepdims=True)
         self.log_likelihood = log_probs[is_label]
-        self.gradient = is_label - self._probs
+        self.gradient = is_label - self.probs
 
     def curvature(self, k: int) -> np.ndarray:
-        values = -self._probs[:, [k]] * self._probs
+        values = -self.probs[:, [k]] * self.probs
         # Summing the other classes keeps 1 - p accurate when p is nearly 1.
         values[:, k] = 0
         values[:, k] = -values.sum(1)
@@ -77,7 +78,7 @@ class SoftmaxTerms:
     slope = curvature
 
     def bend(self, k: int, m: int) -> np.ndarray:
-        p = self._probs
+        p = self.probs
         both = p[:, k] * p[:, m]
         change = p[:, k] * (k == m) - both
         values = p * (both - change)[:, None]
@@ -95,6 +96,26 @@ def row_terms(
     if scores.shape[1] == 1:
         return BinaryTerms(scores, y, link, expected, floor)
     return SoftmaxTerms(scores, y, floor)
+
+
+# The probabilities, and a function like `BinaryTerms.slope`.
+Response = tuple[np.ndarray, Callable[[int], np.ndarray]]
+
+
+@partial(jax.jit, static_argnames="link")
+def _cdf_and_density(scores: np.ndarray, link: Link) -> tuple[jax.Array, jax.Array]:
+    return jax.jvp(link.inverse, (scores,), (jnp.ones_like(scores),))
+
+
+def response(scores: np.ndarray, link: Link, floor: float) -> Response:
+    """The part of `row_terms` that needs no labels, at a fraction of the cost."""
+    if scores.shape[1] > 1:
+        terms = SoftmaxTerms(scores, scores.argmax(1), floor)
+        return terms.probs, terms.slope
+    with jax.enable_x64():
+        cdf, density = map(np.asarray, _cdf_and_density(scores, link))
+    density = np.where((cdf <= floor) | (cdf >= 1 - floor), 0, density)
+    return cdf, lambda _: density
 
 
 def null_log_likelihood(

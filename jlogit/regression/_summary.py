@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,21 @@ from jlogit import links
 from jlogit._arrays import ArrayLike, is_traced
 from jlogit._matrix import is_sparse, to_scipy
 from jlogit._solvers.status import Status
-from jlogit.regression import _sample
-from jlogit.regression._covariance import Information, Parameters, average_effects
+from jlogit.regression import _effects, _notes, _sample
+from jlogit.regression._covariance import Information, Parameters
+from jlogit.regression._leverage import rests_on_one_cluster
 from jlogit.regression._model import Logistic
 from jlogit.regression._result import Fit
-from jlogit.regression._row_terms import null_log_likelihood, row_terms
-from jlogit.regression._table import DROPPED, NOT_IDENTIFIED, SEPARATED, MarginalEffects, Summary
+from jlogit.regression._row_terms import null_log_likelihood, response, row_terms
+from jlogit.regression._table import (
+    DROPPED,
+    NOT_IDENTIFIED,
+    ONE_CLUSTER,
+    ONE_ROW,
+    SEPARATED,
+    MarginalEffects,
+    Summary,
+)
 
 # In a fit that diverges, a probability below this is taken to be on its way to zero.
 _VANISHING = 1e-5
@@ -90,7 +100,8 @@ def summary(
     converged = bool(fit.converged)
     diverges = int(fit.status) in (Status.SEPARATED, Status.EMPTY_CLASS)
     expected = fit.firth or information == "expected"
-    terms = row_terms(scores, sample.y, link, expected=expected, floor=_VANISHING * diverges)
+    floor = _VANISHING * diverges
+    terms = row_terms(scores, sample.y, link, expected=expected, floor=floor)
     if not fit.firth and (converged or diverges):
         _sample.check_was_fitted(fit, sample, params, terms)
 
@@ -115,11 +126,17 @@ def summary(
     # The fit names columns, not classes, so it decides only where no class was seen to diverge.
     separating = np.asarray(fit.separating_features) & (int(fit.status) == Status.SEPARATED)
     is_finite[:, 1:] &= ~(separating & is_finite[:, 1:].all(0))
-    marks = np.select(
-        [~is_free, ~is_identified, ~is_finite & diverges], [DROPPED, NOT_IDENTIFIED, SEPARATED], ""
-    )
     # Short of the optimum, curvature says nothing about the estimate's spread.
     has_errors = converged or diverges
+    is_lone = np.zeros(num_features + 1, bool)
+    if meat is not None and has_errors:
+        is_lone = _unsupported(info, parameters, sample, is_sampled)
+    lone = ONE_ROW if sample.groups is None else ONE_CLUSTER
+    marks = np.select(
+        [~is_free, ~is_identified, ~is_finite & diverges, is_lone[None, :]],
+        [DROPPED, NOT_IDENTIFIED, SEPARATED, lone],
+        "",
+    )
     is_valid = (marks == "") & is_finite & has_errors
     matrix = info.propagate(jacobian[shown.ravel()], meat)
     matrix[~np.outer(is_valid[shown], is_valid[shown])] = np.nan
@@ -132,9 +149,16 @@ def summary(
             model, coef=values[:, 1:].T.reshape(model.coef.shape), intercept=intercept
         )
 
-    effects, effect_jacobian = average_effects(info.design, weight, terms, coef)
+    share, is_dummy = weight / weight.sum(), _effects.find_dummies(sample.x)
+    effects, effect_jacobian = _effects.derivatives(info.design, share, terms, coef)
+    if is_dummy.any():
+        respond, dummies = partial(response, link=link, floor=floor), np.flatnonzero(is_dummy)
+        effects[:, dummies], effect_jacobian[:, dummies] = _effects.changes(
+            info.design, share, respond, coef, scores, sample.x, dummies
+        )
+    effect_jacobian = effect_jacobian.reshape(effects.size, params.size)
     has_effect = info.identifies(effect_jacobian).reshape(effects.shape) & has_errors
-    has_effect &= parameters.free[:, 1:].any(0) & ~separating
+    has_effect &= parameters.free[:, 1:].any(0) & ~separating & ~is_lone[1:]
     effect_variance = info.propagate(effect_jacobian, meat).diagonal().reshape(effects.shape)
     effect_fields = _wald(effects, np.where(has_effect, effect_variance, np.nan), level)
 
@@ -149,8 +173,8 @@ def summary(
     # A sum under sampling weights is not a likelihood, and the criteria do not hold for it.
     misfit = np.nan if is_sampled else -2 * log_likelihood
     num_groups = None if sample.groups is None else int(sample.groups.max()) + 1
-    notes = _fit_notes(fit, features, set(marks[shown].tolist()))
-    notes += _covariance_notes(kind, num_groups, size, is_sampled, has_proportions=saturated < 0)
+    notes = _notes.on_fit(fit, features, set(marks[shown].tolist()))
+    notes += _notes.on_covariance(kind, num_groups, size, is_sampled, has_proportions=saturated < 0)
     estimate, std_err, z, p_value, lower, upper = _wald(contrast @ params, variance, level)
     with np.errstate(over="ignore"):
         odds_ratio = as_model(np.exp(estimate)) if link is links.logit else None
@@ -177,6 +201,8 @@ def summary(
             class_names=classes,
             level=level,
             notes=notes,
+            discrete=tuple(is_dummy.tolist()),
+            marks=tuple(np.where((marks == lone).any(0), lone, "")[1:].tolist()),
         ),
         log_likelihood=log_likelihood,
         deviance=max(2 * (saturated - log_likelihood), 0.0),
@@ -253,6 +279,22 @@ def _parameters(fit: Fit, params: np.ndarray, eps: float, unit: float) -> Parame
     return Parameters(free, np.asarray(fit.l2, float) / unit, fit.fit_intercept, eps)
 
 
+def _unsupported(
+    info: Information, parameters: Parameters, sample: _sample.Sample, is_sampled: bool
+) -> np.ndarray:
+    """Whether the intercept and each feature rest on one cluster of the sandwich."""
+    # A frequency stands for that many rows, but the trials behind a proportion have one residual.
+    is_repeated = (sample.y == sample.y.round()) & (not is_sampled)
+    return rests_on_one_cluster(
+        info.design,
+        info.importance,
+        parameters.free.any(0),
+        sample.groups,
+        np.where(is_repeated, np.maximum(sample.weight, 1), 1),
+        has_penalty=bool(parameters.l2.any()),
+    )
+
+
 def _wald(estimate: np.ndarray, variance: np.ndarray, level: float) -> tuple[np.ndarray, ...]:
     """The estimate, its standard error, z, p and the two ends of its interval."""
     # A sandwich of too few groups is singular, and rounding can leave a variance just below zero.
@@ -261,35 +303,3 @@ def _wald(estimate: np.ndarray, variance: np.ndarray, level: float) -> tuple[np.
         z = estimate / std_err
     reach = -scipy.special.ndtri((1 - level) / 2) * std_err
     return estimate, std_err, z, 2 * scipy.special.ndtr(-abs(z)), estimate - reach, estimate + reach
-
-
-def _fit_notes(fit: Fit, features: Sequence[str], marks: set[str]) -> tuple[str, ...]:
-    has_penalty = np.any(fit.l2) or (fit.l1 is not None and np.any(fit.l1))
-    notes = {
-        fit.explain(features): not fit.converged,
-        f"a value marked '{SEPARATED}' is only where the solver stopped.": SEPARATED in marks,
-        "some coefficients are not identified: their columns are constant or collinear, so other "
-        "values fit equally well. Drop the redundant columns.": NOT_IDENTIFIED in marks,
-        "the penalty biases the estimates, so p-values and intervals are not valid. Standard "
-        "errors describe the curvature at the penalised estimate.": has_penalty,
-        "coefficients that the L1 penalty set to zero have no standard error, and the others "
-        "ignore that selection.": DROPPED in marks,
-        "Firth's estimate, with standard errors from the unpenalised Fisher information. Wald "
-        "intervals are rough where the data is separated.": fit.firth,
-    }
-    return tuple(note for note, applies in notes.items() if applies)
-
-
-def _covariance_notes(
-    kind: str, num_groups: int | None, size: float, is_sampled: bool, *, has_proportions: bool
-) -> tuple[str, ...]:
-    are_few = num_groups is not None and num_groups < max(30, size + 1)
-    may_be_trials = kind == "robust" and has_proportions and not is_sampled
-    notes = {
-        f"with only {num_groups} groups, clustered errors tend to be too small.": are_few,
-        "a weight counts repeats of a row's proportion. If the weights are binomial trials, these "
-        "errors are too small; pass groups=range(len(y)) instead.": may_be_trials,
-        "model-based errors are not valid under unequal sampling weights; pass "
-        "covariance='robust', or weights='frequency' for counts.": is_sampled and kind == "model",
-    }
-    return tuple(note for note, applies in notes.items() if applies)

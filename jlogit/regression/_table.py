@@ -11,6 +11,7 @@ from jlogit._arrays import record, static
 from jlogit.regression._model import Logistic
 
 SEPARATED, NOT_IDENTIFIED, DROPPED = "separated", "not identified", "zero under L1"
+ONE_CLUSTER, ONE_ROW = "rests on one cluster", "rests on one row"
 _WIDTH = 88
 
 # A row of headings and the rows below it. Each is a name, numbers and a mark.
@@ -22,7 +23,12 @@ class MarginalEffects:
     """The change in probability per unit of each feature, averaged over the rows.
 
     Each array is shaped like ``coef``; a softmax model has a column for every class. Standard
-    errors come from the delta method. A 0/1 column is treated as continuous.
+    errors come from the delta method.
+
+    Attributes:
+        discrete: For each feature, whether it holds only 0 and 1. Its effect is then the change
+            from 0 to 1, and otherwise the derivative.
+        marks: For each feature, the mark of coefficients that the sandwich cannot support, or "".
     """
 
     estimate: Float[np.ndarray, " features *classes"]
@@ -35,6 +41,8 @@ class MarginalEffects:
     class_names: tuple[str, ...] = static()
     level: float = static()
     notes: tuple[str, ...] = static()
+    discrete: tuple[bool, ...] = static(())
+    marks: tuple[str, ...] = static(())
 
     def __repr__(self) -> str:
         return _as_text(*self._parts())
@@ -48,10 +56,17 @@ class MarginalEffects:
         values = np.stack(fields, -1).reshape(len(self.estimate), len(classes), len(fields))
         blocks = []
         for k, label in enumerate(classes):
-            rows = [[name, *_cells(values[j, k]), ""] for j, name in enumerate(self.feature_names)]
+            rows = [
+                [name, *_cells(values[j, k]), self._remark(j)]
+                for j, name in enumerate(self.feature_names)
+            ]
             blocks.append([[f"P(y = {label})", *_headings("effect", self.level), ""], *rows])
         title = "Average marginal effects: the change in probability per unit of a feature"
         return [title], blocks, self.notes
+
+    def _remark(self, j: int) -> str:
+        change = "discrete change, 0 to 1" if self.discrete and self.discrete[j] else ""
+        return "; ".join(filter(None, [change, *self.marks[j : j + 1]]))
 
 
 @record
@@ -59,8 +74,8 @@ class Summary:
     """Wald inference for a fit, in float64 NumPy arrays. It prints as a table, in notebooks too.
 
     The first seven fields are shaped like the model. A parameter that is fixed at zero, not
-    identified or without a finite estimate has NaN for its standard error and all that follows
-    from it.
+    identified, without a finite estimate or, in a sandwich, determined by one cluster or row has
+    NaN for its standard error and all that follows from it.
 
     Attributes:
         estimate: The model; for softmax, in reference-class form.

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy import sparse, special
+from scipy import optimize, sparse, special
 
 import jlogit
 from jlogit import links
@@ -149,6 +149,83 @@ def test_sparse_equals_dense(kind):
     assert_allclose(got.covariance, right.covariance, rtol=1e-6)
     assert_allclose(got.marginal_effects.std_err, right.marginal_effects.std_err, rtol=1e-6)
     assert got.marks == ("", "", "", "not identified") * 2
+
+
+DUMMIES = np.column_stack([X[:, 0], X[:, 1] > 0.5, X[:, 2] > -0.5])
+
+
+@pytest.mark.parametrize("name", ["logit", "probit"])
+def test_the_effect_of_a_dummy_is_the_discrete_change_of_statsmodels(name):
+    got = summarise(DUMMIES, Y, link=getattr(links, name)).marginal_effects
+    peer = sm.Logit if name == "logit" else sm.Probit
+    right = peer(Y, sm.add_constant(DUMMIES)).fit(disp=0).get_margeff(dummy=True)
+    close(got.estimate, right.margeff)
+    close(got.std_err, right.margeff_se)
+    assert got.discrete == (False, True, True)
+    assert str(got).count("discrete change") == 2
+
+
+def test_the_effect_of_two_groups_is_the_difference_of_their_shares():
+    got = summarise(DX, DY, sample_weight=[1, 7, 6, 6, 7, 6, 6, 1]).marginal_effects
+    close([got.estimate[0], got.std_err[0]], [0.9, np.sqrt(2 * 0.05 * 0.95 / 20)])
+
+
+def test_softmax_changes_under_weights_and_offsets_match_finite_differences():
+    data = {"sample_weight": WEIGHT, "offset": OFFSET[:, None] * [0, 1, -1]}
+    fit = jlogit.fit(DUMMIES, CLASSES, num_classes=3, **data)
+    got = jlogit.summary(fit, sparse.csr_array(DUMMIES), CLASSES, groups=GROUPS, **data)
+
+    def change(params):
+        coef = np.column_stack([np.zeros(4), params.reshape(2, 4).T])
+        ends = (np.column_stack([ONES_X[:, :2], np.full(1000, v), DUMMIES[:, 2]]) for v in (0, 1))
+        low, high = (special.softmax(z @ coef + data["offset"], 1) for z in ends)
+        return np.average(high - low, 0, WEIGHT)
+
+    params = flat(got.estimate).T[1:].ravel()
+    jacobian = optimize.approx_fprime(params, change, 1e-7)
+    close(got.marginal_effects.estimate[1], change(params))
+    close(got.marginal_effects.std_err[1] ** 2, np.diag(jacobian @ got.covariance @ jacobian.T))
+
+
+@pytest.mark.parametrize("options", [{}, {"l2": 1.0}, {"num_classes": 3}], ids=str)
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("column", [GROUPS == 7, 3 - 50.0 * (GROUPS == 7) * OFFSET])
+def test_a_column_that_varies_in_one_cluster_gets_no_clustered_error(column, form, options):
+    x, y = np.column_stack([X[:, :2], column]), CLASSES if "num_classes" in options else Y
+    got = jlogit.summary(jlogit.fit(x, y, **options), form(x), y, groups=GROUPS)
+    assert got.marks[1:4] == ("", "", "rests on one cluster")
+    for errors in got.std_err.coef.T[-2:] if y is CLASSES else [got.std_err.coef]:
+        assert np.isnan(errors).tolist() == [False, False, True]
+    effects = got.marginal_effects
+    assert np.isnan(effects.std_err).reshape(3, -1).any(1).tolist() == [False, False, True]
+    assert "rests on one cluster" in str(effects)
+
+
+def test_clusters_of_two_groups_support_neither_coefficient():
+    got = jlogit.summary(jlogit.fit(DX, DY), DX, DY, groups=DX[:, 0])
+    assert got.marks == ("rests on one cluster",) * 2
+    assert np.isnan(got.covariance).all()
+
+
+def test_a_slope_within_clusters_keeps_its_error_beside_their_fixed_effects():
+    groups = GROUPS % 10
+    x = np.column_stack([X[:, 0], np.eye(10)[groups, 1:]])
+    got = jlogit.summary(jlogit.fit(x, Y), x, Y, groups=groups)
+    right = sm.Logit(Y, sm.add_constant(x)).fit(
+        disp=0, cov_type="cluster", cov_kwds={"groups": groups}
+    )
+    close(flat(got.std_err), np.where(np.arange(11) == 1, right.bse, np.nan))
+
+
+def test_a_dummy_on_one_row_gets_no_robust_error_unless_the_row_is_repeated():
+    x, y = np.column_stack([X[:, :2], np.arange(1000) == 0]), np.append(0.4, Y[1:])
+    got = jlogit.summary(jlogit.fit(x, y), x, y, covariance="robust")
+    assert got.marks == ("", "", "", "rests on one row")
+    # In a table of counts one row may hold most of the information, and yet many observations.
+    weight = [1, 90, 1, 1, 90, 1, 1, 1]
+    fit = jlogit.fit(DX, DY, sample_weight=weight)
+    got = jlogit.summary(fit, DX, DY, sample_weight=weight, covariance="robust")
+    close(got.std_err.coef, [np.sqrt(2 + 2 / 92)])
 
 
 def test_without_an_intercept():
