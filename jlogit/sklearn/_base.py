@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeVar
@@ -203,11 +204,6 @@ def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
     return weight
 
 
-def check_two_classes(indices: np.ndarray, weight: np.ndarray) -> None:
-    if np.count_nonzero(np.bincount(indices, weight)) < 2:
-        raise ValueError("the rows of positive weight hold only one class; a fit needs two.")
-
-
 def read_link(link: Any) -> links.Link:
     return link if isinstance(link, links.Link) else _LINKS[choice("link", link, list(_LINKS))]
 
@@ -268,6 +264,24 @@ def on_host(tree: T) -> T:
 def warn(message: str) -> None:
     """Warn of a failed fit, at the line that called the caller."""
     warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def rewording(terms: dict[str, str]) -> Iterator[None]:
+    """Put an estimator's arguments in place of a function's, in an error that the function raises.
+
+    Args:
+        terms: The replacement for each regular expression.
+    """
+    try:
+        yield
+    except ValueError as error:
+        message = str(error)
+        for pattern, replacement in terms.items():
+            message = re.sub(pattern, replacement, message)
+        if message == str(error):
+            raise
+        raise ValueError(message) from None
 
 
 @contextlib.contextmanager

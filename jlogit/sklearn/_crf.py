@@ -1,6 +1,7 @@
 """`CRF`."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jlogit import tagger
 from jlogit._arrays import float_dtype
+from jlogit.regression import ConvergenceWarning, Status
 from jlogit.sklearn import _base, metrics
 
 # Float32 cannot certify a smaller relative distance from the optimum.
@@ -25,6 +27,13 @@ _REFUSED = {
     "model_filename": "CRFsuite's files are not read or written; pickle the estimator, or call "
     "jlogit.save on its model_",
     "trainer_cls": "to follow the training, use verbose=True or the callback of jlogit.tagger.fit",
+}
+_TERMS = {
+    "^l1 ": "c1 ",
+    "^l2 ": "c2 ",
+    "^min_count ": "min_freq ",
+    "^all_pairs ": "all_possible_states ",
+    "train on a mesh, on a sample, or in minibatches with jlogit.crf": "train on fewer sentences",
 }
 
 
@@ -147,16 +156,20 @@ class CRF(BaseEstimator):
         dtype = np.float64 if min(tols) < _FINEST_FLOAT32_TOL else float_dtype()
         log = TrainingLog()
 
-        with _base.precision(dtype), _base.progress(self.verbose, given, "step") as bar:
+        with (
+            _base.precision(dtype),
+            _base.progress(self.verbose, given, "step") as bar,
+            _base.rewording(_TERMS),
+            # The tagger's remedies name its own arguments.
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        ):
 
-            def follow(state: tagger.Progress) -> bool:
+            def follow(state: tagger.Progress) -> None:
                 entry: dict[str, float] = {"num": state.step, "loss": state.objective}
                 log.iterations.append(entry | {"active_features": state.num_active})
                 if bar is not None:
                     bar.set_postfix(loss=f"{state.objective:.2f}", refresh=False)
                     bar.update()
-                # Stopping here, and not by max_steps, leaves the warning to the estimator.
-                return state.step >= limit
 
             result = tagger.fit(
                 X,
@@ -167,14 +180,14 @@ class CRF(BaseEstimator):
                 all_transitions=bool(self.all_possible_transitions),
                 min_count=self.min_freq or 0,
                 tol=tol,
-                max_steps=limit + 1,
+                max_steps=limit,
                 callback=follow,
             )
         self.model_, self.training_log_ = _base.on_host(result.model), log
         if X_dev is not None:
             self._score_held_out(X_dev, y_dev)
-        if not result.converged and result.num_steps >= limit:
-            _base.warn(f"did not converge in {limit} steps; raise max_iterations or c2.")
+        if not result.converged:
+            _base.warn(_explain(result))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -265,3 +278,20 @@ class CRF(BaseEstimator):
             last.update(item_accuracy_float=tokens, instance_accuracy_float=sentences)
         if self.verbose:
             print(f"Accuracy on X_dev: {tokens:.4f} of tokens, {sentences:.4f} of sentences")
+
+
+def _explain(result: tagger.Fit) -> str:
+    """Why a fit failed, with the remedies in the estimator's terms."""
+    match int(result.status):
+        case Status.MAX_STEPS:
+            return f"did not converge in {result.num_steps} steps; raise max_iterations or c2."
+        case Status.SEPARATED:
+            return (
+                "no finite estimate exists: some weights fit their tokens perfectly and grow "
+                "without limit. Add a penalty, such as c2=1."
+            )
+        case _:
+            return (
+                f"did not converge: rounding stopped progress after {result.num_steps} steps. "
+                "Raise c2, or epsilon and delta, or bring the attributes' values to one scale."
+            )

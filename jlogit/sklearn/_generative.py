@@ -1,17 +1,20 @@
 """`GenerativeClassifier`."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self
 
+import jax
 import numpy as np
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_non_negative
 
 from jlogit import expfam
-from jlogit.sklearn import _base, _padding
+from jlogit.expfam import _inputs
+from jlogit.sklearn import _base, _empty_classes, _fallback_variance, _padding
 
 _FAMILIES = {
     "lda": expfam.Gaussian("shared", unbiased=False),
@@ -22,6 +25,11 @@ _FAMILIES = {
     "poisson": expfam.Poisson(),
 }
 _COUNTS = expfam.Bernoulli | expfam.Multinomial | expfam.Poisson
+_TERMS = {
+    "covariance='diagonal'": "family='gaussian'",
+    "lower num_classes": "merge rare classes",
+    ", numbered from 0 without gaps": "",
+}
 
 
 class GenerativeClassifier(_base.Classifier):
@@ -35,12 +43,17 @@ class GenerativeClassifier(_base.Classifier):
             discrete, like the `alpha` of scikit-learn's naive Bayes, and otherwise 0.
         shrinkage: Moves a covariance this share of the way to its mean variance times the identity.
         ridge: Added to the variances after that.
+        fallback_variance: Where a Gaussian has no variance, in a constant column or along a
+            combination of columns, it gets this share of the columns' own. Nothing else changes.
+            By default 1e-6, but for "qda" 0, which makes such data an error.
 
     Attributes:
         joint_: The `jlogit.expfam.Joint`, for sampling, densities and `expfam.to_logistic`.
-        means_: Each class's expected row: ``(classes, features)``.
-        priors_: Shape ``(classes,)``.
+        means_: Each class's expected row: ``(classes, features)``. NaN if it has no weight.
+        priors_: Shape ``(classes,)``. Zero for a class without weight.
     """
+
+    fallback_variance: float | None = None
 
     def __init__(
         self,
@@ -50,42 +63,37 @@ class GenerativeClassifier(_base.Classifier):
         smoothing: float | None = None,
         shrinkage: float = 0.0,
         ridge: Any = 0.0,
+        fallback_variance: float | None = None,
     ) -> None:
         self.family = family
         self.priors = priors
         self.smoothing = smoothing
         self.shrinkage = shrinkage
         self.ridge = ridge
+        self.fallback_variance = fallback_variance
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit by maximum likelihood.
 
         Raises:
-            ValueError: Naming the class and the column, if a covariance is singular or a value
-                lies outside the family's support.
+            ValueError: Naming the class and the column, if a value lies outside the family's
+                support, or a covariance is singular and has no `fallback_variance`.
         """
         if not isinstance(self.family, expfam.Family):
             _base.choice("family", self.family, list(_FAMILIES))
         x, indices, weight = self._read_training(X, y, sample_weight)
         if isinstance(self._family, _COUNTS):
             check_non_negative(x, f"{type(self).__name__} (input X)")
-        is_discrete = isinstance(self._family, _COUNTS | expfam.Categorical)
-        with _base.precision(x.dtype), self._naming():
-            rows = _padding.with_more_rows(x)
-            joint = expfam.fit(
-                self._family,
-                rows,
-                _padding.extended(indices, rows.shape[0]),
-                num_classes=len(self.classes_),
-                sample_weight=_padding.extended(weight, rows.shape[0]),
-                priors=self.priors,
-                smoothing=float(is_discrete) if self.smoothing is None else self.smoothing,
-                shrinkage=_base.number("shrinkage", self.shrinkage, 0, 1),
-                ridge=self.ridge,
-            )
+        kept = _empty_classes.has_weight(indices, weight, len(self.classes_))
+        with _base.precision(x.dtype), _base.rewording(_TERMS), self._naming(kept):
+            totals = self._statistics(x, indices, weight, kept)
+            joint = self._estimate(totals, self.priors if kept.all() else None)
+            if not kept.all():
+                joint = self._with_empty_classes(joint, kept, np.bincount(indices, weight))
             self.joint_, self.means_, self.priors_ = _base.on_host(
                 (joint, joint.means, joint.priors)
             )
+        self.means_[~kept] = np.nan
         return self._fitted()
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -103,13 +111,62 @@ class GenerativeClassifier(_base.Classifier):
     def _family(self) -> Any:
         return _FAMILIES.get(self.family) if isinstance(self.family, str) else self.family
 
+    def _statistics(
+        self, x: Any, y: np.ndarray, weight: np.ndarray, kept: np.ndarray
+    ) -> expfam.Statistics:
+        """Of the kept classes."""
+        y, num_classes = _empty_classes.renumbered(y, kept), int(kept.sum())
+        if num_classes == 1:
+            # A joint has at least two classes, so each row counts once for both.
+            y, weight, num_classes = np.full(len(y), 0.5), 2 * weight, None
+        rows = _padding.with_more_rows(x)
+        y, weight = (_padding.extended(part, rows.shape[0]) for part in (y, weight))
+        return expfam.statistics(
+            self._family, rows, y, num_classes=num_classes, sample_weight=weight
+        )
+
+    def _estimate(self, totals: expfam.Statistics, priors: Any) -> expfam.Joint:
+        is_discrete = isinstance(self._family, _COUNTS | expfam.Categorical)
+        share = self.fallback_variance
+        share = None if share is None else _base.number("fallback_variance", share, 0, 1)
+        estimate = partial(
+            expfam.estimate,
+            priors=priors,
+            smoothing=float(is_discrete) if self.smoothing is None else self.smoothing,
+            shrinkage=_base.number("shrinkage", self.shrinkage, 0, 1),
+            ridge=self.ridge,
+        )
+        with contextlib.suppress(ValueError):
+            return estimate(totals)
+        # If a lack of variance was not the cause, this raises the same error.
+        return estimate(_fallback_variance.filled(totals, share))
+
+    def _with_empty_classes(
+        self, joint: expfam.Joint, kept: np.ndarray, class_weights: np.ndarray
+    ) -> expfam.Joint:
+        """The joint of all classes. An empty one has prior zero, and another's density."""
+        priors = _inputs.priors(self.priors, len(kept))
+        weights = np.where(kept, class_weights if priors is None else priors, 0)
+        if not weights.any():
+            raise ValueError("priors are zero for every class that has weight; leave priors out.")
+        source = _empty_classes.renumbered(np.arange(len(kept)), kept)
+        return dataclasses.replace(
+            joint,
+            params=jax.tree.map(lambda leaf: np.asarray(leaf)[source], joint.params),
+            log_weights=_inputs.logarithms(weights / weights.sum(), joint.log_weights.dtype),
+            num_classes=len(kept),
+        )
+
     @contextlib.contextmanager
-    def _naming(self) -> Iterator[None]:
+    def _naming(self, kept: Any = slice(None)) -> Iterator[None]:
         """Put labels and column names in place of the indices in an error."""
         try:
             yield
         except ValueError as error:
-            names = {"class": self._class_names, "column": self._feature_names}
+            names = {
+                "class": np.array(self._class_names)[kept].tolist(),
+                "column": self._feature_names,
+            }
             message = re.sub(
                 r"\b(class|column) (\d+)\b",
                 lambda found: f"{found[1]} {names[found[1]][int(found[2])]!r}",

@@ -1,25 +1,32 @@
 """`KernelLogisticRegression`."""
 
+import dataclasses
 from functools import partial
 from typing import Any, Self
 
 import jax
 import numpy as np
+from scipy import sparse
+from sklearn.utils import Tags
 
 from jlogit import links
 from jlogit.expfam import kernels
 from jlogit.expfam.kernels._features import MAX_LANDMARKS
 from jlogit.expfam.kernels._kernel import check_entries
 from jlogit.regression import Status
-from jlogit.sklearn import _base, _padding
+from jlogit.sklearn import _base, _empty_classes, _padding
 from jlogit.sklearn._discriminative import Discriminative
 
 # Under a trace the fit reports by status alone, which leaves the warning to the estimator.
 _fit = jax.jit(kernels.fit, static_argnames=["num_classes", "link", "fit_intercept"])
 
-_FAILURES = {
-    Status.MAX_STEPS: "did not converge; raise max_iter or lower C.",
-    Status.EMPTY_CLASS: "no finite estimate exists: a class has no row of positive weight.",
+# A fit holds several dense copies of a sparse table, of up to 2 GB each.
+_MAX_DENSIFIED = 250_000_000
+
+_TERMS = {
+    r"\bnum_features\b": "n_components",
+    r"kernels\.random_fourier": "approximation='fourier'",
+    r"kernels\.nystrom": "approximation='nystrom'",
 }
 
 
@@ -73,23 +80,28 @@ class KernelLogisticRegression(Discriminative):
         self.max_iter = max_iter
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to an array or a data frame, with labels of any one type."""
+        """Fit to an array, a sparse matrix or a data frame, with labels of any one type."""
         C = _base.number("C", self.C, 0, above=True)
         if np.isinf(C):
             raise ValueError("C is inf; a kernel model needs a penalty, so give a finite C.")
         x, indices, weight = self._read_training(X, y, sample_weight)
+        x = _dense(x)
         kernel, size = self._kernel(x, weight), self._num_features(len(x))
         rows = _padding.padded_rows(x) if size else min(_padding.padded_rows(x), MAX_LANDMARKS)
         weight = weight * self._class_weights(indices, weight)
-        _base.check_two_classes(indices, weight)
+        kept = _empty_classes.has_weight(indices, weight, self._num_classes)
+        # Without an intercept, the penalty keeps the scores of an empty class finite.
+        kept |= not self.fit_intercept
+        is_certain = kept.sum() == 1
+        fitted = kept | is_certain
         x, weight = _padding.padded_dense(x, rows), _padding.extended(weight, rows)
         self._link = _base.read_link(self.link)
-        with _base.precision(x.dtype):
+        with _base.precision(x.dtype), _base.rewording(_TERMS):
             result = _fit(
                 self._features(kernel, x, weight, size) if size else kernel,
                 x,
-                _padding.extended(indices, rows),
-                num_classes=self._num_classes,
+                _padding.extended(_empty_classes.renumbered(indices, fitted), rows),
+                num_classes=_empty_classes.num_kept(fitted, self._num_classes),
                 l2=1 / C,
                 link=self._link,
                 sample_weight=weight,
@@ -98,17 +110,31 @@ class KernelLogisticRegression(Discriminative):
                 max_steps=_base.count("max_iter", self.max_iter),
             )
         result = _base.on_host(result)
-        status = Status(int(result.status))
-        if status == Status.INVALID_INPUT:
+        status, linear = Status(int(result.status)), result.model.linear
+        if is_certain:
+            # The fit has refused to run, and gives only the feature map.
+            size = len(linear.coef)
+            linear = _empty_classes.certain(kept, size, self._num_classes, self._link, x.dtype)
+        elif status == Status.INVALID_INPUT:
             raise ValueError(f"the kernel is not finite and positive definite on X in {x.dtype}.")
-        self.model_, self.n_iter_ = result.model, np.array([result.num_steps], np.int32)
-        if not result.converged:
+        elif not kept.all():
+            linear = _empty_classes.widened(linear, kept)
+        self.model_ = dataclasses.replace(result.model, linear=linear)
+        self.n_iter_ = np.array([result.num_steps], np.int32)
+        if status == Status.MAX_STEPS:
+            _base.warn("did not converge; raise max_iter or lower C.")
+        elif not (result.converged or is_certain):
             remedy = "lower it" if x.dtype == np.float64 else "lower it or give X as float64"
-            _base.warn(_FAILURES.get(status, f"C={C:g} is too large for {x.dtype}; {remedy}."))
+            _base.warn(f"C={C:g} is too large for {x.dtype}; {remedy}.")
         return self._fitted()
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
     def _scores(self, X: Any) -> np.ndarray:
-        x = self._read_rows(X)
+        x = _dense(self._read_rows(X))
         with _base.precision(self.model_.linear.coef.dtype):
             return _padding.by_rows(partial(kernels.scores, self.model_), x)
 
@@ -155,3 +181,14 @@ class KernelLogisticRegression(Discriminative):
         if self.approximation == "nystrom":
             return kernels.nystrom(key, kernel, x, size, sample_weight=weight)
         return kernels.random_fourier(key, kernel, x, size)
+
+
+def _dense(x: Any) -> np.ndarray:
+    if not sparse.issparse(x):
+        return x
+    if x.shape[0] * x.shape[1] > _MAX_DENSIFIED:
+        raise ValueError(
+            f"a kernel reads dense rows, and {x.shape[0]:,} x {x.shape[1]:,} is past the limit of "
+            f"{_MAX_DENSIFIED:,} entries; reduce the columns, as TruncatedSVD does."
+        )
+    return x.toarray()

@@ -1,6 +1,8 @@
 """What `LogisticRegression` and `LogisticRegressionCV` share: options, prediction, the summary."""
 
+import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +12,7 @@ from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.validation import check_is_fitted
 
 from jlogit import links, regression
-from jlogit.regression import Fit, Logistic, Summary
+from jlogit.regression import Fit, Logistic, Status, Summary
 from jlogit.sklearn import _base
 from jlogit.sklearn._discriminative import Discriminative
 from jlogit.sklearn._problem import Options
@@ -51,13 +53,21 @@ class LinearClassifier(Discriminative):
         return Logistic(*parts, link=self._link)
 
     def summary(
-        self, X: Any = None, y: Any = None, sample_weight: Any = None, **options: Any
+        self,
+        X: Any = None,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        weights: str | None = None,
+        **options: Any,
     ) -> Summary:
         """Standard errors, tests and intervals, labelled by column and class. Print it for a table.
 
         Args:
             X, y, sample_weight: The training data. The estimator refers to it until it is pickled
                 or copied, and only then is it needed here.
+            weights: "frequency" or "sampling", as in `jlogit.summary`. With a `class_weight` they
+                are always sampling weights.
             options: Those of `jlogit.summary`, such as `covariance`, `groups` and `level`.
         """
         check_is_fitted(self)
@@ -68,6 +78,13 @@ class LinearClassifier(Discriminative):
                 "solver='liblinear' penalises the intercept, which a summary cannot describe; "
                 "leave solver out."
             )
+        if self.class_weight is not None:
+            if isinstance(weights, str) and weights == "frequency":
+                raise ValueError(
+                    "class_weight does not count rows, so it gives sampling weights; leave "
+                    "weights out."
+                )
+            weights = "sampling" if weights is None else weights
         if X is not None or y is not None or sample_weight is not None:
             x, labels = self._read_labelled(X, y, reset=False)
             indices, weight = self._indices(labels), _base.read_weights(sample_weight, len(labels))
@@ -78,7 +95,15 @@ class LinearClassifier(Discriminative):
             x, indices, weight = self._training
         options.setdefault("feature_names", self._feature_names)
         options.setdefault("class_names", self._class_names)
-        return regression.summary(self.result_, x, indices, sample_weight=weight, **options)
+        with _base.rewording({"x, y, sample_weight and offset": "X, y and sample_weight"}):
+            table = regression.summary(
+                self.result_, x, indices, sample_weight=weight, weights=weights, **options
+            )
+        general = self.result_.explain(table.feature_names)
+        own = self._explain(self.result_, table.feature_names, table.class_names)
+        notes = tuple(own if note == general else note for note in table.notes)
+        effects = dataclasses.replace(table.marginal_effects, notes=notes)
+        return dataclasses.replace(table, notes=notes, marginal_effects=effects)
 
     def sparsify(self) -> Self:
         """Store `coef_` as a SciPy sparse array."""
@@ -103,15 +128,47 @@ class LinearClassifier(Discriminative):
     def _scores(self, X: Any) -> np.ndarray:
         x = self._read_rows(X)
         scores = safe_sparse_dot(x, self.coef_.T, dense_output=True) + self.intercept_
-        return scores[:, 0] if scores.shape[1] == 1 else scores
+        return scores[:, 0] if scores.shape[1:] == (1,) else scores
 
     def _set_model(self, model: Logistic) -> None:
         self._link = model.link
         self.coef_, self.intercept_ = _base.coef_and_intercept(model)
 
+    def _more_penalty(self) -> str:
+        """How to strengthen the penalty, in the arguments that this estimator reads."""
+        raise NotImplementedError
+
+    def _explain(
+        self, result: Fit, features: Sequence[str] = (), classes: Sequence[str] = ()
+    ) -> str:
+        """`Fit.explain`, with the remedies in this estimator's terms."""
+        features, classes = features or self._feature_names, classes or self._class_names
+        match int(result.status):
+            case Status.MAX_STEPS:
+                return (
+                    f"did not converge in {result.num_steps} steps; raise max_iter or "
+                    f"{self._more_penalty()}."
+                )
+            case Status.SEPARATED:
+                names = [features[j] for j in np.flatnonzero(result.separating_features)]
+                takes_firth = self._num_classes is None and self.solver != "liblinear"
+                return (
+                    f"no finite estimate exists: the classes are separated along "
+                    f"{_base.listed(names)}, so the coefficients grow without limit. To bound "
+                    f"them, {self._more_penalty()}{', or set firth=True' * takes_firth}."
+                )
+            case Status.EMPTY_CLASS:
+                names = [classes[k] for k in np.flatnonzero(result.empty_classes)]
+                return (
+                    f"no finite estimate exists: no row of positive weight has the class "
+                    f"{_base.listed(names)}, whose probability is therefore zero."
+                )
+            case _:
+                return result.explain(features)
+
     def _why_binary(self) -> str | None:
         causes = {
-            "firth=True; use a finite C instead": self.firth,
+            f"firth=True; leave firth out and {self._more_penalty()}": self.firth,
             "solver='liblinear'; leave solver out": self.solver == "liblinear",
             "multi_class='ovr'; leave multi_class out": self.multi_class == "ovr",
         }
@@ -150,12 +207,17 @@ class LinearClassifier(Discriminative):
         if not ratios or (penalty == "elasticnet" and given is None):
             raise ValueError(f"{name} is missing; give the share of L1, from 0 to 1.")
         if penalty not in ("auto", "deprecated", "elasticnet"):
-            if any(ratio not in (0, penalty == "l1") for ratio in ratios):
-                message = f"penalty={penalty!r} overrides {name}; leave penalty out to use it."
-                warnings.warn(message, stacklevel=3)
+            if given is not None and any(ratio != (penalty == "l1") for ratio in ratios):
+                # It opens as scikit-learn's does, so that a filter for that one catches it.
+                warnings.warn(
+                    f"{name} parameter is only used when penalty is 'elasticnet' or left out, so "
+                    f"penalty={penalty!r} overrides {name}.",
+                    stacklevel=3,
+                )
             ratios = [float(penalty == "l1")]
         if self.firth and any(ratios):
-            raise ValueError(f"firth=True does not combine with an L1 penalty; set {name} to 0.")
+            remedy = "leave penalty out" if penalty == "l1" else f"set {name} to 0"
+            raise ValueError(f"firth=True does not combine with an L1 penalty; {remedy}.")
         return ratios
 
 

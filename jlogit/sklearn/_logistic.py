@@ -1,14 +1,16 @@
 """`LogisticRegression`."""
 
-import dataclasses
+import warnings
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 
 from jlogit import links
+from jlogit.regression import Fit, Logistic
 from jlogit.sklearn import _base
 from jlogit.sklearn._linear import LinearClassifier, reciprocal
-from jlogit.sklearn._problem import Problem, explain
+from jlogit.sklearn._problem import Problem, has_failed
 
 
 class LogisticRegression(LinearClassifier):
@@ -33,7 +35,7 @@ class LogisticRegression(LinearClassifier):
         max_iter: The limit on Newton steps.
         multi_class: For older scripts: "ovr" on two classes, or "multinomial" on more.
         verbose: Print how the fit ended.
-        warm_start: Start from the previous fit.
+        warm_start: Start from `coef_` and `intercept_`, whether fitted or set by hand.
         n_jobs: Has no effect: XLA manages the threads.
         link: For two classes: "logit", "probit", "cloglog", "cauchit" or a `jlogit.links.Link`.
         firth: Add Firth's penalty, for two classes. Set ``C=np.inf`` for that penalty alone.
@@ -99,32 +101,64 @@ class LogisticRegression(LinearClassifier):
         Warns:
             ConvergenceWarning: With the cause, such as the columns that separate the classes.
         """
-        (l1_ratio,) = self._l1_ratios(
-            "l1_ratio", None if self.l1_ratio is None else [self.l1_ratio]
-        )
-        C = np.inf if self.penalty in (None, "none") else self._inverse_strength()
-        previous = self.model_ if self.warm_start and self.__sklearn_is_fitted__() else None
+        # The default of 0 cannot be told from a choice, so overriding it is not worth a warning.
+        is_default = self.l1_ratio is None or (self.l1_ratio == 0 and self.penalty == "l1")
+        (l1_ratio,) = self._l1_ratios("l1_ratio", None if is_default else [self.l1_ratio])
+        C = self._inverse_strength(l1_ratio)
         x, indices, weight = self._read_training(X, y, sample_weight)
         weight = weight * self._class_weights(indices, weight)
         problem = Problem(x, indices, self._options())
 
-        init = problem.zero_model() if self.warm_start else None
-        if init is not None and previous is not None and previous.coef.shape == init.coef.shape:
-            init = dataclasses.replace(previous, link=init.link)
-        self.result_ = result = problem.fit(weight, C, l1_ratio, init)
-        self._set_model(result.model)
-        self.n_iter_ = np.array([result.num_steps], np.int32)
+        init = self._start(problem.zero_model()) if self.warm_start else None
+        result = problem.fit(weight, C, l1_ratio, init)
+        self._set_fit(result)
         self._training = x, indices, weight
 
-        if not result.converged:
-            _base.warn(explain(result, self._feature_names, self._class_names))
+        if has_failed(result):
+            _base.warn(self._explain(result))
         elif self.verbose:
-            print(result.explain())
+            print(self._explain(result))
         return self._fitted()
 
-    def _inverse_strength(self) -> float:
+    def _set_fit(self, result: Fit) -> None:
+        self.result_, self.n_iter_ = result, np.array([result.num_steps], np.int32)
+        self._set_model(result.model)
+
+    def _start(self, zero: Logistic) -> Logistic:
+        """`coef_` and `intercept_` as a model, or `zero` if they are not of its shape."""
+        coef: Any = getattr(self, "coef_", ())
+        coef = np.atleast_2d(coef.toarray() if sparse.issparse(coef) else coef).T
+        intercept = np.ravel(getattr(self, "intercept_", 0))
+        outputs = zero.intercept.size
+        if coef.shape != (len(zero.coef), outputs) or intercept.size not in (1, outputs):
+            return zero
+        if not (np.isfinite(coef).all() and np.isfinite(intercept).all()):
+            raise ValueError("coef_ or intercept_ is not finite; reset it or leave warm_start out.")
+        parts: Any = coef.reshape(zero.coef.shape), np.resize(intercept, zero.intercept.shape)
+        return Logistic(*parts, link=zero.link)
+
+    def _more_penalty(self) -> str:
+        remedy = "use a smaller, finite C" if self.alpha is None else "raise alpha"
+        return f"leave penalty out and {remedy}" if self.penalty in (None, "none") else remedy
+
+    def _inverse_strength(self, l1_ratio: float) -> float:
+        """The `C` in force, with scikit-learn's warnings of the arguments that this ignores."""
+        if self.penalty in (None, "none"):
+            if self.C != 1 or self.alpha is not None:
+                name = "C" if self.alpha is None else "alpha"
+                message = f"Setting penalty=None will ignore the {name} and l1_ratio parameters"
+                warnings.warn(message, stacklevel=3)
+            return np.inf
         if self.alpha is None:
-            return _base.number("C", self.C, 0, above=True)
-        if self.C != 1:
+            C = _base.number("C", self.C, 0, above=True)
+        elif self.C != 1:
             raise ValueError("alpha is 1 / C; set only one of them.")
-        return float(reciprocal(_base.number("alpha", self.alpha, 0)))
+        else:
+            C = float(reciprocal(_base.number("alpha", self.alpha, 0)))
+        if np.isinf(C) and 0 < l1_ratio < 1 and self.penalty != "elasticnet":
+            warnings.warn(
+                "l1_ratio parameter is only used when penalty is 'elasticnet', and an infinite C "
+                "leaves no penalty.",
+                stacklevel=3,
+            )
+        return C

@@ -10,17 +10,22 @@ import numpy as np
 import sklearn
 from sklearn import metrics
 from sklearn.model_selection import check_cv
+from sklearn.utils import metadata_routing
+from sklearn.utils.validation import check_is_fitted
 
 from jlogit import links
-from jlogit.regression import Fit, Logistic
-from jlogit.sklearn import _base
+from jlogit.regression import Fit
+from jlogit.sklearn import _base, _scoring
 from jlogit.sklearn._linear import LinearClassifier, reciprocal
 from jlogit.sklearn._logistic import LogisticRegression
-from jlogit.sklearn._problem import Problem, explain
+from jlogit.sklearn._problem import Problem, has_failed
 
 _PEER_VERSION = tuple(int(part) for part in sklearn.__version__.split(".")[:2])
-# These must be told the classes, of which a held-out fold may lack one.
-_LOSSES = {"neg_log_loss": metrics.log_loss, "neg_brier_score": metrics.brier_score_loss}
+# What each fit of a search has in common with the search itself.
+_SHARED = (
+    *("classes_", "n_features_in_", "class_weight", "dual", "firth", "fit_intercept"),
+    *("intercept_scaling", "link", "max_iter", "multi_class", "random_state", "solver", "tol"),
+)
 
 
 class LogisticRegressionCV(LinearClassifier):
@@ -36,7 +41,8 @@ class LogisticRegressionCV(LinearClassifier):
             fewer if no class has 5 rows.
         scoring: The name of a scikit-learn scorer, or a scorer; by default accuracy.
         verbose: Show a progress bar.
-        refit: Fit all rows with the best values. If false, average each fold's best fit.
+        refit: Fit all rows with the best values. If false, average each fold's best fit, leaving
+            out the folds whose training rows lack a class.
         use_legacy_attributes: Shape the attributes as scikit-learn did before 1.10: arrays for `C_`
             and `l1_ratio_`, and dicts by class for `scores_` and `coefs_paths_`. By default as the
             installed version does.
@@ -98,23 +104,33 @@ class LogisticRegressionCV(LinearClassifier):
         self.n_jobs = n_jobs
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Search, then fit. `sample_weight` also weighs the scores; `groups` is for `cv`."""
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **params: Any
+    ) -> Self:
+        """Search, then fit. `sample_weight` also weighs the scores; `groups` is for `cv`.
+
+        With metadata routing on, `cv` and a scorer object get what they request, of `params` too.
+        """
         if self.penalty in (None, "none"):
             raise ValueError(
                 "without a penalty there is nothing to choose; use LogisticRegression."
             )
-        given = None if self.l1_ratios is None else list(np.atleast_1d(self.l1_ratios))
+        ratios = _given(self.l1_ratios)
+        given = None if ratios is None else list(np.atleast_1d(ratios))
         self.l1_ratios_ = np.array(self._l1_ratios("l1_ratios", given))
         self.Cs_ = self._grid()
         self.alphas_ = reciprocal(self.Cs_)
         x, indices, given_weight = self._read_training(X, y, sample_weight)
         weight = given_weight * self._class_weights(indices, given_weight)
         labels = self.classes_[indices]
+        if sample_weight is not None:
+            params["sample_weight"] = given_weight
+        split_params, score_params = self._routed("fit", groups=groups, **params)
         default = int(np.clip(np.bincount(indices).max(), 2, 5))
         splitter: Any = check_cv(default if self.cv is None else self.cv, labels, classifier=True)
         rows = np.arange(len(labels))
-        folds = [(rows[train], rows[test]) for train, test in splitter.split(x, labels, groups)]
+        splits = splitter.split(x, labels, **split_params)
+        folds = [(rows[train], rows[test]) for train, test in splits]
         if not folds:
             raise ValueError("cv gave no folds; if it is a generator, it has been used up.")
         problem = Problem(x, indices, self._options())
@@ -122,23 +138,24 @@ class LogisticRegressionCV(LinearClassifier):
         shape = len(folds), len(self.l1_ratios_), len(self.Cs_)
         fits: dict[tuple[int, ...], Fit] = {}
         scores = np.empty(shape)
+        scorer = _scoring.with_classes(self._scorer(), self.classes_)
         with _base.progress(self.verbose, scores.size, "fit") as bar:
             for fold, (train, test) in enumerate(folds):
-                held_weight = None if sample_weight is None else given_weight[test]
-                score = self._held_out_scorer(x[test], indices[test], held_weight)
+                held, held_params = x[test], _scoring.held_out(score_params, test, len(rows))
                 trained = weight * np.bincount(train, minlength=len(rows))
                 for index, result in self._paths(problem, trained, fold):
-                    fits[index], scores[index] = result, score(result.model)
+                    candidate = self._candidate(result, *index[1:])
+                    fits[index] = result
+                    scores[index] = scorer(candidate, held, labels[test], **held_params)
                     if bar is not None:
                         bar.update()
-        if failed := [index for index, result in fits.items() if not result.converged]:
+        if failed := [index for index, result in fits.items() if has_failed(result)]:
             _base.warn(
                 f"{len(failed)} of {len(fits)} fits failed, the first in fold {failed[0][0]} at "
                 f"C={self.Cs_[failed[0][2]]:g}: {self._explain(fits[failed[0]])}"
             )
 
-        best = _best(scores.mean(0)) if self.refit else None
-        picks = [(fold, *(best or _best(scores[fold]))) for fold in range(len(folds))]
+        picks = self._picks(scores, fits)
         model = jax.tree.map(lambda *leaves: np.mean(leaves, 0), *(fits[i].model for i in picks))
         _, ratio_picks, C_picks = np.transpose(picks[:1] if self.refit else picks)
         C, l1_ratio = float(self.Cs_[C_picks].mean()), float(self.l1_ratios_[ratio_picks].mean())
@@ -147,14 +164,49 @@ class LogisticRegressionCV(LinearClassifier):
         self._set_model(model if self.result_ is None else self.result_.model)
         self._training = x, indices, weight
         self._set_search(C, l1_ratio, scores, [fits[index] for index in np.ndindex(shape)])
-        if self.result_ is not None and not self.result_.converged:
+        if self.result_ is not None and has_failed(self.result_):
             _base.warn(self._explain(self.result_))
         return self._fitted()
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The score that `scoring` names."""
-        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return self._scorer(self.classes_)(self, X, y, **weights)
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
+        """The score that `scoring` names. With metadata routing on, `params` are for the scorer."""
+        check_is_fitted(self)
+        scorer = self._scorer()
+        if not _scoring.reads_labels_only(scorer):
+            scorer = _scoring.with_classes(scorer, self.classes_)
+        return scorer(self, X, y, **self._routed("score", sample_weight=sample_weight, **params)[1])
+
+    def get_metadata_routing(self) -> Any:
+        """Routes metadata to `cv` and to a scorer object. A named score takes the weights."""
+        own: Any = super().get_metadata_routing()
+        split, score = metadata_routing.MethodMapping(), metadata_routing.MethodMapping()
+        router = metadata_routing.MetadataRouter(owner=self)
+        router.add(splitter=self.cv, method_mapping=split.add(caller="fit", callee="split"))
+        passed_on = [(own.fit, "groups")]
+        if callable(self.scoring):
+            score.add(caller="fit", callee="score").add(caller="score", callee="score")
+            router.add(scorer=self.scoring, method_mapping=score)
+            passed_on.append((own.score, "sample_weight"))
+        # What is only passed on needs its consumer's request, and none of the estimator's.
+        for request, name in passed_on:
+            if request.requests.get(name) is None:
+                request.add_request(param=name, alias=False)
+        return router.add_self_request(own)
+
+    def _routed(self, method: str, **params: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments for the splitter, and those for the scorer."""
+        params = {name: value for name, value in params.items() if value is not None}
+        weights = {name: params[name] for name in params.keys() & {"sample_weight"}}
+        if sklearn.get_config()["enable_metadata_routing"]:
+            routed: Any = metadata_routing.process_routing(self, method, **params)
+            split = routed.splitter.split if method == "fit" else {}
+            return split, routed.scorer.score if callable(self.scoring) else weights
+        if unknown := sorted(params.keys() - {"sample_weight", "groups"}):
+            raise ValueError(
+                f"{method} takes {_base.listed(unknown)} only with "
+                "sklearn.set_config(enable_metadata_routing=True)."
+            )
+        return {"groups": params.get("groups")}, weights
 
     def _grid(self) -> np.ndarray:
         name, values = ("Cs", self.Cs) if self.alphas is None else ("alphas", self.alphas)
@@ -167,8 +219,8 @@ class LogisticRegressionCV(LinearClassifier):
         grid = [_base.number(f"one of {name}", value, 0, above=name == "Cs") for value in values]
         return np.array(grid) if name == "Cs" else reciprocal(grid)
 
-    def _explain(self, result: Fit) -> str:
-        return explain(result, self._feature_names, self._class_names)
+    def _more_penalty(self) -> str:
+        return "use smaller, finite Cs" if self.alphas is None else "raise alphas"
 
     def _paths(
         self, problem: Problem, weight: np.ndarray, fold: int
@@ -184,26 +236,29 @@ class LogisticRegressionCV(LinearClassifier):
                 model = result.model
                 yield (fold, i, j), result
 
-    def _scorer(self, classes: np.ndarray) -> Any:
-        if isinstance(self.scoring, str) and self.scoring in _LOSSES:
-            loss = _LOSSES[self.scoring]
-            return metrics.make_scorer(
-                loss, response_method="predict_proba", greater_is_better=False, labels=classes
-            )
-        return metrics.get_scorer(self.scoring or "accuracy")
+    def _scorer(self) -> Any:
+        return metrics.get_scorer(_given(self.scoring) or "accuracy")
 
-    def _held_out_scorer(self, x: Any, indices: np.ndarray, weight: np.ndarray | None) -> Any:
-        # With class indices as labels, a named score such as "f1" finds its positive class.
-        classes = self.classes_ if callable(self.scoring) else np.arange(len(self.classes_))
-        probe, scorer = LogisticRegression(), self._scorer(classes)
-        probe.classes_, probe.n_features_in_ = classes, self.n_features_in_
-        weights = {} if weight is None else {"sample_weight": weight}
+    def _candidate(self, result: Fit, ratio_index: int, C_index: int) -> LogisticRegression:
+        """One fit of the search as the estimator that a scorer is given."""
+        candidate = LogisticRegression(
+            C=float(self.Cs_[C_index]), l1_ratio=float(self.l1_ratios_[ratio_index])
+        )
+        for name in _SHARED:
+            setattr(candidate, name, getattr(self, name))
+        candidate._set_fit(result)
+        return candidate
 
-        def score(model: Logistic) -> float:
-            probe._set_model(model)
-            return scorer(probe, x, classes[indices], **weights)
-
-        return score
+    def _picks(self, scores: np.ndarray, fits: dict[tuple[int, ...], Fit]) -> list[tuple[int, ...]]:
+        """The indices of the chosen fits, one for each fold that counts."""
+        # A score such as the AUC is undefined on a fold of one class, under every penalty alike.
+        is_scored = np.isfinite(scores).any((1, 2))
+        folds = np.flatnonzero(is_scored | ~is_scored.any()).tolist()
+        best = _best(scores[folds].mean(0)) if self.refit else None
+        # A fit without some class is scored like any other, but would spoil an average of models.
+        empty = {fold: fits[fold, 0, 0].empty_classes.sum() for fold in folds}
+        whole = [fold for fold in folds if empty[fold] == min(empty.values())]
+        return [(fold, *(best or _best(scores[fold]))) for fold in whole]
 
     def _set_search(self, C: float, l1_ratio: float, scores: np.ndarray, fits: list[Fit]) -> None:
         outputs = len(self.coef_)
@@ -212,21 +267,29 @@ class LogisticRegressionCV(LinearClassifier):
         steps = np.array([f.num_steps for f in fits]).reshape(scores.shape)
         values: tuple[Any, ...] = C, l1_ratio, scores, paths, steps
 
-        is_legacy = self.use_legacy_attributes
+        is_legacy, has_ratios = (
+            _given(self.use_legacy_attributes),
+            _given(self.l1_ratios) is not None,
+        )
         if _PEER_VERSION < (1, 10) if is_legacy is None else is_legacy:
 
             def by_Cs(array: np.ndarray) -> np.ndarray:
-                return array[:, 0] if self.l1_ratios is None else array.swapaxes(1, 2)
+                return array.swapaxes(1, 2) if has_ratios else array[:, 0]
 
             keys = self.classes_[-outputs:]
             values = (
                 np.full(outputs, C),
-                np.full(outputs, None if self.l1_ratios is None else l1_ratio),
+                np.full(outputs, l1_ratio if has_ratios else None),
                 dict(zip(keys, itertools.repeat(by_Cs(scores)))),
                 {key: by_Cs(paths[..., k, :]) for k, key in enumerate(keys)},
                 by_Cs(steps)[None],
             )
         self.C_, self.l1_ratio_, self.scores_, self.coefs_paths_, self.n_iter_ = values
+
+
+def _given(value: Any) -> Any:
+    """None for "warn", which marks a default that is about to change in scikit-learn's class."""
+    return None if isinstance(value, str) and value == "warn" else value
 
 
 def _best(scores: np.ndarray) -> tuple[int, int]:

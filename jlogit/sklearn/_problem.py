@@ -10,13 +10,17 @@ from scipy import sparse
 from jlogit import links, regression
 from jlogit.regression import Fit, Logistic, Status
 from jlogit.regression._model import class_shape
-from jlogit.sklearn import _padding
-from jlogit.sklearn._base import check_two_classes, listed, on_host, precision
+from jlogit.sklearn import _empty_classes, _padding
+from jlogit.sklearn._base import on_host, precision, rewording
 
 # Under a trace `fit` reports by status alone, which leaves the warning to the estimator.
 _fit = jax.jit(
     regression.fit, static_argnames=["num_classes", "link", "fit_intercept", "firth", "solver"]
 )
+_TERMS = {
+    "use l2 instead": "leave firth out and use an L2 penalty",
+    "check num_classes, or use jlogit.fit_batches": "fit fewer rows, or merge rare classes",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Problem:
 
     def __init__(self, x: Any, y: np.ndarray, options: Options) -> None:
         self._options, self._dtype, self._features = options, x.dtype, x.shape[1]
+        self._x = x
         if options.constant is not None:
             column = np.full((len(y), 1), options.constant, x.dtype)
             x = sparse.hstack([x, column], "csr") if sparse.issparse(x) else np.hstack([x, column])
@@ -61,19 +66,73 @@ class Problem:
         return Logistic(*zeros, link=self._options.link)
 
     def fit(self, weight: np.ndarray, C: float, l1_ratio: float, init: Logistic | None) -> Fit:
-        """The fit to the real rows and columns, in NumPy arrays."""
-        check_two_classes(self._labels, weight)
+        """The fit to the real rows and columns, in NumPy arrays. See `has_failed`."""
+        options = self._options
+        kept = _empty_classes.has_weight(self._labels, weight, options.num_classes)
+        if kept.all() or not self._has_free_intercept:
+            return self._solve(self._data[1], options.num_classes, weight, C, l1_ratio, init)
+        if kept.sum() == 1:
+            return self._of_one_class(kept, C, l1_ratio)
+        result = self._solve(
+            _padding.extended(_empty_classes.renumbered(self._labels, kept), self._shape[0]),
+            _empty_classes.num_kept(kept, options.num_classes),
+            weight,
+            C,
+            l1_ratio,
+            None if init is None else _empty_classes.narrowed(init, kept),
+        )
+        top_scores = (self._x @ result.model.coef + result.model.intercept[None, :]).max(1)
+        status: Any = np.array(Status.EMPTY_CLASS if result.converged else result.status, np.int32)
+        return dataclasses.replace(
+            result,
+            model=_empty_classes.widened(result.model, kept, min(top_scores.min(), 0)),
+            status=status,
+            empty_classes=~kept,
+        )
+
+    @property
+    def _has_free_intercept(self) -> bool:
+        return self._options.fit_intercept and self._options.constant is None
+
+    def _of_one_class(self, kept: np.ndarray, C: float, l1_ratio: float) -> Fit:
+        options, features, dtype = self._options, self._features, self._dtype
+        if options.firth:
+            raise ValueError(
+                "the rows of positive weight hold only one class; leave firth out to predict it."
+            )
+        fields: dict[str, Any] = {
+            "objective": np.zeros((), dtype),
+            "status": np.array(Status.EMPTY_CLASS, np.int32),
+            "num_steps": np.zeros((), np.int32),
+            "separating_features": np.zeros(features, bool),
+            "empty_classes": ~kept,
+            "l2": np.full(features, (1 - l1_ratio) / C, dtype),
+            "l1": np.full(features, l1_ratio / C, dtype) if l1_ratio / C > 0 else None,
+        }
+        model = _empty_classes.certain(kept, features, options.num_classes, options.link, dtype)
+        return Fit(model, **fields, fit_intercept=True, firth=False)
+
+    def _solve(
+        self,
+        y: Any,
+        num_classes: int | None,
+        weight: np.ndarray,
+        C: float,
+        l1_ratio: float,
+        init: Logistic | None,
+    ) -> Fit:
         options, (rows, columns) = self._options, self._shape
-        with precision(self._dtype):
+        with precision(self._dtype), rewording(_TERMS):
             result = _fit(
-                *self._data,
+                self._data[0],
+                y,
                 # A penalty holds the empty columns at zero and keeps the Hessian regular.
                 l2=_padding.extended(np.full(self._width, (1 - l1_ratio) / C), columns, fill=1),
                 l1=l1_ratio / C if l1_ratio / C > 0 else None,
                 sample_weight=_padding.extended(weight, rows),
                 init=None if init is None else self._padded_model(init),
-                fit_intercept=options.fit_intercept and options.constant is None,
-                num_classes=options.num_classes,
+                fit_intercept=self._has_free_intercept,
+                num_classes=num_classes,
                 link=options.link,
                 firth=options.firth,
                 solver=options.solver,
@@ -82,7 +141,9 @@ class Problem:
             )
         result = on_host(result)
         if result.status == Status.INVALID_INPUT:
-            raise ValueError(f"the fit overflows {self._dtype}; rescale X, C or the weights.")
+            raise ValueError(
+                f"the fit overflows {self._dtype}; rescale X, the penalty or the weights."
+            )
         return self._trimmed(result)
 
     def _padded_model(self, model: Logistic) -> Logistic:
@@ -108,23 +169,6 @@ class Problem:
         )
 
 
-def explain(result: Fit, feature_names: list[str], class_names: list[str]) -> str:
-    """`Fit.explain`, with the remedies in the estimators' terms."""
-    match int(result.status):
-        case Status.MAX_STEPS:
-            return f"did not converge in {result.num_steps} steps; raise max_iter or lower C."
-        case Status.SEPARATED:
-            names = [feature_names[j] for j in np.flatnonzero(result.separating_features)]
-            firth = ", or firth=True" if result.model.num_classes is None else ""
-            return (
-                f"no finite estimate exists: the classes are separated along {listed(names)}, so "
-                f"the coefficients grow without limit. Use a finite C{firth}."
-            )
-        case Status.EMPTY_CLASS:
-            names = [class_names[k] for k in np.flatnonzero(result.empty_classes)]
-            return (
-                f"no finite estimate exists: no row of positive weight has the class "
-                f"{listed(names)}, whose probability tends to zero."
-            )
-        case _:
-            return result.explain(feature_names)
+def has_failed(result: Fit) -> bool:
+    """Whether a `Problem` fell short of its optimum. With an empty class that is a limit."""
+    return int(result.status) not in (Status.CONVERGED, Status.EMPTY_CLASS)

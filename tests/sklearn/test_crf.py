@@ -128,3 +128,10 @@ def test_measures_equal_sklearn_crfsuites(name, options):
 def test_misaligned_sequences_are_refused():
     with pytest.raises(ValueError, match="same lengths"):
         metrics.flat_accuracy_score([["A"], ["B", "C"]], [["A", "B"], ["C"]])
+
+
+def test_remedies_name_the_estimators_arguments():
+    with pytest.warns(ConvergenceWarning, match="such as c2=1"):
+        CRF(c2=0).fit([[["a"], ["b"]]], [["A", "B"]])
+    with pytest.raises(ValueError, match=r"^min_freq is"):
+        CRF(min_freq=float("nan")).fit(X, Y)

@@ -7,9 +7,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import discriminant_analysis, naive_bayes
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_digits, load_iris
 from sklearn.model_selection import cross_val_score
 
+from jlogit import expfam
 from jlogit.sklearn import GenerativeClassifier
 
 IRIS = load_iris()
@@ -55,3 +56,49 @@ def test_a_singular_covariance_names_the_class_and_the_column():
     with pytest.raises(ValueError, match=r"class 'versicolor' .* column 'c'"):
         GenerativeClassifier("qda").fit(frame, Y)
     assert GenerativeClassifier("qda", shrinkage=0.1).fit(frame, Y).score(frame, Y) > 0.9
+    assert GenerativeClassifier("qda", fallback_variance=1e-3).fit(frame, Y).score(frame, Y) > 0.9
+    with pytest.raises(ValueError, match=r"class 'versicolor' .* column 'c'"):
+        GenerativeClassifier("gaussian", fallback_variance=0).fit(frame, Y)
+
+
+@pytest.mark.parametrize(
+    ("family", "peer"),
+    [
+        ("lda", discriminant_analysis.LinearDiscriminantAnalysis()),
+        ("gaussian", naive_bayes.GaussianNB()),
+    ],
+)
+def test_the_digits_fit_as_accurately_as_in_scikit_learn(family, peer):
+    x, y = load_digits(return_X_y=True)
+    model = GenerativeClassifier(family).fit(x, y)
+    assert model.score(x, y) == pytest.approx(peer.fit(x, y).score(x, y), abs=0.01)
+    units = 10.0 ** (np.arange(64) % 9 - 4)
+    rescaled = GenerativeClassifier(family).fit(x * units, y).predict_proba(x * units)
+    assert_allclose(rescaled, model.predict_proba(x), atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-7), (np.float32, 1e-3)])
+@pytest.mark.parametrize("extra", [np.full(140, 0.1), X[:, 0], 3 * X[:, 0] - X[:, 1] / 7])
+def test_a_redundant_column_leaves_lda_as_it_was(extra, dtype, tolerance):
+    x = np.column_stack([X[:, :3], extra]).astype(dtype)
+    right = discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr").fit(X[:, :3], Y)
+    got = GenerativeClassifier().fit(x, Y).predict_proba(x)
+    assert_allclose(got, right.predict_proba(X[:, :3]), atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "family", ["gaussian", expfam.Product([expfam.Gaussian("diagonal")] * 2, [[0, 1], [2, 3]])]
+)
+def test_the_fallback_variance_acts_only_where_there_is_none(family):
+    x = X * [1e-6, 1, 1, 1e6]
+    x[Y == "versicolor", 2] = 4.0
+    right = naive_bayes.GaussianNB(var_smoothing=0).fit(x, Y)
+    right.var_[1, 2] = 1e-6 * x[:, 2].var()
+    got = GenerativeClassifier(family).fit(x, Y).predict_log_proba(x)
+    assert_allclose(got, right.predict_log_proba(x), rtol=1e-7, atol=1e-7)
+
+
+def test_a_pickle_without_a_fallback_variance_has_the_default():
+    model = GenerativeClassifier()
+    del model.fallback_variance
+    assert pickle.loads(pickle.dumps(model)).get_params() == GenerativeClassifier().get_params()

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn import linear_model
 from sklearn.datasets import make_moons
 from sklearn.kernel_approximation import Nystroem
@@ -35,15 +36,24 @@ def test_a_search_compiles_nothing_new(compilations):
     assert search.best_params_ == {"gamma": 3}
 
 
-@pytest.mark.parametrize("kind", ["nystrom", pytest.param("fourier", marks=pytest.mark.slow)])
-def test_an_approximation_is_close_and_seeded(kind):
-    options = {"n_components": 99, "approximation": kind, "random_state": 0}
+@pytest.mark.parametrize(
+    ("kind", "size", "tolerance"), [("nystrom", 99, 1e-3), ("fourier", 10_000, 0.015)]
+)
+def test_an_approximation_is_close_and_seeded(kind, size, tolerance):
+    options = {"n_components": size, "approximation": kind, "random_state": 0}
     first, second, exact = (
         KernelLogisticRegression(**chosen).fit(X, Y).predict_proba(NEW)
         for chosen in (options, options, {})
     )
     assert_array_equal(first, second)
-    assert_allclose(first, exact, atol=0.1 if kind == "fourier" else 1e-3)
+    assert_allclose(first, exact, atol=tolerance)
+
+
+def test_sparse_rows_give_the_dense_fit():
+    dense, stored = (KernelLogisticRegression().fit(x, Y) for x in (X, sparse.csr_array(X)))
+    assert_array_equal(stored.predict_proba(sparse.csr_array(NEW)), dense.predict_proba(NEW))
+    with pytest.raises(ValueError, match="reduce the columns"):
+        KernelLogisticRegression().fit(sparse.eye_array(300, 2**20).tocsr(), [0, 1] * 150)
 
 
 @pytest.mark.slow
@@ -57,6 +67,8 @@ def test_float32_agrees_with_float64_at_a_weak_penalty(options):
 
 
 def test_too_many_rows_name_the_alternative():
+    with pytest.raises(ValueError, match=r"n_components is 10,001, .* approximation='fourier'"):
+        KernelLogisticRegression(n_components=10_001).fit(np.zeros((10_002, 1)), [0, 1] * 5_001)
     with pytest.raises(ValueError, match="set n_components"):
         KernelLogisticRegression().fit(np.zeros((10_001, 1)), np.arange(10_001) % 2)
     with pytest.raises(ValueError, match="lower n_components"):

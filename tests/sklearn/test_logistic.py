@@ -1,15 +1,18 @@
 """The linear estimators against scikit-learn's and against published values."""
 
 import pickle
+import warnings
 
 import jax
 import numpy as np
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, special, stats
-from sklearn import exceptions, linear_model
+from sklearn import exceptions, linear_model, metrics
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
+from sklearn.metrics import get_scorer, make_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -59,7 +62,7 @@ def test_fits_equal_scikit_learns(y, options):
 @pytest.mark.parametrize(
     ("spelled", "meant"),
     [
-        ({"penalty": None, "C": 0.1}, {"C": np.inf}),
+        ({"penalty": None}, {"C": np.inf}),
         ({"penalty": "l1", "C": 0.1}, {"l1_ratio": 1, "C": 0.1}),
         ({"penalty": "elasticnet", "l1_ratio": 0.5}, {"l1_ratio": 0.5}),
         ({"alpha": 4}, {"C": 0.25}),
@@ -82,6 +85,9 @@ def test_other_spellings(spelled, meant):
         (Y2, {"multi_class": "multinomial"}, "C doubled"),
         (Y2, {"dual": True}, "leave dual out"),
         (Y2, {"firth": True, "l1_ratio": 1}, "set l1_ratio to 0"),
+        (Y2, {"firth": True, "penalty": "l1"}, "leave penalty out"),
+        (Y2, {"firth": True, "class_weight": {"no": 0}}, "leave firth out"),
+        (Y2, {"class_weight": {"no": 0, "yes": 0}}, "every row has weight zero"),
         (Y2, {"C": 0}, "C is 0"),
         (Y2, {"C": 2, "alpha": 2}, "only one"),
         (Y2, {"l1_ratio": 2}, "at most 1"),
@@ -104,9 +110,45 @@ def test_a_failed_refit_leaves_no_mixture_of_two_models():
         model.predict(X)
 
 
-def test_an_overridden_ratio_warns():
-    with pytest.warns(UserWarning, match="overrides l1_ratio"):
-        LogisticRegression("l2", l1_ratio=0.5).fit(X, Y2)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"penalty": None, "C": 4}, "Setting penalty=None will ignore the C and l1_ratio"),
+        ({"penalty": "l2", "l1_ratio": 0.5}, "l1_ratio parameter is only used when penalty is"),
+        ({"C": np.inf, "l1_ratio": 0.5}, "l1_ratio parameter is only used when penalty is"),
+    ],
+)
+def test_an_ignored_argument_gives_scikit_learns_warning(options, message):
+    with warnings.catch_warnings(record=True, action="always") as expected:
+        peer = linear_model.LogisticRegression(**options, **EXACT).fit(X, Y2)
+    assert any(str(warning.message).startswith(message) for warning in expected)
+    with pytest.warns(UserWarning, match=f"^{message}") as caught:
+        assert_allclose(LogisticRegression(**options).fit(X, Y2).coef_, peer.coef_, atol=1e-4)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("kind", [LogisticRegression, LogisticRegressionCV])
+def test_scikit_learns_defaults_can_be_passed_on(kind):
+    peer = getattr(linear_model, kind.__name__)()
+    ours = kind(**peer.get_params()).fit(X, Y2)
+    peer.set_params(**EXACT).fit(X, Y2)
+    assert_allclose(ours.coef_, peer.coef_, atol=1e-4)
+    assert (ours.score(X, Y2), ours.n_iter_.shape) == (peer.score(X, Y2), peer.n_iter_.shape)
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy", "cure"),
+    [
+        ({"C": np.inf}, "use a smaller, finite C", {"C": 1}),
+        ({"alpha": 0}, "raise alpha", {"alpha": 1}),
+        ({"penalty": None}, "leave penalty out and use", {"penalty": "auto"}),
+    ],
+)
+def test_the_remedy_for_separation_is_in_the_arguments_in_force(options, remedy, cure):
+    with pytest.warns(jlogit.ConvergenceWarning, match=remedy):
+        model = LogisticRegression(**options).fit(X, X[:, 0] > 0)
+    assert remedy in model.summary().notes[0]
+    assert model.set_params(**cure).fit(X, X[:, 0] > 0).result_.converged
 
 
 def test_float64_keeps_a_large_offset_and_changes_no_setting():
@@ -158,6 +200,32 @@ def test_a_warm_start_saves_steps():
     assert model.set_params(C=1.01).fit(X, Y2).n_iter_ < cold
     assert_allclose(model.coef_, LogisticRegression(C=1.01).fit(X, Y2).coef_, atol=1e-6)
     assert model.fit(X[:, :3], Y2).coef_.shape == (1, 3)
+
+
+@pytest.mark.parametrize("y", [Y2, Y3])
+def test_a_warm_start_reads_coefficients_set_by_hand(y):
+    peer = linear_model.LogisticRegression(**EXACT).fit(X, y)
+    model = LogisticRegression(warm_start=True)
+    model.coef_, model.intercept_ = peer.coef_, peer.intercept_
+    assert model.fit(X, y).n_iter_ <= 1
+    assert_allclose(model.coef_, peer.coef_, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scale", "options", "weights"),
+    [(0.1, {}, None), (100, {}, "sampling"), (1, {"class_weight": {0: 7, 1: 7}}, None)],
+)
+def test_sampling_weights_give_an_error_that_ignores_their_scale(scale, options, weights):
+    i = np.arange(24)
+    x = (7 * i % 24) / 6 - 2
+    y, weight = (x + 0.8 * (5 * i % 7 - 3) > 0).astype(int), scale * (1 + 3 * i % 5)
+    model = LogisticRegression(C=np.inf, **options).fit(x[:, None], y, weight)
+    assert model.summary(weights=weights).std_err.coef[0] == pytest.approx(0.855434, abs=1e-5)
+
+
+def test_class_weights_are_never_frequencies():
+    with pytest.raises(ValueError, match="leave weights out"):
+        LogisticRegression(class_weight={"no": 2}).fit(X, Y2).summary(weights="frequency")
 
 
 def test_the_summary_needs_no_data_until_pickled():
@@ -253,7 +321,66 @@ def test_cross_validation_keeps_groups_and_shows_progress(capsys):
     assert "4/4" in capsys.readouterr().err
 
 
-def test_a_fold_of_one_class_is_named():
-    order = np.argsort(Y2)
-    with pytest.raises(ValueError, match=r"in fold 0, .* one class"):
-        LogisticRegressionCV(cv=[(order[:20], order[20:])]).fit(X, Y2)
+def test_a_fold_without_weight_is_named():
+    with pytest.raises(ValueError, match="in fold 0, every row has weight zero"):
+        LogisticRegressionCV(cv=KFold(2)).fit(X, Y2, np.arange(200) < 100)
+
+
+def test_a_scorer_sees_each_fits_arguments():
+    def scorer(estimator, x, y):
+        assert estimator.class_weight == "balanced" and estimator.n_iter_ > 0
+        return -abs(estimator.C - 3) - abs(estimator.l1_ratio - 0.5)
+
+    search = LogisticRegressionCV(
+        Cs=[1, 3, 9], l1_ratios=[0.1, 0.5], cv=2, scoring=scorer, class_weight="balanced"
+    )
+    search.set_params(use_legacy_attributes=False).fit(X, Y2)
+    assert (search.C_, search.l1_ratio_) == (3, 0.5)
+
+
+@pytest.mark.parametrize("requested", [True, False])
+def test_routing_gives_the_splitter_and_the_scorer_what_they_request(requested):
+    groups, weight, scores = np.arange(200) // 10, WEIGHT + 1, []
+    for kind, options in (LogisticRegressionCV, {}), (linear_model.LogisticRegressionCV, EXACT):
+        with sklearn.config_context(enable_metadata_routing=True):
+            scorer = get_scorer("neg_log_loss").set_score_request(sample_weight=requested)
+            search = kind(Cs=[0.1, 1], cv=GroupKFold(3), scoring=scorer, **options)
+            search.set_params(l1_ratios=[0.0], use_legacy_attributes=False)
+            search.set_fit_request(sample_weight=True)
+            make_pipeline(search).fit(X, Y2, groups=groups, sample_weight=weight)
+            held = {"sample_weight": weight} if requested else {}
+            scores.append([*search.scores_.ravel(), search.score(X, Y2, **held)])
+    assert_allclose(*scores, atol=1e-5)
+
+
+def test_metadata_needs_routing():
+    with pytest.raises(ValueError, match=r"'site' only with .*enable_metadata_routing"):
+        LogisticRegressionCV().fit(X, Y2, site=WEIGHT)
+
+
+@pytest.mark.parametrize(
+    ("scoring", "metric"),
+    [
+        ("d2_log_loss_score", metrics.d2_log_loss_score),
+        ("d2_brier_score", metrics.d2_brier_score),
+        (make_scorer(metrics.log_loss, response_method="predict_proba"), metrics.log_loss),
+    ],
+)
+def test_a_test_fold_may_lack_a_class(scoring, metric):
+    test = np.flatnonzero(Y3 != 5)[:40]
+    train = np.setdiff1d(np.arange(200), test)
+    search = LogisticRegressionCV(Cs=[1], cv=[(train, test)], scoring=scoring)
+    search.set_params(use_legacy_attributes=False).fit(X, Y3)
+    peer = linear_model.LogisticRegression(**EXACT).fit(X[train], Y3[train])
+    right = metric(Y3[test], peer.predict_proba(X[test]), labels=[3, 5, 7])
+    assert search.scores_.item() == pytest.approx(right, abs=1e-4)
+    right = metric(Y3[test], search.predict_proba(X[test]), labels=[3, 5, 7])
+    assert search.score(X[test], Y3[test]) == pytest.approx(right)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
+def test_a_fold_whose_score_is_undefined_does_not_decide():
+    folds = list(KFold(3).split(X))
+    lone = (np.arange(200), np.flatnonzero(Y2 == "no"))
+    options = {"Cs": [1e-4, 1], "l1_ratios": [1], "scoring": "roc_auc"}
+    assert LogisticRegressionCV(cv=[lone, *folds], **options).fit(X, Y2).C_ == 1
