@@ -11,7 +11,8 @@ from jlogit.bayes import Belief
 from jlogit.online import _diagonal, _filter, _rows, _scores, _settled
 from jlogit.online._drift import Drift
 from jlogit.online._filter import Filtered
-from jlogit.online._learner import Flags, Learner
+from jlogit.online._learner import Learner
+from jlogit.online._report import Flags
 from jlogit.online._rows import Rows
 from jlogit.regression import _inputs
 

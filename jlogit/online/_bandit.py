@@ -11,10 +11,11 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jlogit import bayes
-from jlogit._arrays import ArrayLike, is_traced
+from jlogit._arrays import AnyArray, ArrayLike, is_traced
 from jlogit.bayes import Belief, _belief, _svi
-from jlogit.online import _learner, _rows
-from jlogit.online._learner import Flags, Info, Learner, State
+from jlogit.online import _learner, _report, _rows
+from jlogit.online._learner import Learner, State
+from jlogit.online._report import Flags, Info
 from jlogit.regression import _inputs
 
 Policy = Callable[[Array, Belief, Array], Array]
@@ -82,7 +83,7 @@ def run_bandit(
         x: Shape ``(rounds, arms, features)``.
         rewards: What each arm would pay, from 0 to 1, with shape ``(rounds, arms)``.
         policy: ``policy(key, belief, rows)`` returns the index of an arm. Static. A round whose
-            index is out of range, such as one with a NaN under `thompson`, is skipped.
+            index is out of range, such as one with a NaN under `thompson`, is skipped and warns.
 
     Returns:
         The last state, the chosen arms, and the `Info` of their rows.
@@ -96,8 +97,29 @@ def run_bandit(
             f"x has shape {rows.shape} and rewards {paid.shape}; expected (rounds, arms, features) "
             "and (rounds, arms)."
         )
-    state, (arms, *report) = _run_bandit(key, learner, state, rows, paid, policy)
-    return state, arms, _learner.reported(*report, stacklevel=2)
+    state, (arms, losses, skipped, flags) = _run_bandit(key, learner, state, rows, paid, policy)
+    if not is_traced(skipped, rows, paid):
+        _warn_of_bad_rounds(learner._belief(state), rows, paid, np.asarray(arms), skipped)
+    return state, arms, _report.reported(losses, skipped, flags, stacklevel=2)
+
+
+def _warn_of_bad_rounds(
+    belief: Belief, x: AnyArray, rewards: AnyArray, arms: np.ndarray, skipped: Array
+) -> None:
+    rounds, is_arm = np.arange(len(arms)), (arms >= 0) & (arms < x.shape[1])
+    paid = np.where(is_arm, np.asarray(rewards)[rounds, arms * is_arm], 0)
+    _report.warn_if_mixed(paid, None, skipped, stacklevel=3)
+    if np.asarray(skipped).any():
+        # A round without an arm is judged by its largest entries, which a NaN is among.
+        x = np.asarray(x)
+        rows = np.where(is_arm[:, None], x[rounds, arms * is_arm], np.abs(x).max(1))
+        _report.warn_of_skipped(
+            skipped,
+            belief,
+            (rows, paid, None, None),
+            otherwise="no arm in range or a score that overflows; check the policy or rescale x",
+            stacklevel=3,
+        )
 
 
 @partial(jax.jit, static_argnames="policy")

@@ -15,8 +15,7 @@ from jlogit._arrays import ArrayLike, as_indices, is_traced, matmul, record, wei
 from jlogit._matrix import MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.bayes import Belief, _belief
-from jlogit.online import _rows, _scores
-from jlogit.online._learner import StreamWarning
+from jlogit.online import _report, _rows, _scores
 from jlogit.online._rows import Rows
 
 
@@ -74,14 +73,9 @@ def bounds(
         >>> round(float(result.paper_banerjee), 1), round(float(result.best), 1)
         (11.6, 9.8)
     """
-    result, is_bad = _bounds(*_arguments(prior, x, y, offset, prefixes))
-    if not is_traced(is_bad) and is_bad.any():
-        warnings.warn(
-            f"the bounds leave out {is_bad.sum()} of {len(is_bad)} rows, first row "
-            f"{is_bad.argmax()}, for a NaN, an infinity or a bad label.",
-            StreamWarning,
-            stacklevel=2,
-        )
+    arguments = _arguments(prior, x, y, offset, prefixes)
+    result, is_bad = _bounds(*arguments)
+    _warn_of_bad_rows(is_bad, *arguments[:4])
     _warn_unless(result.converged, "the bounds hold but may be loose")
     return result
 
@@ -105,14 +99,15 @@ def regret(
         x: Shape ``(rows, features)``.
         y: The labels.
         log_loss: ``info.log_loss`` from running the learner on these rows. Rows with NaN are left
-            out.
+            out, with a `StreamWarning`.
         offset: Added to the scores.
         prefixes: Numbers of rows. If given, there is one point for each, against the best model
             for that many first rows. By default there is one point per row, against the one model
             that is best for the whole stream.
     """
     arguments = _arguments(prior, x, y, offset, prefixes)
-    curve, converged = _regret(*arguments, _rows.numbers("log_loss", log_loss))
+    curve, converged, is_bad = _regret(*arguments, _rows.numbers("log_loss", log_loss))
+    _warn_of_bad_rows(is_bad, *arguments[:4])
     _warn_unless(converged, "the regret may be too low")
     return curve
 
@@ -134,6 +129,16 @@ def _arguments(prior: Any, x: Any, y: Any, offset: Any, prefixes: Any) -> tuple:
                 f"prefixes is {prefixes}; give a list of row counts from 0 to {count}."
             )
     return prior, x, _rows.numbers("y", y), _rows.numbers("offset", offset), prefixes
+
+
+def _warn_of_bad_rows(is_bad: Array, prior: Belief, x: Any, y: Any, offset: Any) -> None:
+    if is_traced(is_bad):
+        return
+    _report.warn_if_mixed(y, None, is_bad, stacklevel=3)
+    if np.asarray(is_bad).any():
+        otherwise = "a log_loss of NaN; see the learner's info.skipped"
+        given = x, y, None, offset
+        _report.warn_of_skipped(is_bad, prior, given, otherwise=otherwise, stacklevel=3)
 
 
 def _warn_unless(converged: Array, consequence: str) -> None:
@@ -240,14 +245,14 @@ def _fixed_model(like: Belief, rows: Rows, l2: Any) -> tuple[Array, Array, Array
 @jax.jit
 def _regret(
     prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None, log_loss: Array
-) -> tuple[Array, Array]:
-    rows, _ = _dense_rows(prior, x, y, offset)
+) -> tuple[Array, Array, Array]:
+    rows, is_bad = _dense_rows(prior, x, y, offset)
     if log_loss.shape != y.shape:
         raise ValueError(
             f"log_loss has shape {log_loss.shape}, expected {y.shape}; pass info.log_loss."
         )
     losses = jnp.zeros_like(rows.weight).at[: len(y)].set(log_loss.astype(rows.weight.dtype))
-    rows = _rows.masked(rows, ~jnp.isnan(losses))
+    rows, is_bad = _rows.masked(rows, ~jnp.isnan(losses)), is_bad | jnp.isnan(log_loss)
 
     def excess(rows: Rows) -> tuple[Array, Array]:
         _, fixed, converged = _fixed_model(prior, rows, 0.0)
@@ -255,10 +260,10 @@ def _regret(
 
     if prefixes is None:
         steps, converged = excess(rows)
-        return jnp.cumsum(steps)[: len(y)], converged
+        return jnp.cumsum(steps)[: len(y)], converged, is_bad
 
     def total(count: Array) -> tuple[Array, Array]:
         steps, converged = excess(_first(rows, count))
         return steps.sum(), converged
 
-    return lax.map(total, prefixes)
+    return *lax.map(total, prefixes), is_bad

@@ -11,7 +11,8 @@ from jlogit._arrays import AnyArray, accumulate, record, weighted
 from jlogit.bayes import Belief
 from jlogit.online import _rows, _scores
 from jlogit.online._adf import number
-from jlogit.online._learner import Flags, Learner
+from jlogit.online._learner import Learner
+from jlogit.online._report import Flags
 from jlogit.online._rows import Rows
 
 # With this rate on rows of length 1, the summed loss is at most 1.53 L_w + 0.45 |w|² for every w.

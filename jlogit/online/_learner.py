@@ -2,9 +2,7 @@
 
 import abc
 import dataclasses
-import math
 import operator
-import warnings
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -12,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
+from jlogit._arrays import ArrayLike, is_traced
 from jlogit._matrix import MatrixLike, Sparse
-from jlogit._solvers.status import ConvergenceWarning
 from jlogit.bayes import Belief, _belief, _svi
-from jlogit.online import _rows, _scores
+from jlogit.online import _report, _rows, _scores
+from jlogit.online._report import Flags, Info
 from jlogit.online._rows import Rows
 from jlogit.online._sparse import Compressed
 from jlogit.regression import _inputs
@@ -29,52 +27,8 @@ State = TypeVar("State")
 _BLOCK = 4096
 # Float32 counts the rows of a block exactly.
 _LARGEST_BLOCK = 1 << 23
-
-
-class StreamWarning(UserWarning):
-    """A learner's buffer is full, a row lies outside its radius, or `bounds` left out bad rows."""
-
-
-@record
-class Info:
-    """What happened to each row.
-
-    Attributes:
-        log_loss: Minus the log of the probability that the row's label had before the row was
-            learned, in nats and without its weight. NaN if skipped, and 0 for weight 0.
-        skipped: The row held a NaN, an infinity, a bad label or a negative weight, or its score
-            overflowed, and it was not learned.
-        converged: Whether the update that included the row converged.
-        buffer_full: `replay` or `smc` had no room left for the row.
-        outside_radius: The row is longer than `guarded` was promised, which voids its guarantee.
-    """
-
-    log_loss: Float[Array, " rows"]
-    skipped: Bool[Array, " rows"]
-    converged: Bool[AnyArray, " rows"]
-    buffer_full: Bool[AnyArray, " rows"]
-    outside_radius: Bool[AnyArray, " rows"]
-
-
-# What a learner may flag for a row, and the warning that it becomes outside a trace.
-Flags = dict[str, Bool[Array, " rows"]]
-_WARNINGS = {
-    "unconverged": (
-        ConvergenceWarning,
-        "the update at row {} did not converge; see info.converged. Raise max_steps, standardise "
-        "the columns or narrow the prior.",
-    ),
-    "buffer_full": (
-        StreamWarning,
-        "the buffer is full from row {} on; see info.buffer_full. Such rows are learned once and "
-        "not revisited. Raise capacity, or use online.svi(), whose memory is flat.",
-    ),
-    "outside_radius": (
-        StreamWarning,
-        "row {} lies outside the radius, so the loss bound is not guaranteed; see "
-        "info.outside_radius. Raise radius or scale the rows; an intercept is a column of 1.",
-    ),
-}
+# 4 GiB in float32, and an update holds two states. The largest full covariance takes under half.
+_MAX_STATE = 2**30
 
 
 class Learner(abc.ABC, Generic[State]):
@@ -104,8 +58,8 @@ class Learner(abc.ABC, Generic[State]):
     ) -> tuple[State, Info]:
         """Predict and then learn a batch of rows, in order, or one row with a scalar label.
 
-        A bad row does not raise; it is skipped and marked in the `Info`. Each new batch shape
-        compiles once. To keep one shape, pad with rows of weight 0.
+        A bad row does not raise; it is skipped, is marked in the `Info` and, outside a trace,
+        warns. Each new batch shape compiles once. To keep one shape, pad with rows of weight 0.
         """
         return _checked_run(self, state, x, y, sample_weight, offset, None)
 
@@ -120,7 +74,7 @@ class Learner(abc.ABC, Generic[State]):
         x, offset = _rows.features(x), _rows.numbers("offset", offset)
         probs = _predict(self, state, x, offset)
         # A row that is plainly good lets the call return before the device does.
-        if (offset is None and _is_plain_row(x)) or is_traced(probs):
+        if (offset is None and _report.is_plain(x)) or is_traced(probs):
             return probs
         if np.isnan(np.asarray(probs)).any():
             if isinstance(x, np.ndarray | Array):
@@ -144,6 +98,10 @@ class Learner(abc.ABC, Generic[State]):
     def _belief(self, state: Any) -> Belief:
         """A belief with the model's structure, at no cost. Sparse rows need a diagonal one."""
         return state.belief
+
+    def _belief_at_hand(self, state: Any) -> Belief:
+        """`_belief` for its static fields alone, which outside a trace dispatches nothing."""
+        return self._belief(state)
 
     def _posterior(self, state: State) -> Belief:
         return self._belief(state)
@@ -203,45 +161,39 @@ def check_full(name: str, prior: Belief) -> None:
         )
 
 
-def reported(losses: Array, skipped: Array, flags: Flags, *, stacklevel: int) -> Info:
-    """The `Info`, after a warning for each concrete flag that is set.
-
-    A learner without flags makes no one wait for the device, and pays for no arrays of them there.
-    """
-    never = np.zeros(losses.shape, bool)
-    known: dict[str, Any] = dict.fromkeys(_WARNINGS, never)
-    for name, flag in flags.items():
-        known[name] = flag if isinstance(flag, Tracer) else np.asarray(flag)
-        if not isinstance(flag, Tracer) and known[name].any():
-            category, message = _WARNINGS[name]
-            warnings.warn(message.format(known[name].argmax()), category, stacklevel=stacklevel + 1)
-    return Info(losses, skipped, ~known.pop("unconverged"), **known)
-
-
-def _is_plain_row(x: Any) -> bool:
-    """Whether `x` is short, on the host and far from overflow. At this size Python beats NumPy."""
-    return type(x) is np.ndarray and x.size <= 256 and math.hypot(*x.ravel().tolist()) < 1e12
-
-
 def _checked_run(
     learner: Learner[State], state: State, x: Any, y: Any, weight: Any, offset: Any, size: Any
 ) -> tuple[State, Info]:
-    # Shapes are checked while tracing, so that a repeated call runs next to no Python.
-    state, losses, skipped, flags = advance(
-        learner,
-        state,
+    given = (
         _rows.features(x),
         _rows.numbers("y", np.nan if y is None else y),
         _rows.numbers("sample_weight", weight),
         _rows.numbers("offset", offset),
-        size if learner._learns_in_batches() else 1,
     )
-    return state, reported(losses, skipped, flags, stacklevel=3)
+    # Shapes are checked while tracing, so that a repeated call runs next to no Python.
+    state, losses, skipped, flags = advance(
+        learner, state, *given, size if learner._learns_in_batches() else 1
+    )
+    if not isinstance(skipped, Tracer):
+        belief = learner._belief_at_hand(state)
+        if not _report.are_plainly_good(belief, *given):
+            _report.warn_if_mixed(given[1], given[2], skipped, stacklevel=3)
+            if np.asarray(skipped).any():
+                _report.warn_of_skipped(skipped, learner._belief(state), given, stacklevel=3)
+    return state, _report.reported(losses, skipped, flags, stacklevel=3)
 
 
 @jax.jit
 def _init(learner: Learner[State], key: Array, prior: Belief) -> State:
-    return learner._start(key, prior)
+    # This runs while tracing, so nothing has been allocated yet.
+    state = learner._start(key, prior)
+    size = sum(leaf.size for leaf in jax.tree.leaves(state))
+    if size > _MAX_STATE:
+        raise ValueError(
+            f"a state of {size:,} numbers is past the limit of 2**30; use a prior with fewer "
+            "weights, or a smaller learner such as online.adf()."
+        )
+    return state
 
 
 @jax.jit
@@ -255,10 +207,8 @@ def advance(
 ) -> tuple[State, Array, Array, Flags]:
     """`run` on arrays, in batches of `size` or in one: the state, losses, skips and flags."""
     learner._check(state)
-    # The rows of a SciPy matrix keep their first axis.
-    if y.ndim == 0 and len(x.shape) > 0 and x.shape[:-1] in ((), (1,)):
-        rest = jax.tree.map(lambda values: values[None], (y, weight, offset))
-        state, *report = advance(learner, state, x[None] if len(x.shape) == 1 else x, *rest, size)
+    if _rows.is_one_row(x, y):
+        state, *report = advance(learner, state, *_rows.as_batch(x, y, weight, offset), size)
         return state, *jax.tree.map(lambda values: values[0], report)
 
     belief = learner._belief(state)

@@ -19,7 +19,8 @@ from jlogit.online import _rows, _scores
 from jlogit.online._adf import ADF
 from jlogit.online._descent import GradientDescent, gradient_descent
 from jlogit.online._drift import square
-from jlogit.online._learner import Flags, Learner, check_learner
+from jlogit.online._learner import Learner, check_learner
+from jlogit.online._report import Flags
 from jlogit.online._rows import Rows
 from jlogit.regression import _inputs
 
@@ -28,6 +29,8 @@ _GUARD_SHARE = 0.83
 # Rows that were scaled to the radius exceed it by their rounding.
 _ROUNDING = 1e-5
 _MAX_ADAPTIVE_WEIGHTS = 5_000
+# Each filter predicts a whole block of rows at once. The default has 12.
+_MAX_FILTERS = 10_000
 
 
 @record
@@ -77,6 +80,9 @@ class Mixture(Learner[MixtureState]):
     def _belief(self, state: MixtureState) -> Belief:
         beliefs = [member._belief(own) for member, own in self._pairs(state)]
         return min(beliefs, key=lambda belief: belief.is_diagonal)
+
+    def _belief_at_hand(self, state: MixtureState) -> Belief:
+        return self.members[0]._belief_at_hand(state.members[0])
 
     def _posterior(self, state: MixtureState) -> Belief:
         # Gradient descent claims no uncertainty, which would make the whole look surer than it is.
@@ -166,6 +172,9 @@ class Filters(Learner[MixtureState]):
 
     def _belief(self, state: MixtureState) -> Belief:
         return jax.tree.map(lambda stacked: stacked[0], state.members.belief)
+
+    def _belief_at_hand(self, state: MixtureState) -> Belief:
+        return state.members.belief
 
     def _posterior(self, state: MixtureState) -> Belief:
         stack = state.members.belief
@@ -278,6 +287,10 @@ def adaptive(
         if values.ndim != 1 or not values.size:
             raise ValueError(f"{name} has shape {values.shape}; give a list of numbers.")
         _inputs.check_non_negative(name, values, np.dtype(np.float32))
+    if (count := len(grid["scales"]) * len(grid["drifts"])) > _MAX_FILTERS:
+        raise ValueError(
+            f"{count:,} filters are past the limit of {_MAX_FILTERS:,}; give fewer scales or drifts."
+        )
     scale, drift = (part.ravel() for part in jnp.meshgrid(*grid.values(), indexing="ij"))
     filters = Filters(scale, ADF(drift, jnp.zeros_like(drift)))
     return mixture([filters, gradient_descent()], weights=[len(scale), 1])

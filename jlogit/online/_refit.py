@@ -11,24 +11,37 @@ from jaxtyping import Array
 from jlogit._arrays import select
 from jlogit.bayes import Belief, _variational
 from jlogit.bayes import _rows as bayes_rows
+from jlogit.bayes._belief import num_features
 from jlogit.online import _rows, _scores
 from jlogit.online._rows import Rows
 
-_MAX_STORED = 2**31 - 1
+# Rows are counted in int32.
+_MAX_CAPACITY = 2**31 - 1
+# 1 GiB in float32. An update copies what is stored, and a refit needs several times as much.
+MAX_STORED = 2**28
 
 
 def checked_capacity(capacity: Any) -> int:
-    if not hasattr(capacity, "__index__") or not 1 <= operator.index(capacity) <= _MAX_STORED:
+    if not hasattr(capacity, "__index__") or not 1 <= operator.index(capacity) <= _MAX_CAPACITY:
         raise ValueError(f"capacity is {capacity!r}; give the rows to keep, from 1 to 2**31 - 1.")
     return operator.index(capacity)
 
 
-def buffer(prior: Belief, capacity: int) -> Rows:
-    if capacity * len(prior.loc) > _MAX_STORED:
+def most_rows(prior: Belief) -> int:
+    """How many rows may be stored, each with its features, label, weight and offsets."""
+    return MAX_STORED // (num_features(prior) + 2 + (prior.num_classes or 1))
+
+
+def check_room(name: str, value: int, most: int, prior: Belief) -> None:
+    if value > most:
         raise ValueError(
-            f"{capacity:,} rows of {len(prior.loc):,} weights are past the limit of 2**31 numbers; "
-            "keep fewer rows, or use online.adf(), which keeps none."
+            f"{name}={value:,} on {num_features(prior):,} features is past the limit of 2**28 "
+            f"stored numbers; give at most {most:,}, or use online.adf(), which keeps no rows."
         )
+
+
+def buffer(prior: Belief, capacity: int) -> Rows:
+    check_room("capacity", capacity, most_rows(prior), prior)
     return _rows.empty(prior, capacity)
 
 

@@ -12,7 +12,8 @@ from jlogit.bayes import Belief, _svi
 from jlogit.online import _filter, _refit, _scores
 from jlogit.online._adf import number
 from jlogit.online._filter import Filtered
-from jlogit.online._learner import Flags, Learner, check_full
+from jlogit.online._learner import Learner, check_full
+from jlogit.online._report import Flags
 from jlogit.online._rows import Rows
 from jlogit.regression import _inputs
 

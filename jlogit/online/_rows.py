@@ -1,6 +1,7 @@
 """A stream's rows: reading them, setting bad ones aside, and looping over them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,6 +20,9 @@ from jlogit.online._sparse import Compressed, Entries
 from jlogit.regression import _inputs
 
 Carry = TypeVar("Carry")
+
+# 4 GiB in float32, of which a fit needs several copies.
+_MAX_DENSE = 2**30
 
 
 @record
@@ -59,10 +63,32 @@ def numbers(name: str, value: Any) -> Any:
     return value.astype(np.float64) if is_integer else value
 
 
+def is_one_row(x: Any, y: AnyArray) -> bool:
+    # The rows of a SciPy matrix keep their first axis.
+    return y.ndim == 0 and len(x.shape) > 0 and x.shape[:-1] in ((), (1,))
+
+
+def as_batch(x: Any, y: AnyArray, weight: Any, offset: Any) -> tuple[Any, Any, Any, Any]:
+    """The arguments with an axis of rows, which one row with a scalar label lacks."""
+    if not is_one_row(x, y):
+        return x, y, weight, offset
+    y, weight, offset = jax.tree.map(lambda values: values[None], (y, weight, offset))
+    return x[None] if len(x.shape) == 1 else x, y, weight, offset
+
+
 def cleaned(
     belief: Belief, x: Any, y: AnyArray | None, weight: AnyArray | None, offset: AnyArray | None
 ) -> tuple[Rows, Bool[Array, " rows"]]:
     """The rows with bad ones turned into padding, and which those were. Bad shapes raise."""
+    rows, faults = read(belief, x, y, weight, offset)
+    is_bad, counts = functools.reduce(jnp.logical_or, faults.values()), rows.weight != 0
+    return masked(rows, counts & ~is_bad), counts & is_bad
+
+
+def read(
+    belief: Belief, x: Any, y: AnyArray | None, weight: AnyArray | None, offset: AnyArray | None
+) -> tuple[Rows, dict[str, Bool[Array, " rows"]]]:
+    """The rows, bad ones too, and for each argument's name the rows in which it is bad."""
     dtype, entries = belief.loc.dtype, None
     x = _sparse.of(x) if isinstance(x, Sparse) else x
     count, width = x.shape if isinstance(x, Compressed) else _inputs.table(x).shape
@@ -70,10 +96,10 @@ def cleaned(
         raise ValueError(f"x has {width} features but the prior has {num_features(belief)}.")
     # A row whose squares overflow has a score of infinite variance.
     if isinstance(x, Compressed):
-        x, entries, is_good = _sparse.spans(x, dtype)
+        x, entries, is_finite = _sparse.spans(x, dtype)
     else:
         x = jnp.asarray(x, dtype)
-        is_good = jnp.isfinite((x**2).sum(1))
+        is_finite = jnp.isfinite((x**2).sum(1))
 
     weight, offset = (
         _inputs.weights(weight, (count,)),
@@ -82,29 +108,22 @@ def cleaned(
     weight = jnp.ones(count, dtype) if weight is None else jnp.asarray(weight, dtype)
     shape = (count,) if belief.num_classes is None else (count, belief.num_classes)
     offset = jnp.full(shape, 0 if offset is None else offset, dtype)
-    is_good &= jnp.isfinite(weight) & (weight > 0)
-    is_good &= jnp.isfinite(offset).all(tuple(range(1, offset.ndim)))
 
     labels = jnp.zeros(count) if y is None else jnp.asarray(_inputs.labels(y, (count,)))
     if belief.num_classes is None:
-        labels = _proportions(labels.astype(dtype), is_good)
+        # Each label is read alone, so that its meaning does not depend on the rest of its batch.
+        labels = jnp.where(labels == -1, 0, labels.astype(dtype))
+        is_label = (labels >= 0) & (labels <= 1)
     else:
         labels = _labels.class_indices(labels, belief.num_classes)
-    is_good &= labels >= 0
+        is_label = labels >= 0
 
-    rows = masked(Rows(x, labels, weight, offset, entries), is_good)
-    return rows, ~is_good & (weight != 0)
-
-
-def _proportions(y: Array, counted: Array) -> Array:
-    """Binary labels as shares of positives, with -1 for a bad one.
-
-    Where -1 stands beside 0 or proportions the rarer coding is the bad one, so that one stray
-    label does not cost a stream all its negatives.
-    """
-    is_share = (y >= 0) & (y <= 1)
-    is_signed = ((y == -1) & counted).sum() > (is_share & (y < 1) & counted).sum()
-    return jnp.where(is_signed, jnp.where(y == 1, 1, (y == -1) - 1), jnp.where(is_share, y, -1))
+    return Rows(x, labels, weight, offset, entries), {
+        "x": ~is_finite,
+        "y": ~is_label,
+        "sample_weight": ~(jnp.isfinite(weight) & (weight >= 0)),
+        "offset": ~jnp.isfinite(offset).all(tuple(range(1, offset.ndim))),
+    }
 
 
 def per_row(function: Callable[..., Array], rows: Rows, *others: Rows) -> Rows:
@@ -115,7 +134,11 @@ def per_row(function: Callable[..., Array], rows: Rows, *others: Rows) -> Rows:
 
 def masked(rows: Rows, is_kept: Array) -> Rows:
     """`rows` with all that are not kept turned into padding."""
-    return per_row(lambda values: jnp.where(is_kept, values.T, 0).T, rows)
+
+    def mask(values: Array) -> Array:
+        return jnp.where(jnp.expand_dims(is_kept, range(is_kept.ndim, values.ndim)), values, 0)
+
+    return per_row(mask, rows)
 
 
 def empty(belief: Belief, count: int) -> Rows:
@@ -179,6 +202,11 @@ def squared_norm(row: Rows, belief: Belief) -> Array:
 def dense(rows: Rows, belief: Belief) -> Rows:
     if rows.entries is None:
         return rows
+    if len(rows.y) * num_features(belief) > _MAX_DENSE:
+        raise ValueError(
+            f"x would be made dense, and {len(rows.y):,} rows of {num_features(belief):,} features "
+            "are past the limit of 2**30 numbers; pass fewer rows at a time."
+        )
     zeros = jnp.zeros(num_features(belief), belief.loc.dtype)
 
     def place(x: Array, columns: Array, values: Array) -> Array:

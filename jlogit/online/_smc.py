@@ -18,7 +18,8 @@ from jlogit.bayes._belief import Belief, whiten
 from jlogit.bayes._quadrature import over_rows
 from jlogit.online import _refit, _rows, _scores
 from jlogit.online._drift import square
-from jlogit.online._learner import Flags, Learner, check_full
+from jlogit.online._learner import Learner, check_full
+from jlogit.online._report import Flags
 from jlogit.online._rows import Rows
 
 _MAX_PARTICLES = 1 << 20
@@ -30,6 +31,10 @@ _MAX_MOVES = 1000
 # Moves go on until no coordinate is more correlated than this with where it began.
 _CORRELATION = 0.25
 _ACCEPTANCE = 0.3
+# A probability that rests on this many effective particles is off by about an eighth.
+_ENOUGH_PARTICLES = 64
+# In a small cloud, only an outcome that this share of the particles foresees counts as rare.
+_RARE_SHARE = 1 / 16
 
 
 @record
@@ -74,6 +79,14 @@ class SMC(Learner[SMCState]):
     def _start(self, key: Array, prior: Belief) -> SMCState:
         check_full("smc", prior)
         count, size = self.num_particles, len(prior.loc)
+        # A move holds each particle's weights and its scores for a piece of the history.
+        most = _refit.MAX_STORED // (size + _ROWS_AT_ONCE * (prior.num_classes or 1))
+        if most < _PARTICLES_PER_WEIGHT * size:
+            raise ValueError(
+                f"the particles for {size:,} weights are past the limit of 2**28 stored numbers; "
+                "use online.replay."
+            )
+        _refit.check_room("num_particles", count, most, prior)
         if count < _PARTICLES_PER_WEIGHT * size:
             raise ValueError(
                 f"{count:,} particles are too few for {size:,} weights; raise num_particles to "
@@ -111,13 +124,19 @@ class SMC(Learner[SMCState]):
             forecast = _forecast(prior, cloud, scores)
             is_learned = (row.weight > 0) & jnp.isfinite(forecast[1].sum() + forecast[2].sum())
             history, count = _refit.appended(history, before, row, is_learned)
-            moved, converged = _absorb(cloud, prior, history, _rows.masked(row, is_learned), before)
-            flags = {"unconverged": ~converged, "buffer_full": is_learned & (count == before)}
-            return (select(is_learned, moved, cloud), history, count), (forecast, flags)
+            row = _rows.masked(row, is_learned)
+            rare, is_rare = _rare_outcome(prior, cloud, scores, row)
+            moved, log_rare, converged = _weigh_and_absorb(
+                cloud, prior, history, row, before, rare, is_rare
+            )
+            flags = {"unmixed": ~converged, "buffer_full": is_learned & (count == before)}
+            carry = select(is_learned, moved, cloud), history, count
+            return carry, (forecast, (rare, is_rare, log_rare), flags)
 
         start = state.cloud, state.history, state.count
-        (cloud, *stored), (forecasts, flags) = lax.scan(step, start, rows)
-        return SMCState(cloud, prior, *stored), _predictive(state, *forecasts), flags
+        (cloud, *stored), (forecasts, rarities, flags) = lax.scan(step, start, rows)
+        log_probs = jax.vmap(_corrected)(_predictive(state, *forecasts), *rarities)
+        return SMCState(cloud, prior, *stored), log_probs, flags
 
 
 def _particle_scores(prior: Belief, particles: Array, x: Array, offset: Array) -> Array:
@@ -153,41 +172,107 @@ def _effective_share(log_weights: Array) -> Array:
     return 1 / (jax.nn.softmax(log_weights) ** 2).sum(-1) / log_weights.shape[-1]
 
 
+def _rare_outcome(prior: Belief, cloud: Cloud, scores: Array, row: Rows) -> tuple[Array, Array]:
+    """The row's outcome that the fewest particles foresee, and whether they are too few."""
+    joint = cloud.log_weights[None, :] + _scores.log_probs(prior, scores).T
+    count = len(cloud.particles)
+    if prior.num_classes is None:
+        is_seen = jnp.stack([row.y < 1, row.y > 0])
+    else:
+        is_seen = jnp.arange(prior.num_classes) == row.y
+    shares = jnp.where(is_seen, jnp.nan_to_num(_effective_share(joint)), 1)
+    is_rare = (shares.min() < min(_ENOUGH_PARTICLES / count, _RARE_SHARE)) & (row.weight > 0)
+    return shares.argmin(), is_rare
+
+
+def _corrected(log_probs: Array, rare: Array, is_rare: Array, log_rare: Array) -> Array:
+    """One row's log-probabilities, with a better estimate for its rare outcome."""
+    is_replaced = is_rare & (jnp.arange(len(log_probs)) == rare)
+    return _log_probs.log_softmax(jnp.where(is_replaced, log_rare, log_probs))
+
+
+def _weigh_and_absorb(
+    cloud: Cloud, prior: Belief, history: Rows, row: Rows, slot: Array, rare: Array, is_rare: Array
+) -> tuple[Cloud, Array, Array]:
+    """The cloud after one row, the log-probability of its rare outcome, and convergence.
+
+    An average over particles cannot resolve a probability below one over their number. Learning
+    that outcome once, in stages, can: this is annealed importance sampling. The row itself will
+    not do, as it may have a weight or be a proportion.
+    """
+    probe = dataclasses.replace(row, y=rare.astype(row.y.dtype), weight=jnp.ones_like(row.weight))
+
+    # Both turns are one loop, which saves compiling the stages twice.
+    def turn(index: Array, carry: tuple[Cloud, Array, Array]) -> tuple[Cloud, Array, Array]:
+        _, log_rare, converged = carry
+        is_probe = index == 0
+        moved, log_evidence, is_mixed = _absorb(
+            cloud, prior, history, select(is_probe, probe, row), slot
+        )
+        return moved, jnp.where(is_probe, log_evidence, log_rare), converged & is_mixed
+
+    start = cloud, jnp.zeros((), cloud.particles.dtype), jnp.bool_(True)
+    return lax.fori_loop(jnp.where(is_rare, 0, 1), 2, turn, start)
+
+
+@record
+class _Tempering:
+    """A cloud that has learned the share `done` of a row, and the log-evidence of that share."""
+
+    cloud: Cloud
+    log_likelihood: Float[Array, " particles"]
+    done: Array
+    log_evidence: Array
+    num_stages: Array
+    is_mixed: Array
+
+    def finished(self) -> Float[Array, " particles"]:
+        """The log-weights, not normalised, after the rest of the row."""
+        return self.cloud.log_weights + weighted(1 - self.done, self.log_likelihood)
+
+
 def _absorb(
     cloud: Cloud, prior: Belief, history: Rows, row: Rows, slot: Array
-) -> tuple[Cloud, Array]:
-    """The cloud after one row. A row that would leave few particles is learned in stages."""
-    dtype = cloud.particles.dtype
+) -> tuple[Cloud, Array, Array]:
+    """The cloud after one row, the row's log-evidence, and whether the moves converged.
 
-    def is_too_much(carry: tuple) -> Array:
-        cloud, log_likelihood, done, stage, _ = carry
-        share = _effective_share(cloud.log_weights + weighted(1 - done, log_likelihood))
-        return (share < 0.5) & (stage < _MAX_STAGES)
+    A row that would leave few particles is learned in stages.
+    """
+    dtype, is_known = cloud.particles.dtype, slot < len(history.y)
 
-    def stage(carry: tuple) -> tuple:
-        cloud, log_likelihood, done, stage, converged = carry
-        powers = (1 - done) * jnp.exp2(-jnp.arange(64, dtype=dtype))
-        trials = cloud.log_weights + weighted(powers[:, None], log_likelihood)
+    def is_too_much(state: _Tempering) -> Array:
+        return (_effective_share(state.finished()) < 0.5) & (state.num_stages < _MAX_STAGES)
+
+    def stage(state: _Tempering) -> _Tempering:
+        powers = (1 - state.done) * jnp.exp2(-jnp.arange(64, dtype=dtype))
+        gains = weighted(powers[:, None], state.log_likelihood[None, :])
+        trials = state.cloud.log_weights[None, :] + gains
         chosen = jnp.argmax((_effective_share(trials) > 0.3).at[-1].set(True))
-        done = jnp.where(chosen == 0, 1, done + powers[chosen])
+        done = jnp.where(chosen == 0, 1, state.done + powers[chosen])
 
         def log_target(particles: Array) -> Array:
-            past = _log_history(
-                prior, particles, history, jnp.where(slot < len(history.y), slot, 0)
-            )
+            past = _log_history(prior, particles, history, jnp.where(is_known, slot, 0))
             present = weighted(done, _log_likelihood(prior, particles, row))
             return past + present - (particles**2).sum(1) / 2
 
-        cloud = dataclasses.replace(cloud, log_weights=jax.nn.log_softmax(trials[chosen]))
-        cloud, is_mixed = _renew(cloud, log_target, is_known=slot < len(history.y))
-        log_likelihood = _log_likelihood(prior, cloud.particles, row)
-        return cloud, log_likelihood, done, stage + 1, converged & is_mixed
+        cloud = dataclasses.replace(state.cloud, log_weights=jax.nn.log_softmax(trials[chosen]))
+        cloud, is_mixed = _renew(cloud, log_target, is_known)
+        return _Tempering(
+            cloud,
+            _log_likelihood(prior, cloud.particles, row),
+            done,
+            state.log_evidence + jax.nn.logsumexp(trials[chosen]),
+            state.num_stages + 1,
+            state.is_mixed & is_mixed,
+        )
 
-    start = cloud, _log_likelihood(prior, cloud.particles, row), jnp.zeros((), dtype), 0, True
-    cloud, log_likelihood, done, count, converged = lax.while_loop(is_too_much, stage, start)
-    log_weights = jax.nn.log_softmax(cloud.log_weights + weighted(1 - done, log_likelihood))
-    return dataclasses.replace(cloud, log_weights=log_weights), jnp.logical_and(
-        converged, count < _MAX_STAGES
+    zero, log_likelihood = jnp.zeros((), dtype), _log_likelihood(prior, cloud.particles, row)
+    start = _Tempering(cloud, log_likelihood, zero, zero, jnp.int32(0), jnp.bool_(True))
+    state = lax.while_loop(is_too_much, stage, start)
+    return (
+        dataclasses.replace(state.cloud, log_weights=jax.nn.log_softmax(state.finished())),
+        state.log_evidence + jax.nn.logsumexp(state.finished()),
+        state.is_mixed & (state.num_stages < _MAX_STAGES),
     )
 
 

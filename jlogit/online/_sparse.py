@@ -37,8 +37,10 @@ def compressed(matrix: Any) -> Compressed | Sparse:
     if isinstance(matrix, Sparse):
         return matrix
     rows = to_scipy(matrix)
-    if max(*rows.shape, rows.nnz) >= 2**30:
-        raise ValueError("x has 2**30 rows, columns or non-zeros or more; split it.")
+    if rows.shape[1] >= 2**30:
+        raise ValueError("x has 2**30 columns or more; hash them into fewer.")
+    if max(rows.shape[0], rows.nnz) >= 2**30:
+        raise ValueError("x has 2**30 rows or non-zeros or more; pass fewer rows at a time.")
     # Batches differ in their number of entries. Rounding it up spares most compilations.
     room = max(1 << int(rows.nnz).bit_length(), 2 * _PIECE)
     values = as_array("x", rows.data)
@@ -51,7 +53,10 @@ def compressed(matrix: Any) -> Compressed | Sparse:
 def of(matrix: Sparse) -> Compressed:
     """The rows of an `as_sparse` matrix, which may be traced."""
     if isinstance(matrix.by_rows, Stacked):
-        raise ValueError("x is sharded, and a learner takes rows in order on one device.")
+        raise ValueError(
+            "x is sharded, and a learner takes rows in order on one device; pass the matrix as it "
+            "was before shard_rows."
+        )
     layout = matrix.by_rows.map_entries(lambda values, columns: values + matrix.origin[columns])
     starts, ends, *entries = layout.end_to_end()
     return Compressed(jnp.column_stack([starts, ends]), Entries(*entries), matrix.shape)

@@ -11,7 +11,8 @@ from jaxtyping import Array, Int
 from jlogit._arrays import AnyArray, record, replace_where, select, static
 from jlogit.bayes import Belief, _svi, _variational
 from jlogit.online import _filter, _refit, _rows, _scores
-from jlogit.online._learner import Flags, Learner, check_full
+from jlogit.online._learner import Learner, check_full
+from jlogit.online._report import Flags
 from jlogit.online._rows import Rows
 from jlogit.regression import _inputs
 
