@@ -17,6 +17,8 @@ from jlogit.regression import Logistic, _inputs
 from jlogit.regression._model import class_shape
 
 MAX_WEIGHTS = 20_000
+# A fit holds about twenty vectors of the weights, and one of this length takes 4 GB.
+_MAX_DIAGONAL_WEIGHTS = 10**9
 
 
 @record
@@ -31,6 +33,9 @@ class Belief:
         root: A square root of the covariance, not necessarily triangular. Unlike the covariance
             it stays accurate in float32 over long streams. If `is_diagonal`, it is the vector of
             standard deviations.
+        origin: If given, `root` is for the weights of the columns less this row, while `loc` is
+            still for the columns as given. A diagonal posterior that was fitted on centred
+            columns keeps in this way how its intercept depends on its coefficients.
     """
 
     loc: Float[Array, " weights"]
@@ -39,6 +44,7 @@ class Belief:
     fit_intercept: bool = static(True, kw_only=True)
     num_classes: int | None = static(None, kw_only=True)
     is_diagonal: bool = static(False, kw_only=True)
+    origin: Float[Array, " features"] | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def mean(self) -> Logistic:
@@ -52,10 +58,12 @@ class Belief:
 
     @property
     def covariance(self) -> Float[Array, "weights weights"]:
-        if not self.is_diagonal:
-            return matmul(self.root, jnp.swapaxes(self.root, -1, -2))
-        _check_size(self.root.shape[-1], "use .std")
-        return self.root[..., None] ** 2 * jnp.eye(self.root.shape[-1], dtype=self.root.dtype)
+        if self.is_diagonal:
+            _check_size(self.root.shape[-1], "use .std")
+        if self.is_diagonal and self.origin is None:
+            return _diagonal_matrix(self.root**2)
+        root = with_full_root(self).root
+        return matmul(root, jnp.swapaxes(root, -1, -2))
 
 
 def normal_prior(
@@ -92,6 +100,11 @@ def normal_prior(
     if covariance not in ("full", "diagonal"):
         raise ValueError(f'covariance is {covariance!r}; give "full" or "diagonal".')
     num_classes = _labels.checked_num_classes(num_classes)
+    if size * (num_classes or 1) > _MAX_DIAGONAL_WEIGHTS:
+        raise ValueError(
+            f"{size * (num_classes or 1):,} weights are past the limit of "
+            f"{_MAX_DIAGONAL_WEIGHTS:,}; drop unused columns, or hash them into fewer."
+        )
     if covariance == "full":
         _check_size(size * (num_classes or 1), 'pass covariance="diagonal"')
     scales = {"scale": (as_array("scale", scale), d)}
@@ -148,7 +161,49 @@ def num_features(belief: Belief) -> int:
 
 
 def marginal_sds(belief: Belief) -> Array:
-    return jnp.abs(belief.root) if belief.is_diagonal else jnp.linalg.norm(belief.root, axis=-1)
+    if not belief.is_diagonal:
+        return jnp.linalg.norm(with_full_root(belief).root, axis=-1)
+    if belief.origin is None:
+        return jnp.abs(belief.root)
+    return jnp.sqrt(uncentred_weights(belief.root**2, -(belief.origin**2), belief.num_classes))
+
+
+def uncentred_weights(weights: Array, origin: Array, num_classes: int | None) -> Array:
+    """Weights ``(..., weights)`` of ``x - origin``, as the weights that give `x` those scores."""
+    stack, classes = weights.shape[:-1], num_classes or 1
+    coef, intercept = jnp.split(weights, [weights.shape[-1] - classes], axis=-1)
+    by_class = coef.reshape(*stack, origin.shape[-1], classes)
+    origin = jnp.broadcast_to(origin, by_class.shape[:-1])
+    return jnp.concatenate([coef, intercept - (origin[..., None] * by_class).sum(-2)], -1)
+
+
+def _diagonal_matrix(values: Array) -> Array:
+    unit = jnp.eye(values.shape[-1], dtype=values.dtype)
+    return values[..., None] * jnp.broadcast_to(unit, (*values.shape, len(unit)))
+
+
+def with_full_root(belief: Belief) -> Belief:
+    """The same Gaussian, with a matrix for its root and no origin."""
+    root = _diagonal_matrix(belief.root) if belief.is_diagonal else belief.root
+    if belief.origin is not None:
+        columns, origin = jnp.swapaxes(root, -1, -2), belief.origin[..., None, :]
+        root = jnp.swapaxes(uncentred_weights(columns, origin, belief.num_classes), -1, -2)
+    return dataclasses.replace(belief, root=root, is_diagonal=False, origin=None)
+
+
+def without_origin(belief: Belief) -> Belief:
+    """`belief` in its own form but with no origin, for a learner that knows of none.
+
+    A diagonal one becomes its mean-field approximation, which keeps each weight's precision.
+    """
+    if belief.origin is None:
+        return belief
+    if not belief.is_diagonal:
+        return with_full_root(belief)
+    sds = belief.root.reshape(-1, belief.num_classes or 1)
+    reach = belief.origin[:, None] * sds[:-1] / sds[-1:]
+    root = jnp.concatenate([sds[:-1] / jnp.hypot(1, jnp.nan_to_num(reach)), sds[-1:]]).ravel()
+    return dataclasses.replace(belief, root=root, origin=None)
 
 
 def by_feature(values: Array, num_classes: int | None) -> Array:
@@ -159,9 +214,13 @@ def by_feature(values: Array, num_classes: int | None) -> Array:
 
 def colour(belief: Belief, noise: Array) -> Array:
     """The weights that standard normal `noise`, of shape ``(..., weights)``, stands for."""
-    return belief.loc + (
-        noise * belief.root if belief.is_diagonal else matmul(noise, belief.root.T)
-    )
+    if belief.is_diagonal:
+        change = noise * jnp.broadcast_to(belief.root, noise.shape)
+    else:
+        change = matmul(noise, belief.root.T)
+    if belief.origin is not None:
+        change = uncentred_weights(change, belief.origin, belief.num_classes)
+    return jnp.broadcast_to(belief.loc, change.shape) + change
 
 
 def to_model(belief: Belief, weights: Array) -> Logistic:
@@ -205,7 +264,7 @@ def checked(name: str, belief: Any, width: int | None = None) -> Belief:
     if not isinstance(belief, Belief):
         raise ValueError(
             f"{name} is a {type(belief).__name__}, not a bayes.Belief; use bayes.normal_prior or "
-            "a result's posterior."
+            "the posterior of a result of bayes.svi or bayes.laplace."
         )
     for part in belief.loc, belief.root:
         if not jnp.issubdtype(getattr(part, "dtype", int), jnp.floating):
@@ -220,12 +279,18 @@ def checked(name: str, belief: Any, width: int | None = None) -> Belief:
     _inputs.link(belief.link, belief.num_classes)
     if shape[0] % (belief.num_classes or 1):
         raise ValueError(f"{name} has {shape[0]} weights for {belief.num_classes} classes.")
+    if belief.origin is not None and (
+        np.shape(belief.origin) != (num_features(belief),) or not belief.fit_intercept
+    ):
+        raise ValueError(
+            f"{name}.origin has shape {np.shape(belief.origin)}; give None, or for a model with "
+            f"an intercept one number for each of its {num_features(belief)} features."
+        )
     if width is not None and width != num_features(belief):
         raise ValueError(f"x has {width} features but {name} has {num_features(belief)}.")
     if not isinstance(belief.loc, jax.Array):
         dtype = float_dtype(np.asarray(belief.loc))
-        loc, root = jnp.asarray(belief.loc, dtype), jnp.asarray(belief.root, dtype)
-        return dataclasses.replace(belief, loc=loc, root=root)
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), belief)
     return belief
 
 
@@ -233,3 +298,4 @@ def check_values(name: str, belief: Belief) -> None:
     if not is_traced(belief):
         _inputs.check_finite(f"{name}.loc", belief.loc, belief.loc.dtype)
         _inputs.check_finite(f"{name}.root", belief.root, belief.loc.dtype)
+        _inputs.check_finite(f"{name}.origin", belief.origin, belief.loc.dtype)

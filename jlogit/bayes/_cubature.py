@@ -17,6 +17,8 @@ from jlogit._arrays import AnyArray, matmul
 
 FIT_NODES = 256
 PREDICTION_NODES = 2048
+# The nodes grow in number with the classes, and at this many one row's scores take 260 MB.
+_MAX_CLASSES = 4000
 
 
 @functools.cache
@@ -34,6 +36,11 @@ def rule(dimensions: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes ``(dimensions, count or more)`` and weights that are exact for cubic polynomials."""
     from scipy import special
 
+    if dimensions > _MAX_CLASSES:
+        raise ValueError(
+            f"averaging over a softmax of {dimensions:,} classes is past the limit of "
+            f"{_MAX_CLASSES:,}; merge rare classes."
+        )
     half = max(count // 2, 1 << (2 * dimensions).bit_length())
     if dimensions == 1:
         nodes = special.ndtri((np.arange(half)[None] + half + 0.5) / (2 * half))

@@ -1,5 +1,6 @@
 """A posterior given by draws, and what a sampler reports about them."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -26,6 +27,8 @@ class Draws:
         group_effects: What each group adds to its effects: the intercept, then the coefficients
             of the columns in `slopes`.
         group_scale: The standard deviation of each effect among groups.
+        group_origin: If given, the effects are independent, and of that standard deviation, on
+            the columns less this: 0 for the intercept, then the means of the columns in `slopes`.
     """
 
     models: Logistic
@@ -33,6 +36,9 @@ class Draws:
     group_effects: Float[Array, "chains draws groups effects *classes"] | None = None
     group_scale: Float[Array, "chains draws effects"] | None = None
     slopes: tuple[int, ...] = static((), kw_only=True)
+    group_origin: Float[Array, "chains draws effects"] | None = dataclasses.field(
+        default=None, kw_only=True
+    )
 
     @property
     def mean(self) -> Logistic:
@@ -62,6 +68,9 @@ class Chains:
         diverging: Whether the trajectory to each draw broke down, which biases the result.
         energy: The Hamiltonian at each draw, up to a constant.
         num_steps: The leapfrog steps that each draw took.
+        latent_sites: The draws as the latent sites of `numpyro_model` or `hierarchical_model`,
+            for NumPyro's `Predictive` and `log_likelihood`. As in `MCMC.get_samples`, the chains
+            are joined along one first axis.
     """
 
     posterior: Draws
@@ -72,6 +81,7 @@ class Chains:
     diverging: Bool[Array, "chains draws"]
     energy: Float[Array, "chains draws"]
     num_steps: Int[Array, "chains draws"]
+    latent_sites: dict[str, Array] | None = None
 
     @property
     def num_divergences(self) -> Int[Array, ""]:

@@ -23,6 +23,9 @@ from jlogit._matrix import Sparse
 from jlogit.bayes import _belief, _design, _priors
 from jlogit.bayes._priors import Prior, ShrinkagePrior
 
+# One draw of this many effects takes 400 MB. More come from using identifiers as group numbers.
+_MAX_EFFECTS = 10**8
+
 
 @record
 class Hierarchy:
@@ -30,6 +33,7 @@ class Hierarchy:
 
     Attributes:
         group_scale: The scale of the prior on each effect's spread; None without groups.
+        is_centred: Whether the priors on the intercept and its effects are for centred columns.
     """
 
     prior: Prior
@@ -37,6 +41,12 @@ class Hierarchy:
     num_groups: int = static(0)
     slopes: tuple[int, ...] = static(())
     learn_scale: str | None = static(None)
+    is_centred: bool = static(False)
+
+
+def fixed(prior: Prior) -> Hierarchy:
+    """The hierarchy in which nothing is learned above `prior`."""
+    return Hierarchy(prior, is_centred=_priors.is_centred(prior))
 
 
 def checked(
@@ -50,8 +60,9 @@ def checked(
 ) -> tuple[Hierarchy, AnyArray | None]:
     """The arguments of a hierarchical model, and `groups` as an array."""
     count, width = x.shape
+    is_centred = prior is None or _priors.is_centred(prior)
     if prior is None:
-        scale = jnp.asarray(5, float_dtype(x))
+        scale = jnp.asarray(_priors.DEFAULT_SCALE, float_dtype(x))
         prior = _belief.normal_prior(width, scale=scale, covariance="diagonal")
     prior = _priors.checked(prior, width)
     base = _priors.base_of(prior)
@@ -62,17 +73,21 @@ def checked(
             raise ValueError("groups is None, but num_groups or slopes is given; pass the groups.")
         if learn_scale is None:
             raise ValueError("give groups or learn_scale, or use bayes.nuts for a fixed prior.")
-        return Hierarchy(prior, learn_scale=learn_scale), None
-    if num_groups is None or not 1 <= operator.index(num_groups) < 2**31:
+        return Hierarchy(prior, learn_scale=learn_scale, is_centred=is_centred), None
+    if num_groups is None or operator.index(num_groups) < 1:
+        raise ValueError(f"num_groups is {num_groups}; give the number of groups, at least 1.")
+    num_groups = operator.index(num_groups)
+    if (effects := num_groups * (1 + len(columns)) * (base.num_classes or 1)) > _MAX_EFFECTS:
         raise ValueError(
-            f"num_groups is {num_groups}; give the number of groups, from 1 to 2**31 - 1."
+            f"{num_groups:,} groups have {effects:,} effects, past the limit of {_MAX_EFFECTS:,}; "
+            "number the groups from 0 with np.unique(return_inverse=True), or list fewer slopes."
         )
     scales = _priors.positive("group_scale", group_scale, base.loc.dtype, 1 + len(columns))
     groups = group_indices(groups, (count,))
     if not is_traced(groups):
         with jax.ensure_compile_time_eval():
             check_groups(groups, class_indices(groups, num_groups) < 0, f"0 to {num_groups - 1}")
-    return Hierarchy(prior, scales, operator.index(num_groups), columns, learn_scale), groups
+    return Hierarchy(prior, scales, num_groups, columns, learn_scale, is_centred), groups
 
 
 def _columns(slopes: Sequence[int], width: int) -> tuple[int, ...]:
@@ -116,6 +131,13 @@ def varying_columns(x: Array | Sparse, slopes: tuple[int, ...], dtype: np.dtype)
     """What multiplies each effect of a row's group: 1, then the columns in `slopes`."""
     picks = jnp.arange(x.shape[1] + 1)[:, None] == jnp.array([x.shape[1], *slopes])
     return _design.times(x, picks.astype(dtype))
+
+
+def group_origin(hierarchy: Hierarchy, origin: Array | None) -> Array | None:
+    """What centring takes from the `varying_columns`; None if nothing."""
+    if origin is None or not (hierarchy.is_centred and hierarchy.slopes):
+        return None
+    return jnp.pad(origin[np.array(hierarchy.slopes)], (1, 0))
 
 
 def group_scores(effects: Array, columns: Array, groups: Array) -> Array:

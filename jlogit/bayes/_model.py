@@ -1,5 +1,6 @@
 """The Bayesian models as NumPyro programs."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 
 from jlogit._arrays import ArrayLike
 from jlogit._matrix import MatrixLike, Sparse
-from jlogit.bayes import _belief, _hierarchy, _priors
+from jlogit.bayes import _belief, _hierarchy, _origin, _priors
 from jlogit.bayes._hierarchy import Hierarchy
 from jlogit.bayes._priors import Prior
 from jlogit.regression import Logistic, _inputs, scores
@@ -28,9 +29,12 @@ def numpyro_model(
     sites, and ``"y"`` is observed, or drawn if `y` is None. It returns the drawn model, so other
     models can call it. A NaN in `x` or `offset` raises `ValueError`; if they are traced, that row's
     log-probability is NaN and its drawn label -1.
+
+    To predict from `nuts`, give `Predictive` the result's `latent_sites`. Values for ``"coef"``
+    and ``"intercept"`` do as well, if NumPyro is told to condition on deterministic sites.
     """
     x = _inputs.matrix(x)
-    hierarchy = Hierarchy(_priors.checked(prior, x.shape[1]))
+    hierarchy = _hierarchy.fixed(_priors.checked(prior, x.shape[1]))
     return _program(hierarchy, x, y, None, sample_weight, offset)
 
 
@@ -72,20 +76,31 @@ def _program(
     # NumPyro traces the weights, so `scores` would return NaN for these and not raise.
     _inputs.check_finite("x", None if isinstance(x, Sparse) else x, dtype)
     _inputs.check_finite("offset", _inputs.offsets(offset, rows, base.num_classes), dtype)
-    factors, whitened = _sites.feature_factors(hierarchy), _sites.whitened(hierarchy)
+    rows_of_x = x if isinstance(x, Sparse) else jnp.asarray(x, dtype)
+    origin = None
+    if hierarchy.is_centred:
+        counts = jnp.ones(rows, dtype) if weight is None else jnp.asarray(weight, dtype)
+        origin = _origin.column_means(rows_of_x, counts)
+
+    def recorded(name: str, value: Any) -> Any:
+        # A handler may substitute another value, and the rest of the model must use that one.
+        return jnp.asarray(numpyro.deterministic(name, value))
+
+    factors = _sites.feature_factors(hierarchy)
+    if factors is not None:
+        scales = _priors.feature_scales(base)
+        factors = recorded("coef_scale", factors * scales) / jnp.where(scales > 0, scales, 1)
+    whitened = _sites.whitened(hierarchy, origin, factors)
     if factors is not None:
         whitened *= _sites.weight_factors(hierarchy, factors)
-        numpyro.deterministic("coef_scale", factors * _priors.feature_scales(base))
     model = _belief.to_model(base, _belief.colour(base, whitened))
-    numpyro.deterministic("coef", model.coef)
-    numpyro.deterministic("intercept", model.intercept)
+    coef, intercept = recorded("coef", model.coef), recorded("intercept", model.intercept)
+    model = dataclasses.replace(model, coef=coef, intercept=intercept)
     total = scores(model, x, offset=offset)
-    effects, spread = _sites.group_effects(hierarchy)
-    if effects is not None and spread is not None:
-        numpyro.deterministic("group_effects", effects)
-        numpyro.deterministic("group_scale", spread)
-        x = x if isinstance(x, Sparse) else jnp.asarray(x, dtype)
-        columns = _hierarchy.varying_columns(x, hierarchy.slopes, dtype)
+    if (spread := _sites.group_scale(hierarchy)) is not None:
+        spread, origin = recorded("group_scale", spread), _hierarchy.group_origin(hierarchy, origin)
+        effects = recorded("group_effects", _sites.group_effects(hierarchy, spread, origin))
+        columns = _hierarchy.varying_columns(rows_of_x, hierarchy.slopes, dtype)
         total += _hierarchy.group_scores(effects, columns, groups)
     with numpyro.plate("rows", rows[0]):
         observed = None if y is None else jnp.asarray(_inputs.labels(y, rows))

@@ -20,6 +20,8 @@ from jlogit.bayes._svi import check_key
 from jlogit.regression import _inputs
 
 _MAX_NUMBERS = 10**9
+# NumPyro counts a trajectory's steps in 32 bits.
+_MAX_TREE_DEPTH = 30
 
 
 def nuts(
@@ -65,7 +67,7 @@ def nuts(
     if target_accept is None:
         target_accept = 0.85 if isinstance(prior, Belief) else 0.95
     sizes = num_chains, num_warmup, num_samples, max_tree_depth
-    return _sample(key, Hierarchy(prior), x, rows, None, target_accept, sizes)
+    return _sample(key, _hierarchy.fixed(prior), x, rows, None, target_accept, sizes)
 
 
 def hierarchical(
@@ -100,7 +102,9 @@ def hierarchical(
         groups: Each row's group, from 0 to ``num_groups - 1``. None leaves only `learn_scale`.
         num_groups: The number of groups. Some may have no rows.
         prior: On the weights that groups share. It also sets the link and the classes. The
-            default is ``normal_prior(features, scale=5.0)``.
+            default is normal with standard deviation 5, on the coefficients and on the intercept
+            of the centred columns. The columns in `slopes` are then centred for the effects too.
+            The draws are always for the columns as given.
         slopes: The columns whose coefficients vary by group.
         group_scale: The scale of the prior on an effect's standard deviation among groups: one
             number, or one for the intercept and one per slope.
@@ -139,6 +143,8 @@ def _sample(
     for name, value in options.items():
         if value < least[name]:
             raise ValueError(f"{name} is {value}; give an integer of at least {least[name]}.")
+    if sizes[3] > _MAX_TREE_DEPTH:
+        raise ValueError(f"max_tree_depth is {sizes[3]}, past the limit of {_MAX_TREE_DEPTH}.")
     if not (is_traced(target_accept) or 0 < target_accept < 1):
         raise ValueError(f"target_accept is {target_accept}; give a number between 0 and 1.")
     base = _priors.base_of(hierarchy.prior)
@@ -146,8 +152,8 @@ def _sample(
     numbers = (len(base.loc) + effects) * sizes[0] * (sizes[1] + sizes[2])
     if numbers > _MAX_NUMBERS:
         raise ValueError(
-            f"the chains would hold {numbers:,} numbers, past the limit of {_MAX_NUMBERS:,}; take "
-            "fewer draws, or use bayes.svi with a diagonal prior."
+            f"the chains would hold {numbers:,} numbers, past the limit of {_MAX_NUMBERS:,}; "
+            "lower num_chains, num_warmup or num_samples, or fit fewer columns or groups."
         )
     # Sampling is slow, so bad values are looked for first.
     if not is_traced(rows, base):

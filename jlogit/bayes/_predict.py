@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from jlogit import _devices, _log_probs
 from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
 from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed
-from jlogit.bayes import _belief, _cubature, _draws, _hierarchy, _quadrature, _scores
+from jlogit.bayes import _belief, _cubature, _draws, _hierarchy, _quadrature, _rows, _scores
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._draws import Draws
 from jlogit.bayes._svi import check_key
@@ -139,6 +139,7 @@ def _call(kind: str, posterior: Any, x: Any, offset: Any, groups: Any, tail: Any
         _draws.checked("posterior", posterior, x.shape[-1])
     else:
         _belief.checked("posterior", posterior, x.shape[-1])
+    _check_size(posterior, x)
     dtype, _, classes = _kind_of(posterior)
     offset = _inputs.offsets(offset, x.shape[:-1], classes)
     if groups is not None:
@@ -156,6 +157,21 @@ def _call(kind: str, posterior: Any, x: Any, offset: Any, groups: Any, tail: Any
             _inputs.check_finite(f"posterior{jax.tree_util.keystr(path)}", leaf, dtype)
         raise ValueError(f"a score or its variance overflows {dtype}; rescale x.")
     return result
+
+
+def _check_size(posterior: Posterior, x: Any) -> None:
+    """Refuse rows for which the numbers held at once would be far more than `x` itself."""
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1] * isinstance(x, Sparse)
+    classes = _kind_of(posterior)[2] or 1
+    if isinstance(posterior, Draws):
+        held = min(width, np.size(posterior.models.intercept))
+    else:
+        held = 0 if posterior.is_diagonal else width + classes**2
+    if rows * (held + classes) > _rows.MAX_TABLE:
+        raise ValueError(
+            f"predicting {rows:,} rows needs {held + classes:,} numbers for each, past the limit "
+            f"of {_rows.MAX_TABLE:,} in all; pass fewer rows at a time."
+        )
 
 
 def _kind_of(posterior: Posterior) -> tuple[np.dtype, Link, int | None]:

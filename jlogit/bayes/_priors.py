@@ -11,6 +11,9 @@ from jlogit._arrays import ArrayLike, as_array, float_dtype, is_traced, record, 
 from jlogit.bayes import _belief
 from jlogit.bayes._belief import Belief, normal_prior
 
+# This standard deviation is weakly informative: it allows an average row almost any probability.
+DEFAULT_SCALE = 5.0
+
 
 @record
 class ShrinkagePrior:
@@ -21,12 +24,14 @@ class ShrinkagePrior:
         df: The degrees of freedom of a Student-t.
         global_scale: The horseshoe's `scale`.
         family: ``"laplace"``, ``"student_t"`` or ``"horseshoe"``.
+        is_centred: Whether the intercept in `base` is that of the centred columns.
     """
 
     base: Belief
     df: Float[Array, ""] | None
     global_scale: Float[Array, " features"] | None
     family: str = static()
+    is_centred: bool = static(False)
 
 
 Prior = Belief | ShrinkagePrior
@@ -36,7 +41,7 @@ def laplace_prior(
     d: int,
     *,
     scale: ArrayLike = 1.0,
-    intercept_scale: ArrayLike = 5.0,
+    intercept_scale: ArrayLike | None = None,
     fit_intercept: bool = True,
     num_classes: int | None = None,
     link: links.Link = links.logit,
@@ -44,10 +49,12 @@ def laplace_prior(
 ) -> ShrinkagePrior:
     """Coefficients with density ``exp(-abs(w) / scale) / (2 * scale)``, for `svi` and `nuts`.
 
-    Its mode is the fit with ``l1=1/scale``. The arguments are those of `normal_prior`.
+    Its mode is the fit with ``l1=1/scale``. The arguments are those of `normal_prior`, except
+    that without `intercept_scale` the intercept of the centred columns is normal with standard
+    deviation 5.
     """
     base = _base(d, scale, intercept_scale, fit_intercept, num_classes, link, covariance)
-    return ShrinkagePrior(base, None, None, "laplace")
+    return ShrinkagePrior(base, None, None, "laplace", intercept_scale is None)
 
 
 def student_t_prior(
@@ -55,7 +62,7 @@ def student_t_prior(
     *,
     df: ArrayLike = 3.0,
     scale: ArrayLike = 1.0,
-    intercept_scale: ArrayLike = 5.0,
+    intercept_scale: ArrayLike | None = None,
     fit_intercept: bool = True,
     num_classes: int | None = None,
     link: links.Link = links.logit,
@@ -63,10 +70,11 @@ def student_t_prior(
 ) -> ShrinkagePrior:
     """Student-t coefficients with `df` degrees of freedom, for `svi` and `nuts`; 1 is Cauchy.
 
-    The other arguments are those of `normal_prior`.
+    The other arguments are those of `laplace_prior`.
     """
     base = _base(d, scale, intercept_scale, fit_intercept, num_classes, link, covariance)
-    return ShrinkagePrior(base, positive("df", df, base.loc.dtype), None, "student_t")
+    df = positive("df", df, base.loc.dtype)
+    return ShrinkagePrior(base, df, None, "student_t", intercept_scale is None)
 
 
 def horseshoe_prior(
@@ -74,7 +82,7 @@ def horseshoe_prior(
     *,
     scale: ArrayLike = 0.1,
     slab_scale: ArrayLike = 2.5,
-    intercept_scale: ArrayLike = 5.0,
+    intercept_scale: ArrayLike | None = None,
     fit_intercept: bool = True,
     num_classes: int | None = None,
     link: links.Link = links.logit,
@@ -84,17 +92,18 @@ def horseshoe_prior(
     A coefficient is normal with variance ``1 / (1 / s**2 + 1 / slab_scale**2)``, where `s` is
     `scale` times a shared and a local half-Cauchy. If about `k` coefficients should matter,
     ``2 * k / (d - k) / sqrt(rows)`` is a good `scale` for standardised columns. The other
-    arguments are those of `normal_prior`.
+    arguments are those of `laplace_prior`.
     """
     positive("slab_scale", slab_scale, float_dtype(), d)
     base = _base(d, slab_scale, intercept_scale, fit_intercept, num_classes, link, "diagonal")
-    return ShrinkagePrior(base, None, positive("scale", scale, base.loc.dtype, d), "horseshoe")
+    scale = positive("scale", scale, base.loc.dtype, d)
+    return ShrinkagePrior(base, None, scale, "horseshoe", intercept_scale is None)
 
 
 def _base(
     d: int,
     scale: ArrayLike,
-    intercept_scale: ArrayLike,
+    intercept_scale: ArrayLike | None,
     fit_intercept: bool,
     num_classes: int | None,
     link: links.Link,
@@ -103,7 +112,7 @@ def _base(
     base = normal_prior(
         d,
         scale=scale,
-        intercept_scale=intercept_scale,
+        intercept_scale=DEFAULT_SCALE if intercept_scale is None else intercept_scale,
         fit_intercept=fit_intercept,
         num_classes=num_classes,
         link=link,
@@ -127,6 +136,11 @@ def positive(name: str, value: ArrayLike, dtype: np.dtype, count: int | None = N
 
 def base_of(prior: Any) -> Belief:
     return prior.base if isinstance(prior, ShrinkagePrior) else prior
+
+
+def is_centred(prior: Prior) -> bool:
+    """Whether `prior` is on the intercept of the centred columns."""
+    return isinstance(prior, ShrinkagePrior) and prior.is_centred and prior.base.fit_intercept
 
 
 def checked(prior: Any, width: int) -> Prior:

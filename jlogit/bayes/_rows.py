@@ -15,6 +15,9 @@ from jlogit.bayes._evidence import Evidence, evidence_of
 from jlogit.regression import _inputs
 from jlogit.regression._model import class_shape
 
+# A full covariance works on a dense table of rows by weights, whatever the form of x.
+MAX_TABLE = 2**32
+
 
 @record
 class Rows:
@@ -43,12 +46,25 @@ def checked(
     """The arguments as arrays, if their shapes fit each other and `belief`."""
     x = _inputs.matrix(x) if sparse else _inputs.table(x)
     dtype, rows = _belief.checked(name, belief, x.shape[1]).loc.dtype, x.shape[:1]
+    check_size(belief, rows[0])
     return Rows(
         placed(x, dtype, centre=False)[0],
         _inputs.labels(y, rows),
         _inputs.weights(sample_weight, rows),
         _inputs.offsets(offset, rows, belief.num_classes),
     )
+
+
+def check_size(
+    belief: _belief.Belief, rows: int, remedy: str = 'use covariance="diagonal"'
+) -> None:
+    """Refuse rows that a full covariance would turn into too large a dense table."""
+    columns = _belief.num_features(belief)
+    if not belief.is_diagonal and rows * columns > MAX_TABLE:
+        raise ValueError(
+            f"a full covariance needs x as a dense table, and {rows:,} rows of {columns:,} "
+            f"features are past the limit of {MAX_TABLE:,} numbers; {remedy}."
+        )
 
 
 def cleaned(
@@ -90,5 +106,11 @@ def check_values(prior: _belief.Belief, x: Any, rows: Rows) -> None:
     dtype = prior.loc.dtype
     _belief.check_values("prior", prior)
     x = rows.x if isinstance(rows.x, Sparse) else _inputs.table(x)
-    _inputs.check_rows(x, rows.y, rows.weight, prior.num_classes, dtype)
+    _inputs.check_rows(x, None, rows.weight, prior.num_classes, dtype)
+    try:
+        _labels.check_labels(rows.y, prior.num_classes, rows.weight)
+    except ValueError as error:
+        # These calls have no such argument, as their prior sets the classes.
+        advice = "give a prior with num_classes"
+        raise ValueError(str(error).replace("pass num_classes", advice)) from None
     _inputs.check_finite("offset", rows.offset, dtype)

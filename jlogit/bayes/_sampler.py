@@ -1,5 +1,6 @@
 """NumPyro's no-U-turn sampler on a whitened posterior, as one compiled program."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from numpyro.infer.util import log_density
 from jlogit import _log_probs
 from jlogit._arrays import AnyArray, weighted
 from jlogit._labels import class_indices
-from jlogit.bayes import _belief, _centring, _hierarchy, _priors, _rows, _sites, _whitening
+from jlogit.bayes import _belief, _centring, _hierarchy, _origin, _priors, _rows, _sites, _whitening
 from jlogit.bayes._diagnostics import diagnose
 from jlogit.bayes._draws import Chains, Draws
 from jlogit.bayes._hierarchy import Hierarchy
@@ -29,15 +30,26 @@ _SCALES = ("global", "local", "scale_factor", "group_scale_factor")
 _Position = dict[str, Array]
 
 
+def _effects(hierarchy: Hierarchy) -> tuple[Array, Array] | tuple[None, None]:
+    scales = _sites.group_scale(hierarchy)
+    return (None, None) if scales is None else (_sites.group_effects(hierarchy, scales), scales)
+
+
 class _Target:
     """The posterior density in the sampler's coordinates, named after the model's sites."""
 
     def __init__(self, hierarchy: Hierarchy, rows: CleanRows, groups: Any) -> None:
-        self.hierarchy, self.rows, self.groups = hierarchy, rows, groups
-        self.base = _priors.base_of(hierarchy.prior)
-        self.pilot = _whitening.pilot_of(self.base, rows)
+        self.hierarchy, self.groups = hierarchy, groups
+        self.base, self.rows, self.origin = _origin.centred(
+            _priors.base_of(hierarchy.prior), rows, is_on_centred=hierarchy.is_centred
+        )
+        self.pilot = _whitening.pilot_of(self.base, self.rows)
         self.stand_in = _whitening.stand_in(self.pilot)
-        self.columns = _hierarchy.varying_columns(rows.x, hierarchy.slopes, self.base.loc.dtype)
+        self.group_origin = _hierarchy.group_origin(hierarchy, self.origin)
+        self.columns = _origin.shifted(
+            _hierarchy.varying_columns(rows.x, hierarchy.slopes, self.base.loc.dtype),
+            self.group_origin,
+        )
         self.pilot_scores = self.pilot.evidence.scores(self.pilot.guide.loc)
         # Only differences matter, and float32 would lose them in a total over many rows.
         self.baseline = self.log_likelihoods(self.pilot_scores)
@@ -63,8 +75,9 @@ class _Target:
         return weighted(self.rows.weight, self.log_likelihoods(scores) - self.baseline).sum()
 
     def priors(self) -> tuple[Any, ...]:
-        parts = _sites.feature_factors, _sites.whitened, _sites.group_effects
-        return tuple(part(self.hierarchy) for part in parts)
+        return tuple(
+            part(self.hierarchy) for part in (_sites.feature_factors, _sites.whitened, _effects)
+        )
 
     def at(self, sites: _Position, part: Any) -> Any:
         return handlers.substitute(part, sites)(self.hierarchy)
@@ -99,8 +112,8 @@ class _Target:
 
         return lax.while_loop(is_ruled_out, lambda position: position / 2, position)
 
-    def evaluate(self, position: _Position) -> tuple[Array, Draws]:
-        """Minus the log-density, and the draw that `position` stands for."""
+    def evaluate(self, position: _Position) -> tuple[Array, tuple[Draws, _Position]]:
+        """Minus the log-density, and the draw and latent sites that `position` stands for."""
         hierarchy, base = self.hierarchy, self.base
         logs = {name: value for name, value in position.items() if name in _SCALES}
         sites = position | {name: jnp.exp(value) for name, value in logs.items()}
@@ -120,13 +133,26 @@ class _Target:
                 position["group_whitened"], sites["group_scale_factor"], scores - self.pilot_scores
             )
             log_jacobian += volume
-        effects, group_scale = self.at(sites, _sites.group_effects)
+        effects, group_scale = self.at(sites, _effects)
         if effects is not None:
             scores += _hierarchy.group_scores(effects, self.columns, self.groups)
-        model = _belief.to_model(base, _belief.colour(base, scaled))
+        energy = -(self.fit(scores) + log_density(self.priors, (), {}, sites)[0] + log_jacobian)
+
+        # The draw and the sites are for the columns as given.
+        weights = _belief.colour(base, scaled)
+        if self.origin is not None:
+            weights = _belief.uncentred_weights(weights, self.origin, base.num_classes)
+        if hierarchy.is_centred:
+            count = _priors.num_coefficients(base)
+            intercept = weights[count:] / _belief.marginal_sds(base)[count:]
+            sites |= _sites.split_whitened(hierarchy, whitened.at[count:].set(intercept))
+        if self.group_origin is not None:
+            shift = (_sites.along_effects(self.group_origin, effects) * effects).sum(1)
+            effects = effects.at[:, 0].subtract(shift)
+            sites["group_whitened"] = effects / _sites.along_effects(group_scale, effects)
+        model = _belief.to_model(base, weights)
         draw = Draws(model, coef_scale, effects, group_scale, slopes=hierarchy.slopes)
-        log_prior = log_density(self.priors, (), {}, sites)[0]
-        return -(self.fit(scores) + log_prior + log_jacobian), draw
+        return energy, (draw, sites)
 
 
 @partial(jax.jit, static_argnames=("num_chains", "num_warmup", "num_samples", "max_tree_depth"))
@@ -165,11 +191,15 @@ def run(
         positions, *stats = jax.tree.map(lambda leaf: leaf[num_warmup:], history)
         return lax.map(lambda position: target.evaluate(position)[1], positions), *stats
 
-    draws, diverging, energy, num_steps = jax.vmap(chain)(jax.random.split(key, num_chains))
+    drawn, diverging, energy, num_steps = jax.vmap(chain)(jax.random.split(key, num_chains))
     is_bad = is_skipped.any() | jnp.isnan(energy).any()
-    draws = jax.tree.map(lambda leaf: jnp.where(is_bad, jnp.nan, leaf), draws)
+    draws, sites = jax.tree.map(lambda leaf: jnp.where(is_bad, jnp.nan, leaf), drawn)
     r_hat, ess, max_r_hat, min_ess = _diagnostics(draws)
-    return Chains(draws, r_hat, ess, max_r_hat, min_ess, diverging, energy, num_steps)
+    if target.group_origin is not None:
+        origin = jnp.broadcast_to(target.group_origin, draws.group_scale.shape)
+        draws = dataclasses.replace(draws, group_origin=origin)
+    sites = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), sites)
+    return Chains(draws, r_hat, ess, max_r_hat, min_ess, diverging, energy, num_steps, sites)
 
 
 def _diagnostics(draws: Draws) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jlogit._arrays import einsum
 from jlogit._matrix import Sparse
-from jlogit.bayes import _belief, _cubature, _design, _draws, _hierarchy
+from jlogit.bayes import _belief, _cubature, _design, _draws, _hierarchy, _origin
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._draws import Draws
 from jlogit.bayes._quadrature import over_rows, root_of, standard_deviation
@@ -23,6 +23,7 @@ def moments(belief: Belief, x: Array | Sparse, offset: Array) -> tuple[Array, Ar
     classes = belief.num_classes
     loc, root = _belief.by_feature(belief.loc, classes), _belief.by_feature(belief.root, classes)
     means = _design.times(x, loc) + offset
+    x = _origin.shifted(x, belief.origin)
     if belief.is_diagonal:
         return means, root_of(_design.times(x, root**2, squared=True))
     if classes is None:
@@ -51,6 +52,7 @@ def over_draws(
     weights = jnp.concatenate([draws.models.coef, draws.models.intercept[None]])
     flat, shape = weights.reshape(len(weights), -1), weights.shape[1:]
     effects, scales = draws.group_effects, draws.group_scale
+    centres = 0 if draws.group_origin is None else draws.group_origin
     repeats = 1 if effects is None else max(_NEW_GROUP_NODES // shape[-1], 2)
     is_multiplied = isinstance(x, Sparse) and x.shape[1] > flat.shape[1]
 
@@ -58,8 +60,11 @@ def over_draws(
         scores = features if is_multiplied else _design.times(features, flat)
         scores = scores.reshape(shape) + offset[..., None]
         if effects is not None and scales is not None:
-            nodes = _cubature.even_nodes(offset.size, shape[-1] * repeats).reshape(*shape, repeats)
-            new = standard_deviation(columns * scales.T)[:, None] * nodes.astype(scores.dtype)
+            nodes = _cubature.even_nodes(offset.size, shape[-1] * repeats)
+            nodes = nodes.reshape(offset.size, shape[-1], repeats)
+            spreads = ((columns[:, None] - centres) * scales).T
+            new = standard_deviation(spreads)[None, :, None] * nodes.astype(scores.dtype)
+            new = new.reshape(*shape, repeats)
             own = einsum("e,e...->...", columns, effects[group])[..., None]
             added = jnp.where((group >= 0) & (group < len(effects)), own, new)
             scores = (scores[..., None] + added).reshape(*shape[:-1], -1)

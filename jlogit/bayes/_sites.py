@@ -1,4 +1,9 @@
-"""The priors as NumPyro sample sites. Every latent site is standardised, or non-centred."""
+"""The priors as NumPyro sample sites. Every latent site is standardised, or non-centred.
+
+A prior on centred columns depends on the rows. What a site's value means must not, or draws would
+predict wrongly on new rows. So the sites are for the columns as given, and only their
+distribution takes the `origin`.
+"""
 
 from typing import Any, TypeGuard
 
@@ -8,6 +13,7 @@ from jaxtyping import Array
 from numpyro import distributions
 
 from jlogit.bayes import _belief, _priors
+from jlogit.bayes._distribution import Uncentred
 from jlogit.bayes._hierarchy import Hierarchy
 from jlogit.bayes._priors import Prior, ShrinkagePrior
 from jlogit.regression._model import class_shape
@@ -47,19 +53,29 @@ def weight_factors(hierarchy: Hierarchy, factors: Array) -> Array:
     return jnp.repeat(padded, base.num_classes or 1)
 
 
-def whitened(hierarchy: Hierarchy) -> Array:
-    """The weights in units of their prior scales."""
+def whitened(
+    hierarchy: Hierarchy, origin: Array | None = None, factors: Array | None = None
+) -> Array:
+    """The weights in units of their prior scales, which `factors` multiply."""
     prior, base = hierarchy.prior, _priors.base_of(hierarchy.prior)
     size, one = len(base.loc), jnp.ones((), base.loc.dtype)
     normal = distributions.Normal(0 * one, one)
+    count, classes = _priors.num_coefficients(base), base.num_classes or 1
+    if origin is not None:
+        scales = _priors.feature_scales(base) * (1 if factors is None else factors)
+        origin = origin * scales / _belief.marginal_sds(base)[-1]
     if not _has_tails(prior):
-        return _draw("whitened", normal, (size,))
+        if origin is None:
+            return _draw("whitened", normal, (size,))
+        return _draw("whitened", Uncentred((size,), jnp.pad(origin, (0, 1)), -1, classes), ())
     if prior.df is None:
         heavy = distributions.Laplace(0 * one, one)
     else:
         heavy = distributions.StudentT(prior.df, 0 * one, one)
-    count = _priors.num_coefficients(base)
     parts = [_draw("whitened", heavy, (count,))]
+    if origin is not None:
+        mean = -(origin[:, None] * parts[0].reshape(len(origin), classes)).sum(0)
+        normal = distributions.Normal(mean, one)
     if base.fit_intercept:
         parts.append(_draw("whitened_intercept", normal, (size - count,)))
     return jnp.concatenate(parts)
@@ -71,16 +87,31 @@ def split_whitened(hierarchy: Hierarchy, values: Array) -> dict[str, Array]:
     if not _has_tails(prior):
         return {"whitened": values}
     count = _priors.num_coefficients(prior.base)
-    return {"whitened": values[:count], "whitened_intercept": values[count:]}
+    intercept = {"whitened_intercept": values[count:]} if prior.base.fit_intercept else {}
+    return {"whitened": values[:count]} | intercept
 
 
-def group_effects(hierarchy: Hierarchy) -> tuple[Array, Array] | tuple[None, None]:
-    """Each group's effects, and each effect's standard deviation among groups."""
+def group_scale(hierarchy: Hierarchy) -> Array | None:
+    """Each effect's standard deviation among groups; None without groups."""
     if hierarchy.group_scale is None:
-        return None, None
+        return None
     one, shape = jnp.ones((), hierarchy.group_scale.dtype), hierarchy.group_scale.shape
-    classes = class_shape(_priors.base_of(hierarchy.prior).num_classes)
-    scales = hierarchy.group_scale * _draw("group_scale_factor", _half_t(one), shape)
-    normal = distributions.Normal(0 * one, one)
-    standard = _draw("group_whitened", normal, (hierarchy.num_groups, *shape, *classes))
-    return standard * scales.reshape(*shape, *[1] * len(classes)), scales
+    return hierarchy.group_scale * _draw("group_scale_factor", _half_t(one), shape)
+
+
+def group_effects(hierarchy: Hierarchy, scales: Array, origin: Array | None = None) -> Array:
+    """Each group's effects, given their `group_scale` and any `_hierarchy.group_origin`."""
+    num_classes = _priors.base_of(hierarchy.prior).num_classes
+    shape = (hierarchy.num_groups, len(scales), *class_shape(num_classes))
+    if origin is None:
+        one = jnp.ones((), scales.dtype)
+        standard = _draw("group_whitened", distributions.Normal(0 * one, one), shape)
+    else:
+        uncentred = Uncentred(shape, origin * scales / scales[0], 0, num_classes or 1)
+        standard = _draw("group_whitened", uncentred, ())
+    return standard * along_effects(scales, standard)
+
+
+def along_effects(values: Array, effects: Array) -> Array:
+    """One number per effect, shaped to multiply `effects` of ``(groups, effects, *classes)``."""
+    return values.reshape(1, -1, *[1] * (effects.ndim - 2))

@@ -15,7 +15,7 @@ from jlogit import _devices
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
-from jlogit.bayes import _priors, _rows, _variational
+from jlogit.bayes import _origin, _priors, _rows, _variational
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._evidence import Evidence, Tails, rotation_of
 from jlogit.bayes._priors import Prior, ShrinkagePrior
@@ -98,7 +98,7 @@ def svi(
             raise ValueError("minibatches of a diagonal prior need dense x; leave out batch_size.")
         batch_size = operator.index(batch_size) if batch_size < len(rows.y) else None
     result, is_bad = approximate(key, prior, rows, tol, max_steps, batch_size)
-    _report("SVI", result, is_bad, base, x, rows)
+    _report("SVI", result, is_bad, base, x, rows, max_steps)
     return result
 
 
@@ -130,7 +130,7 @@ def laplace(
         )
     rows = _rows.checked("prior", prior, x, y, sample_weight, offset, sparse=True)
     result, is_bad = approximate(None, prior, rows, tol, max_steps)
-    _report("Laplace's approximation", result, is_bad, prior, x, rows)
+    _report("Laplace's approximation", result, is_bad, prior, x, rows, max_steps)
     return result
 
 
@@ -141,15 +141,23 @@ def check_key(key: Any) -> None:
 
 
 def _report(
-    method: str, result: Approximation, is_bad: Array, prior: Belief, x: Any, rows: _rows.Rows
+    method: str,
+    result: Approximation,
+    is_bad: Array,
+    prior: Belief,
+    x: Any,
+    rows: _rows.Rows,
+    max_steps: Any,
 ) -> None:
     if is_traced(result.converged) or result.converged:
         return
     if is_bad and not is_traced(result):
         _rows.check_values(prior, x, rows)
+    # A search that stopped of its own accord would stop there again.
+    more = "raise max_steps, " * bool(result.num_steps >= (max_steps or MAX_STEPS))
     warnings.warn(
-        f"{method} did not converge in {result.num_steps} steps; raise max_steps, or standardise "
-        "the columns or narrow the prior if scores under it reach the millions.",
+        f"{method} did not converge in {result.num_steps} steps; {more}standardise the columns or "
+        "narrow the prior.",
         ConvergenceWarning,
         stacklevel=3,
     )
@@ -195,6 +203,7 @@ def _fit(
 ) -> tuple[Approximation, Array]:
     base = _priors.base_of(prior)
     clean, is_skipped = _rows.cleaned(rows, base.loc.dtype, base.num_classes)
+    base, clean, origin = _origin.centred(base, clean, is_on_centred=_priors.is_centred(prior))
     evidence = _rows.evidence(base, clean)
     if isinstance(prior, ShrinkagePrior):
         evidence = _with_tails(evidence, prior)
@@ -207,5 +216,6 @@ def _fit(
     guide, value, converged, steps = found
     is_bad = is_skipped.any() | jnp.isnan(value)
     poison = jnp.where(is_bad, jnp.nan, 0).astype(value.dtype)
-    posterior, value = jax.tree.map(lambda leaf: leaf + poison, (guide.belief(base), value))
+    posterior = _origin.uncentred(guide.belief(base), origin)
+    posterior, value = jax.tree.map(lambda leaf: leaf + poison, (posterior, value))
     return Approximation(posterior, value, converged & ~is_bad, steps), is_bad

@@ -3,14 +3,12 @@
 Any such change leaves the posterior as it is. A poor one only makes sampling slow.
 """
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jlogit._arrays import matmul, record
-from jlogit.bayes import _rows, _variational
+from jlogit.bayes import _belief, _rows, _variational
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._evidence import Evidence, Guide, compose, rotation_of, unit_like
 from jlogit.bayes._quadrature import standard_deviation
@@ -18,6 +16,8 @@ from jlogit.bayes._rows import CleanRows
 
 # A diagonal prior of up to this many weights is whitened with their correlations.
 _MAX_WHITENED = 1000
+# That makes the rows dense, so it is also given up past this many rows times weights.
+_MAX_TABLE = 10**9
 # With learned scales, each gradient factors a matrix of this many weights at most.
 _MAX_REFACTORED = 64
 
@@ -48,8 +48,9 @@ class Pilot:
 
 
 def pilot_of(prior: Belief, rows: CleanRows) -> Pilot:
-    if prior.is_diagonal and len(prior.loc) <= _MAX_WHITENED:
-        prior = dataclasses.replace(prior, root=jnp.diag(prior.root), is_diagonal=False)
+    size = len(prior.loc)
+    if prior.is_diagonal and size <= _MAX_WHITENED and size * len(rows.y) <= _MAX_TABLE:
+        prior = _belief.with_full_root(prior)
     evidence = _rows.evidence(prior, rows)
     point, _, _ = _variational.climb(evidence, None, jnp.asarray(1e-2), 100, at_mean=True)
     return Pilot(evidence, point.guide, rotation_of(prior))

@@ -1,5 +1,7 @@
 """`BayesianLogisticRegression`."""
 
+import dataclasses
+import warnings
 from functools import partial
 from typing import Any, Self
 
@@ -10,10 +12,16 @@ from scipy import sparse, special
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from jlogit import bayes, links, online
+from jlogit import ConvergenceWarning, bayes, links, online
 from jlogit._matrix import Sparse
-from jlogit.bayes import _quadrature, _rows, _scores, _svi
+from jlogit._matrix.sparse import shifted
+from jlogit.bayes import _origin, _quadrature, _rows, _scores, _svi
 from jlogit.sklearn import _base, _padding
+
+# A diagonal stream centres every column if there are at most this many, as dense rows of this
+# width cost little, and if the means rest on at least this many rows.
+_FEW_COLUMNS, _ENOUGH_ROWS = 256, 16
+_NARROWER = "standardise the columns or lower prior_scale"
 
 
 class BayesianLogisticRegression(_base.Classifier):
@@ -21,10 +29,14 @@ class BayesianLogisticRegression(_base.Classifier):
 
     Predictions are averaged over the posterior, so they are less extreme than those of `coef_`.
 
+    The intercept's prior is on the score of the average row, as in rstanarm, so a column need not
+    be centred. That average is of the rows given to `fit`, or to the first `partial_fit`. All
+    attributes are for the columns as given.
+
     Args:
         prior_scale: The prior standard deviation of the coefficients, in the columns' own units:
             one number, or one per feature. Its square corresponds to `C`.
-        intercept_scale: That of the intercept; by default `prior_scale`.
+        intercept_scale: That of the intercept of the centred columns; by default `prior_scale`.
         fit_intercept: If false, the intercept is zero.
         link: As in `LogisticRegression`.
         covariance: "full", or "diagonal" for wide data, which ignores correlations.
@@ -48,6 +60,12 @@ class BayesianLogisticRegression(_base.Classifier):
         >>> bool(lower[0, 0] < 0 < upper[0, 0])
         True
     """
+
+    # The model is fitted and evaluated on the columns less `_origin`, where `_centred` is its
+    # posterior. A stream runs on the columns less `_stream_origin`. None stands for zero.
+    _origin: np.ndarray | None = None
+    _stream_origin: np.ndarray | None = None
+    _centred: bayes.Belief | None = None
 
     def __init__(
         self,
@@ -77,7 +95,10 @@ class BayesianLogisticRegression(_base.Classifier):
         method = _base.choice("method", self.method, ["svi", "laplace"])
         x, indices, weight = self._read_training(X, y, sample_weight)
         with _base.precision(x.dtype):
-            prior, x = self._prior(x.dtype), _padding.with_more_rows(x)
+            prior = self._prior(x.dtype)
+            _rows.check_size(prior, x.shape[0])
+            self._set_origins(x, weight)
+            x = _origin.shifted(_padding.with_more_rows(x), self._origin)
             indices, weight = (_padding.extended(part, x.shape[0]) for part in (indices, weight))
             # Unlike the public calls, this one leaves the warning to the estimator.
             result, _ = _svi.approximate(
@@ -89,14 +110,12 @@ class BayesianLogisticRegression(_base.Classifier):
             )
             if np.isnan(result.log_evidence):
                 raise ValueError(f"the scores overflow {x.dtype}; rescale X or prior_scale.")
-            self._set_posterior(result.posterior)
+            self._set_posterior(result.posterior, self._origin)
         self.log_evidence_, self.n_iter_ = float(result.log_evidence), int(result.num_steps)
         self._stream = None
         if not result.converged:
-            _base.warn(
-                f"did not converge in {self.n_iter_} steps; raise max_iter, standardise the "
-                "columns or lower prior_scale."
-            )
+            more = "raise max_iter, " * (self.n_iter_ >= self.max_iter)
+            _base.warn(f"did not converge in {self.n_iter_} steps; {more}{_NARROWER}.")
         return self._fitted()
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -113,15 +132,22 @@ class BayesianLogisticRegression(_base.Classifier):
         else:
             x, indices, weight = self._read_training(X, y, sample_weight, classes)
             with _base.precision(x.dtype):
-                self._set_posterior(self._prior(x.dtype))
+                prior = self._prior(x.dtype)
+                self._set_origins(x, weight)
+                self._set_posterior(prior, self._stream_origin)
             self.log_evidence_, self.n_iter_, self._stream = 0.0, 0, None
 
         # Each padding row costs a filter step, so a short batch gets little padding.
         count = len(indices)
         size = _padding.bucket(count, min(1 << (count - 1).bit_length(), 256))
         if sparse.issparse(x) and not self.posterior_.is_diagonal:
+            _rows.check_size(self.posterior_, count, "pass fewer rows at a time")
             x = x.toarray()
-        with _base.precision(self.coef_.dtype):
+        if self._stream_origin is not None:
+            x = shifted(x, self._stream_origin).astype(x.dtype, copy=False)
+        # The learner's warnings name its own arguments, so they are held back and reworded.
+        with _base.precision(self.coef_.dtype), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             learner, state = self._stream or self._start()
             state, info = learner.update(
                 state,
@@ -131,10 +157,17 @@ class BayesianLogisticRegression(_base.Classifier):
             )
             if len(skipped := np.flatnonzero(info.skipped)):
                 raise ValueError(f"row {skipped[0]} overflows {self.coef_.dtype}; rescale X.")
-            self._set_posterior(learner.posterior(state))
+            self._set_posterior(learner.posterior(state), self._stream_origin)
         self._stream = _base.on_host((learner, state))
         self.log_evidence_ -= float(weight @ np.asarray(info.log_loss)[:count])
-        return self._fitted()
+        self._fitted()
+        for warning in caught:
+            if issubclass(warning.category, ConvergenceWarning):
+                row = np.argmin(info.converged)
+                _base.warn(f"the update at row {row} did not converge; {_NARROWER}.")
+            else:
+                warnings.warn(warning.message, stacklevel=2)
+        return self
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The log of each class's probability, averaged over the posterior."""
@@ -170,11 +203,14 @@ class BayesianLogisticRegression(_base.Classifier):
 
     def _prior(self, dtype: np.dtype) -> bayes.Belief:
         scale, intercept_scale = np.asarray(self.prior_scale, dtype), self.intercept_scale
-        if scale.shape not in ((), (self.n_features_in_,)) or not (scale >= 0).all():
+        is_valid = ((scale >= 0) & np.isfinite(scale)).all()
+        if scale.shape not in ((), (self.n_features_in_,)) or not is_valid:
             raise ValueError(
-                f"prior_scale is {self.prior_scale!r}; give one standard deviation, or one for "
-                f"each of the {self.n_features_in_} features."
+                f"prior_scale is {self.prior_scale!r}; give one finite standard deviation, or one "
+                f"for each of the {self.n_features_in_} features."
             )
+        if scale.ndim and intercept_scale is None and self.fit_intercept:
+            raise ValueError("prior_scale has one entry per feature, so give intercept_scale too.")
         return bayes.normal_prior(
             self.n_features_in_,
             scale=scale,
@@ -185,27 +221,54 @@ class BayesianLogisticRegression(_base.Classifier):
             covariance=self.covariance,
         )
 
+    def _set_origins(self, x: Any, weight: np.ndarray) -> None:
+        self._origin = self._stream_origin = None
+        if not self.fit_intercept:
+            return
+        shares, count = weight / weight.sum(), np.count_nonzero(weight)
+        means = shares @ x
+        self._origin = self._stream_origin = means.astype(x.dtype)
+        if self.covariance == "full" or (len(means) <= _FEW_COLUMNS and count >= _ENOUGH_ROWS):
+            return
+        # A diagonal filter pays for every column that centring fills, and is misled by a mean of
+        # few rows. So only columns plainly far from zero move; those are mostly filled already.
+        squares = shares @ (x.multiply(x) if sparse.issparse(x) else x**2)
+        scale = np.asarray(self.prior_scale, float)
+        intercept_scale = scale if self.intercept_scale is None else self.intercept_scale
+        is_far = (2 * means**2 - squares) * scale**2 > (3 * intercept_scale) ** 2 / count
+        self._stream_origin = np.where(is_far, self._origin, 0)
+
     def _start(self) -> tuple[online.Learner, Any]:
         learner = self.learner
         if learner is None:
             learner = online.adf() if self.posterior_.is_diagonal else online.svi()
         if not isinstance(learner, online.Learner):
             raise ValueError(f"learner is {learner!r}; give one such as jlogit.online.adf().")
+        belief = self._centred or self.posterior_
+        if belief.is_diagonal and self._origin is not None:
+            moved = _origin.uncentred(belief, self._origin - self._stream_origin)
+            belief = dataclasses.replace(moved, origin=None)
         # A raw key is a plain array, which the state can keep on the host.
-        return learner, learner.init(jax.random.PRNGKey(0), self.posterior_)
+        return learner, learner.init(jax.random.PRNGKey(0), belief)
 
-    def _set_posterior(self, posterior: bayes.Belief) -> None:
-        self.posterior_, (mean, std) = _base.on_host((posterior, _moments(posterior)))
+    def _set_posterior(self, centred: bayes.Belief, origin: np.ndarray | None) -> None:
+        self.posterior_, mean, std = _base.on_host(_as_given(centred, origin))
+        self._centred, self._origin = None if origin is None else _base.on_host(centred), origin
         self.coef_, self.intercept_ = _base.coef_and_intercept(mean)
         self.coef_std_, self.intercept_std_ = _base.coef_and_intercept(std)
 
     def _by_rows(self, function: Any, X: Any, **options: Any) -> Any:
         x = self._read_rows(X)
+        _rows.check_size(self.posterior_, x.shape[0], "pass fewer rows at a time")
         with _base.precision(self.coef_.dtype):
-            return _padding.by_rows(partial(function, self.posterior_, **options), x)
+            predict = partial(function, self._centred or self.posterior_, **options)
+            return _padding.by_rows(lambda rows: predict(_origin.shifted(rows, self._origin)), x)
 
 
-_moments = jax.jit(lambda belief: (belief.mean, belief.std))
+@jax.jit
+def _as_given(centred: bayes.Belief, origin: jax.Array | None) -> tuple[Any, ...]:
+    posterior = _origin.uncentred(centred, origin)
+    return posterior, posterior.mean, posterior.std
 
 
 @jax.jit
