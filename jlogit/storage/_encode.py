@@ -17,6 +17,8 @@ _DTYPES = {
     *("bool", "bfloat16", "float16", "float32", "float64"),
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 }
+# Ten times the depth of any model, and well within Python's stack for saving and for loading.
+_MAX_DEPTH = 100
 _RECORD_NAMES = {cls: name for name, cls in RECORDS.items()}
 _LINK_NAMES = {link: name for name, link in LINKS.items()}
 
@@ -27,8 +29,26 @@ class Encoder:
     def __init__(self, custom: Mapping[str, Any]) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self._custom_names = {id(value): name for name, value in custom.items()}
+        # The places of the objects that enclose the current one, by their identity.
+        self._enclosing: dict[int, str] = {}
 
     def encode(self, value: Any, place: str) -> Any:
+        if id(value) in self._enclosing:
+            raise ValueError(
+                f"cannot save {place}: it is {self._enclosing[id(value)]}, which encloses it. "
+                "A file cannot hold a cycle, so remove that reference."
+            )
+        if len(self._enclosing) > _MAX_DEPTH:
+            raise ValueError(
+                f"cannot save {place[:60]}...: it is nested past the limit of {_MAX_DEPTH} levels. "
+                "Put its parts in one flat list or dict."
+            )
+        self._enclosing[id(value)] = place
+        node = self._node(value, place)
+        del self._enclosing[id(value)]
+        return node
+
+    def _node(self, value: Any, place: str) -> Any:
         # Types are matched exactly, since a subclass would come back as something else.
         kind = type(value)
         if value is None or kind in (bool, int, str, np.str_):

@@ -24,8 +24,15 @@ def write(path: str | os.PathLike[str], structure: Any, tensors: dict[str, np.nd
     text = json.dumps(structure, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     tensors = {**tensors, _STRUCTURE: np.frombuffer(text.encode(*_ENCODING), np.uint8)}
     header = {"format": "jlogit", "format_version": str(FORMAT_VERSION), "sha256": _digest(tensors)}
+    try:
+        content = safetensors.numpy.save(tensors, header)
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"cannot save {os.fspath(path)}: the names of its {len(tensors) - 1:,} arrays pass the "
+            f"100 MB that safetensors allows ({error}). Shorten the dicts' keys, or stack arrays."
+        ) from None
     # Resolving writes through a symbolic link instead of replacing it.
-    _replace(Path(path).resolve(), safetensors.numpy.save(tensors, header))
+    _replace(Path(path).resolve(), content)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:

@@ -1,6 +1,7 @@
 """Damaged, foreign and newer files, and saves that fail."""
 
 import errno
+import functools
 import os
 import pickle
 import stat
@@ -131,3 +132,32 @@ def test_a_bad_path_is_named(tmp_path):
         save(tmp_path / "absent" / "model", MODEL)
     with pytest.raises(FileExistsError, match="not a regular file"):
         save(tmp_path, MODEL)
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: {"k": inner}, range(depth), 1)
+
+
+def cycle():
+    items = [MODEL]
+    items.append({"again": (items,)})
+    return items
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (cycle, r"obj\[1\]\['again'\]\[0\]: it is obj, .* cycle"),
+        (lambda: nested(5000), "limit of 100 levels"),
+        (lambda: {"k" * 10**6: [np.zeros(1)] * 101}, "101 arrays pass the 100 MB"),
+    ],
+)
+def test_what_no_file_can_hold_is_refused_and_the_old_file_stays(path, make, message):
+    with pytest.raises(ValueError, match=message):
+        save(path, make())
+    assert_same(load(path), MODEL)
+
+
+def test_the_deepest_nesting_and_a_part_that_occurs_twice_come_back(path):
+    save(path, [nested(99)] * 2)
+    assert load(path) == [nested(99)] * 2
