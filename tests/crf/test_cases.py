@@ -29,6 +29,7 @@ def is_fast(chain):
     ]
 
 
+@pytest.mark.optimised
 def test_known_values():
     assert crf.log_partition(C) == pytest.approx(4.919243, abs=1e-6)
     assert_allclose(crf.marginals(C)[:, 1], (0.663261, 0.876424, 0.560269), atol=1e-6)
@@ -73,12 +74,14 @@ def test_an_empty_sequence_is_certain(chain):
     assert not crf.marginals(chain).any()
 
 
+@pytest.mark.optimised
 def test_huge_emissions():
     chain = replace(C, emissions=1e5 * C.emissions)
     assert crf.marginals(chain)[:, 1].tolist() == [0, 1, 0]
     assert crf.log_partition(chain) == 349999
 
 
+@pytest.mark.optimised
 def test_a_common_offset_changes_no_probability():
     chain = replace(C, start=np.array([0.01, 0.02]), end=np.array([0.03, -0.01]))
     moved = replace(chain, emissions=C.emissions + 1e6)
@@ -89,12 +92,14 @@ def test_a_common_offset_changes_no_probability():
 
 
 @pytest.mark.parametrize("size", [1e6, 1e9])
+@pytest.mark.optimised
 def test_no_score_outweighs_a_constraint(size):
     chain = replace(BIO, emissions=np.array([[3 * size, 0, 0], [1, 0, 2 * size]]))
     assert crf.viterbi(chain)[0].tolist() == [0, 0]
     assert crf.marginals(chain)[1, 0] == pytest.approx(1 / (1 + np.exp(-1)), abs=1e-6)
 
 
+@pytest.mark.optimised
 def test_forbidden_tags_leave_gradients_finite():
     chain = replace(BIO, emissions=np.array([[0, -INF, -INF], [0, 0, 0], [0, 0, 0]]))
     assert crf.log_partition(chain) == pytest.approx(np.log(5))
@@ -110,6 +115,7 @@ def test_forbidden_tags_leave_gradients_finite():
         ([[0, -50]] * 2 + [[-30, 0]] * 10 + [[0, -50]] * 2, -200),
     ],
 )
+@pytest.mark.optimised
 def test_underflow_is_caught(emissions, right):
     chain = crf.Chain(np.array(emissions, float), np.where(np.eye(2), 0, -INF))
     assert not is_fast(chain)

@@ -50,7 +50,6 @@ def test_an_improbable_path_that_q_forbids_makes_the_divergence_infinite():
     assert (crf.kl(p, q), crf.kl(q, p)) == (INF, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_a_very_long_chain():
     rng, time = np.random.default_rng(0), 100_000
@@ -94,7 +93,6 @@ def test_no_positions():
     assert crf.pair_marginals(chain).shape == (0, 2, 2)
 
 
-@pytest.mark.slow
 def test_broken_sequences_spare_the_batch():
     good = np.array([[0.5, 1, 0], [0, 0.2, 1]])
     batch = replace(BIO, emissions=np.stack([good, good - INF, good * np.nan]))

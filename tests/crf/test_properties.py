@@ -56,7 +56,7 @@ def everything(chain, other, tags, allowed, direction):
 @pytest.mark.parametrize(
     ("edges", "parallel"),
     [
-        (False, False),
+        pytest.param(False, False, marks=pytest.mark.optimised),
         (True, False),
         (False, True),
         pytest.param(True, True, marks=pytest.mark.slow),
