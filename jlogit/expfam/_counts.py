@@ -170,6 +170,9 @@ class Poisson(_Counts):
     def _support(self, column: int) -> str:
         return "Poisson takes the integers from 0"
 
+    def _draw(self, key: Array, stack: Array, labels: Array) -> Array:
+        return jax.vmap(_count_draws.poisson)(jax.random.split(key, len(labels)), stack[labels])
+
     # A member is held as its rates, since their logarithms would round large ones.
     def _natural(self, params: Array) -> Array:
         return safe_log(params)

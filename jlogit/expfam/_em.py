@@ -188,7 +188,7 @@ def has_failed(result: EMFit, *inputs: Any) -> bool:
         cause = (
             "raise max_steps or tol"
             if steps == len(result.history) - 1
-            else "the next step would lower the likelihood. Regularise more or use float64"
+            else "the next step would lower the likelihood. Raise tol"
         )
         warnings.warn(
             f"EM did not converge in {steps} steps; {cause}.", ConvergenceWarning, stacklevel=3

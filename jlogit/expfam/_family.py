@@ -207,6 +207,10 @@ class Family:
         natural = jax.vmap(self._natural)(stack)[labels]
         return jax.vmap(self.sample)(jax.random.split(key, len(labels)), natural)
 
+    def _is_lost(self, draws: Array) -> Bool[Array, "... columns"]:
+        """Where a draw did not fit its dtype. A count is -1 then, even among floats."""
+        return ~jnp.isfinite(draws) | ((draws == -1) & ~self.in_support(draws))
+
     def _draw_one(self, key: Array, natural: Array) -> Array:
         """`sample` for a family that overrides `_draw`."""
         stack = _rows.stack_of_one(self._params(natural))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jlogit import _devices, _labels
 from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, record, static
-from jlogit._matrix import MatrixLike
+from jlogit._matrix import MatrixLike, is_sparse
 from jlogit.expfam import _inputs, _rows
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._joint import Joint, class_count
@@ -87,6 +87,8 @@ def statistics(
     """Summarise a batch, which may be empty or lack some classes. The arguments are `fit`'s."""
     x, num_classes = _inputs.table(family, x), _labels.checked_num_classes(num_classes)
     family, dtype = _inputs.family(family, x.shape[1], class_count(num_classes)), float_dtype(x)
+    if is_sparse(x):  # Dense rows go in blocks.
+        _inputs.check_shares(x.shape[0], class_count(num_classes), "num_classes")
     y, weight = shared.labels(y, x.shape[:1]), shared.weights(sample_weight, x.shape[:1])
     moved, shift = _inputs.place(family, x, dtype, counted=weight)
     result = _statistics(family, moved, shift, y, weight, num_classes)
@@ -209,8 +211,10 @@ def maximise(
     return Joint(family, stack, log_priors, totals.num_columns, totals.num_classes), flaws
 
 
-def raise_flaw(family: Family, weights: Any, flaws: Any, noun: str = "class") -> None:
-    """Raise if some class has no estimate."""
+def raise_flaw(
+    family: Family, weights: Any, flaws: Any, noun: str = "class", *, em_count: str | None = None
+) -> None:
+    """Raise if some class has no estimate. EM passes the name of its number of classes."""
     weights, flaws = np.asarray(weights), np.asarray(flaws)
     if np.isnan(weights).any():
         raise ValueError("the rows hold a bad value; summarise them outside jit to see which.")
@@ -218,9 +222,15 @@ def raise_flaw(family: Family, weights: Any, flaws: Any, noun: str = "class") ->
         return
     is_empty = (weights == 0) & flaws.any(1)
     if is_empty.any():
+        remedy = f"Lower {em_count}" if em_count else f"Add some, or leave the {noun} out"
         raise ValueError(
-            f"{noun} {is_empty.argmax()} is empty: it has no rows of positive weight. Add some, or "
-            f"leave the {noun} out."
+            f"{noun} {is_empty.argmax()} is empty: it has no rows of positive weight. {remedy}."
         )
     label, column = first_index(flaws)
-    raise ValueError(f"{noun} {label} has no estimate: {family._flaw(column, column)}")
+    flaw = family._flaw(column, column)
+    # EM takes no shrinkage, and shrinkage only shares out the variance of the other columns.
+    if em_count or flaws[label].all():
+        flaw = flaw.replace("shrinkage or ", "")
+    if em_count:
+        flaw += f" If the {noun} has collapsed onto a few rows, lower {em_count}."
+    raise ValueError(f"{noun} {label} has no estimate: {flaw}")

@@ -1,6 +1,7 @@
 """Joint distributions of sequences and their states, and the chains that are their conditionals."""
 
 import dataclasses
+import math
 from functools import partial
 from typing import Any
 
@@ -177,15 +178,23 @@ def sample_sequences(
     key: Array, model: Sequences, length: int, shape: int | tuple[int, ...] = ()
 ) -> tuple[Array, Int[Array, "*shape time"]]:
     """Sequences of shape ``(*shape, length, columns)``, and their states."""
-    return _sample(key, checked(model), _inputs.shape(length)[0], _inputs.shape(shape))
+    model, time, sizes = checked(model), _inputs.shape(length, "length")[0], _inputs.shape(shape)
+    joint, draws = model.emissions, math.prod(sizes)
+    # Beside the result, each state has a score at each position, and in each draw of one step.
+    scores = (time + draws) * len(joint.log_weights)
+    _inputs.check_draws(draws * time * (joint.num_columns + 1) + scores)
+    x, states, is_lost = _sample(key, model, time, sizes)
+    _predict.check_drawn(joint, x, is_lost)
+    return x, states
 
 
 @partial(jax.jit, static_argnames=("length", "shape"))
-def _sample(key: Array, model: Sequences, length: int, shape: tuple) -> tuple[Array, Array]:
+def _sample(key: Array, model: Sequences, length: int, shape: tuple) -> tuple[Array, Array, Array]:
     first, second = jax.random.split(key)
     prior = _prior(model, jnp.ones(length, bool), model.emissions.log_weights.dtype)
     states = crf.sample(first, prior, shape)
-    return _predict.draw(second, model.emissions, states), states
+    x, is_lost = _predict.draw(second, model.emissions, states)
+    return x, states, is_lost
 
 
 def checked(model: Any) -> Sequences:

@@ -116,19 +116,29 @@ def fit_hmm_em(
     forbids stays forbidden.
     """
     count = _em.positive_integer("num_states", num_states)
-    x, task = _task(family, x, states, mask, count, transition_smoothing, smoothing, 0.0, ridge)
+    x, task = _task(
+        family, x, states, mask, count, transition_smoothing, smoothing, 0.0, ridge, is_em=True
+    )
+    _inputs.check_shares(task.mask.size, count, "num_states")
     start = None if init is None else _hmm.checked(init)
     if start is not None:
         _mixture.check_start(start.emissions, family, x, count)
     result, diagnosis = _fit_hmm_em(key, task, start, count, *_em.stopping(family, tol, max_steps))
     if _em.has_failed(result, task, start):
         _check_values(x, task, -1, count)
-        _mixture.raise_failure(family, diagnosis, start and start.emissions, "state")
+        _mixture.raise_failure(family, diagnosis, start and start.emissions, "state", "num_states")
     return result
 
 
 def _task(
-    family: Family, x: Any, states: Any, mask: Any, count: int, added: Any, *options: Any
+    family: Family,
+    x: Any,
+    states: Any,
+    mask: Any,
+    count: int,
+    added: Any,
+    *options: Any,
+    is_em: bool = False,
 ) -> tuple[Any, _Task]:
     if count > _MAX_STATES:
         raise ValueError(
@@ -145,7 +155,7 @@ def _task(
         *_inputs.place(family, x, dtype, counted=mask),
         _em.checked_labels("states", states, mask.shape),
         mask,
-        _inputs.regularisation(family, x.shape[-1], *options),
+        _inputs.regularisation(family, x.shape[-1], *options, is_em=is_em),
         added,
     )
     return x, _Task(family, *parts)

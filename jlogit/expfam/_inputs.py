@@ -19,6 +19,11 @@ T = TypeVar("T")
 
 # How far from 1 a sum of probabilities may be; half precision stays within it.
 _SUM_TOLERANCE = 5e-3
+# Four gigabytes of float32, and drawing takes a few times as much.
+_MAX_DRAWN = 2**30
+_MAX_SHARES = 2**32
+# A block of rows has a score for each class, which takes two gigabytes at this many.
+_MAX_CLASSES = 2**20
 
 
 def family(value: Any, columns: int, count: int) -> Family:
@@ -33,6 +38,11 @@ def family(value: Any, columns: int, count: int) -> Family:
         raise ValueError(
             f"{count:,} classes x {columns:,} columns are past the limit of 2**31; use fewer "
             "classes, or hash the columns into fewer."
+        )
+    if count > _MAX_CLASSES:
+        raise ValueError(
+            f"{count:,} classes are past the limit of {_MAX_CLASSES:,}; use fewer classes, "
+            "numbered from 0 without gaps."
         )
     return value
 
@@ -128,7 +138,7 @@ def spoiled(tree: T, is_bad: Array) -> T:
 
 
 def regularisation(
-    family: Family, columns: int, smoothing: Any, shrinkage: Any, ridge: Any
+    family: Family, columns: int, smoothing: Any, shrinkage: Any, ridge: Any, *, is_em: bool = False
 ) -> Regularisation:
     options: dict[str, Any] = {
         "smoothing": number("smoothing", smoothing),
@@ -142,7 +152,8 @@ def regularisation(
         if name == "shrinkage" and value > 1:
             raise ValueError(f"shrinkage is {value}; it lies between 0 and 1.")
         if name not in family._options and np.any(value):
-            takes = " and ".join(dict.fromkeys(family._options)) or "no regularisation"
+            usable = (option for option in family._options if not is_em or option != "shrinkage")
+            takes = " and ".join(dict.fromkeys(usable)) or "no regularisation"
             raise ValueError(
                 f"{name} has no effect on {type(family).__name__}, which takes {takes}."
             )
@@ -198,11 +209,28 @@ def priors(value: Any, count: int) -> AnyArray | None:
     return value
 
 
-def shape(value: int | tuple[int, ...]) -> tuple[int, ...]:
-    sizes = tuple(np.atleast_1d(value).astype(int).tolist())
-    if any(size < 0 for size in sizes):
-        raise ValueError(f"shape is {value}; sizes must not be negative.")
-    return sizes
+def shape(value: int | tuple[int, ...], name: str = "shape") -> tuple[int, ...]:
+    sizes = np.atleast_1d(value).tolist()
+    if not all(isinstance(size, int | float) and size >= 0 and size % 1 == 0 for size in sizes):
+        raise ValueError(f"{name} is {value}; sizes are whole numbers and must not be negative.")
+    return tuple(map(int, sizes))
+
+
+def check_draws(numbers: int) -> None:
+    if numbers > _MAX_DRAWN:
+        raise ValueError(
+            f"the sample would take {numbers:,} numbers, past the limit of {_MAX_DRAWN:,}; draw "
+            "smaller samples in a loop."
+        )
+
+
+def check_shares(rows: int, count: int, name: str) -> None:
+    """Refuse a table of each row's share in each class that no device would hold."""
+    if rows * count > _MAX_SHARES:
+        raise ValueError(
+            f"{rows:,} rows x {count:,} classes are past the limit of {_MAX_SHARES:,}; lower "
+            f"{name}, or pass fewer rows."
+        )
 
 
 def check_support(family: Family, x: Matrix, dtype: Any, counted: Any = None) -> None:

@@ -70,8 +70,9 @@ def fit_mixture(
     )
     if rows == 0:
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
+    _inputs.check_shares(rows, count, "num_classes")
     y, weight = _em.checked_labels("y", y, (rows,)), shared.weights(sample_weight, (rows,))
-    options = _inputs.regularisation(family, columns, smoothing, 0.0, ridge)
+    options = _inputs.regularisation(family, columns, smoothing, 0.0, ridge, is_em=True)
     if init is not None:
         check_start(_inputs.joint(init), family, x, count)
     moved, shift = _inputs.place(family, x, dtype, counted=weight)
@@ -91,7 +92,7 @@ def fit_mixture(
         shared.check_non_negative("sample_weight", weight, dtype)
         _em.check_labels("y", y, -1, count)
         _inputs.check_support(family, x, dtype, weight)
-        raise_failure(family, diagnosis, init, "class")
+        raise_failure(family, diagnosis, init, "class", "num_classes")
     return result
 
 
@@ -103,11 +104,17 @@ def check_start(start: Joint, family: Family, x: Any, count: int) -> None:
         raise ValueError("init and family must be Gaussian in the same columns.")
 
 
-def raise_failure(family: Family, diagnosis: Diagnosis, start: Joint | None, noun: str) -> None:
+def raise_failure(
+    family: Family,
+    diagnosis: Diagnosis,
+    start: Joint | None,
+    noun: str,
+    em_count: str | None = None,
+) -> None:
     if start is not None:
         _predict.check_model(start)
     if not jnp.isnan(diagnosis.weights).any():
-        _fit.raise_flaw(family, diagnosis.weights, diagnosis.flaws, noun)
+        _fit.raise_flaw(family, diagnosis.weights, diagnosis.flaws, noun, em_count=em_count)
     raise ValueError(
         "the likelihood is not finite: init gives some of the data probability zero, every weight "
         "is zero, or x overflows."

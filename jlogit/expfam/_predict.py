@@ -4,6 +4,7 @@
 `ValueError`; under a trace its result is NaN, or -1 from `predict`.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from jaxtyping import Array, Float, Int
 from jlogit import _devices, _labels, _log_probs
 from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, weighted
 from jlogit._matrix import Matrix, MatrixLike
-from jlogit.expfam import _inputs, _rows
+from jlogit.expfam import _count_draws, _inputs, _rows
 from jlogit.expfam._joint import Joint, Member, class_count
 from jlogit.expfam._rows import Rows
 from jlogit.expfam._special import choose
@@ -58,8 +59,16 @@ def log_prob(
 
 
 def sample(key: Array, model: Joint | Member, shape: int | tuple[int, ...] = ()) -> Any:
-    """Rows of shape ``(*shape, columns)`` from a member, or rows and their classes from a joint."""
-    x, y = _sample(key, _inputs.joint(model, or_member=True), _inputs.shape(shape))
+    """Rows of shape ``(*shape, columns)`` from a member, or rows and their classes from a joint.
+
+    Raises:
+        ValueError: If a draw overflows its dtype, as at a Poisson rate beyond the integers. Under
+            a trace it is -1 for a count, and otherwise not finite.
+    """
+    joint, sizes = _inputs.joint(model, or_member=True), _inputs.shape(shape)
+    _inputs.check_draws(math.prod(sizes) * (joint.num_columns + 1))
+    x, y, is_lost = _sample(key, joint, sizes)
+    check_drawn(joint, x, is_lost)
     return x if isinstance(model, Member) else (x, y)
 
 
@@ -78,19 +87,33 @@ def _kl(p: Member, q: Member) -> Array:
 
 
 @partial(jax.jit, static_argnames="shape")
-def _sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> tuple[Array, Array]:
+def _sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
     first, second = jax.random.split(key)
     y = choose(first, joint.priors[None], jnp.zeros(shape, jnp.int32))
     y = jnp.where(jnp.isnan(joint.priors).any(), -1, y)
-    return draw(second, joint, y), y
+    x, is_lost = draw(second, joint, y)
+    return x, y, is_lost
 
 
-def draw(key: Array, joint: Joint, labels: Array) -> Array:
-    """A row of each given class. Where that is -1, the row is NaN, or -1 if it is of integers."""
+def draw(key: Array, joint: Joint, labels: Array) -> tuple[Array, Array]:
+    """A row of each given class, and whether any overflowed.
+
+    Where the class is -1, the row is NaN, or -1 if it is of integers.
+    """
     x = joint.family._draw(key, joint.params, labels.ravel())
-    x = x.reshape(*labels.shape, joint.num_columns)
+    x, has_class = x.reshape(*labels.shape, joint.num_columns), labels[..., None] >= 0
     marker = jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else -1
-    return jnp.where(labels[..., None] < 0, marker, x)
+    return jnp.where(has_class, x, marker), (joint.family._is_lost(x) & has_class).any()
+
+
+def check_drawn(joint: Joint, x: Array, is_lost: Array) -> None:
+    if is_traced(is_lost) or not is_lost:
+        return
+    check_model(joint)
+    index = first_index(joint.family._is_lost(x))
+    cause = f"it overflows {x.dtype}. Use larger units."
+    cause = _count_draws.rate_limit() if x[index] == -1 else cause
+    raise ValueError(f"cannot sample column {index[-1]}: {cause}")
 
 
 # Takes the joint, the two parts of the log-densities and the labels. The classes run along the
@@ -151,9 +174,12 @@ def check_model(joint: Joint) -> None:
 def raise_undefined(joint: Joint, x: Matrix, dtype: Any, is_bad: Any, counted: Any = None) -> None:
     check_model(joint)
     _inputs.check_support(joint.family, x, dtype, counted)
+    remedy = (
+        ", which a fit with smoothing allows for" if "smoothing" in joint.family._options else ""
+    )
     raise ValueError(
         f"x{list(first_index(is_bad)) or ''} has probability zero in every class. It holds a value "
-        f"that no class has seen, which smoothing allows for, or its density overflows {dtype}."
+        f"that no class has seen{remedy}, or its density overflows {dtype}."
     )
 
 

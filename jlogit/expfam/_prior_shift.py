@@ -97,7 +97,7 @@ def fit_prior_shift(
     result = _estimate(model, scores, old, weight, amount)
     if not is_traced(result.converged) and not result.converged:
         warnings.warn(
-            "the class priors did not converge; raise smoothing or use float64.",
+            "the class priors did not converge; raise smoothing.",
             ConvergenceWarning,
             stacklevel=2,
         )

@@ -1,5 +1,7 @@
 """From a CRF to a joint distribution: ``p(x, y)`` in proportion to ``base(x) exp(score(x, y))``."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -75,7 +77,16 @@ class ChainJoint:
         self, key: Array, shape: int | tuple[int, ...] = ()
     ) -> tuple[Int[Array, "*shape"], Int[Array, "*shape time"]]:
         """Indices of inputs, and tags for them."""
-        return _sample(key, self, _inputs.shape(shape))
+        # Each draw gets its own emissions, and a copy of whatever else differs between inputs.
+        shapes = {name: np.shape(getattr(self.chain, name)) for name in _OWN_AXES}
+        copied = sum(
+            math.prod(shapes[name][-own:])
+            for name, own in _OWN_AXES.items()
+            if name == "emissions" or len(shapes[name]) > own
+        )
+        sizes = _inputs.shape(shape)
+        _inputs.check_draws(math.prod(sizes) * (copied + 1))
+        return _sample(key, self, sizes)
 
 
 def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint:
@@ -107,7 +118,7 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
     arrays: Any = {
         name: as_array(name, value) for name, value in given.items() if value is not None
     }
-    return ChainJoint(crf.Chain(**arrays), jax.nn.log_softmax(masses))
+    return ChainJoint(replace(chain, **arrays), jax.nn.log_softmax(masses))
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -122,5 +133,5 @@ def _sample(key: Array, joint: ChainJoint, shape: tuple[int, ...]) -> tuple[Arra
         return jnp.broadcast_to(value, (len(probs), *value.shape[1:]))[inputs]
 
     fields = {name: chosen(getattr(joint.chain, name), own) for name, own in _OWN_AXES.items()}
-    tags, is_bad = crf.sample(second, crf.Chain(**fields)), jnp.isnan(probs).any()
+    tags, is_bad = crf.sample(second, replace(joint.chain, **fields)), jnp.isnan(probs).any()
     return jnp.where(is_bad, -1, inputs), jnp.where(is_bad, -1, tags)

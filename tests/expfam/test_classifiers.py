@@ -120,7 +120,6 @@ def test_two_close_poisson_classes_stay_apart_beside_a_distant_third(rates):
     assert_allclose(probs, special.softmax(scores, 1), atol=1e-3)
 
 
-@pytest.mark.slow
 def test_thousands_of_categorical_columns_keep_their_digits():
     x, new = np.random.default_rng(0).integers(3, size=(2, 300, 3000))
     probs = expfam.predict_proba(fit(expfam.Categorical(3), x, smoothing=1), new)
@@ -153,7 +152,6 @@ def test_weights_repeat_rows_and_a_row_of_weight_zero_may_hold_anything():
     assert_allclose(filled.params.offset + filled.family.origin, peer.means_, atol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_many_sorted_rows_keep_their_variance():
     x = np.float32(

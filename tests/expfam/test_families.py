@@ -11,6 +11,7 @@ from scipy import special, stats
 
 import jlogit
 from jlogit import expfam
+from jlogit.expfam import kernels
 
 ROOT = np.array([[1.0, 0], [0.6, 0.8]])
 PRECISION = np.array([[2.0, -0.6], [-0.6, 1]])
@@ -105,10 +106,14 @@ def test_the_density_is_scipys_and_follows_from_the_interface(case):
         assert_allclose(route, density(x[:50]), rtol=1e-5, atol=1e-5)
 
 
-def test_poisson_draws_keep_their_spread_at_large_rates():
-    member = expfam.member(expfam.Poisson(), np.log([3e4, 4e4, 1e8]))
-    draws = np.asarray(expfam.sample(jax.random.key(0), member, (20_000,)))
-    for column, rate in zip(draws.T, np.asarray(member.mean_statistic, float), strict=True):
+@pytest.mark.parametrize("x64", [False, True])
+def test_poisson_draws_keep_their_spread_at_large_rates(x64):
+    rates = [3e4, 4e4, 1e8]
+    with jax.enable_x64(x64):
+        member = expfam.member(expfam.Poisson(), np.log(rates))
+        draws = np.asarray(expfam.sample(jax.random.key(0), member, (20_000,)))
+        means = np.asarray(member.mean_statistic, float)
+    for column, rate in zip(draws.T, means, strict=True):
         assert stats.ks_1samp(column, stats.poisson(rate).cdf).statistic < 0.015
 
 
@@ -126,16 +131,32 @@ def test_multinomial_draws_keep_their_sum_and_spread_at_large_totals(total):
         assert_allclose(column.std(), np.sqrt(total * p * (1 - p)), rtol=0.015)
 
 
-def test_draws_beyond_int32_do_not_wrap():
-    key = jax.random.key(0)
-    draws = expfam.sample(key, expfam.member(expfam.Poisson(), np.log([1e10, 2e9])), 20)
-    assert (draws[:, 0] == -1).all()
-    assert_allclose(draws[:, 1], 2e9, rtol=2e-4)
+def test_draws_beyond_int32_are_refused_or_marked_and_64_bits_draw_them():
+    key, rates = jax.random.key(0), np.array([2e9, 3e9])
+    member = expfam.member(expfam.Poisson(), np.log(rates))
+    mixed = expfam.Product([expfam.Gaussian(), expfam.Poisson()], [0, 1])
+    for call in (
+        lambda: expfam.sample(key, member, 2000),
+        lambda: expfam.sample(key, expfam.member(mixed, np.log(rates))),
+        lambda: expfam.sample_sequences(key, expfam.HMM([1], [[1]], expfam.mixture([member])), 2),
+    ):
+        with pytest.raises(ValueError, match=r"column 1: a Poisson rate .* jax_enable_x64"):
+            call()
+    with pytest.raises(ValueError, match="a Poisson rate above"):
+        member.family.sample(key, member.natural)
+    with pytest.raises(ValueError, match="frequencies overflow"):
+        kernels.random_fourier(key, kernels.FourierTransform(member), np.zeros((1, 2)), 2)
+    draws = jax.jit(expfam.sample, static_argnums=2)(key, member, 2000)
+    assert (draws[:, 1] == -1).all()
+    assert_allclose(draws[:, 0], 2e9, rtol=2e-4)
+    with jax.enable_x64():
+        draws = np.asarray(expfam.sample(key, member, 2000))
+    for column, rate in zip(draws.T, np.asarray(member.mean, float), strict=True):
+        assert stats.ks_1samp(column, stats.poisson(rate).cdf).statistic < 0.04
     with pytest.raises(ValueError, match="total of 10,000,000,000"):
         expfam.sample(key, expfam.member(expfam.Multinomial(10**10), np.zeros(2)))
 
 
-@pytest.mark.slow
 def test_draws_match_the_mean_the_transform_and_the_divergence(case):
     member, x, _ = case
 

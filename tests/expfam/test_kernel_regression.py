@@ -212,3 +212,13 @@ def test_bad_input_names_its_cause(call, message):
 def test_under_a_trace_only_the_bad_row_is_nan():
     probs = jax.jit(kernels.predict_proba)(fit().model, BAD)
     assert np.flatnonzero(np.isnan(probs)).tolist() == [3]
+
+
+def test_a_subclass_of_a_built_in_kernel_keeps_its_own_values():
+    class Scaled(kernels.RBF):
+        height: float = 1.0
+
+        def pair(self, u, v):
+            return self.height * super().pair(u, v)
+
+    assert kernels.gram(Scaled(2.0, 3.0), [[0.0]], [[2.0]]) == pytest.approx(3 * np.exp(-0.5))

@@ -48,7 +48,6 @@ def test_a_few_labels_name_the_components_and_all_give_the_supervised_fit():
     assert_allclose(fit(y=Y).model.means, [X[k == Y].mean(0) for k in range(3)], atol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "x", "options"),
     [
@@ -113,3 +112,20 @@ def test_failures_name_their_cause():
         fit(X * [1, np.nan])
     with pytest.raises(ValueError, match="unbiased"):
         expfam.fit_mixture(KEY, expfam.Gaussian(unbiased=True), X, num_classes=2)
+
+
+def test_em_advises_only_what_it_takes():
+    for x, options in (X * [1, 0], {}), (X, {"smoothing": 1.0}):
+        with pytest.raises(ValueError, match=r"(raise|takes) ridge\.") as error:
+            fit(x, **options)
+        assert "shrinkage" not in str(error.value)
+    assert fit(X * [1, 0], ridge=0.1).converged
+
+
+def test_shrinkage_is_advised_only_if_some_column_varies():
+    family = expfam.Gaussian("diagonal")
+    with pytest.raises(ValueError, match="raise ridge"):
+        expfam.fit(family, X * (Y > 0)[:, None], Y, num_classes=3)
+    with pytest.raises(ValueError, match="raise shrinkage or ridge"):
+        expfam.fit(family, X * [1, 0], Y, num_classes=3)
+    expfam.fit(family, X * [1, 0], Y, num_classes=3, shrinkage=0.1)

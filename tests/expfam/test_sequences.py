@@ -67,7 +67,6 @@ def test_baum_welch_takes_hmmlearns_steps(data):
     assert (fit.model.transition_probs[TRANSITIONS == 0] == 0).all()
 
 
-@pytest.mark.slow
 def test_em_finds_the_hmm_with_no_labels_or_a_few(data):
     x, states = data[0].astype(np.float64) + 1.7e9, data[1]
     for known in (None, np.where(np.arange(60)[:, None] < 2, states, -1)):
@@ -171,3 +170,8 @@ def test_any_crf_and_a_list_of_inputs_define_the_enumerated_joint():
     joint = expfam.from_chain(crf.Chain(jnp.asarray(emissions), PAIRS, START, END), weights)
     assert_allclose(np.exp(joint.log_prob(PATHS[:, None])).T, probs, rtol=1e-4)
     assert_frequencies(*joint.sample(KEY, 20_000), probs)
+
+
+def test_a_parallel_chain_stays_parallel():
+    chain = crf.Chain(np.zeros((2, 3, 2)), PAIRS, parallel=True)
+    assert expfam.from_chain(chain).chain.parallel

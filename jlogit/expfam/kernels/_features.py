@@ -20,6 +20,8 @@ from jlogit.expfam.kernels._kernel import Kernel
 from jlogit.regression import _inputs
 
 MAX_LANDMARKS = 10_000
+# The error of random features is below 0.001 long before this many.
+_MAX_FOURIER = 10**7
 _TYPICAL_ROWS = 1024
 
 
@@ -161,12 +163,22 @@ def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) 
     kernel, x = _checked(kernel, x)
     if _checked_count(num_features) % 2:
         raise ValueError(f"num_features is {num_features}; give an even number.")
+    if num_features > _MAX_FOURIER:
+        raise ValueError(
+            f"num_features is {num_features:,}, past the limit of {_MAX_FOURIER:,}; lower "
+            "num_features."
+        )
     _kernel.check_entries(int(num_features) // 2, x.shape[1], "lower num_features")
     # A phase rounds in proportion to its size, so even rows that need no cast are centred.
     rows = x if is_traced(x) else np.asarray(x)[:: -(-len(x) // _TYPICAL_ROWS)].astype(np.float64)
     origin = _kernel.choose_origin(kernel, rows, float_dtype(x))
     _inputs.check_finite("x", x, origin.dtype)
-    return _draw_frequencies(key, kernel, origin, int(num_features) // 2)
+    features = _draw_frequencies(key, kernel, origin, int(num_features) // 2)
+    if not is_traced(features) and not np.isfinite(features.frequencies).all():
+        raise ValueError(
+            "the kernel's frequencies overflow; rescale x and the kernel, or use kernels.nystrom."
+        )
+    return features
 
 
 def from_rows(

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, dataclass_transform
 
 import jax
@@ -90,7 +91,7 @@ class RBF(Kernel):
         if not is_traced(scale) and not (np.asarray(scale) > 0).all():
             found = describe_first("length_scale", scale, ~(np.asarray(scale) > 0))
             raise ValueError(f"{found}; it must be positive. Use inf to ignore a column.")
-        return RBF(scale)
+        return replace(self, length_scale=scale)
 
     def _inverse_scale(self, dtype: np.dtype) -> Array:
         scale = jnp.asarray(self.length_scale, dtype)

@@ -114,9 +114,10 @@ def fit(
     )
     result = _assemble(features, training, linear, design, y, weight)
     if not is_traced(result.status, linear.status) and int(result.status) != int(linear.status):
+        dtype = linear.objective.dtype
         warnings.warn(
-            f"l2={l2} is so small that rounding the kernel to {linear.objective.dtype} changes the "
-            "scores; raise l2 or use float64.",
+            f"l2={l2} is so small that rounding the kernel to {dtype} changes the scores; raise "
+            f"l2{' or use float64' if dtype == np.float32 else ''}.",
             ConvergenceWarning,
             stacklevel=2,
         )

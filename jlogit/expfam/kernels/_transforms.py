@@ -1,5 +1,6 @@
 """Kernels from a distribution's Laplace and Fourier transforms (Banerjee's Theorems 6 to 8)."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import jax
@@ -50,7 +51,7 @@ class LaplaceTransform(Kernel):
             base = _distribution(self.base)
             size = base.family._size(base.num_columns)
         _check_width(num_inputs, size, "natural parameter")
-        return LaplaceTransform(base, normalised=bool(self.normalised))
+        return replace(self, base=base, normalised=bool(self.normalised))
 
     @property
     def _terms(self) -> int:
@@ -95,6 +96,7 @@ class FourierTransform(Kernel):
         base, (first, second) = _inputs.cast(_joint(self.base), dtype), jax.random.split(key)
         labels = choose(first, jax.nn.softmax(base.log_weights)[None], jnp.zeros(count, jnp.int32))
         draws = base.family._draw(second, base.params, labels).astype(dtype)
+        draws = _inputs.spoiled(draws, base.family._is_lost(draws))
         return draws if has_closed_form(base.family) else base.family.statistic(draws)
 
     def checked(self, num_inputs: int) -> "FourierTransform":
@@ -108,7 +110,7 @@ class FourierTransform(Kernel):
             _check_width(num_inputs, base.num_columns, "column")
         else:
             _check_width(num_inputs, base.family._size(base.num_columns), "statistic")
-        return FourierTransform(base)
+        return replace(self, base=base)
 
     @property
     def _terms(self) -> int:
