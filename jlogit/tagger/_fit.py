@@ -198,7 +198,8 @@ def _is_separated(
     if not (targets.is_complete and pairs.nnz):
         return False
     rows, columns = pairs.nonzero()
-    counts = [(sign * corpus.matrix > 0).T @ targets.given for sign in (1, -1)]
+    sides = corpus.matrix.maximum(0), corpus.matrix.minimum(0)
+    counts = [side.astype(bool).T @ targets.given for side in sides]
     own = np.array([count.tocsr()[rows, columns] for count in counts])
     totals = np.array([count.sum(1)[rows] for count in counts])
     return bool(((own == totals) & (own[::-1] == 0) & totals.any(0)).any())
