@@ -71,12 +71,12 @@ class Fit:
             case Status.SEPARATED:
                 return (
                     "no finite estimate exists: some weights fit their tokens perfectly and grow "
-                    "without limit. Add a penalty, such as l2=2."
+                    "without limit. Add a penalty, such as l2=2 (in sklearn.CRF, c2=1)."
                 )
             case _:
                 return (
                     f"did not converge: rounding stopped progress after {steps} steps. Raise tol "
-                    "or l2, bring the attributes' values to one scale, or use float64."
+                    "or the penalty, or bring the attributes' values to one scale."
                 )
 
 
