@@ -8,6 +8,11 @@ from jax import Array
 
 from jlogit._arrays import AnyArray, describe_first
 
+FOR_COUNTS = (
+    "pass the proportions, successes / trials, as y, and weight each row by its trials "
+    "(a fit's sample_weight)"
+)
+
 
 def proportions(y: AnyArray, dtype: np.dtype, weight: AnyArray | None = None) -> Array:
     """Binary labels as the share of positives, with NaN for a bad one.
@@ -37,8 +42,8 @@ def check_labels(y: AnyArray, num_classes: int | None, weight: AnyArray | None =
     else:
         bad = ~((labels >= 0) & (labels <= 1) | (labels == -1))
         remedy = (
-            "binary labels are bool, 0/1, -1/+1 or proportions. Recode two classes as 0/1; for "
-            "more, pass num_classes."
+            "binary labels are bool, 0/1, -1/+1 or proportions. Recode two classes as 0/1; more "
+            f"need a softmax model, made with num_classes. For counts, {FOR_COUNTS}."
         )
         if not bad.any():
             bad = np.isnan(proportions(y, np.dtype(np.float32), weight))

@@ -131,8 +131,9 @@ class Layout:
         spans = ends[self.positions], ends[self.positions + 1]
         return *spans, xp.concatenate(columns), xp.concatenate(values)
 
-    def squared(self) -> "Layout":
-        return self.mapped(lambda b: dataclasses.replace(b, values=b.values**2))
+    def squared(self, factor: Array | float = 1) -> "Layout":
+        """The squares of `factor` times the entries. If all entries are 1, so must it be."""
+        return self.mapped(lambda b: dataclasses.replace(b, values=(factor * b.values) ** 2))
 
     def renumbered(self, columns: Int[Array, " columns"]) -> "Layout":
         """The matrix with each column moved to the place that `columns` gives it."""

@@ -18,6 +18,10 @@ from jlogit._matrix.layout import Layout, Stacked
 
 # Past this width a Hessian is not worth estimating.
 _NARROW = 512
+# Even an empty column costs some 50 bytes to convert. Hashed features rarely pass 2**26.
+_MAX_COLUMNS = 2**28
+# Indices have 32 bits, and padding takes a few.
+_MAX_INDEX = 2**31 - 64
 
 
 @record
@@ -98,8 +102,8 @@ def checked_rows(matrix: Any) -> tuple[Any, np.dtype]:
     """`to_scipy` of a matrix that is finite and not too large, and the dtype to compute in."""
     rows = to_scipy(matrix)
     dtype = float_dtype(as_array("x", rows.data))
-    if max(*rows.shape, rows.nnz) >= 2**31 - 64:
-        raise ValueError("x has 2**31 rows, columns or non-zeros or more; split it.")
+    if rows.nnz >= _MAX_INDEX:
+        raise ValueError("x has 2**31 non-zeros or more; split it.")
     bad = np.flatnonzero(~(np.abs(rows.data) <= np.finfo(dtype).max))
     if len(bad):
         row = np.searchsorted(rows.indptr, bad[0], "right") - 1
@@ -146,6 +150,13 @@ def to_scipy(matrix: Any) -> Any:
         raise ValueError("a BCOO array is traced here; call jlogit.as_sparse on it outside jit.")
     if len(matrix.shape) != 2:
         raise ValueError(f"x has shape {matrix.shape}; expected (rows, features).")
+    if matrix.shape[1] > _MAX_COLUMNS:
+        raise ValueError(
+            f"x has {matrix.shape[1]:,} columns, past the limit of {_MAX_COLUMNS:,} for a sparse "
+            "matrix; drop the empty or rare columns, or hash them into fewer."
+        )
+    if matrix.shape[0] >= _MAX_INDEX:
+        raise ValueError("x has 2**31 rows or more; split it.")
     if isinstance(matrix, Sparse):
         _devices.require_local(matrix, "x lies on several hosts, and this call needs it on one.")
         parts = [sparse.coo_array(_entries(part), part.shape) for part in _host_shards(matrix)]

@@ -54,7 +54,7 @@ class SparseDesign:
 
     def rmatvec(self, values: Array) -> Array:
         product = self.x.by_columns.times(lax.optimization_barrier(values.T)).T
-        return self._completed(product, values, 1)
+        return self._completed(product, values, self.scale, self.shift)
 
     def sweep(
         self, params: Array, respond: Callable[[Array, Any], Array], per_row: Any
@@ -63,8 +63,13 @@ class SparseDesign:
         return scores, self.rmatvec(respond(scores, per_row))
 
     def gram_diagonal(self, weights: Array) -> Array:
-        product = self.x.by_columns.squared().times(lax.optimization_barrier(weights.T)).T
-        return self._completed(product, weights, 2)
+        # The square of a tiny or huge column would leave the dtype's range, so all columns are
+        # first moved by the factor that centres their sizes on 1.
+        least, most = self.scale.min(initial=1), self.x.scale.max(initial=1)
+        factor = lax.stop_gradient(1 / (jnp.sqrt(least) * jnp.sqrt(most)))
+        product = self.x.by_columns.squared(factor).times(lax.optimization_barrier(weights.T)).T
+        shift = None if self.shift is None else (factor * self.shift) ** 2
+        return self._completed(product, weights, (factor * self.scale) ** 2, shift)
 
     def gram(self, values: Array, to_weights: Callable[[Array], Array]) -> Array:
         if isinstance(self.x.by_rows, Stacked):
@@ -119,8 +124,8 @@ class SparseDesign:
         parts = _devices.split_rows(values, self.shape[0] // shards.shape[0], -1)
         return jax.vmap(on_shard, (axes, -2))(shards, parts).sum(0)
 
-    def _completed(self, product: Array, values: Array, power: int) -> Array:
+    def _completed(self, product: Array, values: Array, scale: Array, shift: Array | None) -> Array:
         total = values.sum(-1, keepdims=True)
-        if self.shift is None:
-            return join([product / self.scale**power, total], -1)
-        return (product + total * self.shift**power) / self.scale**power
+        if shift is None:
+            return join([product / scale, total], -1)
+        return (product + total * shift) / scale

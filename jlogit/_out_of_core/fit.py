@@ -78,8 +78,8 @@ def fit_batches(
         )
     survey = source.survey(fit_intercept)
     passes, classes = Passes(source, survey, num_classes, link, fit_intercept), survey.classes
-    if np.count_nonzero(classes) < 2:
-        raise ValueError(f"y holds only one class, {classes.argmax()}; a fit needs at least two.")
+    if fit_intercept and np.count_nonzero(classes) < 2:
+        raise ValueError(f"y holds only one class, {classes.argmax()}; {_inputs.NEEDS_TWO_CLASSES}")
 
     nats = float(_TOL if tolerance is None else tolerance) * survey.mean_weight
     objective = minimise.Objective(passes, ridge, lasso, nats)

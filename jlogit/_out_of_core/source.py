@@ -70,15 +70,14 @@ class Source:
         if first is None:
             raise ValueError("batches has no row of positive weight, so there is nothing to fit.")
         self._first_pass = itertools.chain([first], chunks)
-        # Measured from one of its own values, a constant column is exactly zero. Shifting a
-        # column that is mostly zero would fill a sparse matrix.
-        is_filled = first.weight @ (first.x != 0) > first.weight.sum() / 2
-        self._first_row = np.ones(1) @ first.x[[first.weight.argmax()]] * is_filled
 
     def survey(self, fit_intercept: bool) -> Survey:
         classes = np.zeros(self._num_classes or 2)
         count = offsets = sums = squares = 0
+        first_row = None
         for chunk in self._first_pass:
+            if first_row is None:
+                first_row = _reference_row(chunk)
             y, weight = chunk.y, chunk.weight
             count += np.count_nonzero(weight)
             offsets += chunk.offset @ weight
@@ -86,10 +85,10 @@ class Source:
                 classes += weight @ (1 - y), weight @ y
             else:
                 classes += np.bincount(y.astype(int), weight, self._num_classes)
-            x = shifted(chunk.x, self._first_row)
+            x = shifted(chunk.x, first_row)
             sums, squares = sums + weight @ x, squares + weight @ (x * x)
         total = classes.sum()
-        mean, variance = self._first_row + sums / total, squares / total - (sums / total) ** 2
+        mean, variance = first_row + sums / total, squares / total - (sums / total) ** 2
         # Such a column is mostly non-zero, so a sparse matrix stays sparse.
         origin = np.where(fit_intercept & (mean**2 > variance), mean, 0)
         return Survey(origin, classes, total / count, offsets / total)
@@ -168,6 +167,13 @@ class Source:
             self._negatives.update(np.unique(y[(weight > 0) & (y < 1)] == -1).tolist())
             if len(self._negatives) > 1:
                 raise ValueError("y mixes -1 with 0 or proportions. Use 0/1 or -1/+1 throughout.")
+
+
+def _reference_row(chunk: Chunk) -> np.ndarray:
+    """A row from which to measure the columns, so that a constant one is exactly zero."""
+    # Shifting a column that is mostly zero would fill a sparse matrix.
+    is_filled = chunk.weight @ (chunk.x != 0) > chunk.weight.sum() / 2
+    return np.ones(1) @ chunk.x[[chunk.weight.argmax()]] * is_filled
 
 
 def _stand_in(values: Any) -> np.ndarray:

@@ -65,13 +65,24 @@ def solve(
         if init is not None:
             # Far along a separating direction nothing is left to show that it separates.
             is_free = ~problem.is_penalised[..., :-1].all() | ~problem.is_penalised.any()
-            is_better &= ~(is_free & warm.preconditioner.is_weak)
+            may_hide = warm.preconditioner.is_weak if full else _saturates(problem, warm.scores)
+            is_better &= ~(is_free & may_hide)
         start = select(is_better, warm, start)
 
     if problem.l1 is not None:
         return orthant.minimise(problem, start, tol=tol, max_steps=max_steps)
     cost = _factor_cost(problem, full)
     return minimise(problem, start, tol=tol, max_steps=max_steps, factor_cost=cost)
+
+
+def _saturates(problem: Problem, scores: Array) -> Array:
+    """Whether some row's gradient is too small to show in a sum over the rows.
+
+    A diagonal preconditioner cannot tell whether such rows alone determine some direction.
+    """
+    weight = jnp.broadcast_to(problem.loss.weight, scores.shape)
+    least = float(jnp.finfo(scores.dtype).eps) ** (2 / 3) * weight
+    return ((jnp.abs(problem.loss.gradient(scores)) < least) & (scores > -jnp.inf)).any()
 
 
 def _default_tol(dtype: np.dtype, *, is_tall: bool) -> float:

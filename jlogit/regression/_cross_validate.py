@@ -11,13 +11,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _devices, links
-from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
-from jlogit._matrix import MatrixLike
+from jlogit import _devices, _labels, links
+from jlogit._arrays import AnyArray, ArrayLike, is_traced, record, select
+from jlogit._matrix import Matrix, MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
-from jlogit.regression import _fit, _folds, _inputs, _path
+from jlogit.regression import _fit, _folds, _path
 from jlogit.regression._estimate import Task
 from jlogit.regression._predict import weighted_loss
+from jlogit.regression._result import Fit
 
 
 @record
@@ -27,7 +28,8 @@ class CrossValidation:
     Attributes:
         l2: The penalties that were tried.
         l1: Likewise, or None.
-        log_loss: The weighted mean loss of a fold's held-out rows, in nats.
+        log_loss: The weighted mean loss of a fold's held-out rows, in nats. Rows of a class that
+            the fold was not trained on are left out.
         held_out_weight: The total weight of those rows.
         status: Each fit's `Status`.
     """
@@ -43,10 +45,36 @@ class CrossValidation:
         return self.status == Status.CONVERGED.value
 
     @property
+    def counted(self) -> Bool[Array, "folds fits"]:
+        """The fits behind `mean_log_loss`: all sound, and of the same folds for each penalty.
+
+        A fold is left out if counting it would cost more than half of the penalties. A penalty is
+        left out if its fit failed in a fold that remains.
+        """
+        has_rows = (self.held_out_weight > 0)[:, None]
+        is_sound = self.converged & has_rows
+        # These fits reached their optimum. Where they are the rule, as with many rare classes,
+        # they say more than the few others do.
+        is_near = (self.status == Status.EMPTY_CLASS.value) | (
+            self.status == Status.IMPRECISE.value
+        )
+        is_near &= has_rows
+        is_sound |= is_near & (is_near.sum() > is_sound.sum())
+
+        order = jnp.argsort(-is_sound.sum(1))
+        shared = jnp.cumsum(~is_sound[order], 0) == 0
+        is_kept = 2 * shared.sum(1) >= shared[0].sum()
+        penalties = (shared | ~is_kept[:, None]).all(0)
+        return is_kept[jnp.argsort(order), None] & penalties[None, :]
+
+    @property
     def mean_log_loss(self) -> Float[Array, " fits"]:
-        """The mean over all held-out rows."""
-        weight = self.held_out_weight[:, None]
-        return jnp.where(weight > 0, weight * self.log_loss, 0).sum(0) / weight.sum()
+        """The mean over the held-out rows of the `counted` fits; NaN for a penalty with none."""
+        counted = self.counted
+        weight = jnp.where(counted, self.held_out_weight[:, None], 0)
+        total = jnp.where(counted.any(0), weight.sum(0), 1)
+        mean = (weight * jnp.where(counted, self.log_loss, 0)).sum(0) / total
+        return jnp.where(counted.any(0), mean, jnp.nan)
 
     @property
     def best_index(self) -> Int[Array, ""]:
@@ -91,8 +119,9 @@ def cross_validate(
         groups: With a number of folds, a label for each row. A group is never split.
 
     The other arguments are those of `fit_path`. The folds must be known outside any trace.
+    A fit that fails gives a warning, and has no part in the choice of penalties.
     """
-    x = _inputs.matrix(x)
+    x = _fit.checked_matrix(x, num_classes)
     task = _fit.make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept)
     l2s, l1s = _path.grid(task, l1, l2, num_penalties)
     _devices.require_local(task, "cross_validate draws its folds on one host; use fit_path.")
@@ -103,21 +132,37 @@ def cross_validate(
     if is_traced(result.status):
         return result
     status = np.asarray(result.status)
-    if (status == Status.INVALID_INPUT).any() and not is_traced(result):
-        fold = int(np.argwhere(status == Status.INVALID_INPUT)[0, 0])
-        try:
-            _path.raise_cause(x, _weighted(task, train[fold]), (l2s, l1s), (l2, l1))
-        except ValueError as error:
-            raise ValueError(f"in fold {fold}, {error}") from None
+    if not is_traced(result):
+        _check_folds(x, task, train, status, (l2s, l1s), (l2, l1))
     if status.any():
-        fold, index = np.argwhere(status)[0]
+        (fold, index), counted = np.argwhere(status)[0], np.asarray(result.counted)
         warnings.warn(
             f"{np.count_nonzero(status)} of {status.size} fits failed, the first in fold {fold} at "
-            f"penalty {index} with status {Status(status[fold, index]).name}.",
+            f"penalty {index} with status {Status(status[fold, index]).name}. The choice rests on "
+            f"{counted.any(0).sum()} penalties in {counted.any(1).sum()} folds.",
             ConvergenceWarning,
             stacklevel=2,
         )
     return result
+
+
+def _check_folds(
+    x: Matrix,
+    task: Task,
+    train: np.ndarray,
+    status: np.ndarray,
+    penalties: _path.Penalties,
+    given: tuple[Any, Any],
+) -> None:
+    """Raise for a bad value. A fold with too few classes merely fails, unless all folds do."""
+    is_invalid = status == Status.INVALID_INPUT
+    for fold in np.flatnonzero(is_invalid.any(1)):
+        trained = _weighted(task, train[fold])
+        if is_invalid.all() or _fit.missing_classes(trained) is None:
+            try:
+                _path.raise_cause(x, trained, penalties, given)
+            except ValueError as error:
+                raise ValueError(f"in fold {fold}, {error}") from None
 
 
 def _weighted(task: Task, counts: AnyArray) -> Task:
@@ -140,14 +185,21 @@ def _validate(
         # A fold is a choice of weights, so every fold has the same shapes.
         trained, held = (_weighted(task, part.astype(task.origin.dtype)) for part in counts)
         fits = _path.follow(trained, l2, l1, tol, max_steps, solver)
-        losses = lax.map(
-            lambda model: weighted_loss(
-                model, held.x, held.origin, held.y, held.weight, held.offset
-            ),
-            fits.model,
-        )
+        if task.num_classes is not None and task.fit_intercept:
+            # Such a class's probability tends to zero whatever the penalty.
+            labels = _labels.class_indices(task.y, task.num_classes)
+            is_unseen = fits.empty_classes[0][labels] & (labels >= 0)
+            held = _weighted(held, ~is_unseen)
         total = jnp.asarray(held.weight).sum()
-        return losses / total, total, fits.status
+
+        def mean_loss(fit: Fit) -> Array:
+            # A NaN that is only masked afterwards would still spoil the other fits' gradients.
+            is_valid = fit.status != Status.INVALID_INPUT
+            model = select(is_valid, fit.model, jax.tree.map(jnp.zeros_like, fit.model))
+            loss = weighted_loss(model, held.x, held.origin, held.y, held.weight, held.offset)
+            return jnp.where(is_valid & (total > 0), loss / jnp.where(total > 0, total, 1), jnp.nan)
+
+        return lax.map(mean_loss, fits), total, fits.status
 
     return CrossValidation(
         jnp.asarray(l2), None if l1 is None else jnp.asarray(l1), *lax.map(one, (train, test))

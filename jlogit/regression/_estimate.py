@@ -16,7 +16,7 @@ from jlogit._solvers import implicit, outliers, strategy
 from jlogit._solvers.problem import Problem
 from jlogit._solvers.status import Status
 from jlogit.links import Link
-from jlogit.regression import _firth
+from jlogit.regression import _empty_classes, _firth
 from jlogit.regression._losses import BinaryLoss, SoftmaxLoss
 from jlogit.regression._model import Logistic, class_shape
 from jlogit.regression._result import Fit
@@ -113,7 +113,9 @@ def _pose(task: Task, l2: Array, l1: Array | None) -> tuple[Problem, _Loss, Coor
     dtype = task.origin.dtype
     loss, is_valid = _loss(task)
     totals = lax.stop_gradient(loss.class_weights())
-    is_valid &= ((totals > 0).sum() > 1) & _is_non_negative(l2)
+    # One class would send an intercept to infinity. Without one, as for the differences within
+    # matched pairs, the estimate may be finite.
+    is_valid &= ((totals > 0).sum() > int(task.fit_intercept)) & _is_non_negative(l2)
     if l1 is not None:
         is_valid &= _is_non_negative(l1)
     offset = task.offset
@@ -122,22 +124,31 @@ def _pose(task: Task, l2: Array, l1: Array | None) -> tuple[Problem, _Loss, Coor
         offset = jnp.broadcast_to(jnp.asarray(offset, dtype), shape).T
         is_valid &= jnp.isfinite(offset).all()
 
+    # A column far smaller than its penalty is left small, since the scaled penalty would overflow.
+    min_scale = jnp.sqrt(l2 / totals.sum())
+    if l1 is not None:
+        min_scale = jnp.maximum(min_scale, jnp.finfo(dtype).eps * l1 / totals.sum())
     design, centre, scale = standardise(
         task.x,
         None if task.weight is None else loss.weight,
-        jnp.where(is_valid, jnp.sqrt(l2 / totals.sum()), 0),
+        jnp.where(is_valid, min_scale, 0),
         intercept=task.fit_intercept,
     )
     coordinates = Coordinates(
         jnp.asarray(task.origin), centre, scale, task.num_classes, task.link, task.fit_intercept
     )
     lasso = None if l1 is None else coordinates.stack(l1 / scale)
-    return (
-        Problem(design, loss, offset, coordinates.stack(l2 / scale / scale), lasso),
-        loss,
-        coordinates,
-        is_valid,
-    )
+    # Without the barrier XLA divides by the square of the scale, which may underflow.
+    ridge = coordinates.stack(lax.optimization_barrier(l2 / scale) / scale)
+    problem = Problem(design, loss, offset, ridge, lasso)
+    if _may_lack_classes(task):
+        problem = _empty_classes.rule_out(problem, jnp.where(is_valid, totals, 1))
+    return problem, loss, coordinates, is_valid
+
+
+def _may_lack_classes(task: Task) -> bool:
+    """Whether a valid task can have a class whose intercept has no finite estimate."""
+    return task.fit_intercept and (task.num_classes or 2) > 2
 
 
 def penalty_scales(task: Task) -> tuple[Array, Array]:
@@ -179,7 +190,12 @@ def estimate(
 
     fixed = lax.stop_gradient(problem)
     null, null_scores = _null_model(fixed, lax.stop_gradient(loss), coordinates, is_valid)
-    start = None if init is None else fixed.project(coordinates.to_params(lax.stop_gradient(init)))
+    is_empty = is_valid & (totals == 0)
+    start = None if init is None else coordinates.to_params(lax.stop_gradient(init))
+    if start is not None:
+        if _may_lack_classes(task):
+            start = _empty_classes.without(fixed, start, is_empty)
+        start = fixed.project(start)
     tol = None if tol is None else lax.stop_gradient(jnp.asarray(tol, dtype))
     max_steps = jnp.where(is_valid, max_steps, 0)
     if task.firth:
@@ -197,6 +213,8 @@ def estimate(
     params, value = solution.params, solution.value
     if not task.firth:
         params, value = implicit.differentiable(full, problem, params, value, is_optimum)
+    if _may_lack_classes(task):
+        params = _empty_classes.restored(fixed, params, is_empty, task.offset)
     model = coordinates.to_model(params)
     # A column is named for how far it moves the scores, whatever its units.
     escape = jnp.abs(jnp.atleast_2d(solution.escape)).max(0)
@@ -205,10 +223,11 @@ def estimate(
         lambda: escape * jnp.sqrt(fixed.design.gram_diagonal(fixed.loss.weight)),
         escape,
     )[:num_features]
+    is_unfinished = (solution.status == Status.MAX_STEPS) | (solution.status == Status.STALLED)
     status = jnp.select(
         [
             ~is_valid,
-            task.fit_intercept & (totals == 0).any(),
+            task.fit_intercept & is_empty.any() & ~is_unfinished,
             is_hidden,
             is_optimum & (coordinates.rounding(model) > MAX_ROUNDING),
         ],
@@ -239,6 +258,10 @@ def _null_model(
     zeros = jnp.zeros_like(problem.l2)
     if not coordinates.fit_intercept:
         return zeros, offset
-    mean_offset = (offset * loss.weight).sum(-1) / loss.weight.sum()
-    intercept = jnp.where(is_valid, loss.identify(loss.null_intercept() - mean_offset), 0)
+    mean_offset = jnp.where(offset > -jnp.inf, offset, 0)
+    mean_offset = (mean_offset * jnp.broadcast_to(loss.weight, shape)).sum(-1) / loss.weight.sum()
+    intercept = loss.null_intercept() - mean_offset
+    if coordinates.num_classes is not None:
+        intercept = _empty_classes.centred(intercept, loss.class_weights() == 0)
+    intercept = jnp.where(is_valid, intercept, 0)
     return zeros.at[..., -1].set(intercept), offset + intercept[..., None]

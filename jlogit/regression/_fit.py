@@ -7,7 +7,7 @@ import numpy as np
 
 from jlogit import _labels, links
 from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced
-from jlogit._matrix import Matrix, MatrixLike, Sparse, placed
+from jlogit._matrix import Matrix, MatrixLike, Sparse, as_sparse, is_sparse, placed
 from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import _firth, _inputs
 from jlogit.regression._estimate import Task, estimate
@@ -15,7 +15,8 @@ from jlogit.regression._model import Logistic
 from jlogit.regression._result import Fit, advice
 
 _SOLVERS = ("auto", "newton", "cg")
-MAX_COEFFICIENTS = 2**31
+# A solver holds some twenty arrays of this size: over 40 GB in float32.
+_MAX_COEFFICIENTS = 2**29
 _MAX_SCORES = 2**32
 _MAX_STEPS = 500
 MAX_HESSIAN_PARAMS = 20_000
@@ -60,7 +61,7 @@ def fit(
         firth: Add Firth's penalty, minus half the log-determinant of the Fisher information,
             which keeps a binary estimate finite on separated data. Static.
         init: A model to start from. It is passed over if predicting the class frequencies is
-            better.
+            better, or if it is so confident that it could hide separation.
         solver: "newton" factors the Hessian, "cg" never forms it, "auto" chooses by shape.
         tol: Stop after a step that gains less than this many nats, per unit of mean weight, and
             changes no score by more than this, relative to one plus its size.
@@ -79,7 +80,7 @@ def fit(
         >>> bool(result.converged), round(float(result.model.coef[0]), 4)
         (True, 2.1972)
     """
-    x = _inputs.matrix(x)
+    x = checked_matrix(x, num_classes)
     task = make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept, firth)
     l2 = _inputs.penalty("l2", l2, x.shape[1])
     l1 = None if l1 is None else _inputs.penalty("l1", l1, x.shape[1])
@@ -99,6 +100,14 @@ def fit(
     return result
 
 
+def checked_matrix(x: MatrixLike, num_classes: int | None) -> Matrix:
+    """`x` as a matrix of rows. A fit that is too large is refused before `x` is converted."""
+    x = x if is_sparse(x) else _inputs.table(x)
+    if len(x.shape) == 2:
+        _check_size(x.shape, _labels.checked_num_classes(num_classes) or 1)
+    return as_sparse(x) if is_sparse(x) else x
+
+
 def make_task(
     x: Matrix,
     y: ArrayLike,
@@ -113,7 +122,6 @@ def make_task(
     if rows == (0,) or (x.shape[1] == 0 and not fit_intercept):
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
     num_classes = _labels.checked_num_classes(num_classes)
-    _check_size(x.shape, num_classes or 1)
     y, weight = _inputs.labels(y, rows), _inputs.weights(sample_weight, rows)
     offset, link = _inputs.offsets(offset, rows, num_classes), _inputs.link(link, num_classes)
     is_known = isinstance(x, np.ndarray) and weight is not None and not is_traced(weight)
@@ -125,10 +133,12 @@ def make_task(
 
 
 def _check_size(shape: tuple[int, ...], classes: int) -> None:
-    if shape[1] * classes > MAX_COEFFICIENTS:
+    if shape[1] * classes > _MAX_COEFFICIENTS:
+        counted = f"{shape[1]:,} features" + (f" x {classes:,} classes" if classes > 1 else "")
+        remedy = ", or merge rare classes" if classes > 1 else ""
         raise ValueError(
-            f"{shape[1]:,} features x {classes:,} classes are past the limit of "
-            f"{MAX_COEFFICIENTS:,} coefficients; drop rare features or merge rare classes."
+            f"{counted} are past the limit of {_MAX_COEFFICIENTS:,} coefficients; drop the empty "
+            f"or rare columns, or hash them into fewer{remedy}."
         )
     if shape[0] * classes > _MAX_SCORES * jax.device_count():
         raise ValueError(
@@ -140,8 +150,8 @@ def _check_size(shape: tuple[int, ...], classes: int) -> None:
 def _check_firth(task: Task, l1: AnyArray | None) -> None:
     if task.num_classes is not None or l1 is not None:
         raise ValueError(
-            "firth=True is for binary models without l1; for softmax, a small l2 keeps the "
-            "estimate finite."
+            "firth=True is for binary models without l1; leave it out. A positive l1 or l2 also "
+            "keeps the estimate finite."
         )
     if task.x.shape[1] > _firth.MAX_PARAMS:
         raise ValueError(
@@ -179,11 +189,18 @@ def raise_cause(
     if init is not None:
         _inputs.check_finite("init.coef", init.coef, dtype)
         _inputs.check_finite("init.intercept", init.intercept, dtype)
+    if (cause := missing_classes(task)) is not None:
+        raise ValueError(cause)
+    raise ValueError(f"the gradient overflows {dtype}; rescale x, offset or sample_weight.")
+
+
+def missing_classes(task: Task) -> str | None:
+    """Why a concrete task has too few classes to be fitted, if it has."""
     labels = np.asarray(task.y)
     seen = np.unique(labels if task.weight is None else labels[np.asarray(task.weight) > 0])
     if len(seen) == 0:
-        raise ValueError("every sample_weight is zero, so there is nothing to fit.")
-    if len(seen) == 1:
-        where = "" if task.weight is None else " among the rows of positive weight"
-        raise ValueError(f"y holds only one class, {seen[0]}{where}; a fit needs at least two.")
-    raise ValueError(f"the gradient overflows {dtype}; rescale x, offset or sample_weight.")
+        return "every sample_weight is zero, so there is nothing to fit."
+    if len(seen) > 1 or not task.fit_intercept or 0 < seen[0] < 1:
+        return None
+    where = "" if task.weight is None else " among the rows of positive weight"
+    return f"y holds only one class, {seen[0]}{where}; {_inputs.NEEDS_TWO_CLASSES}"

@@ -11,6 +11,11 @@ from jlogit._arrays import AnyArray, as_array, as_indices, describe_first, is_tr
 from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse
 from jlogit.regression._model import Logistic, class_shape
 
+NEEDS_TWO_CLASSES = (
+    "a fit with an intercept needs at least two. For differences within matched pairs, pass "
+    "fit_intercept=False."
+)
+
 
 def matrix(x: Any) -> Matrix:
     """`x` as a dense or sparse matrix of rows."""
@@ -38,14 +43,23 @@ def rows(x: Any) -> AnyArray:
 
 def _dense(x: Any) -> AnyArray:
     if is_sparse(x):
-        raise ValueError("x is sparse, and this call takes dense rows; convert it with toarray().")
+        raise ValueError(
+            "x is sparse, and this call takes dense rows; pass a dense array, such as a SciPy "
+            "matrix's toarray()."
+        )
     return as_array("x", x)
 
 
 def labels(y: Any, rows: tuple[int, ...]) -> AnyArray:
     y = as_indices("y", y)
     if y.shape != rows:
-        remedy = "use y.ravel()" if y.shape == (*rows, 1) else "give one label per row of x"
+        remedy = "give one label per row of x"
+        if y.shape == (*rows, 1):
+            remedy = "use y.ravel()"
+        elif y.shape == (*rows, 2):
+            remedy += f". For successes and failures, {_labels.FOR_COUNTS}; if one-hot, y[:, 1]"
+        elif y.ndim == len(rows) + 1 and y.shape[:-1] == rows:
+            remedy += ". If y is one-hot, use y.argmax(-1)"
         raise ValueError(f"y has shape {y.shape}, expected {rows}; {remedy}.")
     return y
 

@@ -98,7 +98,8 @@ class SoftmaxLoss:
         classes, columns = l2.shape
         first, second = np.triu_indices(classes, 1)
         grams = design.gram(jnp.sqrt(self.weight) * curvature, lambda r: r[first] * r[second])
-        grams += jnp.diag(is_tied[0] * l2[0] / classes)
+        shared = is_tied * l2.min(0, keepdims=True)
+        grams += jnp.diag(shared[0] / classes)[None]
         same = np.eye(classes, dtype=bool)[:, :, None, None]
         blocks = jnp.where(same, 0, grams[pair_index(classes, diagonal=False)])
         own = blocks.sum(1, keepdims=True)
@@ -109,7 +110,7 @@ class SoftmaxLoss:
         shift = (spread[:, None] * share)[..., None] * jnp.eye(columns, dtype=l2.dtype)
         blocks = jnp.where(same, own, -blocks) + shift
         return blocks.transpose(0, 2, 1, 3).reshape(l2.size, l2.size) + jnp.diag(
-            (~is_tied * l2).ravel()
+            (l2 - shared).ravel()
         )
 
     def hessian_diagonal(self, curvature: Array, design: Design) -> Array:
@@ -128,7 +129,7 @@ class SoftmaxLoss:
 
     def null_intercept(self) -> Array:
         totals = self.class_weights()
-        return jnp.log(jnp.where(totals > 0, totals, 1e-3 * self.weight.mean()))
+        return jnp.log(jnp.where(totals > 0, totals, 1))
 
     def _is_label(self) -> Array:
         return self.y == jnp.arange(self.num_classes)[:, None]

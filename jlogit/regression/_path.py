@@ -23,6 +23,8 @@ from jlogit.regression._result import Fit, advice
 
 Penalties = tuple[AnyArray, AnyArray | None]
 
+_MAX_COEFFICIENTS = 2**31
+
 
 def fit_path(
     x: MatrixLike,
@@ -53,7 +55,7 @@ def fit_path(
         A stack of fits, whose ``l1`` and ``l2`` hold the penalties. Strong ones first is fastest.
         The other arguments are those of `fit`.
     """
-    x = _inputs.matrix(x)
+    x = _fit.checked_matrix(x, num_classes)
     task = _fit.make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept)
     l2s, l1s = grid(task, l1, l2, num_penalties)
     fits = follow(task, l2s, l1s, *_fit.solver_options(task, solver, tol, max_steps))
@@ -103,10 +105,10 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
         raise ValueError(
             f"l1 has {len(found['l1'])} values and l2 {len(found['l2'])}; they must broadcast."
         )
-    if size * task.x.shape[1] * (task.num_classes or 1) > _fit.MAX_COEFFICIENTS:
+    if size * task.x.shape[1] * (task.num_classes or 1) > _MAX_COEFFICIENTS:
         raise ValueError(
             f"{size:,} fits of {task.x.shape[1]:,} features are past the limit of "
-            f"{_fit.MAX_COEFFICIENTS:,} coefficients in all; use fewer penalties, or loop over "
+            f"{_MAX_COEFFICIENTS:,} coefficients in all; use fewer penalties, or loop over "
             "jlogit.fit with init."
         )
     found = {name: values.repeat(size // len(values), 0) for name, values in found.items()}

@@ -123,6 +123,7 @@ def test_an_outlier_is_not_taken_for_separation(outlier, label):
     assert loss(jlogit.fit(x, y), x, y) == pytest.approx(right, abs=1e-3)
 
 
+@pytest.mark.optimised
 def test_raw_breast_cancer():
     table = datasets.breast_cancer()
     assert loss(jlogit.fit(table.x, table.y, l2=1), table.x, table.y, 1) == pytest.approx(
@@ -158,6 +159,7 @@ def test_softmax_matches_scikit_learn(solver):
     assert_allclose(jlogit.predict_proba(fit.model, x), peer.predict_proba(x), atol=1e-4)
 
 
+@pytest.mark.optimised
 def test_unpenalised_softmax_with_offsets_has_a_zero_gradient():
     rng = np.random.default_rng(0)
     x, y, offset = (

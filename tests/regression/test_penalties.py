@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 import jlogit
 from benchmarks import references
 from jlogit import datasets, links
-from tests.cases import DX, DY, gaussian, pair
+from tests.cases import DX, DY, gaussian, newton, pair
 
 
 def violation(model, x, y, l1, l2):
@@ -73,6 +73,7 @@ def test_l1_on_wide_sparse_data_with_few_or_many_active_columns(classes):
         assert violation(fit.model, x.toarray(), y, l1, l2) < 1e-3
 
 
+@pytest.mark.optimised
 def test_l1_on_raw_breast_cancer_has_liblinears_zeros():
     table = datasets.breast_cancer()
     x = table.x - table.x.mean(0)
@@ -96,6 +97,22 @@ def test_l1_shrinks_a_coefficient_whose_rows_are_predicted_perfectly():
     x = table.x[:, table.x.std(0) > 0]
     fit = jlogit.fit(x, table.y, num_classes=10, l1=0.1)
     assert violation(fit.model, x, table.y, 0.1, 0) < 2e-4
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_tiny_column_gets_the_coefficient_that_its_penalty_allows(form):
+    x, y = gaussian(200)
+    without = jlogit.fit(form(x), y, l1=[1.0, 1e6, 1.0], l2=np.zeros(3))
+    assert violation(without.model, x, y, np.array([1, 1e6, 1]), 0) < 1e-4
+    for size in (1e-21, 1e-37):
+        fit = jlogit.fit(form(x * [1, size, 1]), y, l1=np.ones(3), l2=np.zeros(3))
+        assert fit.model.coef[1] == 0
+        assert_allclose(fit.model.coef, without.model.coef, atol=1e-5)
+    for size, l2 in ((1e-21, 0.0), (1e21, 0.0), (1e-21, 1.0)):
+        fit = jlogit.fit(form(x * [1, size, 1]), y, l1=np.zeros(3), l2=np.full(3, l2))
+        right, _ = newton(x * [1, l2 == 0, 1], y, l2)
+        assert_allclose(fit.model.coef * np.array([1, size, 1]), right, atol=1e-4)
 
 
 def test_l1_per_feature_and_of_zero():
@@ -135,15 +152,35 @@ def test_derivatives_match_finite_differences(options):
         )
 
 
-@pytest.mark.slow
+def firth_by_search(x, y, distribution):
+    """The coefficients and then the intercept, by BFGS on the penalised likelihood in float64."""
+    z = np.column_stack([x, np.ones(len(x))])
+
+    def loss(w):
+        s = z @ w
+        information = np.exp(
+            2 * distribution.logpdf(s) - distribution.logcdf(s) - distribution.logsf(s)
+        )
+        return (
+            -distribution.logcdf(np.where(y, s, -s)).sum()
+            - np.linalg.slogdet((z.T * information) @ z)[1] / 2
+        )
+
+    return optimize.minimize(loss, np.zeros(z.shape[1]), tol=1e-8).x
+
+
 def test_firth_copes_with_an_outlier_and_with_a_redundant_column():
-    x, y = gaussian()
-    right = jlogit.fit(x, y, firth=True).objective
-    assert_allclose(
-        jlogit.fit(np.column_stack([x, x.sum(1)]), y, firth=True).objective, right, atol=1e-3
-    )
-    x[np.argmax(x[:, 0] * y), 0] = 1e6
-    assert_allclose(jlogit.fit(x, y, firth=True).objective, right, atol=1)
+    x, y = gaussian(200)
+    x[0, 0], y[0] = 1e6, True
+    # The outlier is predicted perfectly, so it adds neither loss nor information.
+    right = firth_by_search(x[1:], y[1:], stats.logistic)
+    objective = references.objective(right[:3], right[3], x[1:], y[1:], 0)
+    for columns in (x, np.column_stack([x, x[:, 1] + x[:, 2]])):
+        fit = jlogit.fit(columns, y, firth=True)
+        assert fit.objective == pytest.approx(objective, abs=1e-3)
+        assert_allclose(
+            jlogit.scores(fit.model, columns[1:]), x[1:] @ right[:3] + right[3], atol=1e-3
+        )
 
 
 def test_firth_adds_a_half_to_each_cell():
@@ -160,22 +197,9 @@ def test_firth_adds_a_half_to_each_cell():
 )
 def test_firth_maximises_the_penalised_likelihood_of_separated_data(link, distribution):
     x = gaussian(30)[0]
-    y, z = x[:, 0] > x[:, 1], np.column_stack([x, np.ones(30)])
-
-    def loss(w):
-        s = z @ w
-        information = np.exp(
-            2 * distribution.logpdf(s) - distribution.logcdf(s) - distribution.logsf(s)
-        )
-        return (
-            -distribution.logcdf(np.where(y, s, -s)).sum()
-            - np.linalg.slogdet((z.T * information) @ z)[1] / 2
-        )
-
+    y = x[:, 0] > x[:, 1]
     model = jlogit.fit(x, y, firth=True, link=link).model
-    assert_allclose(
-        [*model.coef, model.intercept], optimize.minimize(loss, np.zeros(4), tol=1e-8).x, atol=2e-3
-    )
+    assert_allclose([*model.coef, model.intercept], firth_by_search(x, y, distribution), atol=2e-3)
 
 
 @pytest.mark.parametrize(

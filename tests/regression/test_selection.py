@@ -1,9 +1,11 @@
 """Penalty paths and cross-validation."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.linear_model import LogisticRegression
 
 import jlogit
 from benchmarks import references
@@ -64,6 +66,70 @@ def test_held_out_losses_match_refits():
     assert_allclose(
         jlogit.cross_validate(X, Y, pairs, l2=L2, sample_weight=weight).log_loss, result.log_loss
     )
+
+
+def test_a_fold_that_lacks_a_class_has_no_part_in_the_choice():
+    y, folds = np.where(np.arange(200) < 10, 2, Y), np.arange(200) // 40
+    l2 = np.array([1e4, 100, 3])
+    with pytest.warns(jlogit.ConvergenceWarning, match="EMPTY_CLASS.*3 penalties in 4 folds"):
+        result = jlogit.cross_validate(X, y, folds, l2=l2, num_classes=3)
+    right = np.zeros(3)
+    for k, j in np.ndindex(4, 3):
+        held = folds == k + 1
+        peer = LogisticRegression(C=1 / l2[j], tol=1e-8).fit(X[~held], y[~held])
+        right[j] -= peer.predict_log_proba(X[held])[np.arange(40), y[held]].mean() / 4
+    assert_allclose(result.mean_log_loss, right, rtol=1e-4)
+    assert result.best_l2 == 3
+
+    # Where every fold lacks a class, each is scored on the classes that it has seen.
+    y = np.where(np.arange(200) == 0, 2, Y)
+    pairs = [
+        (np.arange(1, 200)[folds[1:] != k], np.append(0, np.flatnonzero(folds == k)))
+        for k in range(1, 5)
+    ]
+    with pytest.warns(jlogit.ConvergenceWarning, match="EMPTY_CLASS"):
+        result = jlogit.cross_validate(X, y, pairs, l2=l2, num_classes=3)
+    # Two softmax classes share the difference, and so halve its penalty.
+    right = [
+        sum(
+            references.objective(*newton(X[a], Y[a], v / 2), X[b[1:]], Y[b[1:]], 0)
+            for a, b in pairs
+        )
+        for v in l2
+    ]
+    assert_allclose(160 * result.mean_log_loss, right, rtol=1e-4)
+
+
+def test_a_fold_of_one_class_spoils_neither_the_choice_nor_its_gradient():
+    y, folds = Y & (np.arange(200) < 50), np.arange(200) // 50
+    with pytest.warns(jlogit.ConvergenceWarning, match="3 penalties in 3 folds"):
+        result = jlogit.cross_validate(X, y, folds, l2=L2, sample_weight=np.ones(200))
+
+    def right(l2):
+        models = [newton(X[folds != k], y[folds != k], l2) for k in (1, 2, 3)]
+        parts = zip(models, np.split(X, 4)[1:], np.split(y, 4)[1:], strict=True)
+        return sum(references.objective(*model, a, b, 0) for model, a, b in parts) / 150
+
+    assert_allclose(result.mean_log_loss, list(map(right, L2)), rtol=1e-5)
+    slope = jax.jit(jax.grad(lambda v: jlogit.cross_validate(X, y, folds, l2=v).mean_log_loss[0]))
+    assert slope(3.0) == pytest.approx((right(3.01) - right(2.99)) / 0.02, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("failed", "mean"),
+    [
+        (np.s_[0, 3], [4, 5, 6, np.nan]),
+        (np.s_[0, 1:], [6, 7, 8, 9]),
+        (np.s_[:, 0], [np.nan, 5, 6, 7]),
+        (np.s_[:, :], [np.nan] * 4),
+    ],
+)
+def test_a_failed_fit_costs_its_penalty_unless_its_fold_mostly_fails(failed, mean):
+    status = np.zeros((3, 4), int)
+    status[failed] = jlogit.Status.SEPARATED
+    losses = np.arange(12.0).reshape(3, 4)
+    result = jlogit.regression.CrossValidation(np.ones(4), None, losses, np.ones(3), status)
+    assert_allclose(jax.jit(lambda r: r.mean_log_loss)(result), mean)
 
 
 def test_stratified_folds_share_a_rare_class_and_groups_stay_whole():

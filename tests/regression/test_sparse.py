@@ -116,6 +116,7 @@ def test_a_constant_column_that_float32_rounds_changes_nothing():
     assert float(jlogit.objective(model, x, y)) == pytest.approx(532.668, abs=2e-3)
 
 
+@pytest.mark.optimised
 def test_a_row_of_outliers_does_not_end_a_fit_early():
     x, y = gaussian()
     x = x.copy()
