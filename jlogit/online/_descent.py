@@ -6,10 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlogit import _log_probs
-from jlogit._arrays import AnyArray, accumulate, record, weighted
+from jlogit._arrays import AnyArray, accumulate, record
 from jlogit.bayes import Belief
-from jlogit.online import _rows, _scores
+from jlogit.online import _rows, _scores, _standardised
 from jlogit.online._adf import number
 from jlogit.online._learner import Learner
 from jlogit.online._report import Flags
@@ -25,13 +24,17 @@ class DescentState:
 
     Attributes:
         belief: The weights, as a diagonal belief without uncertainty.
-        excess: Their rounding error.
-        longest: The largest squared length of a row so far.
+        excess: With a radius, their rounding error.
+        longest: With a radius, the largest squared length of a row so far.
+        columns: Without a radius, each column's running statistics and standardised weights.
+        num_rows: Without a radius, the rows learned.
     """
 
     belief: Belief
     excess: Float[Array, " weights"]
     longest: Float[Array, ""]
+    columns: _standardised.Table | None = None
+    num_rows: Float[Array, ""] | None = None
 
 
 @record
@@ -39,14 +42,15 @@ class GradientDescent(Learner[DescentState]):
     """The learner that `gradient_descent` returns."""
 
     learning_rate: AnyArray
-    radius: AnyArray
+    radius: AnyArray | None
 
     _state_type = DescentState
 
     def _start(self, key: Array, prior: Belief) -> DescentState:
         zeros = jnp.zeros_like(prior.loc)
         belief = dataclasses.replace(prior, root=zeros, is_diagonal=True)
-        return DescentState(belief, zeros, zeros[0])
+        rest = (_standardised.start(prior), zeros[0]) if self.radius is None else ()
+        return DescentState(belief, zeros, zeros[0], *rest)
 
     def _log_probs(self, state: DescentState, rows: Rows) -> Array:
         return _scores.log_probs(state.belief, _scores.moments(state.belief, rows)[0])
@@ -54,8 +58,24 @@ class GradientDescent(Learner[DescentState]):
     def _learn(
         self, state: DescentState, rows: Rows, batch_size: int
     ) -> tuple[DescentState, Array, Flags]:
+        rate = jnp.asarray(self.learning_rate, state.belief.loc.dtype)
+        # The state tells the rule, so that one begun with plain steps goes on with them.
+        if state.columns is None or state.num_rows is None:
+            state, scores = self._plain_steps(state, rows, rate)
+        elif self.radius is None:
+            belief, columns, num_rows, scores = _standardised.descend(
+                state.belief, state.columns, state.num_rows, rows, rate
+            )
+            state = dataclasses.replace(state, belief=belief, columns=columns, num_rows=num_rows)
+        else:
+            raise ValueError("state is from a learner without a radius; call learner.init.")
+        return state, _scores.log_probs(state.belief, scores), {}
+
+    def _plain_steps(
+        self, state: DescentState, rows: Rows, rate: Array
+    ) -> tuple[DescentState, Array]:
         belief = state.belief
-        rate, radius = (jnp.asarray(v, belief.loc.dtype) for v in (self.learning_rate, self.radius))
+        radius = jnp.asarray(1 if self.radius is None else self.radius, rate.dtype)
 
         def step(carry: tuple[Array, Array], row: Rows) -> tuple[tuple[Array, Array], Array]:
             table, before = carry
@@ -65,11 +85,7 @@ class GradientDescent(Learner[DescentState]):
                 return [loc, jnp.zeros_like(loc)]
 
             scores, _ = _scores.independent(belief, row, read)
-            if belief.num_classes is None:
-                slope = _log_probs.bernoulli(belief.link, 1, scores, row.y)
-            else:
-                slope = (jnp.arange(len(scores)) == row.y) - jnp.exp(_log_probs.log_softmax(scores))
-            slope = weighted(row.weight, slope) * rate
+            slope = _scores.slope(belief, scores, row) * rate
             longest = jnp.maximum(before, _rows.squared_norm(row, belief))
             slope /= jnp.maximum(radius**2, longest)
             is_sound = jnp.isfinite(scores + slope + longest).all()
@@ -88,17 +104,25 @@ class GradientDescent(Learner[DescentState]):
         state = DescentState(
             dataclasses.replace(belief, loc=table[:, 0].ravel()), table[:, 1].ravel(), longest
         )
-        return state, _scores.log_probs(belief, scores), {}
+        return state, scores
 
 
-def gradient_descent(*, learning_rate: float = RATE, radius: float = 1.0) -> GradientDescent:
+def gradient_descent(
+    *, learning_rate: float = RATE, radius: float | None = None
+) -> GradientDescent:
     """A learner that takes one gradient step per row, from the prior's mean. It has no uncertainty.
 
-    The step is ``learning_rate / radius**2`` times the gradient. Once a row is longer than
-    `radius`, counting an intercept as a column of 1, the longest row so far takes its place, so
-    raw columns do not throw it off. A row costs in proportion to its non-zeros, if `x` is sparse.
+    By default it is AdaGrad on columns that it standardises as they arrive, so their units do not
+    matter. A row costs in proportion to its non-zeros, if `x` is sparse.
+
+    Args:
+        learning_rate: A factor on every step.
+        radius: If given, take plain steps on the raw columns, of ``learning_rate / radius**2``
+            times the gradient, for which a loss bound is proven. Once a row is longer than
+            `radius`, counting an intercept as a column of 1, the longest row so far takes its
+            place.
     """
     return GradientDescent(
         number("learning_rate", learning_rate, 0, float("inf"), above=True),
-        number("radius", radius, 0, float("inf"), above=True),
+        None if radius is None else number("radius", radius, 0, float("inf"), above=True),
     )

@@ -139,7 +139,7 @@ class Guarded(Mixture):
         self, state: MixtureState, rows: Rows, batch_size: int
     ) -> tuple[MixtureState, Array, Flags]:
         belief, guard = self._belief(state), self.members[1]
-        assert isinstance(guard, GradientDescent)
+        assert isinstance(guard, GradientDescent) and guard.radius is not None
         _, squares = _rows.scan(lambda _, row: (None, _rows.squared_norm(row, belief)), None, rows)
         is_outside = (squares > guard.radius**2 * (1 + _ROUNDING)) & (rows.weight > 0)
         state, log_probs, flags = super()._learn(state, rows, batch_size)
@@ -268,6 +268,9 @@ def guarded(learner: Learner, *, radius: float = 1.0) -> Guarded:
     """
     check_learner("learner", learner)
     shares = np.array([1 - _GUARD_SHARE, _GUARD_SHARE])
+    # The proof is for plain steps, which a radius selects.
+    if radius is None:
+        raise ValueError("radius is None; give a bound on each row's length.")
     return Guarded((learner, gradient_descent(radius=radius)), shares)
 
 

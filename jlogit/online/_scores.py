@@ -111,6 +111,14 @@ def losses(belief: Belief, log_probs: Float[Array, "*rows outcomes"], y: Array) 
     return -jnp.where(y[..., None] == jnp.arange(belief.num_classes), log_probs, 0).sum(-1)
 
 
+def slope(belief: Belief, scores: Array, row: Rows) -> Array:
+    """The derivative of one row's weighted log-likelihood in its scores."""
+    if belief.num_classes is None:
+        return weighted(row.weight, _log_probs.bernoulli(belief.link, 1, scores, row.y))
+    probs = jnp.exp(_log_probs.log_softmax(scores))
+    return weighted(row.weight, (jnp.arange(len(scores)) == row.y) - probs)
+
+
 def targets(belief: Belief, y: Array) -> Array:
     """Labels as `bayes` holds them: proportions, or one-hot rows."""
     classes = belief.num_classes

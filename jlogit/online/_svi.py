@@ -1,16 +1,19 @@
 """Sequential variational inference with a window of recent rows."""
 
+import dataclasses
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from jlogit._arrays import AnyArray, record, replace_where, select, static
+from jlogit._arrays import AnyArray, record, select, static
 from jlogit.bayes import Belief, _svi, _variational
-from jlogit.online import _filter, _refit, _rows, _scores
+from jlogit.bayes._evidence import Guide
+from jlogit.online import _filter, _refit, _reservoir, _rows, _scores
 from jlogit.online._learner import Learner, check_full
 from jlogit.online._report import Flags
 from jlogit.online._rows import Rows
@@ -19,6 +22,8 @@ from jlogit.regression import _inputs
 _MAX_WINDOW = 1_000_000
 # A refit is due once this share of the window is new.
 _REFIT_EVERY = 8
+# The sample of older rows is this many windows long. Its error falls with the root of its size.
+_WINDOWS_IN_SAMPLE = 8
 
 
 @record
@@ -30,12 +35,20 @@ class SVIState:
         base: Given the rows that have left the window.
         window: Recent rows, the oldest first. Free slots have weight zero.
         num_new: Rows that only the filter has learned since the last refit.
+        prior: Given no rows. Without a window this field and the later ones are None.
+        sample: A random sample of the rows that have left the window, weighted to stand for all.
+        anchors: The scores around which `base` took those rows in.
+        num_left: How many rows have left the window.
     """
 
     belief: Belief
     base: Belief
     window: Rows
     num_new: Int[Array, ""]
+    prior: Belief | None = None
+    sample: Rows | None = None
+    anchors: Float[Array, " rows *classes"] | None = None
+    num_left: Int[Array, ""] | None = None
 
 
 @record
@@ -50,8 +63,11 @@ class SVI(Learner[SVIState]):
 
     def _start(self, key: Array, prior: Belief) -> SVIState:
         check_full("svi", prior)
-        window = _refit.buffer(prior, self.window)
-        return SVIState(_filter.aligned(prior), prior, window, jnp.int32(0))
+        most = _refit.most_rows(prior) // (1 + _WINDOWS_IN_SAMPLE)
+        _refit.check_room("window", self.window, most, prior)
+        zero, sample = jnp.int32(0), _rows.empty(prior, _WINDOWS_IN_SAMPLE * self.window)
+        rest = (prior, sample, sample.offset, zero) if self.window else ()
+        return SVIState(_filter.aligned(prior), prior, _rows.empty(prior, self.window), zero, *rest)
 
     def _learns_in_batches(self) -> bool:
         return True
@@ -73,29 +89,72 @@ class SVI(Learner[SVIState]):
         spare = size // _REFIT_EVERY
         num_leaving, most_leaving = count + spare, len(order) + spare
 
-        def refitted() -> tuple[tuple[Belief, Belief, Array], Array]:
-            leaving = _refit.first(joined, num_leaving, most_leaving)
-            *beliefs, converged = self._refit(filtered.belief, state.base, joined, leaving)
-            # Without a refit only the filter knows the leaving rows, so it takes over all of them.
-            fallback = filtered.belief, filtered.belief, jnp.int32(len(joined.y))
-            return _refit.if_sound((*beliefs, num_leaving), converged, fallback)
+        def refitted(state: SVIState) -> tuple[SVIState, Array]:
+            state, converged = self._refit(state, num_leaving, most_leaving)
+            return dataclasses.replace(state, num_new=jnp.int32(0)), converged
 
-        (belief, base, num_left), converged = replace_where(
-            is_due, refitted, ((filtered.belief, state.base, jnp.int32(0)), jnp.bool_(True))
-        )
-        has_left = jnp.arange(len(joined.y)) < num_left
-        joined = _rows.masked(joined, ~has_left)
-        window = jax.tree.map(lambda values: lax.dynamic_slice_in_dim(values, count, size), joined)
-        state = SVIState(belief, base, window, jnp.where(is_due, 0, num_new))
-        return state, (moments, jnp.full(len(order), converged))
+        state = dataclasses.replace(state, belief=filtered.belief, window=joined, num_new=num_new)
+        state, converged = _changed_if(is_due, refitted, state)
+        window = _rows.per_row(lambda v: lax.dynamic_slice_in_dim(v, count, size), state.window)
+        return dataclasses.replace(state, window=window), (moments, jnp.full(len(order), converged))
 
     def _refit(
-        self, filtered: Belief, base: Belief, rows: Rows, leaving: Rows
-    ) -> tuple[Belief, Belief, Array]:
-        """The posterior of `rows` under `base`, `base` after those `leaving`, and convergence."""
-        guide, converged = _refit.fit(base, rows, filtered, self.tol, self.max_steps)
-        absorbed = _variational.absorb(_refit.evidence(base, leaving), guide).belief(base)
-        return guide.belief(base), select((leaving.weight > 0).any(), absorbed, base), converged
+        self, state: SVIState, num_leaving: Array, most_leaving: int
+    ) -> tuple[SVIState, Array]:
+        """The window fitted under the base, which takes in its first rows; and convergence."""
+        rows, base = state.window, state.base
+        leaving = _refit.first(rows, num_leaving, most_leaving)
+        guide, converged = _refit.fit(base, rows, state.belief, self.tol, self.max_steps)
+        absorbed = select((leaving.weight > 0).any(), _absorbed(base, leaving, guide), base)
+        # Without a refit only the filter knows the leaving rows, so it takes over all of them.
+        fallback = state.belief, state.belief, jnp.int32(len(rows.y))
+        (belief, base, num_gone), converged = _refit.if_sound(
+            (guide.belief(base), absorbed, num_leaving), converged, fallback
+        )
+        is_gone = jnp.arange(len(rows.y)) < num_gone
+        window = _rows.masked(rows, ~is_gone)
+        state = dataclasses.replace(state, belief=belief, base=base, window=window)
+        if state.sample is None or state.anchors is None or state.num_left is None:
+            return state, converged
+
+        sample, anchors, num_left = _reservoir.added(
+            state.sample, state.anchors, state.num_left, _rows.masked(rows, is_gone), belief
+        )
+        state = dataclasses.replace(state, sample=sample, anchors=anchors, num_left=num_left)
+        is_stale = _reservoir.is_stale(sample, anchors, num_left, belief)
+        state, is_rebuilt = _changed_if(is_stale, self._rebuild, state)
+        return state, converged & is_rebuilt
+
+    def _rebuild(self, state: SVIState) -> tuple[SVIState, Array]:
+        """The belief and base afresh from the prior, with the sample for the older rows."""
+        prior, sample = state.prior, state.sample
+        assert prior is not None and sample is not None
+        rows = _rows.per_row(lambda *parts: jnp.concatenate(parts), sample, state.window)
+        guide, converged = _refit.fit(prior, rows, state.belief, self.tol, self.max_steps)
+        belief = guide.belief(prior)
+        rebuilt = belief, _absorbed(prior, sample, guide), _reservoir.scores(belief, sample)
+        (belief, base, anchors), converged = _refit.if_sound(
+            rebuilt, converged, (state.belief, state.base, state.anchors)
+        )
+        return dataclasses.replace(state, belief=belief, base=base, anchors=anchors), converged
+
+
+def _absorbed(prior: Belief, rows: Rows, guide: Guide) -> Belief:
+    """`prior` times the rows' Gaussian sites around `guide`."""
+    return _variational.absorb(_refit.evidence(prior, rows), guide).belief(prior)
+
+
+def _changed_if(
+    is_due: Array, change: Callable[[SVIState], tuple[SVIState, Array]], state: SVIState
+) -> tuple[SVIState, Array]:
+    """``change(state)`` and whether it converged, or `state` if that is not due.
+
+    This is a loop of at most one trip, since a conditional would copy the sample at every row.
+    """
+    start = is_due, (state, jnp.bool_(True))
+    return lax.while_loop(
+        lambda carry: carry[0], lambda carry: (~carry[0], change(carry[1][0])), start
+    )[1]
 
 
 def svi(*, window: int = 512, tol: float | None = None, max_steps: int | None = None) -> SVI:
@@ -105,8 +164,11 @@ def svi(*, window: int = 512, tol: float | None = None, max_steps: int | None = 
     refitted exactly, under the posterior of the older ones as prior, whenever an eighth of them
     is new. So a row is reduced to a Gaussian only when the belief around it has settled.
 
+    If the belief moves far after that, as in a sorted stream, the older rows are fitted again from
+    a random sample of them, which is eight windows long.
+
     Args:
-        window: How many rows to keep. With 0, each batch is one `bayes.svi` from the last
+        window: How many recent rows to keep. With 0, each batch is one `bayes.svi` from the last
             posterior, which is faster but lets the mean lag behind exact Bayes.
         tol: As in `bayes.svi`.
         max_steps: As in `bayes.svi`.

@@ -1,0 +1,85 @@
+"""A fixed-size random sample of the rows that `svi` has reduced to a Gaussian.
+
+A row's Gaussian site is a quadratic fit to its log-likelihood around the score that it had then,
+its *anchor*. In a shuffled stream scores hardly move afterwards. In a sorted one they move far, and
+the sites no longer say what the rows did. The sample shows when that has happened, and stands in
+for all those rows when they are fitted again.
+"""
+
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jlogit._arrays import matmul
+from jlogit.bayes._belief import Belief, by_feature, num_features
+from jlogit.online import _rows, _scores
+from jlogit.online._rows import Rows
+
+# Stale sites that move the mean by under half a posterior standard deviation are left alone.
+_LEAST_ERROR = 0.25
+
+
+def scores(belief: Belief, rows: Rows) -> Array:
+    """The rows' scores at the belief's mean."""
+    loc, width = by_feature(belief.loc, belief.num_classes), num_features(belief)
+    return matmul(rows.x, loc[:width]) + loc[width:].sum(0, keepdims=True) + rows.offset
+
+
+def added(
+    sample: Rows, anchors: Array, count: Int[Array, ""], rows: Rows, belief: Belief
+) -> tuple[Rows, Array, Int[Array, ""]]:
+    """The sample, its anchors and the count of rows offered to it, after `rows`.
+
+    This is weighted reservoir sampling with one reservoir per slot, to which rows are dealt in
+    turn. A slot keeps one of its rows, with the weight of them all.
+    """
+    size = len(sample.y)
+
+    def add(carry: tuple[Rows, Array, Array], rows: Rows) -> tuple[tuple[Rows, Array, Array], None]:
+        sample, anchors, count = carry
+        ends = jnp.cumsum(rows.weight > 0, dtype=jnp.int32)
+        slots = jnp.where(rows.weight > 0, (count + ends - 1) % size, size)
+        totals = sample.weight.at[slots].get(mode="clip") + rows.weight
+        draws = jax.random.uniform(jax.random.key(count), totals.shape, totals.dtype)
+        taken = jnp.where(draws * totals < rows.weight, slots, size)
+
+        def put(old: Array, new: Array) -> Array:
+            return old.at[taken].set(new.astype(old.dtype), mode="drop")
+
+        weight = sample.weight.at[slots].set(totals, mode="drop")
+        sample = dataclasses.replace(_rows.per_row(put, sample, rows), weight=weight)
+        return (sample, put(anchors, scores(belief, rows)), count + ends[-1]), None
+
+    # No two rows of a batch share a slot.
+    return _rows.in_batches(add, (sample, anchors, count), rows, size)[0]
+
+
+def is_stale(
+    sample: Rows, anchors: Array, count: Int[Array, ""], belief: Belief
+) -> Bool[Array, ""]:
+    """Whether the sites put the mean further off than a fit to the sample would.
+
+    Both are squared distances in posterior standard deviations. The first is that of a Newton step
+    on what the sites miss of the gradient, which has no noise from the labels.
+    """
+
+    def slopes(at: Array) -> Array:
+        return jax.vmap(partial(_scores.slope, belief))(at, sample)
+
+    now = scores(belief, sample)
+    at_anchors, changes = jax.jvp(slopes, (anchors,), (now - anchors,))
+    missed = (slopes(now) - at_anchors - changes).reshape(len(now), -1)
+    gradient = matmul(missed.T, sample.x).T
+    if belief.fit_intercept:
+        gradient = jnp.concatenate([gradient, missed.sum(0, keepdims=True)])
+    error = (matmul(gradient.ravel(), belief.root) ** 2).sum()
+
+    # A sample of m rows out of n errs by n / m - 1 for each weight that the data can tell.
+    num_told = len(gradient) * ((belief.num_classes or 2) - 1)
+    total = jnp.maximum(sample.weight.sum(), jnp.finfo(error.dtype).tiny)
+    typical_weight = (sample.weight / total * sample.weight).sum()
+    unsampled = 1 - len(now) / jnp.maximum(count, 1).astype(error.dtype)
+    return ~(error <= num_told * typical_weight * jnp.maximum(unsampled, _LEAST_ERROR))
