@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from sklearn import preprocessing
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_non_negative
 
@@ -46,6 +47,8 @@ class GenerativeClassifier(_base.Classifier):
         fallback_variance: Where a Gaussian has no variance, in a constant column or along a
             combination of columns, it gets this share of the columns' own. Nothing else changes.
             By default 1e-6, but for "qda" 0, which makes such data an error.
+        binarize: For "bernoulli", a value above this counts as 1 and any other as 0, as in
+            `BernoulliNB`. With None, a value other than 0 or 1 is an error.
 
     Attributes:
         joint_: The `jlogit.expfam.Joint`, for sampling, densities and `expfam.to_logistic`.
@@ -54,6 +57,7 @@ class GenerativeClassifier(_base.Classifier):
     """
 
     fallback_variance: float | None = None
+    binarize: float | None = 0.0
 
     def __init__(
         self,
@@ -64,6 +68,7 @@ class GenerativeClassifier(_base.Classifier):
         shrinkage: float = 0.0,
         ridge: Any = 0.0,
         fallback_variance: float | None = None,
+        binarize: float | None = 0.0,
     ) -> None:
         self.family = family
         self.priors = priors
@@ -71,6 +76,7 @@ class GenerativeClassifier(_base.Classifier):
         self.shrinkage = shrinkage
         self.ridge = ridge
         self.fallback_variance = fallback_variance
+        self.binarize = binarize
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit by maximum likelihood.
@@ -82,6 +88,7 @@ class GenerativeClassifier(_base.Classifier):
         if not isinstance(self.family, expfam.Family):
             _base.choice("family", self.family, list(_FAMILIES))
         x, indices, weight = self._read_training(X, y, sample_weight)
+        x = self._binarized(x)
         if isinstance(self._family, _COUNTS):
             check_non_negative(x, f"{type(self).__name__} (input X)")
         kept = _empty_classes.has_weight(indices, weight, len(self.classes_))
@@ -98,18 +105,28 @@ class GenerativeClassifier(_base.Classifier):
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The log-probability of each of `classes_`, accurate where the probability rounds."""
-        x = self._read_rows(X)
+        x = self._binarized(self._read_rows(X))
         with _base.precision(self.priors_.dtype), self._naming():
             return _padding.by_rows(partial(expfam.predict_log_proba, self.joint_), x)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.positive_only = isinstance(self._family, _COUNTS)
+        tags.input_tags.sparse = isinstance(self._family, _COUNTS)
+        tags.input_tags.positive_only = tags.input_tags.sparse and not self._binarizes
         return tags
 
     @property
     def _family(self) -> Any:
         return _FAMILIES.get(self.family) if isinstance(self.family, str) else self.family
+
+    @property
+    def _binarizes(self) -> bool:
+        return self._family is _FAMILIES["bernoulli"] and self.binarize is not None
+
+    def _binarized(self, x: Any) -> Any:
+        if not self._binarizes:
+            return x
+        return preprocessing.binarize(x, threshold=_base.number("binarize", self.binarize, -np.inf))
 
     def _statistics(
         self, x: Any, y: np.ndarray, weight: np.ndarray, kept: np.ndarray

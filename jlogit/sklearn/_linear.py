@@ -150,7 +150,7 @@ class LinearClassifier(Discriminative):
                     f"{self._more_penalty()}."
                 )
             case Status.SEPARATED:
-                names = [features[j] for j in np.flatnonzero(result.separating_features)]
+                names = [features[j] for j in np.flatnonzero(result.separating_features).tolist()]
                 takes_firth = self._num_classes is None and self.solver != "liblinear"
                 return (
                     f"no finite estimate exists: the classes are separated along "
@@ -158,7 +158,7 @@ class LinearClassifier(Discriminative):
                     f"them, {self._more_penalty()}{', or set firth=True' * takes_firth}."
                 )
             case Status.EMPTY_CLASS:
-                names = [classes[k] for k in np.flatnonzero(result.empty_classes)]
+                names = [classes[k] for k in np.flatnonzero(result.empty_classes).tolist()]
                 return (
                     f"no finite estimate exists: no row of positive weight has the class "
                     f"{_base.listed(names)}, whose probability is therefore zero."

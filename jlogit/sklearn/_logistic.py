@@ -29,7 +29,7 @@ class LogisticRegression(LinearClassifier):
         fit_intercept: If false, the intercept is zero.
         intercept_scaling: With ``solver="liblinear"``, the value of the intercept's column.
         class_weight: "balanced" or a weight for each label, which multiplies `sample_weight`.
-        random_state: Has no effect: the fit is deterministic.
+        random_state: Has no effect: the fit draws no random numbers.
         solver: "auto", "newton" or "cg", as in `jlogit.fit`. scikit-learn's names mean "auto",
             and "liblinear" also penalises the intercept, as it does there.
         max_iter: The limit on Newton steps.

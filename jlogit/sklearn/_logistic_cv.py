@@ -198,6 +198,8 @@ class LogisticRegressionCV(LinearClassifier):
         params = {name: value for name, value in params.items() if value is not None}
         weights = {name: params[name] for name in params.keys() & {"sample_weight"}}
         if sklearn.get_config()["enable_metadata_routing"]:
+            if not callable(self.scoring):
+                params.pop("sample_weight", None)
             routed: Any = metadata_routing.process_routing(self, method, **params)
             split = routed.splitter.split if method == "fit" else {}
             return split, routed.scorer.score if callable(self.scoring) else weights

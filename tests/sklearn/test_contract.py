@@ -8,13 +8,6 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from jlogit import sklearn as estimators
 
-# The data of these checks has a singular covariance, which jlogit refuses without a ridge.
-SINGULAR = {
-    "check_sample_weights_shape",
-    "check_sample_weights_not_overwritten",
-    "check_sample_weight_equivalence_on_dense_data",
-}
-
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
@@ -24,13 +17,15 @@ def slow(*values):
     ("estimator", "expected_failures"),
     [
         (estimators.LogisticRegression(), set()),
+        # Two values of C take every path that ten do.
+        (estimators.LogisticRegressionCV(Cs=2), set()),
+        (estimators.BayesianLogisticRegression(), set()),
+        (estimators.KernelLogisticRegression(), set()),
+        (estimators.GenerativeClassifier(), set()),
+        slow(estimators.LogisticRegressionCV(), set()),
+        slow(estimators.GenerativeClassifier("gaussian"), set()),
         # The check wants a log-probability of -inf wherever the probability underflows.
         slow(estimators.LogisticRegression(link="cloglog"), {"check_classifiers_train"}),
-        slow(estimators.LogisticRegressionCV(), set()),
-        slow(estimators.BayesianLogisticRegression(), set()),
-        slow(estimators.KernelLogisticRegression(), set()),
-        slow(estimators.GenerativeClassifier(), SINGULAR),
-        slow(estimators.GenerativeClassifier(ridge=1e-3), set()),
     ],
     ids=repr,
 )

@@ -26,6 +26,7 @@ COUNTS = np.round(X).astype(int)
         ("gaussian", naive_bayes.GaussianNB(var_smoothing=0), X + 1e9),
         ("multinomial", naive_bayes.MultinomialNB(), COUNTS),
         ("bernoulli", naive_bayes.BernoulliNB(), COUNTS > 2),
+        ("bernoulli", naive_bayes.BernoulliNB(), X - 2.5),
     ],
 )
 def test_probabilities_equal_scikit_learns(family, peer, x):
@@ -98,7 +99,7 @@ def test_the_fallback_variance_acts_only_where_there_is_none(family):
     assert_allclose(got, right.predict_log_proba(x), rtol=1e-7, atol=1e-7)
 
 
-def test_a_pickle_without_a_fallback_variance_has_the_default():
+def test_a_pickle_that_lacks_an_argument_has_its_default():
     model = GenerativeClassifier()
-    del model.fallback_variance
+    del model.fallback_variance, model.binarize
     assert pickle.loads(pickle.dumps(model)).get_params() == GenerativeClassifier().get_params()
