@@ -54,13 +54,14 @@ def changes(
     columns = x.tocsc() if scipy.sparse.issparse(x) else x
     # A row is already at one of the two values, so only the other needs evaluating.
     probs, slope = respond(scores)
+    # These sums are short, and waking BLAS's threads for each would cost more than they do.
     for i, j in enumerate(dummies):
         flip = 1 - 2 * dense(columns[:, j : j + 1])
         signed = flip * share[:, None]
         other_probs, other_slope = respond(scores + flip * coef[j][None, :])
-        effects[:, i] = signed[:, 0] @ (other_probs - probs)
+        effects[:, i] = np.einsum("n,nk->k", signed[:, 0], other_probs - probs)
         for k in range(outputs):
             other = other_slope(k)
             jacobian[k, i] = (design.z.T @ (signed * (other - slope(k)))).T
-            jacobian[k, i, :, j + 1] += share @ other / design.scale[j]
+            jacobian[k, i, :, j + 1] += np.einsum("n,nk->k", share, other) / design.scale[j]
     return effects, jacobian

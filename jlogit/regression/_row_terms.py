@@ -12,7 +12,7 @@ import numpy as np
 import scipy  # Its subpackages are slow to load, and this way load on first use.
 
 from jlogit import _log_probs
-from jlogit.links import Link
+from jlogit.links import Link, logit
 
 
 @partial(jax.jit, static_argnames="link")
@@ -112,8 +112,13 @@ def response(scores: np.ndarray, link: Link, floor: float) -> Response:
     if scores.shape[1] > 1:
         terms = SoftmaxTerms(scores, scores.argmax(1), floor)
         return terms.probs, terms.slope
-    with jax.enable_x64():
-        cdf, density = map(np.asarray, _cdf_and_density(scores, link))
+    if link is logit:
+        # Several times as fast, which counts with a call for each of thousands of dummies.
+        cdf = scipy.special.expit(scores)
+        density = cdf * (1 - cdf)
+    else:
+        with jax.enable_x64():
+            cdf, density = map(np.asarray, _cdf_and_density(scores, link))
     density = np.where((cdf <= floor) | (cdf >= 1 - floor), 0, density)
     return cdf, lambda _: density
 

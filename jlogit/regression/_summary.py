@@ -151,8 +151,9 @@ def summary(
 
     share, is_dummy = weight / weight.sum(), _effects.find_dummies(sample.x)
     effects, effect_jacobian = _effects.derivatives(info.design, share, terms, coef)
-    if is_dummy.any():
-        respond, dummies = partial(response, link=link, floor=floor), np.flatnonzero(is_dummy)
+    # At a coefficient of zero, the change and its Jacobian equal the derivative's.
+    if len(dummies := np.flatnonzero(is_dummy & coef.any(1))):
+        respond = partial(response, link=link, floor=floor)
         effects[:, dummies], effect_jacobian[:, dummies] = _effects.changes(
             info.design, share, respond, coef, scores, sample.x, dummies
         )

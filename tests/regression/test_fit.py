@@ -112,6 +112,7 @@ def test_nearly_collinear_columns_are_not_dropped():
     )
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("outlier", [1e4, 1e6, 1e9])
 @pytest.mark.parametrize("label", [True, False])
 def test_an_outlier_is_not_taken_for_separation(outlier, label):
