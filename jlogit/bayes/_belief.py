@@ -178,6 +178,7 @@ def uncentred_weights(weights: Array, origin: Array, num_classes: int | None) ->
 
 
 def _diagonal_matrix(values: Array) -> Array:
+    values = jnp.asarray(values)
     unit = jnp.eye(values.shape[-1], dtype=values.dtype)
     return values[..., None] * jnp.broadcast_to(unit, (*values.shape, len(unit)))
 

@@ -16,6 +16,8 @@ from jlogit import _log_probs, links
 from jlogit._arrays import AnyArray, matmul
 
 FIT_NODES = 256
+# Under wide scores, a fit can place the rows' losses between fewer nodes than these.
+FINE_NODES = 4096
 PREDICTION_NODES = 2048
 # The nodes grow in number with the classes, and at this many one row's scores take 260 MB.
 _MAX_CLASSES = 4000
@@ -27,6 +29,11 @@ def even_nodes(dimensions: int, count: int) -> np.ndarray:
     # scipy.stats is slow to import, and a binary belief never gets here.
     from scipy import special, stats
 
+    if dimensions > _MAX_CLASSES:
+        raise ValueError(
+            f"averaging over a softmax of {dimensions:,} classes is past the limit of "
+            f"{_MAX_CLASSES:,}; merge rare classes."
+        )
     sobol = stats.qmc.Sobol(dimensions, seed=0)  # pyright: ignore[reportCallIssue]
     return special.ndtri(sobol.random_base2((count - 1).bit_length())[:count].T + 2.0**-31)
 
@@ -36,11 +43,6 @@ def rule(dimensions: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes ``(dimensions, count or more)`` and weights that are exact for cubic polynomials."""
     from scipy import special
 
-    if dimensions > _MAX_CLASSES:
-        raise ValueError(
-            f"averaging over a softmax of {dimensions:,} classes is past the limit of "
-            f"{_MAX_CLASSES:,}; merge rare classes."
-        )
     half = max(count // 2, 1 << (2 * dimensions).bit_length())
     if dimensions == 1:
         nodes = special.ndtri((np.arange(half)[None] + half + 0.5) / (2 * half))
@@ -122,13 +124,13 @@ def terms_at_mean(scores: Array, y: Array) -> tuple[Array, Array, Array]:
 
 
 def expected_terms(
-    means: Array, spread: Array, y: Array
+    means: Array, spread: Array, y: Array, count: int = FIT_NODES
 ) -> tuple[Array, Array, Array, tuple[Array, Array]]:
     """The mean log-likelihood of one-hot `y`, and its slopes in `means` and in `spread`.
 
     Last come the probabilities at the nodes and the nodes' weights.
     """
-    log_probs, nodes, weights = node_log_probs(means, spread, FIT_NODES)
+    log_probs, nodes, weights = node_log_probs(means, spread, count)
     errors = weights * _errors(log_probs, y[:, None])
     by_spread = (errors * nodes).sum(1) if spread.ndim == 1 else matmul(errors, nodes.T)
     value = (y * (weights * log_probs).sum(1)).sum()

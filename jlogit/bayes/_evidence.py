@@ -14,6 +14,7 @@ from jlogit._arrays import derivative, matmul, record, select, static
 from jlogit._matrix import take_rows
 from jlogit.bayes import _belief, _cubature, _design, _quadrature
 from jlogit.bayes._belief import Belief
+from jlogit.bayes._priors import ShrinkagePrior, num_coefficients
 from jlogit.links import Link
 
 # A shift of a guide's mean and a triangular change of its root, in its own coordinates.
@@ -45,6 +46,7 @@ class Evidence:
             ``(features + intercept, classes - 1, weights)`` for softmax contrasts. A first axis
             of length one lets it be sliced along with the rows.
         tails: None if the prior is Gaussian.
+        num_nodes: On how many a full covariance integrates a softmax row.
     """
 
     centres: Float[Array, " rows *classes"]
@@ -55,6 +57,7 @@ class Evidence:
     root: Array | None = None
     tails: Tails | None = None
     is_diagonal: bool = static(False)
+    num_nodes: int = static(_cubature.FIT_NODES)
 
     def per_row(self) -> dict[str, Array]:
         return {name: getattr(self, name) for name in ("centres", "loadings", "y", "weight")}
@@ -179,6 +182,12 @@ def evidence_of(prior: Belief, x: Array, y: Array, weight: Array, offset: Array)
     if not prior.is_diagonal:
         root = root[:, 1:] - root[:, :1]
     return Evidence(centres, x, y, weight, prior.link, root[None], None, prior.is_diagonal)
+
+
+def with_tails(evidence: Evidence, prior: ShrinkagePrior) -> Evidence:
+    """`evidence` under `prior`, in place of the normal prior with the same scales."""
+    tails = Tails(rotation_of(prior.base), prior.df, num_coefficients(prior.base))
+    return dataclasses.replace(evidence, tails=tails)
 
 
 def prior_terms(

@@ -24,12 +24,24 @@ _NUMBERS_AT_ONCE = 1 << 21
 
 def cautious_guide(evidence: Evidence) -> Guide:
     """The prior, narrowed until no row's score is wide. From a wide one, steps start tiny."""
-    rows = jnp.sqrt(evidence.weight)[:, None] * _with_ones(evidence)
-    if evidence.root is not None:
-        rows = _devices.over_shards(partial(jnp.linalg.qr, mode="r"), rows)
-        rows = einsum("ni,ikp->nkp", rows, evidence.root[0])
+    rows = _condensed(evidence)
     scale = lax.rsqrt(1 + (rows**2).sum(tuple(range(rows.ndim - 1))) / 4)
     return Guide(jnp.zeros_like(scale), jnp.diag(scale), jnp.log(scale).sum())
+
+
+def score_variance(evidence: Evidence, guide: Guide) -> Array:
+    """The variance of a softmax contrast under `guide`, averaged over rows and classes."""
+    rows = matmul(_condensed(evidence), guide.root)
+    return (rows**2).sum() / (rows.shape[1] * evidence.weight.sum())
+
+
+def _condensed(evidence: Evidence) -> Array:
+    """Loadings on ``u`` with the same sums of squares as those of the weighted rows."""
+    rows = jnp.sqrt(evidence.weight)[:, None] * _with_ones(evidence)
+    if evidence.root is None:
+        return rows
+    rows = _devices.over_shards(partial(jnp.linalg.qr, mode="r"), rows)
+    return einsum("ni,ikp->nkp", rows, evidence.root[0])
 
 
 def _with_ones(evidence: Evidence) -> Array:
@@ -43,13 +55,16 @@ def _softmax_loadings(evidence: Evidence, root: Array) -> Array:
     return loadings.reshape(len(loadings), *root.shape[1:])
 
 
-def _softmax_row(at_mean: bool, means: Array, loadings: Array, y: Array) -> list[Array]:
+def _softmax_row(
+    at_mean: bool, num_nodes: int, means: Array, loadings: Array, y: Array
+) -> list[Array]:
     """A row's expected log-likelihood, its slope in the contrasts, its bend times `loadings`."""
     if at_mean:
         value, slope, probs = _cubature.terms_at_mean(means, y)
         return [value, slope[1:], matmul(-_cubature.fisher(probs)[1:, 1:], loadings)]
     lower = _cubature.triangular_root(loadings)
-    value, slope, by_spread, _ = _cubature.expected_terms(means, _cubature.with_reference(lower), y)
+    spread = _cubature.with_reference(lower)
+    value, slope, by_spread, _ = _cubature.expected_terms(means, spread, y, num_nodes)
     # The mean Hessian would agree only as far as the nodes are exact, and the climb would stall.
     inner = jnp.tril(matmul(lower.T, by_spread[1:]))
     pull = matmul(inner + jnp.tril(inner, -1).T, solve_triangular(lower, loadings, lower=True))
@@ -70,12 +85,13 @@ def _shard_sums(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Array]:
 
     def sums(block: Evidence) -> list[Array]:
         loadings = _softmax_loadings(block, root)
-        rows = jax.vmap(partial(_softmax_row, at_mean))(block.scores(guide.loc), loadings, block.y)
+        row = partial(_softmax_row, at_mean, evidence.num_nodes)
+        rows = jax.vmap(row)(block.scores(guide.loc), loadings, block.y)
         values, slopes, pulls = (jax.vmap(weighted)(block.weight, terms) for terms in rows)
         by_weight = einsum("ni,nkp->ikp", _with_ones(block), pulls)
         return [values.sum(), (slopes[..., None] * loadings).sum((0, 1)), by_weight]
 
-    at_once = max(_NUMBERS_AT_ONCE // (contrasts * max(size, _cubature.FIT_NODES)), 64)
+    at_once = max(_NUMBERS_AT_ONCE // (contrasts * max(size, evidence.num_nodes)), 64)
     if count <= at_once:
         totals = sums(evidence)
     else:

@@ -17,7 +17,16 @@ from jaxtyping import Array, Float
 from jlogit import _devices, _log_probs
 from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
 from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed
-from jlogit.bayes import _belief, _cubature, _draws, _hierarchy, _quadrature, _rows, _scores
+from jlogit.bayes import (
+    _belief,
+    _cubature,
+    _draws,
+    _hierarchy,
+    _intervals,
+    _quadrature,
+    _rows,
+    _scores,
+)
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._draws import Draws
 from jlogit.bayes._svi import check_key
@@ -265,8 +274,7 @@ def _of_normal(kind: str, link: Link, tail: Any, mean: Array, sd: Array) -> Any:
 def _of_normals(kind: str, link: Link, tail: Any, means: Array, spread: Array) -> Any:
     """The summary of a softmax model's normal scores."""
     if kind == "interval":
-        nodes = _cubature.even_nodes(spread.shape[-1], _cubature.PREDICTION_NODES)
-        return _of_values(kind, link, tail, _cubature.scores_at(means, spread, nodes))
+        return _if_finite(_intervals.central(means, spread, tail), means, spread)
     if kind == "mean":
         return _if_finite(jnp.exp(_cubature.log_predictive(means, spread)), means, spread)
     log_probs, _, weights = _cubature.node_log_probs(means, spread, _cubature.PREDICTION_NODES)

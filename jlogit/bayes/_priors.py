@@ -1,6 +1,6 @@
 """Priors with heavier tails than the normal's, which shrink small weights and spare large ones."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
@@ -141,6 +141,10 @@ def base_of(prior: Any) -> Belief:
 def is_centred(prior: Prior) -> bool:
     """Whether `prior` is on the intercept of the centred columns."""
     return isinstance(prior, ShrinkagePrior) and prior.is_centred and prior.base.fit_intercept
+
+
+def is_student_t(prior: Prior) -> TypeGuard[ShrinkagePrior]:
+    return isinstance(prior, ShrinkagePrior) and prior.family == "student_t"
 
 
 def checked(prior: Any, width: int) -> Prior:

@@ -106,11 +106,5 @@ def check_values(prior: _belief.Belief, x: Any, rows: Rows) -> None:
     dtype = prior.loc.dtype
     _belief.check_values("prior", prior)
     x = rows.x if isinstance(rows.x, Sparse) else _inputs.table(x)
-    _inputs.check_rows(x, None, rows.weight, prior.num_classes, dtype)
-    try:
-        _labels.check_labels(rows.y, prior.num_classes, rows.weight)
-    except ValueError as error:
-        # These calls have no such argument, as their prior sets the classes.
-        advice = "give a prior with num_classes"
-        raise ValueError(str(error).replace("pass num_classes", advice)) from None
+    _inputs.check_rows(x, rows.y, rows.weight, prior.num_classes, dtype)
     _inputs.check_finite("offset", rows.offset, dtype)

@@ -43,7 +43,9 @@ class _Target:
         self.base, self.rows, self.origin = _origin.centred(
             _priors.base_of(hierarchy.prior), rows, is_on_centred=hierarchy.is_centred
         )
-        self.pilot = _whitening.pilot_of(self.base, self.rows)
+        prior = hierarchy.prior
+        tails = prior if _priors.is_student_t(prior) and hierarchy.learn_scale is None else None
+        self.pilot = _whitening.pilot_of(self.base, self.rows, tails)
         self.stand_in = _whitening.stand_in(self.pilot)
         self.group_origin = _hierarchy.group_origin(hierarchy, self.origin)
         self.columns = _origin.shifted(

@@ -9,19 +9,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jlogit import _devices
-from jlogit._arrays import AnyArray, ArrayLike, is_traced, record
+from jlogit._arrays import AnyArray, ArrayLike, is_traced, record, replace_where
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
-from jlogit.bayes import _origin, _priors, _rows, _variational
+from jlogit.bayes import _cubature, _full, _modes, _origin, _priors, _rows, _variational
 from jlogit.bayes._belief import Belief
-from jlogit.bayes._evidence import Evidence, Tails, rotation_of
+from jlogit.bayes._evidence import Guide, with_tails
 from jlogit.bayes._priors import Prior, ShrinkagePrior
 from jlogit.regression import _inputs
 
 MAX_STEPS = 500
+# A softmax fit is finished on more nodes if its scores have a larger variance than this. Up to
+# three classes the usual nodes cover a plane, and are within 0.1 nats even for wide scores.
+_WIDE_VARIANCE, _FEW_CLASSES = 9.0, 3
 
 
 @record
@@ -39,6 +43,20 @@ class Approximation:
     log_evidence: Float[Array, ""]
     converged: Bool[Array, ""]
     num_steps: Int[Array, ""]
+
+
+@record
+class _Outcome:
+    """One run of `_fit`.
+
+    Attributes:
+        is_rough: Whether it converged at scores too wide for its nodes; None if that cannot be.
+    """
+
+    result: Approximation
+    guide: Guide
+    is_bad: Bool[Array, ""]
+    is_rough: Bool[Array, ""] | None
 
 
 def svi(
@@ -174,23 +192,32 @@ def approximate(
     """SVI, or without a key Laplace's approximation; and whether the input was bad."""
     tol, max_steps = _inputs.stopping(tol, max_steps, MAX_STEPS)
     fit = partial(_fit, key, prior, rows, tol, batch_size=batch_size)
-    if key is None or (not is_traced(max_steps) and max_steps <= _variational.NATURAL_STEPS):
-        return fit(max_steps)
-    # Few fits need Newton's steps, so an eager call compiles them only when it does.
-    if not is_traced(key, prior, rows, tol, max_steps):
-        result, is_bad = fit(np.asarray(_variational.NATURAL_STEPS, max_steps.dtype))
-        if not is_traced(is_bad) and (result.converged or is_bad):
-            return result, is_bad
-    return fit(max_steps, is_thorough=True)
+
+    def solved() -> _Outcome:
+        if key is None or (not is_traced(max_steps) and max_steps <= _variational.NATURAL_STEPS):
+            return fit(max_steps)
+        # Few fits need Newton's steps, so an eager call compiles them only when it does.
+        if not is_traced(key, prior, rows, tol, max_steps):
+            first = fit(np.asarray(_variational.NATURAL_STEPS, max_steps.dtype))
+            if not is_traced(first.is_bad) and (first.result.converged or first.is_bad):
+                return first
+        return fit(max_steps, is_thorough=True)
+
+    def refined(rough: _Outcome) -> _Outcome:
+        steps, guess = rough.result.num_steps, lax.stop_gradient(rough.guide)
+        fine = fit(max_steps - steps, guess=guess, num_nodes=_cubature.FINE_NODES)
+        result = dataclasses.replace(fine.result, num_steps=steps + fine.result.num_steps)
+        return dataclasses.replace(fine, result=result)
+
+    found = solved()
+    if found.is_rough is not None and is_traced(found.is_rough):
+        found = replace_where(found.is_rough, partial(refined, found), found)
+    elif found.is_rough:
+        found = refined(found)
+    return found.result, found.is_bad
 
 
-def _with_tails(evidence: Evidence, prior: ShrinkagePrior) -> Evidence:
-    base = prior.base
-    tails = Tails(rotation_of(base), prior.df, _priors.num_coefficients(base))
-    return dataclasses.replace(evidence, tails=tails)
-
-
-@partial(jax.jit, static_argnames=("batch_size", "is_thorough"))
+@partial(jax.jit, static_argnames=("batch_size", "is_thorough", "num_nodes"))
 @_devices.reduces_rows
 def _fit(
     key: Array | None,
@@ -200,17 +227,23 @@ def _fit(
     max_steps: AnyArray,
     batch_size: int | None = None,
     is_thorough: bool = False,
-) -> tuple[Approximation, Array]:
+    guess: Guide | None = None,
+    num_nodes: int = _cubature.FIT_NODES,
+) -> _Outcome:
     base = _priors.base_of(prior)
     clean, is_skipped = _rows.cleaned(rows, base.loc.dtype, base.num_classes)
     base, clean, origin = _origin.centred(base, clean, is_on_centred=_priors.is_centred(prior))
-    evidence = _rows.evidence(base, clean)
+    evidence = dataclasses.replace(_rows.evidence(base, clean), num_nodes=num_nodes)
     if isinstance(prior, ShrinkagePrior):
-        evidence = _with_tails(evidence, prior)
+        evidence = with_tails(evidence, prior)
     if key is None:
         found = _variational.find_mode(evidence, tol=tol, max_steps=max_steps)
     else:
-        guess = _variational.minibatch_guess(key, evidence, batch_size) if batch_size else None
+        if guess is None:
+            guess = _variational.minibatch_guess(key, evidence, batch_size) if batch_size else None
+            if _priors.is_student_t(prior):
+                start = lax.stop_gradient(guess or _variational.cautious(evidence))
+                guess = _modes.better_start(evidence, base, clean, start)
         maximise = _variational.maximise_thoroughly if is_thorough else _variational.maximise
         found = maximise(evidence, guess, tol=tol, max_steps=max_steps)
     guide, value, converged, steps = found
@@ -218,4 +251,9 @@ def _fit(
     poison = jnp.where(is_bad, jnp.nan, 0).astype(value.dtype)
     posterior = _origin.uncentred(guide.belief(base), origin)
     posterior, value = jax.tree.map(lambda leaf: leaf + poison, (posterior, value))
-    return Approximation(posterior, value, converged & ~is_bad, steps), is_bad
+    is_rough = None
+    if key is not None and (base.num_classes or 2) > _FEW_CLASSES and not base.is_diagonal:
+        variance = _full.score_variance(*lax.stop_gradient((evidence, guide)))
+        is_rough = (variance > _WIDE_VARIANCE) & converged & ~is_bad
+    result = Approximation(posterior, value, converged & ~is_bad, steps)
+    return _Outcome(result, guide, is_bad, is_rough)

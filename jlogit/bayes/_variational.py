@@ -31,6 +31,11 @@ def _family(evidence: Evidence) -> ModuleType:
     return _diagonal if evidence.is_diagonal else _full
 
 
+def cautious(evidence: Evidence) -> Guide:
+    """Where a climb starts: the prior, narrowed until no row's score is wide."""
+    return _family(evidence).cautious_guide(evidence)
+
+
 def guide_of(belief: Belief, prior: Belief) -> Guide:
     """`belief` in the coordinates of `prior`; NaN if that is degenerate."""
     if prior.is_diagonal:
@@ -120,10 +125,14 @@ def climb(
     max_steps: AnyArray | int,
     *,
     at_mean: bool,
+    start: Guide | None = None,
 ) -> tuple[Point, Array, Array]:
-    """The optimum, without derivatives, whether it converged and the number of steps."""
+    """The optimum, without derivatives, whether it converged and the number of steps.
+
+    It sets out from `guess` if that is better than `start`, which is `cautious` by default.
+    """
     family, (fixed, guess) = _family(evidence), lax.stop_gradient((evidence, guess))
-    start = family.cautious_guide(fixed)
+    start = start or cautious(fixed)
     starts = [start] if guess is None else [start, guess]
     dtype = start.loc.dtype
     eps = float(jnp.finfo(dtype).eps)

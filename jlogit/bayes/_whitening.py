@@ -3,14 +3,17 @@
 Any such change leaves the posterior as it is. A poor one only makes sampling slow.
 """
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jlogit._arrays import matmul, record
-from jlogit.bayes import _belief, _rows, _variational
+from jlogit.bayes import _belief, _modes, _rows, _variational
 from jlogit.bayes._belief import Belief
-from jlogit.bayes._evidence import Evidence, Guide, compose, rotation_of, unit_like
+from jlogit.bayes._evidence import Evidence, Guide, compose, rotation_of, unit_like, with_tails
+from jlogit.bayes._priors import ShrinkagePrior
 from jlogit.bayes._quadrature import standard_deviation
 from jlogit.bayes._rows import CleanRows
 
@@ -47,13 +50,18 @@ class Pilot:
         return self.evidence.scores(u)
 
 
-def pilot_of(prior: Belief, rows: CleanRows) -> Pilot:
+def pilot_of(prior: Belief, rows: CleanRows, tails: ShrinkagePrior | None = None) -> Pilot:
+    """Under the normal `prior`, or at the better mode if it stands for a Student-t `tails`."""
     size = len(prior.loc)
     if prior.is_diagonal and size <= _MAX_WHITENED and size * len(rows.y) <= _MAX_TABLE:
         prior = _belief.with_full_root(prior)
     evidence = _rows.evidence(prior, rows)
     point, _, _ = _variational.climb(evidence, None, jnp.asarray(1e-2), 100, at_mean=True)
-    return Pilot(evidence, point.guide, rotation_of(prior))
+    guide = point.guide
+    if tails is not None:
+        heavy = with_tails(evidence, dataclasses.replace(tails, base=prior))
+        guide = _modes.better_start(heavy, prior, rows, guide)
+    return Pilot(evidence, guide, rotation_of(prior))
 
 
 @record

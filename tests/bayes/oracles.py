@@ -1,7 +1,7 @@
 """Float64 routes to a posterior that share no code with jlogit."""
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 
 def three_classes(count=60):
@@ -37,3 +37,28 @@ def moments(values, log_weights):
     weights = special.softmax(log_weights)
     mean = np.tensordot(weights, values, 1)
     return mean, np.sqrt(np.tensordot(weights, (values - mean) ** 2, 1))
+
+
+def years(count=3000):
+    rng = np.random.default_rng(0)
+    year = rng.integers(1990, 2021, count)
+    return year[:, None].astype(float), rng.random(count) < special.expit(0.03 * (year - 2005))
+
+
+def slope_on_a_grid(x, y, slopes, log_prior, intercept_scale):
+    """The mean and sd of one column's slope, under a normal prior on the centred intercept."""
+    values, index = np.unique(x[:, 0] - x.mean(), return_inverse=True)
+    intercepts = np.linspace(-1, 1, 81)
+    scores = slopes[:, None, None] * values + intercepts[:, None]
+    fit = special.log_expit(scores) @ np.bincount(index, y)
+    fit += special.log_expit(-scores) @ np.bincount(index, ~y)
+    fit = special.logsumexp(fit - (intercepts / intercept_scale) ** 2 / 2, 1)
+    return moments(slopes, fit + log_prior(slopes))
+
+
+def far_mode():
+    """A column in small units, and its slope's mean and sd under the default Student-t prior."""
+    rng = np.random.default_rng(0)
+    z = rng.integers(-2, 3, 400)
+    x, y = 1e-4 * z[:, None], rng.random(400) < special.expit(z)
+    return x, y, *slope_on_a_grid(x, y, np.arange(0, 2e4, 5), stats.t(3).logpdf, 5)

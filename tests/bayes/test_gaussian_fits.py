@@ -9,6 +9,7 @@ from scipy import optimize, sparse, stats
 
 import jlogit
 from jlogit import bayes, datasets, links
+from jlogit.bayes._belief import without_origin
 from tests.bayes import oracles
 from tests.cases import DX, DY, gaussian
 
@@ -79,6 +80,51 @@ def test_svi_maximises_a_monte_carlo_elbo(make, density, num_classes, covariance
     second = noise.T @ (errors[:, None] * noise)
     assert np.abs(errors @ noise).max() < 0.05
     assert np.abs(np.diag(second) if covariance == "diagonal" else second).max() < 0.15
+
+
+def test_a_shrinkage_priors_default_intercept_is_that_of_centred_columns():
+    x, y = oracles.years(400)
+    right = oracles.slope_on_a_grid(x, y, np.linspace(-0.1, 0.2, 301), stats.laplace.logpdf, 5)
+    prior = bayes.laplace_prior(1, covariance="diagonal")
+    posterior = bayes.svi(KEY, prior, sparse.csr_array(x), y).posterior
+    assert_allclose([posterior.mean.coef[0], posterior.std.coef[0]], right, rtol=0.01)
+    assert posterior.mean.intercept == pytest.approx(-2005 * right[0], rel=0.02)
+
+
+def test_a_belief_with_an_origin_acts_as_its_full_form():
+    loc, sds, origin = np.arange(9.0) / 20, np.arange(1.0, 10) / 10, np.array([1.0, -2])
+    belief = bayes.Belief(loc, sds, num_classes=3, is_diagonal=True, origin=origin)
+    root = np.kron(np.vstack([np.eye(2, 3), [*-origin, 1]]), np.eye(3)) * sds
+    full = bayes.Belief(loc, root, num_classes=3)
+    assert_allclose(belief.covariance, root @ root.T, atol=1e-6)
+    assert_allclose(belief.std.intercept, np.linalg.norm(root[6:], axis=1), rtol=1e-5)
+    assert_allclose(*(bayes.sample(KEY, b).intercept for b in (belief, full)), atol=1e-5)
+    assert_allclose(*(bayes.predict_proba(b, X[:3]) for b in (belief, full)), atol=3e-3)
+    options = {"sample_weight": WEIGHT, "offset": np.zeros((60, 3))}
+    modes = (bayes.laplace(b, X, CLASSES, **options).posterior.loc for b in (belief, full))
+    assert_allclose(*modes, atol=1e-4)
+    precisions = np.diag(np.linalg.inv(root @ root.T))
+    assert_allclose(without_origin(belief).root, precisions**-0.5, rtol=1e-5)
+
+
+def test_svi_finds_the_far_mode_of_a_student_t_prior():
+    x, y, mean, sd = oracles.far_mode()
+    prior = bayes.student_t_prior(1)
+    posterior = bayes.svi(KEY, prior, x, y).posterior
+    assert_allclose([posterior.mean.coef[0], posterior.std.coef[0]], [mean, sd], atol=0.05 * sd)
+    # Shuffled, the rows say nothing, and the mass is at zero.
+    shuffled = bayes.svi(KEY, prior, x, np.random.default_rng(0).permutation(y)).posterior
+    assert np.abs(shuffled.mean.coef[0]) < 0.1
+
+
+def test_the_elbo_of_wide_softmax_scores_is_not_overstated():
+    rng = np.random.default_rng(0)
+    x, y = 30 * rng.normal(size=(16, 4)), np.arange(16) % 8
+    result = bayes.svi(KEY, bayes.normal_prior(4, num_classes=8), x + 60 * np.eye(8, 4)[y], y)
+    draws, noise, root = oracles.normal_draws(result.posterior, 200_000)
+    ratios = oracles.log_likelihood(oracles.scores_of(draws, x + 60 * np.eye(8, 4)[y]), y)
+    elbo = (ratios + ((noise**2).sum(1) - (draws**2).sum(1)) / 2).mean()
+    assert result.log_evidence == pytest.approx(elbo + np.linalg.slogdet(root)[1], abs=0.1)
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
@@ -174,6 +220,13 @@ def test_no_rows_leave_the_prior():
         (lambda: bayes.normal_prior(9000, num_classes=3), 'covariance="diagonal"'),
         (lambda: bayes.normal_prior(10**5, covariance="diagonal").covariance, r"use \.std"),
         (lambda: bayes.normal_prior(2, mean=bayes.normal_prior(2, num_classes=3).mean), "classes"),
+        (lambda: bayes.normal_prior(10**12, covariance="diagonal"), "past the limit"),
+        (
+            lambda: bayes.laplace(
+                bayes.normal_prior(2000), sparse.csr_array((3 * 10**6, 2000)), np.ones(3 * 10**6)
+            ),
+            'past the limit.*covariance="diagonal"',
+        ),
         (lambda: bayes.student_t_prior(2, df=0), "df is 0"),
         (lambda: bayes.laplace_prior(2, scale=0), "positive scales"),
         (lambda: bayes.horseshoe_prior(2, slab_scale=-1), "slab_scale is -1"),

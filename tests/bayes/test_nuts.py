@@ -1,4 +1,5 @@
 import csv
+import inspect
 import warnings
 from functools import partial
 
@@ -89,8 +90,102 @@ def half_t(rng, *shape):
     return np.abs(rng.standard_t(3, shape))
 
 
-@pytest.mark.slow
-@pytest.mark.optimised
+YEARS = 2005 + np.random.default_rng(0).normal(size=(12, 1))
+IS_YES, GROUPS, COUNTS = np.arange(12) % 5 < 2, np.arange(12) % 2, np.arange(12) % 3
+VARYING = {"num_groups": 2, "slopes": [0]}
+AVERAGE_YEAR = np.average(YEARS[:, 0], weights=COUNTS)
+
+
+@pytest.fixture(scope="module")
+def by_year():
+    """The default hierarchy of a column far from zero. Rows of weight zero hold NaN."""
+    x = np.where(COUNTS[:, None] > 0, YEARS, np.nan)
+    return bayes.hierarchical(KEY, x, IS_YES, GROUPS, sample_weight=COUNTS, **VARYING)
+
+
+def test_the_default_hierarchy_is_that_of_centred_columns(by_year):
+    count, rng, posterior = 400_000, np.random.default_rng(0), by_year.posterior
+    shared, spread = rng.normal(0, 5, (count, 1, 2)), half_t(rng, count, 1, 2)
+    # A third group has no rows, and so stands for a new one.
+    lines = shared + spread * rng.normal(size=(count, 3, 2))
+    scores = lines[:, GROUPS, 0] + lines[:, GROUPS, 1] * (YEARS[:, 0] - AVERAGE_YEAR)
+    fit = special.log_expit((2 * IS_YES - 1) * scores) @ COUNTS
+    assert_matches(posterior.models.coef, shared[..., 1], fit)
+    at_average = posterior.models.intercept + posterior.models.coef[..., 0] * AVERAGE_YEAR
+    assert_matches(at_average, shared[:, 0, 0], fit)
+    assert_matches(np.log(posterior.group_scale), np.log(spread[:, 0]), fit)
+    right, _ = oracles.moments(special.expit(lines @ [1, 2006 - AVERAGE_YEAR]), fit)
+    probs = bayes.predict_proba(posterior, [[2006.0]] * 3, groups=[0, 1, -1])
+    assert_allclose(probs, right, atol=0.02)
+
+
+def named(draws):
+    sites = {"coef": draws.models.coef, "intercept": draws.models.intercept}
+    return sites if draws.group_effects is None else sites | {"group_effects": draws.group_effects}
+
+
+def assert_numpyro_predicts_from(result, model, *args, right, **options):
+    """From the latent sites and from the weights, labels are drawn as often as `right` says."""
+    # NumPyro 0.22 renamed this option.
+    is_new = "condition_deterministic" in inspect.signature(infer.Predictive).parameters
+    condition = {"condition_deterministic": True} if is_new else {"exclude_deterministic": False}
+    by_sites = infer.Predictive(model, result.latent_sites)
+    by_weights = infer.Predictive(model, named(result.posterior), batch_ndims=2, **condition)
+    for predictive in by_sites, by_weights:
+        drawn = jax.device_get(predictive(KEY, *args, **options))
+        for name, values in named(result.posterior).items():
+            assert_allclose(drawn[name].reshape(values.shape), values, rtol=1e-3, atol=1e-3)
+        labels = drawn["y"].reshape(-1, len(right))
+        shares = labels if right.ndim == 1 else np.eye(right.shape[1])[labels]
+        assert_allclose(shares.mean(0), right, atol=0.03)
+
+
+def test_numpyro_predicts_other_rows_from_a_hierarchys_draws(by_year):
+    x, groups = np.array([[2006.0], [2006], [2007]]), np.array([0, 1, 1])
+    right = bayes.predict_proba(by_year.posterior, x, groups=groups)
+    assert_numpyro_predicts_from(
+        by_year, bayes.hierarchical_model, x, None, groups, right=right, **VARYING
+    )
+
+
+def test_numpyro_predicts_from_the_draws_of_nuts(result):
+    x = gaussian(100)[0][:3]
+    right = bayes.predict_proba(result.posterior, x)
+    assert_numpyro_predicts_from(result, bayes.numpyro_model, bayes.normal_prior(3), x, right=right)
+
+
+@pytest.mark.parametrize("prior", [None, bayes.laplace_prior(1, num_classes=3)])
+def test_the_public_models_default_priors_are_on_centred_columns(prior):
+    model = partial(bayes.hierarchical_model, YEARS - 2000, None, GROUPS, sample_weight=COUNTS)
+
+    @jax.jit
+    def traced(key):
+        sites = handlers.trace(handlers.seed(model, key)).get_trace(prior=prior, **VARYING)
+        weights = [site for name, site in sites.items() if "whitened" in name]
+        values = [sites[k]["value"] for k in ("coef", "intercept", "group_effects", "group_scale")]
+        return *values, sum(site["fn"].log_prob(site["value"]) for site in weights)
+
+    coef, intercept, effects, spread, log_prior = jax.device_get(traced(KEY))
+    average = AVERAGE_YEAR - 2000
+    normals = [
+        (intercept + average * coef[0]) / 5,
+        (effects[:, 0] + average * effects[:, 1]) / spread[0],
+        effects[:, 1] / spread[1],
+    ]
+    right = sum(stats.norm.logpdf(values).sum() for values in normals)
+    right += (
+        stats.norm.logpdf(coef / 5).sum() if prior is None else stats.laplace.logpdf(coef).sum()
+    )
+    assert log_prior == pytest.approx(right, abs=1e-3)
+    assert max(np.abs(values).max() for values in normals) < 4
+
+
+def test_chains_start_at_the_far_mode_of_a_student_t_prior():
+    x, y, mean, sd = oracles.far_mode()
+    coef = bayes.nuts(KEY, bayes.student_t_prior(1), x, y).posterior.models.coef
+    assert_allclose([coef.mean(), coef.std()], [mean, sd], atol=0.1 * sd)
+
+
 def test_a_hierarchy_matches_importance_sampling():
     (x, y), count, rng = oracles.three_classes(12), 200_000, np.random.default_rng(0)
     y, groups, prior = y == 1, np.arange(12) % 2, bayes.laplace_prior(2, intercept_scale=1.0)
@@ -145,16 +240,19 @@ def horseshoe_draws(rng, count):
 HORSESHOE = {"scale": 0.3, "slab_scale": 1.5, "intercept_scale": 1.0, "num_classes": 3}
 
 
-@pytest.mark.slow
-@pytest.mark.optimised
 def test_a_softmax_horseshoe_matches_importance_sampling():
     (x, y), count, rng = oracles.three_classes(12), 300_000, np.random.default_rng(0)
-    posterior = bayes.nuts(KEY, bayes.horseshoe_prior(2, **HORSESHOE), x, y).posterior
+    prior = bayes.horseshoe_prior(2, **HORSESHOE)
+    result = bayes.nuts(KEY, prior, x, y)
+    posterior = result.posterior
     scales = horseshoe_draws(rng, count)
     weights = np.column_stack([scales, np.ones(count)])[..., None] * rng.normal(size=(count, 3, 3))
     fit = oracles.log_likelihood(oracles.scores_of(weights, x), y)
     assert_matches(posterior.models.coef, weights[:, :2], fit)
     assert_matches(np.log(posterior.coef_scale), np.log(scales), fit)
+    right = special.softmax(oracles.scores_of(weights, x[:2]), 2)
+    right, _ = oracles.moments(right, fit)
+    assert_numpyro_predicts_from(result, bayes.numpyro_model, prior, x[:2], right=right)
 
 
 def test_the_public_model_draws_from_the_horseshoe_and_scores_classes():
@@ -279,6 +377,8 @@ def grouped(groups=DY, **options):
         (lambda p: bayes.nuts(KEY, p, DX, DY + 1), r"y\[0\] is 2"),
         (lambda p: bayes.nuts(KEY, p, DX, DY, num_chains=0), "num_chains is 0"),
         (lambda p: bayes.nuts(KEY, p, DX, DY, num_samples=10**9), "past the limit"),
+        (lambda p: bayes.nuts(KEY, p, DX, DY, max_tree_depth=10**9), "past the limit of 30"),
+        (lambda p: bayes.hierarchical_model(DX, DY, DY, num_groups=2 * 10**9), "past the limit"),
         (lambda p: bayes.nuts(KEY, p, DX, DY, target_accept=1), "between 0 and 1"),
         (lambda p: grouped(DY + 1), r"groups\[0\] is 2; groups are the integers 0 to 1"),
         (lambda p: grouped(DY[:4]), "one per row"),

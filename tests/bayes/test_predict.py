@@ -47,6 +47,31 @@ def test_sparse_rows_predict_like_dense_ones(form):
     assert_allclose(bayes.predict_proba(posterior, sparse.csr_array(X)), dense, atol=1e-5)
 
 
+@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+def test_intervals_of_many_wide_scores_match_monte_carlo(covariance):
+    rng, count = np.random.default_rng(0), 200_000
+    prior = bayes.normal_prior(0, scale=8.0, num_classes=10, covariance=covariance)
+    mixing = 1 if covariance == "diagonal" else rng.normal(size=(10, 10)) / 4
+    belief = dataclasses.replace(prior, root=prior.root + mixing)
+    noise = oracles.normal_draws(belief, count)[0]
+    # Each row's offset puts the end of some classes' intervals where the softmax is steepest.
+    offsets = 6 * rng.normal(size=(8, 10))
+    ends = bayes.credible_interval(belief, np.zeros((8, 0)), offset=offsets)
+    right = [np.quantile(special.softmax(noise + o, 1), [0.025, 0.975], 0) for o in offsets]
+    assert_allclose(ends, np.stack(right, 1), atol=0.04)
+
+
+def test_softmax_intervals_have_the_slopes_of_their_values():
+    belief = some_belief(3, "full")
+
+    def ends(shift):
+        return jnp.stack(bayes.credible_interval(belief, X + shift, level=0.8 + shift / 10))
+
+    evaluate = jax.jit(lambda shift: jax.jvp(ends, (shift,), (1.0,)))
+    right = (evaluate(0.1)[0] - evaluate(-0.1)[0]) / 0.2
+    assert_allclose(evaluate(0.0)[1], right, atol=3e-3)
+
+
 def grouped():
     """A population score of 1, two known groups, and a slope that varies."""
     models = Logistic(jnp.zeros((1, 1, 1)), jnp.ones((1, 1)), num_classes=None)
@@ -104,6 +129,18 @@ def test_a_traced_bad_row_spoils_only_itself():
         (lambda: bayes.predict_proba(grouped(), X), "x has 2 features but posterior has 1"),
         (lambda: bayes.predict_proba(bayes.normal_prior(2), X, groups=[0] * 3), "has no groups"),
         (lambda: bayes.credible_interval(bayes.normal_prior(2), X, level=95), "level is 95"),
+        (
+            lambda: bayes.predict_proba(
+                bayes.normal_prior(2000), sparse.csr_array((3 * 10**6, 2000))
+            ),
+            "fewer rows at a time",
+        ),
+        (
+            lambda: bayes.predict_proba(
+                bayes.normal_prior(2, num_classes=10**5, covariance="diagonal"), X
+            ),
+            "100,000 classes is past the limit",
+        ),
         (lambda: bayes.sample(jax.random.key(0), bayes.normal_prior(2), -1), "shape is -1"),
     ],
 )

@@ -1,0 +1,81 @@
+"""Quantiles of a softmax model's probabilities under jointly normal scores.
+
+A class's log-odds are its score less the log-sum-exp of the others. Given the differences among
+those others they are exactly normal, so only the differences need the nodes of `_cubature`
+(conditional Monte Carlo). That is several times as accurate as a quantile of the nodes themselves.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import ndtr, ndtri
+from jaxtyping import Array, Float
+
+from jlogit._arrays import matmul
+from jlogit.bayes import _cubature
+
+# The first bracket is about 7 standard deviations wide, and the last a two-thousandth of one.
+_BISECTIONS = 14
+
+
+def central(
+    means: Float[Array, " classes"], spread: Array, tail: Array
+) -> tuple[Float[Array, " classes"], Float[Array, " classes"]]:
+    """For each class, the probabilities that have the mass `tail` below them and above them."""
+    nodes = _cubature.even_nodes(spread.shape[-1], _cubature.PREDICTION_NODES)
+    nodes = jnp.asarray(nodes, means.dtype)
+    sds, noise = _own_noise(spread, nodes)
+    centres = _log_odds(_cubature.scores_at(means, spread, nodes)) - noise
+    lower, upper = jax.vmap(_quantiles, (0, None, None))(jnp.stack([centres, -centres]), sds, tail)
+    return jax.nn.sigmoid(lower), jax.nn.sigmoid(-upper)
+
+
+def _log_odds(scores: Float[Array, "classes nodes"]) -> Float[Array, "classes nodes"]:
+    # Taking the top class's own term from the total would leave only rounding of the others.
+    is_top = jnp.arange(len(scores))[:, None] == scores.argmax(0)[None, :]
+    top = scores.max(0, keepdims=True)
+    odds = jnp.exp(scores - top)
+    rest = jnp.log(odds.sum(0, keepdims=True) - jnp.where(is_top, 0, odds)) + top
+    below_top = jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, scores), 0, keepdims=True)
+    return scores - jnp.where(is_top, below_top, rest)
+
+
+def _own_noise(spread: Array, nodes: Array) -> tuple[Array, Float[Array, "classes nodes"]]:
+    """The part of each score that is independent of the other scores' differences.
+
+    Returns its standard deviation and its value at each node.
+    """
+    if spread.ndim == 1:
+        return spread, spread[:, None] * nodes
+    unit = jnp.eye(spread.shape[1], dtype=spread.dtype)
+    inverse = solve_triangular(spread[1:], unit, lower=True)
+    # Moving the nodes along row k of this changes the contrasts as a rise of 1 in score k does.
+    directions = jnp.concatenate([-inverse.sum(1, keepdims=True), inverse], 1).T
+    variances = 1 / (directions**2).sum(1)
+    return jnp.sqrt(variances), variances[:, None] * matmul(directions, nodes)
+
+
+def _quantiles(centres: Float[Array, "classes nodes"], sds: Array, tail: Array) -> Array:
+    """Each class's quantile under an even mixture of normals around its `centres`."""
+    fixed, share = lax.stop_gradient((centres, tail))
+    widths = jnp.maximum(lax.stop_gradient(sds), jnp.finfo(sds.dtype).eps)
+
+    def standardised(values: Array) -> Array:
+        return (values[:, None] - fixed) / widths[:, None]
+
+    def bisect(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (bracket[0] + bracket[1]) / 2
+        is_low = ndtr(standardised(middle)).mean(1) < share
+        return jnp.where(is_low, middle, bracket[0]), jnp.where(is_low, bracket[1], middle)
+
+    reach = widths * ndtri(share)
+    low, high = lax.fori_loop(0, _BISECTIONS, bisect, (fixed.min(1) + reach, fixed.max(1) + reach))
+    found = (low + high) / 2
+    # By the implicit function theorem, the quantile moves with the normals that are dense there.
+    z = standardised(found)
+    log_densities = -(z**2) / 2
+    motion = (jax.nn.softmax(log_densities, 1) * (centres + z * sds[:, None])).sum(1)
+    density = jnp.exp(log_densities).mean(1) / (widths * (2 * jnp.pi) ** 0.5)
+    motion += tail / jnp.where(density > 0, density, jnp.inf)
+    return found + (motion - lax.stop_gradient(motion))
