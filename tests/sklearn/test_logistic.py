@@ -224,8 +224,10 @@ def test_sampling_weights_give_an_error_that_ignores_their_scale(scale, options,
 
 
 def test_class_weights_are_never_frequencies():
+    model = LogisticRegression(class_weight={"no": 2}).fit(X, Y2)
     with pytest.raises(ValueError, match="leave weights out"):
-        LogisticRegression(class_weight={"no": 2}).fit(X, Y2).summary(weights="frequency")
+        model.summary(weights="frequency")
+    assert model.summary(covariance="model").notes[-1].endswith("pass covariance='robust'.")
 
 
 def test_the_summary_needs_no_data_until_pickled():
