@@ -164,8 +164,7 @@ def _first(rows: Rows, count: Array) -> Rows:
 def _bounds(
     prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None
 ) -> tuple[Bounds, Array]:
-    if prior.is_diagonal:
-        prior = dataclasses.replace(prior, root=jnp.diag(prior.root), is_diagonal=False)
+    prior = _belief.with_full_root(prior)
     rows, is_bad = _dense_rows(prior, x, y, offset)
 
     def of(rows: Rows) -> Bounds:

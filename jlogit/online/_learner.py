@@ -186,7 +186,7 @@ def _checked_run(
 @jax.jit
 def _init(learner: Learner[State], key: Array, prior: Belief) -> State:
     # This runs while tracing, so nothing has been allocated yet.
-    state = learner._start(key, prior)
+    state = learner._start(key, _belief.without_origin(prior))
     size = sum(leaf.size for leaf in jax.tree.leaves(state))
     if size > _MAX_STATE:
         raise ValueError(

@@ -292,7 +292,8 @@ def adaptive(
         _inputs.check_non_negative(name, values, np.dtype(np.float32))
     if (count := len(grid["scales"]) * len(grid["drifts"])) > _MAX_FILTERS:
         raise ValueError(
-            f"{count:,} filters are past the limit of {_MAX_FILTERS:,}; give fewer scales or drifts."
+            f"{count:,} filters are past the limit of {_MAX_FILTERS:,}; give fewer scales or "
+            "drifts."
         )
     scale, drift = (part.ravel() for part in jnp.meshgrid(*grid.values(), indexing="ij"))
     filters = Filters(scale, ADF(drift, jnp.zeros_like(drift)))

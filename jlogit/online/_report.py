@@ -78,6 +78,8 @@ def reported(losses: Array, skipped: Array, flags: Flags, *, stacklevel: int) ->
     A learner without flags makes no one wait for the device, and pays for no arrays of them there.
     """
     never = np.zeros(losses.shape, bool)
+    if not flags:
+        return Info(losses, skipped, ~never, never, never)
     known: dict[str, Any] = dict.fromkeys(_WARNINGS, never)
     for name, flag in flags.items():
         known[name] = flag if isinstance(flag, Tracer) else np.asarray(flag)
@@ -99,11 +101,11 @@ def are_plainly_good(belief: Belief, x: Any, y: Any, weight: Any, offset: Any) -
     The wait would add a third to the time of a single row's update.
     """
     # This link's loss is exp(score), which overflows on rows of an ordinary size.
-    if belief.link is links.cloglog or not (is_plain(x) and is_plain(y)):
+    if belief.link is links.cloglog or not is_plain(x) or type(y) is not np.ndarray:
         return False
     labels = set(y.ravel().tolist())
     if belief.num_classes is None:
-        is_good = labels <= {-1, 1} or (min(labels) >= 0 and max(labels) <= 1)
+        is_good = labels <= {0, 1} or labels <= {-1, 1} or all(0 <= v <= 1 for v in labels)
     else:
         is_good = labels.issubset(range(belief.num_classes))
     if weight is not None:

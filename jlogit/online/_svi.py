@@ -2,18 +2,17 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit._arrays import AnyArray, record, select, static
+from jlogit._arrays import AnyArray, record, replace_where, select, static
 from jlogit.bayes import Belief, _svi, _variational
 from jlogit.bayes._evidence import Guide
-from jlogit.online import _filter, _refit, _reservoir, _rows, _scores
+from jlogit.online import _filter, _refit, _reservoir, _rows, _scores, _settled
 from jlogit.online._learner import Learner, check_full
 from jlogit.online._report import Flags
 from jlogit.online._rows import Rows
@@ -51,6 +50,12 @@ class SVIState:
     num_left: Int[Array, ""] | None = None
 
 
+class _Refitting(NamedTuple):
+    state: SVIState
+    is_due: Array
+    converged: Array
+
+
 @record
 class SVI(Learner[SVIState]):
     """The learner that `svi` returns."""
@@ -77,7 +82,7 @@ class SVI(Learner[SVIState]):
         return state, _scores.log_predictive(state.belief, *moments), {"unconverged": ~converged}
 
     def _learn_batch(self, state: SVIState, rows: Rows) -> tuple[SVIState, Any]:
-        filtered, moments = _rows.scan(_filter.step, _filter.start(state.belief), rows)
+        filtered, moments = _settled.filter_rows(_filter.start(state.belief), rows)
         rows = _rows.masked(rows, ~jax.vmap(lambda mean: jnp.isnan(mean).any())(moments[0]))
         # Padding goes last, so that it takes no slot in the window.
         order = jnp.argsort(rows.weight == 0, stable=True)
@@ -89,12 +94,15 @@ class SVI(Learner[SVIState]):
         spare = size // _REFIT_EVERY
         num_leaving, most_leaving = count + spare, len(order) + spare
 
-        def refitted(state: SVIState) -> tuple[SVIState, Array]:
-            state, converged = self._refit(state, num_leaving, most_leaving)
-            return dataclasses.replace(state, num_new=jnp.int32(0)), converged
+        def refitted(due: _Refitting) -> _Refitting:
+            state, converged = self._refit(due.state, num_leaving, most_leaving)
+            state = dataclasses.replace(state, num_new=jnp.int32(0))
+            return _Refitting(state, ~due.is_due, converged)
 
+        # This is a loop of at most one trip, since a conditional would copy the sample at each row.
         state = dataclasses.replace(state, belief=filtered.belief, window=joined, num_new=num_new)
-        state, converged = _changed_if(is_due, refitted, state)
+        start = _Refitting(state, is_due, jnp.bool_(True))
+        state, _, converged = lax.while_loop(lambda due: due.is_due, refitted, start)
         window = _rows.per_row(lambda v: lax.dynamic_slice_in_dim(v, count, size), state.window)
         return dataclasses.replace(state, window=window), (moments, jnp.full(len(order), converged))
 
@@ -121,40 +129,28 @@ class SVI(Learner[SVIState]):
             state.sample, state.anchors, state.num_left, _rows.masked(rows, is_gone), belief
         )
         state = dataclasses.replace(state, sample=sample, anchors=anchors, num_left=num_left)
-        is_stale = _reservoir.is_stale(sample, anchors, num_left, belief)
-        state, is_rebuilt = _changed_if(is_stale, self._rebuild, state)
+        (belief, base, anchors), is_rebuilt = replace_where(
+            _reservoir.is_stale(sample, anchors, num_left, belief),
+            lambda: self._rebuild(state),
+            ((belief, base, anchors), jnp.bool_(True)),
+        )
+        state = dataclasses.replace(state, belief=belief, base=base, anchors=anchors)
         return state, converged & is_rebuilt
 
-    def _rebuild(self, state: SVIState) -> tuple[SVIState, Array]:
-        """The belief and base afresh from the prior, with the sample for the older rows."""
+    def _rebuild(self, state: SVIState) -> tuple[tuple[Belief, Belief, Array], Array]:
+        """The belief, base and anchors afresh, with the sample for the older rows; convergence."""
         prior, sample = state.prior, state.sample
         assert prior is not None and sample is not None
         rows = _rows.per_row(lambda *parts: jnp.concatenate(parts), sample, state.window)
         guide, converged = _refit.fit(prior, rows, state.belief, self.tol, self.max_steps)
         belief = guide.belief(prior)
         rebuilt = belief, _absorbed(prior, sample, guide), _reservoir.scores(belief, sample)
-        (belief, base, anchors), converged = _refit.if_sound(
-            rebuilt, converged, (state.belief, state.base, state.anchors)
-        )
-        return dataclasses.replace(state, belief=belief, base=base, anchors=anchors), converged
+        return _refit.if_sound(rebuilt, converged, (state.belief, state.base, state.anchors))
 
 
 def _absorbed(prior: Belief, rows: Rows, guide: Guide) -> Belief:
     """`prior` times the rows' Gaussian sites around `guide`."""
     return _variational.absorb(_refit.evidence(prior, rows), guide).belief(prior)
-
-
-def _changed_if(
-    is_due: Array, change: Callable[[SVIState], tuple[SVIState, Array]], state: SVIState
-) -> tuple[SVIState, Array]:
-    """``change(state)`` and whether it converged, or `state` if that is not due.
-
-    This is a loop of at most one trip, since a conditional would copy the sample at every row.
-    """
-    start = is_due, (state, jnp.bool_(True))
-    return lax.while_loop(
-        lambda carry: carry[0], lambda carry: (~carry[0], change(carry[1][0])), start
-    )[1]
 
 
 def svi(*, window: int = 512, tol: float | None = None, max_steps: int | None = None) -> SVI:
