@@ -289,7 +289,7 @@ def _unsupported(
     return rests_on_one_cluster(
         info.design,
         info.importance,
-        parameters.free.any(0),
+        parameters.free.sum(0) > 0,
         sample.groups,
         np.where(is_repeated, np.maximum(sample.weight, 1), 1),
         has_penalty=bool(parameters.l2.any()),
