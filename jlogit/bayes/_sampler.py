@@ -148,7 +148,7 @@ class _Target:
             count = _priors.num_coefficients(base)
             intercept = weights[count:] / _belief.marginal_sds(base)[count:]
             sites |= _sites.split_whitened(hierarchy, whitened.at[count:].set(intercept))
-        if self.group_origin is not None:
+        if effects is not None and self.group_origin is not None:
             shift = (_sites.along_effects(self.group_origin, effects) * effects).sum(1)
             effects = effects.at[:, 0].subtract(shift)
             sites["group_whitened"] = effects / _sites.along_effects(group_scale, effects)

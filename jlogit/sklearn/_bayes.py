@@ -236,7 +236,7 @@ class BayesianLogisticRegression(_base.Classifier):
         scale = np.asarray(self.prior_scale, float)
         intercept_scale = scale if self.intercept_scale is None else self.intercept_scale
         is_far = (2 * means**2 - squares) * scale**2 > (3 * intercept_scale) ** 2 / count
-        self._stream_origin = np.where(is_far, self._origin, 0)
+        self._stream_origin = np.where(is_far, means, 0).astype(x.dtype)
 
     def _start(self) -> tuple[online.Learner, Any]:
         learner = self.learner
