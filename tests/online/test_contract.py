@@ -22,7 +22,7 @@ LEARNERS = {
     "replay": online.replay(capacity=200),
     "smc": online.smc(capacity=200, num_particles=256),
     "descent": online.gradient_descent(),
-    "mixture": online.mixture([online.gradient_descent(learning_rate=rate) for rate in (0.5, 2)]),
+    "mixture": online.mixture([online.gradient_descent(radius=radius) for radius in (None, 2)]),
     "guarded": online.guarded(online.adf(), radius=5),
     "adaptive": online.adaptive(),
 }
@@ -107,22 +107,23 @@ def test_a_resumed_run_equals_an_unbroken_one(case):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
+    ("name", "value", "cause"),
     [
-        ("x", np.nan),
-        ("x", -np.inf),
-        ("x", 1e30),
-        ("y", 3),
-        ("y", -1),
-        ("y", np.nan),
-        ("sample_weight", -1),
+        ("x", np.nan, r"x\[4, 0\] is nan"),
+        ("x", -np.inf, r"x\[4, 0\] is -inf"),
+        ("x", 1e30, r"x\[4, 0\] is 1e"),
+        ("y", 3, r"bad label \(y\[4\] is 3"),
+        ("y", -2, "bad label"),
+        ("y", np.nan, "bad label"),
+        ("sample_weight", -1, r"sample_weight\[4\] is -1"),
     ],
 )
-def test_a_bad_row_is_reported_and_not_learned(case, name, value):
+def test_a_bad_row_is_reported_and_not_learned(case, name, value, cause):
     is_bad = np.arange(ROWS) == 4
     spoiled = {"x": X[:ROWS], "y": case.y[:ROWS], "sample_weight": np.ones(ROWS)}[name].copy()
     spoiled[4] = value
-    state, info = case.update(case.start, **{name: spoiled})
+    with pytest.warns(online.StreamWarning, match=f"1 of 24 rows, first row 4.*{cause}"):
+        state, info = case.update(case.start, **{name: spoiled})
     right, padded = case.update(case.start, sample_weight=1.0 * ~is_bad)
     assert_array_equal(info.skipped, is_bad)
     assert padded.log_loss[4] == 0
@@ -140,11 +141,19 @@ def test_padding_teaches_nothing_whatever_it_holds(case):
 
 @pytest.mark.filterwarnings("ignore::jlogit.online.StreamWarning")
 def test_unscaled_columns(case):
+    # The prior leaves the small column no say, so the labels follow the large one alone.
+    scores = (X[:, :1] * [-2, 2, 0])[:, : len(set(case.y))]
+    y = (scores + NOISE[:, : scores.shape[1]]).argmax(1)
     state, losses = case.start, []
     for rows in np.split(np.arange(len(X)), 6):
-        state, info = case.update(state, rows, x=X[rows] * [1e4, 1e-2])
+        state, info = case.update(state, rows, x=X[rows] * [1e4, 1e-2], y=1.0 * y[rows])
         losses.append(info.log_loss)
-    assert np.mean(losses) < 1.3
+    # The first rows go to narrowing a prior that is 10,000 times too wide.
+    least = -special.log_softmax(scores, 1)[np.arange(len(y)), y][2 * ROWS :].mean()
+    guessing = np.log(scores.shape[1])
+    # Drift is relative to that prior, so it keeps the belief wide.
+    share = 0.1 if case.learner is LEARNERS["drift"] else 0.6
+    assert np.mean(losses[2:]) < guessing - share * (guessing - least)
 
 
 def test_bad_arguments_name_the_cause(case):

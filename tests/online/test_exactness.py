@@ -5,10 +5,12 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
 
 from benchmarks import references, stream_data
 from jlogit import ConvergenceWarning, bayes, datasets, online
-from tests.cases import gaussian
+from jlogit.online import _reservoir, _rows
+from tests.cases import gaussian, newton
 
 KEY = jax.random.key(0)
 X, Y = gaussian(200)
@@ -78,9 +80,61 @@ def test_svi_is_near_exact_and_learns_every_row_once():
         assert not svi(100 * X, Y, np.ones(200), tol=1e-6, max_steps=1)[1].converged[0]
 
 
+def test_svi_resumes_exactly_between_batches():
+    learner, weight = online.svi(window=32, tol=1e-6), np.ones(200)
+    whole, info = svi(X, Y, weight, tol=1e-6)
+    state = learner.init(KEY, bayes.normal_prior(3))
+    for is_now in (np.arange(200) < 91, np.arange(200) >= 91):
+        state, part = online.run(learner, state, X, Y, sample_weight=1.0 * is_now, batch_size=7)
+        assert_allclose(part.log_loss[is_now], info.log_loss[is_now], atol=1e-5)
+    assert_allclose(learner.posterior(state).loc, whole.loc, atol=1e-5)
+
+
+@pytest.mark.parametrize("count", [200, 2000])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_svi_learns_a_stream_sorted_by_label(count, sign):
+    # The window and the sample hold 32 and 256 rows, so the longer stream does not fit in them.
+    x, y = gaussian(count)
+    learner = online.svi(window=32, tol=1e-6)
+    state = start = learner.init(KEY, bayes.normal_prior(3))
+    for rows in np.argsort(sign * y, kind="stable").reshape(-1, 200):
+        state, _ = online.run(
+            learner, state, x[rows], y[rows], sample_weight=np.ones(200), batch_size=7
+        )
+    chex.assert_trees_all_equal_shapes(state, start)
+    (coef, intercept), loc = newton(x, y, l2=1.0), np.asarray(learner.posterior(state).loc)
+    errors = special.expit(x @ loc[:3] + loc[3]) - special.expit(x @ coef + intercept)
+    assert np.abs(errors).mean() < (0.03 if count == 200 else 0.06)
+
+
+def test_the_sample_of_old_rows_draws_them_by_weight():
+    prior, weight = bayes.normal_prior(1), np.tile([1.0, 0, 3, 4], 3000)
+    # Each row's feature is its weight, and its offset is its place in the stream.
+    place = np.linspace(0, 1, len(weight))
+    rows, _ = _rows.cleaned(prior, weight[:, None], None, weight, place)
+    empty = _rows.empty(prior, 1000)
+    sample, anchors, count = jax.jit(_reservoir.added)(empty, empty.offset, 0, rows, prior)
+    assert (count, sample.weight.sum()) == (9000, weight.sum())
+    assert np.average(sample.x[:, 0], weights=sample.weight) == pytest.approx(26 / 8, abs=0.1)
+    assert np.average(sample.offset, weights=sample.weight) == pytest.approx(0.5, abs=0.03)
+    assert_array_equal(anchors, sample.offset)
+
+
+def test_smc_weighs_a_label_that_no_particle_foresees():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 3))
+    y = rng.random(60) < special.expit(x[:, 0])
+    _, info = run(
+        online.smc(capacity=60, num_particles=1024), x, y, bayes.normal_prior(3, scale=1e4)
+    )
+    assert info.converged.all()
+    # Minus the log evidence, by importance sampling in float64.
+    assert info.log_loss.sum() == pytest.approx(72.80, abs=2)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("num_classes", [None, 3])
-def test_svi_resumes_exactly_between_batches(num_classes):
+def test_svi_in_one_run_equals_its_batches_one_by_one(num_classes):
     learner, y = online.svi(window=32), Y + (X[:, 2] > 1) * bool(num_classes)
     state = learner.init(KEY, bayes.normal_prior(3, num_classes=num_classes))
     whole, info = online.run(learner, state, X, y, batch_size=25)
@@ -90,7 +144,6 @@ def test_svi_resumes_exactly_between_batches(num_classes):
     assert_allclose(state.belief.loc, whole.belief.loc, atol=1e-3)
 
 
-@pytest.mark.slow
 def test_without_a_window_each_posterior_is_the_next_prior():
     belief = bayes.normal_prior(3)
     for rows in np.split(np.arange(200), 4):
@@ -107,9 +160,10 @@ def test_replay_and_the_variational_bound_are_near_exact(name):
     x, y = stream_data.STREAMS[name]()
     exact, error = stream_data.exact_loss(x, y, 4000)
     assert error < 0.05
-    excess = run(online.replay(capacity=len(y)), x, y)[1].log_loss.sum() - exact
-    # Elec2 drifts, so the filter gains between refits by favouring recent rows.
-    assert (-15 if name == "Elec2" else -1.5) < excess < 1.5
+    # Elec2 drifts, which a filter would gain from. Exact Bayes loses the same in any order.
+    order = np.random.default_rng(0).permutation(len(y)) if name == "Elec2" else slice(None)
+    _, info = run(online.replay(capacity=len(y)), x[order], y[order])
+    assert info.log_loss.sum() == pytest.approx(exact, abs=1)
     assert -0.1 < online.bounds(bayes.normal_prior(x.shape[1]), x, y).variational - exact < 0.35
 
 

@@ -9,7 +9,7 @@ from scipy import sparse, special
 import jlogit
 from jlogit import bayes, online
 from jlogit.online import _sites
-from tests.cases import DY, gaussian
+from tests.cases import DX, DY, gaussian, newton
 
 KEY, ADF = jax.random.key(0), online.adf()
 X, Y = gaussian(200)
@@ -20,6 +20,11 @@ def run(x, y, learner=ADF, prior=None, **options):
     state = learner.init(KEY, prior or bayes.normal_prior(x.shape[1]))
     state, info = online.run(learner, state, x, y, **options)
     return learner.posterior(state), info
+
+
+def start(learner, num_features):
+    """The shapes of a first state, for which nothing is allocated."""
+    return jax.eval_shape(learner.init, KEY, bayes.normal_prior(num_features))
 
 
 def plain_filter(x, y, *, is_diagonal=False, drift=0.0, forgetting=0.0):
@@ -49,6 +54,7 @@ def assert_matches(result, reference, tolerance=1e-4):
     assert_allclose(belief.covariance, covariance, atol=tolerance)
 
 
+@pytest.mark.optimised
 def test_a_run_is_the_textbook_filter():
     assert_matches(run(X, Y), plain_filter(X, Y))
 
@@ -88,16 +94,44 @@ def test_intercept_only():
         assert_allclose([belief.mean.intercept, belief.std.intercept], exact, atol=0.01)
 
 
-def test_one_stray_label_does_not_cost_a_signed_stream_its_negatives():
+def test_a_label_means_the_same_in_any_batch():
     y = np.where(np.arange(200) == 7, 0, 2 * Y - 1)
-    assert np.flatnonzero(run(X, y)[1].skipped).tolist() == [7]
+    with pytest.warns(online.StreamWarning, match=r"both -1 \(\d+ rows\) and 0 \(1 rows"):
+        assert_matches(run(X, y), plain_filter(X, y > 0))
+    state, losses = ADF.init(KEY, bayes.normal_prior(3)), []
+    for row, label in zip(X[:20], y[:20], strict=True):
+        state, info = ADF.update(state, row, label)
+        losses.append(info.log_loss)
+    assert_allclose(losses, plain_filter(X[:20], y[:20] > 0)[2], atol=1e-4)
+
+
+def test_a_warning_counts_the_skipped_rows_of_each_cause():
+    x, weight = X.copy(), np.ones(200)
+    x[:10, 2], weight[:3], weight[3:5] = np.nan, 0, -1
+    twos = Y[10:].sum()
+    counts = (
+        rf"{7 + twos} of 200 rows.* 2 had a negative.* 5 had a NaN.*x\[5, 2\].* {twos} had a bad"
+    )
+    with pytest.warns(online.StreamWarning, match=counts) as caught:
+        run(x, Y + 1, sample_weight=weight)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("row", "label", "cause"),
+    [(X[0], 2, "y is 2"), (X[0], None, "y is nan"), ([0, np.nan, 0], 1, r"x\[1\] is nan")],
+)
+def test_a_single_bad_row_warns(row, label, cause):
+    with pytest.warns(online.StreamWarning, match=f"1 of 1 rows.*{cause}"):
+        ADF.update(ADF.init(KEY, bayes.normal_prior(3)), row, label)
 
 
 def test_a_column_of_unix_time():
     x = X * [86400, 1, 1] + [1.7e9, 0, 0]
-    # The column is an intercept whose prior is 1.7e9 times too wide, at the log of that in nats.
-    expected = plain_filter(X[:, 1:], Y)[2].sum() + np.log(1.7e9)
-    assert run(x, Y)[1].log_loss.sum() == pytest.approx(expected, rel=0.1)
+    # The column is an intercept whose prior is 1.7e9 times too wide. A filter forgets such a prior
+    # within 50 rows, and then loses what it would with a plain intercept.
+    losses, plain = np.asarray(run(x, Y)[1].log_loss), plain_filter(X[:, 1:], Y)[2]
+    assert losses[50:].sum() == pytest.approx(plain[50:].sum(), abs=1.5)
 
 
 def test_an_empty_batch():
@@ -125,6 +159,7 @@ def test_a_site_has_the_exact_moments(name):
     assert_allclose(sites.ratio, (mass * (nodes - shift) ** 2).sum(0), rtol=1e-2)
 
 
+@pytest.mark.optimised
 def test_softmax_on_two_classes_is_the_binary_filter():
     belief, info = run(X, Y, prior=bayes.normal_prior(3, scale=0.5**0.5, num_classes=2))
     mean, _, losses = plain_filter(X, Y)
@@ -164,7 +199,13 @@ def ragged():
 
 
 @pytest.mark.parametrize(
-    "convert", [np.asarray, sparse.csr_array, BCOO.fromdense, jlogit.as_sparse]
+    "convert",
+    [
+        pytest.param(np.asarray, marks=pytest.mark.optimised),
+        sparse.csr_array,
+        BCOO.fromdense,
+        jlogit.as_sparse,
+    ],
 )
 def test_the_diagonal_filter_on_each_kind_of_matrix(convert):
     x, rates = ragged(), {"drift": 0.01, "forgetting": 0.02}
@@ -184,6 +225,7 @@ def test_long_rows_of_a_converted_matrix_stay_whole():
     np.testing.assert_allclose(got, right, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:skipped 1 of 200 rows.*NaN")
 def test_sparse_rows_with_a_full_covariance_and_a_nan():
     x = np.where(np.arange(200)[:, None] == 9, np.nan, X * (X > 0))
     belief, info = run(sparse.coo_array(x), Y)
@@ -215,9 +257,44 @@ def test_gradient_descent_takes_the_stated_steps():
     assert_matches(run(X, Y, learner), (weights, np.zeros((4, 4)), losses))
 
 
-@pytest.mark.slow
+def raw_streams():
+    """Rows of three columns in their own units, with labels."""
+    rng = np.random.default_rng(0)
+    z, spike = rng.normal(size=(2000, 3)), 1000.0 * (np.arange(2000) == 0)
+    y = rng.random(2000) < special.expit(z @ [1, -1, 0.5])
+    late = np.where(np.arange(2000) < 1000, 0.5, z[:, 2])
+    return {
+        "spike": (np.column_stack([np.tile(DX, (250, 1)), spike, 0 * spike]), np.tile(DY, 250)),
+        "age, income, year": (z * [12, 2e4, 9] + [45, 5e4, 2005], y),
+        "tiny": (z / 1e6, y),
+        "clock": (np.column_stack([z[:, :2], 1.7e9 + 60 * np.arange(2000)]), y),
+        "outlier": (
+            np.where((np.arange(2000) == y[500:].argmax() + 500)[:, None], [1e5, 0, 0], z),
+            y,
+        ),
+        "constant at first": (np.column_stack([z[:, :2], late]), y),
+    }
+
+
+@pytest.mark.parametrize("name", raw_streams())
+def test_gradient_descent_learns_raw_columns(name):
+    x, y = raw_streams()[name]
+    belief, info = run(x, y, online.gradient_descent())
+    coef, intercept = newton(x, y, l2=1e-15)
+    best, ours = x @ coef + intercept, np.asarray(belief.loc, float)
+    assert info.log_loss.mean() < np.mean(np.logaddexp(0, best) - y * best) + 0.03
+    assert np.abs(special.expit(x @ ours[:3] + ours[3]) - special.expit(best)).mean() < 0.06
+
+
+def test_gradient_descent_is_the_same_on_sparse_rows():
+    x, prior = ragged(), bayes.normal_prior(70, num_classes=3)
+    x[:, 3] = 2005 + 9 * X[:, 0]
+    dense, packed = (run(m, Y, online.gradient_descent(), prior) for m in (x, sparse.csr_array(x)))
+    assert_allclose(packed[1].log_loss, dense[1].log_loss, atol=1e-3)
+
+
 @pytest.mark.optimised
-@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.parametrize("covariance", ["full", pytest.param("diagonal", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("is_constant", [False, True])
 def test_float32_tracks_float64_over_a_million_rows(covariance, is_constant):
     x, y = (np.ones((10**6, 3)), np.ones(10**6)) if is_constant else gaussian(10**6)
@@ -253,6 +330,12 @@ def test_scratch_memory_is_a_few_copies_of_the_stream(learner):
         (lambda: online.svi(window=-1), "window is -1"),
         (lambda: online.replay(capacity=1e3), "capacity is 1000.0"),
         (lambda: run(X, Y, online.replay(capacity=2**30)), "past the limit"),
+        (lambda: start(online.replay(capacity=10**8), 10), "at most 20,648,881"),
+        (lambda: start(online.smc(capacity=10**8), 10), "at most 20,648,881"),
+        (lambda: start(online.smc(capacity=9, num_particles=2**20), 999), "num_particles=.*most"),
+        (lambda: start(online.svi(window=10**6), 100), "window=.*at most"),
+        (lambda: start(online.mixture([online.replay(capacity=10**7)] * 9), 10), "a state of"),
+        (lambda: online.adaptive(scales=np.ones(10**5), drifts=np.ones(10**5)), "fewer scales"),
         (lambda: run(X, Y, online.smc(capacity=9, num_particles=9)), "too few"),
         (
             lambda: run(X, Y, online.svi(), bayes.normal_prior(3, covariance="diagonal")),
@@ -268,10 +351,15 @@ def test_bad_input_names_the_cause(call, message):
         call()
 
 
+def test_the_capacity_that_a_refusal_offers_is_accepted():
+    assert start(online.replay(capacity=20_648_881), 10).history.x.shape == (20_648_881, 10)
+
+
 def test_a_missing_value_in_a_nullable_column_skips_its_row():
     frame = pd.DataFrame(X).astype("Float64")
     frame.iloc[4, 1] = pd.NA
-    belief, info = run(frame, Y)
+    with pytest.warns(online.StreamWarning, match=r"x\[4, 1\] is nan"):
+        belief, info = run(frame, Y)
     assert_array_equal(np.flatnonzero(info.skipped), [4])
     right, _ = run(X, Y, sample_weight=np.arange(len(X)) != 4)
     assert_allclose(belief.mean.coef, right.mean.coef, atol=1e-6)

@@ -108,6 +108,8 @@ def test_regret_is_against_the_best_fixed_model():
     # The first two rows are separable, so a fixed model loses nothing on them.
     right = [ours[:2].sum(), ours[:100].sum() - fixed(100).sum()]
     assert_allclose(online.regret(prior, X, Y, ours, prefixes=[2, 100]), right, atol=2e-3)
+    with pytest.warns(online.StreamWarning, match=f"{Y.sum()} had a bad label"):
+        online.regret(prior, X, Y + 1, ours)
     with pytest.raises(ValueError, match="row counts from 0 to 200"):
         online.regret(prior, X, Y, ours, prefixes=[201])
 
@@ -136,11 +138,13 @@ def test_a_policy_must_return_an_index():
         online.run_bandit(KEY, learner, state, x, x[..., 0] > 0, policy=lambda k, b, r: r[:, 0])
 
 
+@pytest.mark.filterwarnings("ignore:skipped 1 of 200")
 def test_a_bandit_learns_only_the_chosen_rows():
     x, learner = np.stack([X, -X], 1), online.adf()
     x[3, 1, 0] = np.nan
     rewards, prior = np.column_stack([Y, ~Y]), bayes.normal_prior(3)
-    _, arms, info = online.run_bandit(KEY, learner, learner.init(KEY, prior), x, rewards)
+    with pytest.warns(online.StreamWarning, match="1 of 200 rows, first row 3. 1 had a NaN"):
+        _, arms, info = online.run_bandit(KEY, learner, learner.init(KEY, prior), x, rewards)
     assert np.flatnonzero(arms < 0).tolist() == np.flatnonzero(info.skipped).tolist() == [3]
     chosen = np.arange(200), np.asarray(arms)
     assert_allclose(info.log_loss, losses(learner, prior, x[chosen], rewards[chosen]), atol=1e-4)
