@@ -42,7 +42,7 @@ class _Columns(NamedTuple):
         standard: What has been learned since, as a weight of the standardised column.
         shift: What centring this column takes off every score.
         squares: The sum of the squared gradients of `standard`.
-        count: How often the column was not zero.
+        num_entries: How often the column was not zero.
         mean: The running mean of those entries.
         deviation: Their running mean absolute deviation.
         was_outlier: 1 if the last of them was clipped.
@@ -53,7 +53,7 @@ class _Columns(NamedTuple):
     standard: Array
     shift: Array
     squares: Array
-    count: Array
+    num_entries: Array
     mean: Array
     deviation: Array
     was_outlier: Array
@@ -111,7 +111,7 @@ def descend(
     loc = columns.loc.at[num_features(belief) :].add(-columns.shift.sum(0, keepdims=True))
     # Halving all counts keeps each column's share of the rows.
     kept = jnp.where(num_rows > _LARGEST_COUNT, 0.5, 1).astype(table.dtype)
-    table = table.at[:, _Columns._fields.index("count")].multiply(kept)
+    table = table.at[:, _Columns._fields.index("num_entries")].multiply(kept)
     return dataclasses.replace(belief, loc=loc.ravel()), table, kept * num_rows, scores
 
 
@@ -129,22 +129,24 @@ def _stepped(
     weight: Array,
 ) -> _Columns:
     """Columns after one more non-zero entry each."""
-    count = old.count + 1
+    count = old.num_entries + 1
     share = jnp.where(is_centred, count / jnp.maximum(num_rows, count), 0)
     # The zeros spread a column too. One that is not centred is measured from zero.
-    from_zeros = root_of(1 - share) + _LEAST_SCALE * jnp.finfo(values.dtype).eps
-    reach = _FARTHEST * (old.deviation + root_of(1 - share) * jnp.abs(old.mean))
+    from_zeros = root_of(1 - share)
+    reach = _FARTHEST * (old.deviation + from_zeros * jnp.abs(old.mean))
     is_outlier = jnp.abs(values - old.mean) > reach
     distance = jnp.where(reach > 0, jnp.clip(values - old.mean, -reach, reach), values - old.mean)
     # Entry n has weight n, so an outlier among the first, which nothing could clip, soon fades.
     gain = 2 / (count + 1)
     mean = old.mean + gain * distance
-    gap = jnp.abs(distance) * (old.count > 0)
+    gap = jnp.abs(distance) * (old.num_entries > 0)
     least = jnp.where((old.was_outlier > 0) | (reach == 0), gap / _FAR, 0)
     deviation = jnp.maximum(old.deviation + gain * (gap - old.deviation), least)
 
     centre, scale = share * mean, deviation + from_zeros * jnp.abs(mean)
-    scale = jnp.where(scale > 0, scale, 1)
+    rounding = jnp.finfo(values.dtype).eps * jnp.abs(mean)
+    # A column that has not varied yet is zero once centred, whatever its scale.
+    scale = jnp.where(scale > 0, scale + _LEAST_SCALE * rounding, 1)
     gradient = jnp.atleast_1d(slope)[None, :] * ratio(old.mean + distance - centre, scale)
     squares = old.squares + gradient**2
     # One more gradient of a typical size keeps a well-predicted row from taking a full first step.

@@ -71,8 +71,12 @@ class SVI(Learner[SVIState]):
         most = _refit.most_rows(prior) // (1 + _WINDOWS_IN_SAMPLE)
         _refit.check_room("window", self.window, most, prior)
         zero, sample = jnp.int32(0), _rows.empty(prior, _WINDOWS_IN_SAMPLE * self.window)
-        rest = (prior, sample, sample.offset, zero) if self.window else ()
-        return SVIState(_filter.aligned(prior), prior, _rows.empty(prior, self.window), zero, *rest)
+        state = SVIState(_filter.aligned(prior), prior, _rows.empty(prior, self.window), zero)
+        if not self.window:
+            return state
+        return dataclasses.replace(
+            state, prior=prior, sample=sample, anchors=sample.offset, num_left=zero
+        )
 
     def _learns_in_batches(self) -> bool:
         return True

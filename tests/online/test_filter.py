@@ -286,6 +286,17 @@ def test_gradient_descent_learns_raw_columns(name):
     assert np.abs(special.expit(x @ ours[:3] + ours[3]) - special.expit(best)).mean() < 0.06
 
 
+def test_the_losses_of_gradient_descent_have_the_right_derivative():
+    x, direction = X[:30] + 2, X[30:60]
+
+    def total(x):
+        return run(x, Y[:30], online.gradient_descent())[1].log_loss.sum()
+
+    with jax.enable_x64():
+        difference = float(total(x + 1e-6 * direction) - total(x - 1e-6 * direction)) / 2e-6
+        assert (jax.grad(total)(x) * direction).sum() == pytest.approx(difference, rel=1e-5)
+
+
 def test_gradient_descent_is_the_same_on_sparse_rows():
     x, prior = ragged(), bayes.normal_prior(70, num_classes=3)
     x[:, 3] = 2005 + 9 * X[:, 0]
