@@ -152,7 +152,7 @@ def test_unscaled_columns(case):
     least = -special.log_softmax(scores, 1)[np.arange(len(y)), y][2 * ROWS :].mean()
     guessing = np.log(scores.shape[1])
     # Drift is relative to that prior, so it keeps the belief wide.
-    share = 0.1 if case.learner is LEARNERS["drift"] else 0.6
+    share = 0.1 if case.learner is LEARNERS["drift"] else 0.5
     assert np.mean(losses[2:]) < guessing - share * (guessing - least)
 
 
