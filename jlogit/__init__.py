@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from jlogit import bayes, expfam, online, plot, sharding, tagger
     from jlogit.storage import load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ConvergenceWarning",

@@ -11,6 +11,8 @@ from jax import Array, lax
 from jax.core import Tracer
 from numpy.typing import ArrayLike as HostArrayLike
 
+from jlogit import _control
+
 T = TypeVar("T")
 
 # What a caller may pass, and what it is once `as_array` has seen it.
@@ -164,7 +166,9 @@ def replace_where(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
     Under `vmap` a plain `lax.cond` runs both branches. This skips `compute` unless some member
     of the batch needs it.
     """
-    return lax.cond(anywhere(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise)
+    return _control.cond(
+        anywhere(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise
+    )
 
 
 def select(flag: Array, if_true: T, if_false: T) -> T:

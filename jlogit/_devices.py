@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jlogit import _control
 from jlogit._arrays import is_traced
 
 T = TypeVar("T")
@@ -135,7 +136,7 @@ def merge_shards(function: Callable[..., T], merge: Callable[[T, T], T], *per_ro
         return merge(total, part)
 
     empty = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), parts)
-    return lax.fori_loop(0, shards, add, empty)
+    return _control.fori_loop(0, shards, add, empty)
 
 
 def require_local(tree: Any, message: str = _BAD_ELSEWHERE) -> None:

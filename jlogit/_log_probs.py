@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jlogit import _control
 from jlogit._arrays import custom_jvp_except, derivative, weighted
 from jlogit.links import Link
 
@@ -27,6 +28,7 @@ def _outcomes(link: Link, order: int, scores: Array) -> tuple[Array, Array]:
 
 
 @partial(bernoulli.defjvp, symbolic_zeros=True)
+@_control.default_promotion
 def _bernoulli_jvp(
     link: Link, order: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import _labels, links
+from jlogit import _control, _devices, _labels, links
 from jlogit._arrays import (
     AnyArray,
     ArrayLike,
@@ -59,7 +59,7 @@ def zero_one_loss(margins: ArrayLike) -> Float[Array, "..."]:
         [1.0, 1.0, 0.0]
     """
     values = _margins(margins)
-    return jnp.where(jnp.isnan(values), values, values <= 0)
+    return jnp.where(jnp.isnan(values), values, (values <= 0).astype(values.dtype))
 
 
 def log_loss(
@@ -170,7 +170,7 @@ def regret_bound(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]
 def excess_risk(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]:
     """How much likelier the rule ``probs > 0.5`` is to err at each point than the Bayes rule."""
     estimate, truth = _pair(probs, true_probs)
-    excess = ((estimate > 0.5) != (truth > 0.5)) * jnp.abs(2 * truth - 1)
+    excess = jnp.where((estimate > 0.5) != (truth > 0.5), jnp.abs(2 * truth - 1), 0)
     return jnp.where(jnp.isnan(estimate + truth), jnp.nan, excess)
 
 
@@ -236,12 +236,12 @@ def _forecasts(
     return values, y
 
 
-@jax.jit
+@_control.jit
 def _nan_outside_unit_interval(values: Array) -> Array:
     return jnp.where((values >= 0) & (values <= 1), values, jnp.nan)
 
 
-@jax.jit
+@_control.jit
 def _logistic_loss(margins: Array, unit: float) -> Array:
     return -links.logit.log_cdf(margins) / unit
 
@@ -254,7 +254,7 @@ def _targets(y: AnyArray, num_classes: int | None, dtype: np.dtype) -> Array:
     return jnp.where(index[..., None] < 0, jnp.nan, jax.nn.one_hot(index, num_classes, dtype=dtype))
 
 
-@partial(jax.jit, static_argnames="num_classes")
+@partial(_control.jit, static_argnames="num_classes")
 def _log_loss(probs: Array, y: AnyArray, num_classes: int | None, unit: float) -> Array:
     target = _targets(y, num_classes, probs.dtype)
     # An outcome that neither happened nor could have adds nothing, to the gradient either.
@@ -265,13 +265,14 @@ def _log_loss(probs: Array, y: AnyArray, num_classes: int | None, unit: float) -
     return (loss - (1 - target) * rest) / unit
 
 
-@partial(jax.jit, static_argnames="num_classes")
+@partial(_control.jit, static_argnames="num_classes")
 def _brier_score(probs: Array, y: AnyArray, num_classes: int | None) -> Array:
     squares = (probs - _targets(y, num_classes, probs.dtype)) ** 2
     return squares if num_classes is None else squares.sum(-1)
 
 
-@partial(jax.jit, static_argnames=("num_bins", "strategy"))
+@partial(_control.jit, static_argnames=("num_bins", "strategy"))
+@_devices.reduces_rows
 def _calibration(
     probs: Array, y: AnyArray, weight: Array, num_bins: int, strategy: str
 ) -> Calibration:

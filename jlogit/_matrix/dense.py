@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import accumulate, einsum, matmul, record, static
 from jlogit._matrix.products import sum_over_rows
 
@@ -156,7 +156,7 @@ class Dense:
         values, term = jax.eval_shape(visit_block, 0)
         joined = None if values is None else jnp.zeros((*values.shape[:-1], rows), values.dtype)
         zero = None if term is None else jnp.zeros_like(term)
-        return lax.fori_loop(0, count, step, (joined, zero, zero))[:2]
+        return _control.fori_loop(0, count, step, (joined, zero, zero))[:2]
 
     def _sharded_pass(
         self, visit: Callable[[Array, Any, _Mask], Any], per_row: Any, width: int | None

@@ -8,7 +8,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import einsum, matmul
 
 _LONG = 1 << 14
@@ -22,6 +22,7 @@ def product(x: Float[Array, "*rows features"], coef: Float[Array, " features *cl
 
 
 @partial(product.defjvp, symbolic_zeros=True)
+@_control.default_promotion
 def _product_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:

@@ -3,9 +3,9 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import anywhere, record
 from jlogit._solvers.preconditioners import Preconditioner
 from jlogit._solvers.problem import Problem, dot
@@ -81,7 +81,7 @@ def conjugate_gradients(
         residual, direction, size, spread = (
             advance()
             if trust is False
-            else lax.cond(
+            else _control.cond(
                 anywhere(~done), advance, lambda: (s.residual, s.direction, s.size, s.spread)
             )
         )
@@ -100,5 +100,5 @@ def conjugate_gradients(
     first = next_direction(rhs, None)
     start = Solve(jnp.zeros_like(rhs), change, *first, jnp.int32(0), jnp.bool_(False))
     target = jnp.maximum(reduction * start.size, noise)
-    end = lax.while_loop(lambda s: ~s.done & (s.num_products < max_products), iterate, start)
+    end = _control.while_loop(lambda s: ~s.done & (s.num_products < max_products), iterate, start)
     return dataclasses.replace(end, step=problem.project(end.step))

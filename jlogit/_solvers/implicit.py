@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import custom_jvp_except
 from jlogit._solvers.cg import conjugate_gradients
 from jlogit._solvers.preconditioners import precondition
@@ -64,6 +65,7 @@ def _stationary_again(
     return params - solve(problem, params, gradient, ok), value + total
 
 
+@_control.default_promotion
 def _stationary_jvp(
     conditions: Conditions, solve: Solve, primals: tuple, tangents: tuple
 ) -> tuple[tuple, tuple]:

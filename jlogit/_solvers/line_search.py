@@ -1,9 +1,9 @@
 """Backtracking along a step whose change of scores is known, so it needs no matrix product."""
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import select
 from jlogit._solvers.problem import Problem, dot
 
@@ -51,5 +51,5 @@ def backtrack(
 
     zero = jnp.zeros((), params.dtype)
     start = zero + 1, ~(jnp.isfinite(reach) & jnp.isfinite(gain)), zero, zero, losses
-    _, _, length, _, trial = lax.while_loop(lambda carry: ~carry[1], attempt, start)
+    _, _, length, _, trial = _control.while_loop(lambda carry: ~carry[1], attempt, start)
     return length, trial

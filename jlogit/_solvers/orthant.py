@@ -7,9 +7,9 @@ are non-zero or that most want to be, and one that would change sign stops at ex
 import dataclasses
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import record, select
 from jlogit._solvers import progress, separation, working_set
 from jlogit._solvers.cg import conjugate_gradients
@@ -170,5 +170,5 @@ def _search(
 
     stay = jnp.zeros((), step.dtype), s.params, jnp.zeros_like(s.scores), s.losses
     start = jnp.bool_(False), stay[0] + 2, *stay[1:]
-    accepted, *found = lax.while_loop(lambda c: ~c[0] & (c[1] > 1e-12), attempt, start)
+    accepted, *found = _control.while_loop(lambda c: ~c[0] & (c[1] > 1e-12), attempt, start)
     return select(accepted, tuple(found), stay)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import record
 from jlogit._solvers.preconditioners import Preconditioner
 from jlogit._solvers.problem import Problem
@@ -71,7 +71,9 @@ def run(
     problem: Problem, iterate: Callable[[Any], Any], state: Any, max_steps: Array | int
 ) -> Solution:
     """Iterate on a state with `params`, `losses`, `evidence`, `diagonal`, `status`, `num_steps`."""
-    s = lax.while_loop(lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state)
+    s = _control.while_loop(
+        lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state
+    )
     unfinished = jnp.where(s.evidence.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
     outcome = jnp.where(s.status == RUNNING, unfinished, s.status)
     escape = jnp.where(outcome == Status.SEPARATED, s.evidence.direction, 0)

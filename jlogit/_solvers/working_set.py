@@ -8,9 +8,9 @@ import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import anywhere
 from jlogit._matrix import SparseDesign
 from jlogit._solvers.preconditioners import Preconditioner
@@ -58,4 +58,4 @@ def solve(
         return jnp.zeros_like(rhs).at[..., columns].set(step, mode="drop"), change
 
     overflows = anywhere(moves.sum() >= capacity)
-    return lax.cond(overflows, lambda: solver(problem, preconditioner, rhs), compact)
+    return _control.cond(overflows, lambda: solver(problem, preconditioner, rhs), compact)

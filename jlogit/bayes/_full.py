@@ -13,7 +13,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import einsum, matmul, weighted
 from jlogit.bayes import _cubature, _design
 from jlogit.bayes._evidence import Change, Evidence, Guide, Point, prior_terms, unit_like
@@ -102,7 +102,7 @@ def _shard_sums(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Array]:
             return jax.tree.map(jnp.add, totals, sums(block)), None
 
         zeros = [jnp.zeros(shape, root.dtype) for shape in ((), (size,), root.shape)]
-        totals, _ = lax.scan(jax.checkpoint(add), zeros, jnp.arange(0, count, at_once))  # pyright: ignore[reportPrivateImportUsage]
+        totals, _ = _control.scan(jax.checkpoint(add), zeros, jnp.arange(0, count, at_once))  # pyright: ignore[reportPrivateImportUsage]
     bend = einsum("ikp,ikq->pq", root, totals[2])
     return [*totals[:2], (bend + bend.T) / 2]
 

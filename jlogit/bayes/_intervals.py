@@ -12,6 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, Float
 
+from jlogit import _control
 from jlogit._arrays import matmul
 from jlogit.bayes import _cubature
 
@@ -70,7 +71,9 @@ def _quantiles(centres: Float[Array, "classes nodes"], sds: Array, tail: Array) 
         return jnp.where(is_low, middle, bracket[0]), jnp.where(is_low, bracket[1], middle)
 
     reach = widths * ndtri(share)
-    low, high = lax.fori_loop(0, _BISECTIONS, bisect, (fixed.min(1) + reach, fixed.max(1) + reach))
+    low, high = _control.fori_loop(
+        0, _BISECTIONS, bisect, (fixed.min(1) + reach, fixed.max(1) + reach)
+    )
     found = (low + high) / 2
     # By the implicit function theorem, the quantile moves with the normals that are dense there.
     z = standardised(found)

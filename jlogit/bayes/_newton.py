@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import AnyArray, select
 from jlogit.bayes._evidence import Change, Guide, Point, compose, unit_like
 
@@ -48,7 +49,9 @@ def finish(
         _, converged, steps, is_moving = state
         return ~converged & is_moving & (steps < max_steps)
 
-    return lax.while_loop(goes_on, step, (point, converged, steps, jnp.isfinite(point.value)))[:3]
+    return _control.while_loop(goes_on, step, (point, converged, steps, jnp.isfinite(point.value)))[
+        :3
+    ]
 
 
 def _dot(first: Change, second: Change) -> Array:
@@ -90,7 +93,7 @@ def _direction(evaluate: _Evaluate, point: Point) -> tuple[Change, Array]:
         return (_dot(residual, residual) > 1e-3 * _dot(change, gradient)) & (count < _MAX_PRODUCTS)
 
     start = jax.tree.map(jnp.zeros_like, gradient), gradient, gradient, 0
-    change = lax.while_loop(goes_on, step, start)[0]
+    change = _control.while_loop(goes_on, step, start)[0]
     return change, jnp.abs(_dot(change, gradient)) / 2
 
 
@@ -111,4 +114,4 @@ def _search(evaluate: _Evaluate, point: Point, change: Change) -> Point:
     def goes_on(state: tuple[Point, Array]) -> Array:
         return ~_is_higher(state[0], point) & (state[1] > _LEAST_RATE)
 
-    return lax.while_loop(goes_on, halve, (point, jnp.ones_like(point.value)))[0]
+    return _control.while_loop(goes_on, halve, (point, jnp.ones_like(point.value)))[0]

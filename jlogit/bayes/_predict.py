@@ -14,7 +14,7 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-from jlogit import _devices, _log_probs
+from jlogit import _control, _devices, _log_probs
 from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
 from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed
 from jlogit.bayes import (
@@ -195,7 +195,7 @@ def _is_group(groups: Any) -> Array:
     return (groups >= -1.0) & (groups % 1 == 0)
 
 
-@partial(jax.jit, static_argnames="kind")
+@partial(_control.jit, static_argnames="kind")
 @_devices.maps_rows
 def _summarise(
     kind: str, posterior: Posterior, x: Any, offset: Any, groups: Any, tail: Any

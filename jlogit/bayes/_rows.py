@@ -2,12 +2,11 @@
 
 from typing import Any, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _labels
+from jlogit import _control, _labels
 from jlogit._arrays import AnyArray, record
 from jlogit._matrix import Sparse, placed
 from jlogit.bayes import _belief
@@ -91,7 +90,7 @@ def cleaned(
     return clean, ~is_good & (weight != 0)
 
 
-@jax.jit
+@_control.jit
 def has_bad_row(belief: _belief.Belief, rows: Rows) -> Bool[Array, ""]:
     return cleaned(rows, belief.loc.dtype, belief.num_classes)[1].any()
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record, replace_where
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit._solvers.status import ConvergenceWarning
@@ -217,7 +217,7 @@ def approximate(
     return found.result, found.is_bad
 
 
-@partial(jax.jit, static_argnames=("batch_size", "is_thorough", "num_nodes"))
+@partial(_control.jit, static_argnames=("batch_size", "is_thorough", "num_nodes"))
 @_devices.reduces_rows
 def _fit(
     key: Array | None,

@@ -15,7 +15,7 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import AnyArray, record, select
 from jlogit.bayes import _diagonal, _full, _newton
 from jlogit.bayes._belief import Belief
@@ -82,7 +82,7 @@ def find_mode(
     # Newton steps from the optimum go nowhere but carry its derivatives: two make those of the
     # mode right to third order, and one more those of the curvature.
     found = point.guide, point.value
-    guide, value = select(converged, lax.scan(newton, found, length=3)[0], found)
+    guide, value = select(converged, _control.scan(newton, found, length=3)[0], found)
     return guide, value + guide.log_det, converged, steps
 
 
@@ -104,7 +104,7 @@ def minibatch_guess(key: Array, evidence: Evidence, batch_size: int) -> Guide:
     # A rate of about 2/t forgets the first steps, and still averages over most of the pass.
     memories = 1 + jnp.arange(count // batch_size, dtype=share.dtype) / 2
     batches = order.reshape(-1, batch_size), memories
-    return lax.scan(step, family.cautious_guide(evidence), batches)[0]
+    return _control.scan(step, family.cautious_guide(evidence), batches)[0]
 
 
 @record
@@ -186,7 +186,7 @@ def climb(
     state = _Climb(
         Point(start, zero, far, unit, far), zero + 1, jnp.int32(-len(starts)), at_rest, zero
     )
-    state = lax.while_loop(goes_on, step, state)
+    state = _control.while_loop(goes_on, step, state)
     return state.point, is_converged(state), state.count.clip(0)
 
 
@@ -244,6 +244,7 @@ def _differentiable_again(evidence: Evidence, guide: Guide, elbo: Array) -> tupl
     return jax.tree.map(jnp.add, guide, step), elbo + gain
 
 
+@_control.default_promotion
 def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     guide, elbo = _differentiable_again(*primals)
     _, (gain, push) = jax.jvp(

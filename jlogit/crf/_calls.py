@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import AnyArray, ArrayLike, as_array, as_indices, describe_first, is_traced
 from jlogit._labels import class_indices
 from jlogit.crf import _chain
@@ -39,7 +39,7 @@ def run(function: Callable[..., Any], chain: Chain, *options: Any) -> Any:
     return finish(_plain(function, options, chain), chain)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(_control.jit, static_argnums=(0, 1))
 @_devices.maps_rows
 def _plain(function: Callable[..., Any], options: tuple, chain: Chain) -> Outcome:
     return outcome(*_chain.over_batch(lambda lattice: function(lattice, *options), chain))
@@ -57,7 +57,7 @@ def run_on_tags(function: Callable[[Lattice, Array], Array], chain: Chain, tags:
     return finish(_on_tags(function, chain, tags), chain, tags, check=_check_tags)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(_control.jit, static_argnums=0)
 @_devices.maps_rows
 def _on_tags(function: Callable[[Lattice, Array], Array], chain: Chain, tags: Array) -> Outcome:
     def one(lattice: Lattice, path: Array) -> tuple[Array, Array]:
@@ -92,7 +92,7 @@ def run_on_sets(
     return finish(_on_sets(function, chain, allowed), chain, allowed, check=_check_sets)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(_control.jit, static_argnums=0)
 @_devices.maps_rows
 def _on_sets(function: Callable[[Lattice, Array], Array], chain: Chain, allowed: Array) -> Outcome:
     def one(lattice: Lattice, flags: Array) -> tuple[Array, Array]:
@@ -120,7 +120,7 @@ def run_on_pair(function: Callable[[Lattice, Lattice], Array], p: Chain, q: Chai
     return finish(_on_pair(function, p, q), p, q, check=_check_pair)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(_control.jit, static_argnums=0)
 @_devices.maps_rows
 def _on_pair(function: Callable[[Lattice, Lattice], Array], p: Chain, q: Chain) -> Outcome:
     def one(first: Lattice, second: Lattice) -> tuple[Array, Array]:

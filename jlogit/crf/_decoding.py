@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit.crf import _calls, _chain, _paths, _posterior, _ranking
 from jlogit.crf._chain import Chain, Lattice
 
@@ -132,7 +132,7 @@ def _marginal_decode(lattice: Lattice) -> Array:
     return _paths.best_path(replace(rules, emissions=gains))
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(_control.jit, static_argnums=2)
 def _sample(key: PRNGKeyArray, chain: Chain, shape: tuple[int, ...]) -> _calls.Outcome:
     batch, time = _chain.batch_shape(chain), _chain.sizes(chain)[0]
     tags, is_bad = _draw(key, chain, math.prod(shape))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jlogit import _control
 from jlogit._arrays import accumulate, record
 from jlogit.crf._chain import Lattice, Position
 
@@ -76,7 +77,7 @@ def forward(lattice: Lattice) -> tuple[Array, Array, Array]:
         return leaving, (message, peak, residual)
 
     start = jnp.zeros_like(lattice.start)
-    last, (messages, peaks, residuals) = lax.scan(step, start, lattice.positions())
+    last, (messages, peaks, residuals) = _control.scan(step, start, lattice.positions())
     return jnp.concatenate([messages, last[None]]), peaks, residuals
 
 
@@ -100,5 +101,5 @@ def posterior(lattice: Lattice) -> Posterior:
 
     start = normalise(messages[-1])[0], (jnp.zeros_like(lattice.transitions),) * 2
     steps = messages[:-1], lattice.positions()
-    (_, (counts, _)), (marginals, pairs) = lax.scan(step, start, steps, reverse=True)
+    (_, (counts, _)), (marginals, pairs) = _control.scan(step, start, steps, reverse=True)
     return Posterior(peaks, residuals, marginals, counts if pairs is None else pairs)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import matmul, ratio, record
 
 _UNROLL = 16
@@ -54,7 +54,7 @@ def _scan(sweep: Sweep, *, reverse: bool) -> tuple[Array, Array]:
         return message, (message, arriving)
 
     steps = sweep.odds, sweep.is_used, sweep.is_linked
-    return lax.scan(step, jnp.ones_like(sweep.first), steps, reverse=reverse)[1]
+    return _control.scan(step, jnp.ones_like(sweep.first), steps, reverse=reverse)[1]
 
 
 def _fused_scan(sweep: Sweep) -> Float[Array, "time tags"]:
@@ -76,5 +76,5 @@ def _fused_scan(sweep: Sweep) -> Float[Array, "time tags"]:
         return terms.sum(1), sums
 
     steps = sweep.odds, sweep.is_used, sweep.is_linked
-    sums = lax.scan(step, jnp.ones(tags + 1, weights.dtype), steps, unroll=_UNROLL)[1]
+    sums = _control.scan(step, jnp.ones(tags + 1, weights.dtype), steps, unroll=_UNROLL)[1]
     return arriving(sums, sweep.is_linked[:, None])

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import static, weighted
 from jlogit.expfam._family import MAX_PARAMS, Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment
@@ -143,7 +143,9 @@ class Categorical(Family):
 
         def score(x: Array) -> tuple[Array, Array]:
             zeros = jnp.zeros((len(x), table.shape[1]), stack.dtype)
-            sums = lax.scan(lambda total, at: (total + table[at], None), zeros, self._places(x).T)
+            sums = _control.scan(
+                lambda total, at: (total + table[at], None), zeros, self._places(x).T
+            )
             return sums[0][:, :-1], sums[0][:, -1]
 
         return score

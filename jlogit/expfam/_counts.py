@@ -9,6 +9,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import anywhere, replace_where, static, weighted
 from jlogit._matrix import Sparse
 from jlogit.expfam import _count_draws, _rows
@@ -214,9 +215,9 @@ class Poisson(_Counts):
                     exact = _scores(x, *_against(stack, references[label]))
                     return jnp.where(nearest[:, None] == label, exact, scores)
 
-                return lax.fori_loop(0, len(stack), refine, rough), nearest
+                return _control.fori_loop(0, len(stack), refine, rough), nearest
 
-            scores, nearest = lax.cond(
+            scores, nearest = _control.cond(
                 is_spread, from_nearest, lambda: (rough, jnp.zeros(len(rough), int))
             )
             return scores, _poisson_log_probs(x, references, nearest)

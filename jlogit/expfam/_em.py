@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jlogit import _control
 from jlogit._arrays import (
     AnyArray,
     as_indices,
@@ -119,7 +119,7 @@ def climb(
     model, diagnosis = jax.tree.map(jnp.zeros_like, jax.eval_shape(maximise, expected))
     worst = jnp.full((), -jnp.inf, dtype)
     first = _State(model, diagnosis, expected, worst, jnp.int32(-1), jnp.bool_(1), jnp.bool_(0))
-    last, history = lax.scan(step, first, length=max_steps + 1)
+    last, history = _control.scan(step, first, length=max_steps + 1)
     return EMFit(last.model, history, last.num_steps, last.converged), last.diagnosis
 
 

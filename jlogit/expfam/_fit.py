@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _devices, _labels
+from jlogit import _control, _devices, _labels
 from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, record, static
 from jlogit._matrix import MatrixLike, is_sparse
 from jlogit.expfam import _inputs, _rows
@@ -131,7 +131,7 @@ def estimate(
     return joint
 
 
-@functools.partial(jax.jit, static_argnames="num_classes")
+@functools.partial(_control.jit, static_argnames="num_classes")
 @_devices.reduces_rows
 def _statistics(
     family: Family, x: Rows, shift: Array, y: Array, weight: Array | None, num_classes: int | None
@@ -183,13 +183,13 @@ def summarise(
     return Statistics(family, family._restored(moments, shift), weights, columns, num_classes)
 
 
-@jax.jit
+@_control.jit
 def _merge(a: Statistics, b: Statistics) -> Statistics:
     moments = a.family._merge(a.moments, a.weights, b.moments, b.weights)
     return dataclasses.replace(a, moments=moments, weights=a.weights + b.weights)
 
 
-@jax.jit
+@_control.jit
 def _estimate(totals: Statistics, options: Regularisation, priors: Any) -> tuple[Joint, Array]:
     return maximise(totals, options, priors)
 

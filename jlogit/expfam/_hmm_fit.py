@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _devices, crf
+from jlogit import _control, _devices, crf
 from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
 from jlogit._labels import class_indices
 from jlogit._matrix import MatrixLike
@@ -188,7 +188,7 @@ def _maximise(task: _Task, counts: _Counts) -> tuple[HMM, Diagnosis]:
     return HMM(*probs, joint), Diagnosis(totals.weights, flaws)
 
 
-@partial(jax.jit, static_argnames="count")
+@partial(_control.jit, static_argnames="count")
 @_devices.reduces_rows
 def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
     states, is_used = class_indices(task.states, count), task.mask != 0
@@ -205,7 +205,7 @@ def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
     )
 
 
-@partial(jax.jit, static_argnames=("count", "max_steps"))
+@partial(_control.jit, static_argnames=("count", "max_steps"))
 @_devices.reduces_rows
 def _fit_hmm_em(
     key: Array, task: _Task, init: HMM | None, count: int, tol: Array, max_steps: int

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlogit import _control
 from jlogit._arrays import record, static
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Family, Params
@@ -89,10 +90,10 @@ class Joint:
         return Member(self.family, _member_of(self.params, int(label)), self.num_columns)
 
 
-_softmax, _member_of = jax.jit(jax.nn.softmax), jax.jit(_rows.member_of)
+_softmax, _member_of = _control.jit(jax.nn.softmax), _control.jit(_rows.member_of)
 
 
-@partial(jax.jit, static_argnames=("method", "stacked"))
+@partial(_control.jit, static_argnames=("method", "stacked"))
 def _derive(family: Family, params: Params, method: str, *, stacked: bool = False) -> Array:
     function = getattr(family, method)
     return (jax.vmap(function) if stacked else function)(params)
@@ -102,7 +103,7 @@ def class_count(num_classes: int | None) -> int:
     return 2 if num_classes is None else num_classes
 
 
-@jax.jit
+@_control.jit
 def as_joint(member: Member) -> Joint:
     """A member as a joint of one class, so that one code path serves both."""
     stack = _rows.stack_of_one(member.params)

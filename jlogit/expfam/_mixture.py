@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import ArrayLike, float_dtype
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _inputs, _predict, _seeding
@@ -121,7 +121,7 @@ def raise_failure(
     )
 
 
-@partial(jax.jit, static_argnames=("count", "max_steps"))
+@partial(_control.jit, static_argnames=("count", "max_steps"))
 @_devices.reduces_rows
 def _fit_mixture(
     key: Array,

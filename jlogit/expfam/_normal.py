@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jlogit import _control
 from jlogit._arrays import anywhere, einsum, matmul, record
 from jlogit._matrix import pair_index
 from jlogit.expfam import _rows
@@ -61,7 +62,9 @@ def shared_scorer(means: Array, root: Array) -> Scorer:
             own = jnp.take_along_axis(linear, nearest[:, None], 1)
             return (linear - own) - gaps[nearest], nearest
 
-        scores, nearest = lax.cond(is_spread, from_nearest, lambda: (rough, jnp.zeros(len(x), int)))
+        scores, nearest = _control.cond(
+            is_spread, from_nearest, lambda: (rough, jnp.zeros(len(x), int))
+        )
         deviations = x - jnp.where(is_spread, means[nearest], centre)
         return scores, -(_rows.times(deviations, whitener) ** 2).sum(1) / 2 - log_volume(root)
 
@@ -101,7 +104,9 @@ def _quadratic_scorer(whiten: Callable[[Array], Array], scales: Array) -> Scorer
             return (terms - own).sum(2), own.sum((1, 2))
 
         is_remote = anywhere(distances.min(1).max() > _REMOTE)
-        rest, own = lax.cond(is_remote, from_nearest, lambda: (distances, jnp.zeros_like(x[:, 0])))
+        rest, own = _control.cond(
+            is_remote, from_nearest, lambda: (distances, jnp.zeros_like(x[:, 0]))
+        )
         return -rest - volumes, -own - volume
 
     return score
@@ -139,4 +144,4 @@ def full_log_partition(natural: Array) -> Array:
         return state, (linear[j] * linear[j] / pivot - jnp.log(pivot)) / 2
 
     linear, precision = unpack(natural)
-    return lax.scan(eliminate, (linear, precision), jnp.arange(len(linear)))[1].sum()
+    return _control.scan(eliminate, (linear, precision), jnp.arange(len(linear)))[1].sum()

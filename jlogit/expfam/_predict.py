@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _devices, _labels, _log_probs
+from jlogit import _control, _devices, _labels, _log_probs
 from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, weighted
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit.expfam import _count_draws, _inputs, _rows
@@ -81,12 +81,12 @@ def kl(p: Member, q: Member) -> Float[Array, ""]:
     return _kl(p, q)
 
 
-@jax.jit
+@_control.jit
 def _kl(p: Member, q: Member) -> Array:
     return p.family._kl(p.params, q.family, q.params)
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(_control.jit, static_argnames="shape")
 def _sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
     first, second = jax.random.split(key)
     y = choose(first, joint.priors[None], jnp.zeros(shape, jnp.int32))
@@ -183,7 +183,7 @@ def raise_undefined(joint: Joint, x: Matrix, dtype: Any, is_bad: Any, counted: A
     )
 
 
-@partial(jax.jit, static_argnames="head")
+@partial(_control.jit, static_argnames="head")
 @_devices.maps_rows
 def _evaluate(head: _Head, joint: Joint, x: Rows, shift: Array, y: Any) -> tuple[Array, Array]:
     joint, count = _inputs.cast(joint, shift.dtype), joint.num_classes

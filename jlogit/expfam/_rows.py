@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import einsum, matmul, record, static
 from jlogit._matrix import Sparse
 
@@ -121,7 +121,9 @@ def fold_blocks(
             return summarise(*rows)
         shapes = jax.eval_shape(lambda parts: summarise(*member_of(parts, 0)), blocks)
         empty = jax.tree.map(jnp.zeros_like, shapes)
-        return lax.scan(lambda done, part: (merge(done, summarise(*part)), None), empty, blocks)[0]
+        return _control.scan(
+            lambda done, part: (merge(done, summarise(*part)), None), empty, blocks
+        )[0]
 
     if isinstance(x, Sparse):
         return summarise(x, assignment)

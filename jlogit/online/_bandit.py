@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Int
 
-from jlogit import bayes
+from jlogit import _control, bayes
 from jlogit._arrays import AnyArray, ArrayLike, is_traced
 from jlogit.bayes import Belief, _belief, _svi
 from jlogit.online import _learner, _report, _rows
@@ -51,7 +50,7 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
     return arms
 
 
-@jax.jit
+@_control.jit
 def _thompson(key: Array, belief: Belief, x: Array) -> Array:
     x = x.astype(belief.loc.dtype)
     coef = bayes.sample(key, belief, x.shape[:-2]).coef
@@ -122,7 +121,7 @@ def _warn_of_bad_rounds(
         )
 
 
-@partial(jax.jit, static_argnames="policy")
+@partial(_control.jit, static_argnames="policy")
 def _run_bandit(
     key: Array, learner: Learner[State], state: State, x: Array, rewards: Array, policy: Policy
 ) -> tuple[State, tuple[Array, Array, Array, Flags]]:
@@ -139,4 +138,4 @@ def _run_bandit(
         state, *report = _learner.advance(learner, state, rows[arm], reward, None, None, 1)
         return state, (arm, *report)
 
-    return lax.scan(play, state, (jax.random.split(key, len(x)), x, rewards))
+    return _control.scan(play, state, (jax.random.split(key, len(x)), x, rewards))

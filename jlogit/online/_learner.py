@@ -12,6 +12,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
+from jlogit import _control
 from jlogit._arrays import ArrayLike, is_traced
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit.bayes import Belief, _belief, _svi
@@ -37,7 +38,7 @@ class Learner(abc.ABC, Generic[State]):
     _state_type: ClassVar[type]
 
     def init(self, key: Array, prior: Belief) -> State:
-        """The state before any row. It holds any key it needs, so a resumed run is identical."""
+        """The state before any row. It holds any key it needs, so a saved one resumes the run."""
         _svi.check_key(key)
         _belief.check_values("prior", _belief.checked("prior", prior))
         return _init(self, key, prior)
@@ -183,7 +184,7 @@ def _checked_run(
     return state, _report.reported(losses, skipped, flags, stacklevel=3)
 
 
-@jax.jit
+@_control.jit
 def _init(learner: Learner[State], key: Array, prior: Belief) -> State:
     # This runs while tracing, so nothing has been allocated yet.
     state = learner._start(key, _belief.without_origin(prior))
@@ -196,12 +197,12 @@ def _init(learner: Learner[State], key: Array, prior: Belief) -> State:
     return state
 
 
-@jax.jit
+@_control.jit
 def _posterior(learner: Learner[State], state: State) -> Belief:
     return learner._posterior(state)
 
 
-@partial(jax.jit, static_argnums=6)
+@partial(_control.jit, static_argnums=6)
 def advance(
     learner: Learner[State], state: State, x: Any, y: Any, weight: Any, offset: Any, size: Any
 ) -> tuple[State, Array, Array, Flags]:
@@ -229,7 +230,7 @@ def advance(
     return state, losses, jnp.isnan(losses), flags
 
 
-@jax.jit
+@_control.jit
 def _predict(learner: Learner[State], state: State, x: Any, offset: Any) -> Array:
     belief, shape = learner._belief(state), x.shape[:-1]
     classes = () if belief.num_classes is None else (belief.num_classes,)

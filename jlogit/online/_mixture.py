@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _log_probs, links
+from jlogit import _control, _log_probs, links
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record, weighted
 from jlogit.bayes import Belief
 from jlogit.bayes._quadrature import root_of
@@ -217,7 +216,7 @@ def _mix(belief: Belief, log_weights: Array, each: Array, rows: Rows) -> tuple[A
         return jnp.where(jnp.isnan(after).any(), before, after), before
 
     losses = weighted(rows.weight[:, None], _scores.losses(belief, each, rows.y[:, None]))
-    log_weights, history = lax.scan(step, log_weights, losses)
+    log_weights, history = _control.scan(step, log_weights, losses)
     return log_weights, _averaged(history, each)
 
 

@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jlogit import _control
 from jlogit._arrays import AnyArray, record, replace_where, static
 from jlogit.bayes import Belief, _svi
 from jlogit.online import _filter, _refit, _scores
@@ -81,7 +81,7 @@ class Replay(Learner[ReplayState]):
             )
 
         start = Filtered(state.belief, state.excess), state.history, state.count, state.num_fitted
-        (filtered, *stored), (moments, flags) = lax.scan(step, start, rows)
+        (filtered, *stored), (moments, flags) = _control.scan(step, start, rows)
         state = ReplayState(filtered.belief, filtered.excess, state.prior, *stored)
         return state, _scores.log_predictive(state.belief, *moments), flags
 
@@ -97,7 +97,7 @@ class Replay(Learner[ReplayState]):
         while lengths[-1] // _LENGTH_RATIO >= _SHORTEST:
             lengths.append(lengths[-1] // _LENGTH_RATIO)
         shortest = (count <= jnp.array(lengths)).sum() - 1
-        return lax.switch(shortest, [partial(on_first, length) for length in lengths])
+        return _control.switch(shortest, [partial(on_first, length) for length in lengths])
 
 
 def replay(

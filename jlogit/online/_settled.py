@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import links
+from jlogit import _control, links
 from jlogit._arrays import accumulate, anywhere
 from jlogit.bayes._belief import whiten
 from jlogit.bayes._quadrature import root_of
@@ -38,7 +38,7 @@ def _filter_batch(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, A
     # Variances only fall, so a row that is narrow now is narrow in its turn.
     is_settled = is_plain & ((loadings**2).sum(1) <= 1) & jnp.isfinite(means)
     signs = (2 * rows.y - 1) * rows.weight
-    return lax.cond(
+    return _control.cond(
         anywhere(~is_settled & (rows.weight > 0)),
         lambda: _rows.scan(_filter.step, state, rows),
         lambda: _filter_settled(state, signs, jnp.column_stack([loadings, means])),
@@ -80,7 +80,7 @@ def _filter_settled(
             jnp.arange(table.shape[1]) > turn, covariances, 0
         )
 
-    forecasts, changes = jnp.split(lax.fori_loop(0, count, step, table), [count], 1)
+    forecasts, changes = jnp.split(_control.fori_loop(0, count, step, table), [count], 1)
     loc, excess = accumulate((belief.loc, state.excess), changes[-1])
     learned = Filtered(
         dataclasses.replace(belief, loc=loc, root=belief.root + changes[:-1].T), excess

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jlogit import _control
 from jlogit._arrays import AnyArray, as_array, record, static
 from jlogit._matrix import Sparse, to_scipy
 from jlogit._matrix.layout import Stacked
@@ -89,4 +89,4 @@ def fold(
         columns = jnp.where(is_entry, jnp.take(entries.columns, slots, mode="clip"), num_features)
         return function(carry, jnp.where(values != 0, columns, num_features + 1), values)
 
-    return lax.fori_loop(0, -((span[0] - span[1] - has_intercept) // _PIECE), visit, carry)
+    return _control.fori_loop(0, -((span[0] - span[1] - has_intercept) // _PIECE), visit, carry)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jlogit import _control
 from jlogit._arrays import AnyArray, record, replace_where, select, static
 from jlogit.bayes import Belief, _svi, _variational
 from jlogit.bayes._evidence import Guide
@@ -106,7 +107,7 @@ class SVI(Learner[SVIState]):
         # This is a loop of at most one trip, since a conditional would copy the sample at each row.
         state = dataclasses.replace(state, belief=filtered.belief, window=joined, num_new=num_new)
         start = _Refitting(state, is_due, jnp.bool_(True))
-        state, _, converged = lax.while_loop(lambda due: due.is_due, refitted, start)
+        state, _, converged = _control.while_loop(lambda due: due.is_due, refitted, start)
         window = _rows.per_row(lambda v: lax.dynamic_slice_in_dim(v, count, size), state.window)
         return dataclasses.replace(state, window=window), (moments, jnp.full(len(order), converged))
 

@@ -11,7 +11,7 @@ from jlogit import bayes
 from jlogit.plot import _canvas
 from jlogit.plot._canvas import GUIDE, LITERAL, Axes
 from jlogit.regression import Fit, Summary
-from jlogit.regression._table import DROPPED, SEPARATED
+from jlogit.regression._table import DROPPED, ONE_CLUSTER, ONE_ROW, SEPARATED
 
 _MAX_INTERVALS = 40
 
@@ -146,7 +146,9 @@ def _clearest(found: _Intervals) -> np.ndarray:
 def _draw_series(ax: Axes, found: _Intervals, rows: np.ndarray, k: int, colour: Any) -> Any:
     heights = np.arange(len(rows)) + 0.8 * ((k + 0.5) / len(found.series) - 0.5)
     marks = found.marks[rows, k]
-    centres = np.where(np.isin(marks, ("", DROPPED)), found.centre[rows, k], np.nan)
+    centres = np.where(
+        np.isin(marks, ("", DROPPED, ONE_CLUSTER, ONE_ROW)), found.centre[rows, k], np.nan
+    )
     ax.hlines(heights, found.lower[rows, k], found.upper[rows, k], color=colour)
     for height, mark in zip(heights[marks != ""], marks[marks != ""], strict=True):
         # Beside the edge, since zero itself may be at either end of the axis.

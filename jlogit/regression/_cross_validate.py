@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _devices, _labels, links
+from jlogit import _control, _devices, _labels, links
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, record, select
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
@@ -169,7 +169,7 @@ def _weighted(task: Task, counts: AnyArray) -> Task:
     return dataclasses.replace(task, weight=counts if task.weight is None else counts * task.weight)
 
 
-@partial(jax.jit, static_argnames="solver")
+@partial(_control.jit, static_argnames="solver")
 @_devices.reduces_rows
 def _validate(
     task: Task,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _devices, _labels
+from jlogit import _control, _devices, _labels
 from jlogit._arrays import AnyArray, record, replace_where, static
 from jlogit._matrix import Matrix, split_product, standardise
 from jlogit._solvers import implicit, outliers, strategy
@@ -169,7 +169,7 @@ def penalty_scales(task: Task) -> tuple[Array, Array]:
     return jnp.abs(slopes) * coordinates.scale, curvatures * coordinates.scale**2
 
 
-@partial(jax.jit, static_argnames="solver")
+@partial(_control.jit, static_argnames="solver")
 @_devices.reduces_rows
 def estimate(
     task: Task,

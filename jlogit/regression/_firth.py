@@ -11,6 +11,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array
 
+from jlogit import _control
 from jlogit._arrays import derivative, matmul
 from jlogit._matrix import Design
 from jlogit._solvers.implicit import for_autodiff, stationary
@@ -57,7 +58,7 @@ def solve(
         return (move > _eased(target, count)) & (count < max_steps)
 
     one = jnp.ones((), start.dtype)
-    params, _, _, move, count = lax.while_loop(
+    params, _, _, move, count = _control.while_loop(
         goes_on, iterate, (start, jnp.zeros_like(start), one, one * jnp.inf, jnp.int32(0))
     )
     status = jnp.select(
@@ -68,11 +69,11 @@ def solve(
 
     # The value without the prior is not stationary, so its derivatives pass through `params`.
     params, _ = stationary(
-        lambda problem, params: (_gradient(problem, link, params)[0], jnp.zeros((), params.dtype)),
+        lambda problem, params: (_gradient(problem, link, params)[0], jnp.zeros_like(params[0])),
         partial(_solve_hessian, link),
         problem,
         params,
-        jnp.zeros_like(one),
+        jnp.zeros_like(params[0]),
         status == Status.CONVERGED,
     )
     value = problem.value(params, problem.scores(params))
@@ -82,7 +83,8 @@ def solve(
 
 def _solve_hessian(link: Link, problem: Problem, params: Array, rhs: Array, ok: Array) -> Array:
     """NaN off an optimum. Redundant columns share the result, as they share the estimate."""
-    identity = jnp.eye(len(params), dtype=params.dtype)
+    # Inside `shard_map` a tangent must vary as its primal does, which `ones_like` keeps.
+    identity = jnp.diag(jnp.ones_like(params))
     hessian = lax.map(
         lambda e: jax.jvp(lambda p: _gradient(problem, link, p)[0], (params,), (e,))[1], identity
     )
@@ -115,7 +117,7 @@ def _gradient(problem: Problem, link: Link, params: Array) -> tuple[Array, Array
     chunks = jnp.pad(whitener, ((0, -len(params) % _CHUNK), (0, 0))).reshape(
         -1, _CHUNK, len(params)
     )
-    variances, _ = lax.scan(
+    variances, _ = _control.scan(
         lambda total, chunk: (total + (design.matvec(chunk) ** 2).sum(0), None),
         jnp.zeros_like(scores),
         chunks,

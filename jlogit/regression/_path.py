@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _devices, links
+from jlogit import _control, _devices, links
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, select
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit._solvers.status import ConvergenceWarning, Status
@@ -115,7 +115,7 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
     return found["l2"], found.get("l1")
 
 
-@partial(jax.jit, static_argnames=["name", "count"])
+@partial(_control.jit, static_argnames=["name", "count"])
 @_devices.reduces_rows
 def _automatic(task: Task, name: str, count: int) -> Array:
     slopes, curvatures = lax.stop_gradient(penalty_scales(task))
@@ -132,7 +132,7 @@ def _automatic(task: Task, name: str, count: int) -> Array:
     )
 
 
-@partial(jax.jit, static_argnames="solver")
+@partial(_control.jit, static_argnames="solver")
 @_devices.reduces_rows
 def follow(
     task: Task,
@@ -155,7 +155,7 @@ def follow(
     classes, dtype = class_shape(task.num_classes), task.origin.dtype
     zero = Logistic(jnp.zeros((task.x.shape[1], *classes), dtype), jnp.zeros(classes, dtype))
     zero = dataclasses.replace(zero, link=task.link)
-    return lax.scan(step, (zero, zero), ((l2, l1), _strides(l2, l1).astype(dtype)))[1]
+    return _control.scan(step, (zero, zero), ((l2, l1), _strides(l2, l1).astype(dtype)))[1]
 
 
 def _strides(l2: AnyArray, l1: AnyArray | None) -> Array:

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jlogit import _devices, _labels, _log_probs
+from jlogit import _control, _devices, _labels, _log_probs
 from jlogit._arrays import (
     AnyArray,
     ArrayLike,
@@ -189,7 +188,7 @@ def weighted_loss(model: Logistic, x: Any, origin: Any, y: Any, weight: Any, off
     return _evaluate(_objective, model, x, origin, offset, _Extras(y, weight, None, None))[0]
 
 
-@partial(jax.jit, static_argnames="head")
+@partial(_control.jit, static_argnames="head")
 @_devices.maps_rows
 def _evaluate(
     head: _Head,

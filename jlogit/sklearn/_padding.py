@@ -1,6 +1,6 @@
 """Rounding shapes up, so that tables of nearly the same size share one compiled program.
 
-The rounding depends on the table alone, never on earlier calls, so results are reproducible.
+The rounding depends on the table alone, so earlier calls cannot change a result.
 """
 
 import math

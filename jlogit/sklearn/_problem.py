@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jlogit import links, regression
+from jlogit import _control, links, regression
 from jlogit.regression import Fit, Logistic, Status
 from jlogit.regression._model import class_shape
 from jlogit.sklearn import _empty_classes, _padding
 from jlogit.sklearn._base import on_host, precision, rewording
 
 # Under a trace `fit` reports by status alone, which leaves the warning to the estimator.
-_fit = jax.jit(
+_fit = _control.jit(
     regression.fit, static_argnames=["num_classes", "link", "fit_intercept", "firth", "solver"]
 )
 _TERMS = {

@@ -12,7 +12,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul, record
 from jlogit.expfam.kernels import _kernel
 from jlogit.expfam.kernels._cholesky import pivoted_cholesky
@@ -232,13 +232,13 @@ def _checked_count(num_features: Any) -> int:
     return operator.index(num_features)
 
 
-@partial(jax.jit, static_argnames="count")
+@partial(_control.jit, static_argnames="count")
 def _draw_frequencies(key: Array, kernel: Kernel, origin: Array, count: int) -> RandomFourier:
     frequencies = kernel.frequencies(key, count, len(origin), origin.dtype)
     return RandomFourier(origin, frequencies.astype(origin.dtype))
 
 
-@partial(jax.jit, static_argnames="count")
+@partial(_control.jit, static_argnames="count")
 @_devices.reduces_rows
 def _whiten(
     key: Array | None, kernel: Kernel, origin: Array, x: Array, weight: Array | None, count: int
@@ -253,7 +253,7 @@ def _whiten(
     return Nystrom(kernel, origin, x[order], factor, used), order, jnp.isnan(factor).any()
 
 
-@jax.jit
+@_control.jit
 @_devices.maps_rows
 def _evaluate(features: FeatureMap, x: Array, coef: Array | None) -> tuple[Array, Array]:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _devices
+from jlogit import _control, _devices
 from jlogit._arrays import (
     AnyArray,
     ArrayLike,
@@ -141,6 +141,7 @@ def choose_origin(
     return to_device(x, dtype, centre=kernel.stationary, counted=counted)[1]
 
 
+@_control.default_promotion
 def shifted(x: AnyArray, origin: AnyArray) -> AnyArray:
     """``x - origin`` in the origin's dtype. Host data is rounded only after the subtraction."""
     if isinstance(x, Array) or is_traced(origin):
@@ -182,7 +183,7 @@ def against(kernel: Kernel, row: Array, z: Array) -> Array:
     return jnp.where(jnp.isfinite(row).all() & jnp.isfinite(z).all(-1), values, jnp.nan)
 
 
-@jax.jit
+@_control.jit
 @_devices.maps_rows
 def pairwise(kernel: Kernel, x: Array, z: Array) -> Array:
     return map_rows(lambda row: against(kernel, row, z), x, z.size * kernel._terms)

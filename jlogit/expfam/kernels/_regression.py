@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _devices, links, regression
+from jlogit import _control, _devices, links, regression
 from jlogit._arrays import AnyArray, ArrayLike, is_traced, matmul, record
 from jlogit.expfam.kernels import _features, _kernel
 from jlogit.expfam.kernels._cholesky import ROUNDING
@@ -165,7 +165,7 @@ def _exact_map(
     return features, (_kernel.shifted(x, features.origin), order)
 
 
-@jax.jit
+@_control.jit
 @_devices.reduces_rows
 def _assemble(
     features: FeatureMap,
