@@ -2,31 +2,47 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+QUICK := jlogit tests/test_interface.py tests/regression/test_fit.py tests/crf/test_cases.py \
+	tests/online/test_filter.py
+# Each release of JAX soon drops an old Python, so the newest needs a recent one.
+NEWEST_PYTHON ?= python3.13
+# The minimums in pyproject.toml.
+OLDEST := jax==0.10.0 jaxlib==0.10.0 jaxtyping==0.3.0 numpy==2.0.* numpyro==0.21.0 optax==0.2.5 \
+	safetensors==0.8.0 scipy==1.14.* arviz==0.22.0 matplotlib==3.9.* narwhals==2.0.0 \
+	scikit-learn==1.8.0 tqdm==4.66.0
 
 # Packages are installed without bytecode, so Python has to keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-newest docs notebooks benchmarks gpu
+.PHONY: demo lint test test-quick test-all test-oldest test-newest docs notebooks benchmarks gpu
 
 demo: $(VENV)/.base
 	$(BIN)/python -m jlogit
 
-# Set JLOGIT_DATA to the folder of public data sets to include the tests that need them.
-test: docs
+lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
-	$(PYTEST) -m "not slow"
+
+# Set JLOGIT_DATA to the folder of public data sets to include the tests that need them.
+test: docs lint
+	$(PYTEST) -m "not slow and not optimised"
+	$(PYTEST) -m "not slow and optimised" --optimise
+
+# The docstring examples, the interface, and the core values of fits, chains and filters.
+test-quick: lint
+	$(PYTEST) $(QUICK) -m "not slow"
 
 # With the slow tests, and with the compiler's optimisations.
 test-all: $(VENV)/.test
 	$(PYTEST) --optimise
 
 test-oldest:
-	$(MAKE) test PYTHON=python3.11 VENV=.venv-oldest PINS="jax==0.10.* numpyro==0.21.*"
+	$(MAKE) test PYTHON=python3.11 VENV=.venv-oldest PINS="$(OLDEST)"
 
 test-newest:
-	$(MAKE) test PYTHON=python3.12 VENV=.venv-newest PINS="jax==0.11.*"
+	rm -rf .venv-newest
+	$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest
 
 docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict

@@ -6,7 +6,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from benchmarks.data import UnavailableError
+from evaluation.data import UnavailableError
 
 settings.register_profile(
     "seeded",
@@ -18,7 +18,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Compiling is most of a test's time. These settings make it four times as fast, at the price of
-# slower programs. `--optimise` and the `optimised` mark ask for the compiler that users get.
+# slower programs. They hold for a whole process, so `make test` starts a second one with
+# `--optimise` for the tests marked `optimised`.
 _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 
@@ -30,14 +31,11 @@ def pytest_configure(config):
     # Tracing makes many small objects and records a traceback for each operation.
     gc.set_threshold(100_000, 50, 100)
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    is_quick = not config.getoption("--optimise")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
     # JAX 0.11 dropped the first flag, and XLA aborts on one that it does not know.
-    if not config.getoption("--optimise") and jax.__version_info__ < (0, 11):
+    if is_quick and jax.__version_info__ < (0, 11):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_QUICK_FLAGS}".strip()
-
-
-def pytest_runtest_setup(item):
-    is_optimised = item.config.getoption("--optimise") or item.get_closest_marker("optimised")
-    jax.config.update("jax_disable_most_optimizations", not is_optimised)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -73,3 +71,14 @@ def compilations():
             jax.monitoring.unregister_event_duration_listener(listen)
 
     return count
+
+
+@pytest.fixture(autouse=True)
+def _docstring_examples(request, doctest_namespace):
+    """They may use `jax`, and must work for those who forbid implicit promotion."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(request.node, pytest.DoctestItem):
+            doctest_namespace["jax"] = jax
+            stack.enter_context(jax.numpy_rank_promotion("raise"))
+            stack.enter_context(jax.numpy_dtype_promotion("strict"))
+        yield

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import data, harness
+from benchmarks import harness
 from benchmarks.harness import Row
+from evaluation import data
 
 _GROUPS = (
     "chains",

@@ -9,8 +9,9 @@ import numpy as np
 from scipy import special
 
 import jlogit
-from benchmarks import data, harness, tuning
+from benchmarks import harness, tuning
 from benchmarks.harness import Peer, Row
+from evaluation import data
 
 _SOLVERS = ("newton-cholesky", "lbfgs", "newton-cg", "sag", "saga")
 

@@ -21,7 +21,8 @@ import numpy as np
 from scipy import sparse, special
 
 import jlogit
-from benchmarks import data, harness, tagging
+from benchmarks import harness
+from evaluation import corpora, data
 from jlogit import bayes, crf, online, tagger
 
 _MAX_RATIO = 14
@@ -72,7 +73,7 @@ def tagger_fit(num_sentences: int) -> Call:
 
 
 def chunker_fit(num_sentences: int) -> Call:
-    sentences, labels = (part[:num_sentences] for part in tagging.load("CoNLL-2000")[0])
+    sentences, labels = (part[:num_sentences] for part in corpora.load("CoNLL-2000")[0])
     return lambda: tagger.fit(sentences, labels).objective
 
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 import jlogit
-from benchmarks import chains, data, harness
+from benchmarks import chains, harness
 from benchmarks.harness import Peer, Row
+from evaluation import data
 
 
 def _on_gpu(case: Callable[..., list[Row]], *args: Any) -> list[Row]:

@@ -7,8 +7,9 @@ import numpy as np
 from scipy import sparse, special
 
 import jlogit
-from benchmarks import data, harness, references, tuning
+from benchmarks import harness, tuning
 from benchmarks.harness import Peer, Row
+from evaluation import data, references
 
 
 def bootstrap() -> list[Row]:

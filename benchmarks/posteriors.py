@@ -11,23 +11,15 @@ import numpy as np
 import numpyro
 from numpyro import distributions, infer
 from numpyro.infer import autoguide
-from scipy import stats
 
-from benchmarks import data, harness
+from benchmarks import harness
 from benchmarks.harness import Peer, Row
+from evaluation import data
 from jlogit import bayes
 
 # The accuracy that both must reach: the error of a mean in reference sds, and that of an sd.
 _MEAN_ERROR, _SD_ERROR = 0.06, 0.05
 _RATES, _PARTICLES = (0.003, 0.01, 0.03), (1, 4, 16)
-
-
-def german_credit() -> tuple[np.ndarray, ...]:
-    """Standardised rows, labels, and the reference posterior's means and standard deviations."""
-    table = np.loadtxt(data.lines("german.data-numeric.gz"))
-    lines = data.lines("german_posterior.csv.gz")[1:]
-    mean, sd = np.loadtxt(lines, delimiter=",", usecols=(1, 2)).T
-    return np.asarray(stats.zscore(table[:, :-1])), table[:, -1] == 2, mean, sd
 
 
 def _model(x: Any, y: Any) -> None:
@@ -64,7 +56,7 @@ def _tuned(x: Any, y: Any, is_accurate: Callable[..., bool]) -> tuple[str, Calla
 
 
 def german_credit_svi() -> list[Row]:
-    x, y, mean, sd = german_credit()
+    x, y, mean, sd = data.german_credit()
     x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.int32)
 
     def errors(means: Any, sds: Any) -> tuple[float, float]:

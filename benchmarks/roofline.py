@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jlogit
-from benchmarks import chains, data, dense, generative, harness, posteriors, stream_data, tagging
+from benchmarks import chains, dense, generative, harness
+from evaluation import corpora, data, stream_data
 from jlogit import _matrix, bayes, crf, expfam, online, tagger
 
 _KEY = jax.random.key(0)
@@ -109,7 +110,7 @@ def _viterbi(shape: tuple[int, int, int]) -> Loop:
 
 
 def _tagger_step() -> Loop:
-    (x, y), times = tagging.load("CoNLL-2000")[0], []
+    (x, y), times = corpora.load("CoNLL-2000")[0], []
     with warnings.catch_warnings(action="ignore", category=jlogit.ConvergenceWarning):
         result = tagger.fit(x, y, max_steps=56, callback=lambda _: times.append(time.monotonic()))
     tokens, entries = sum(map(len, y)), sum(len(item) for items in x for item in items)
@@ -120,7 +121,7 @@ def _tagger_step() -> Loop:
 
 
 def _svi_step() -> Loop:
-    x, y = jax.device_put(posteriors.german_credit()[:2])
+    x, y = jax.device_put(data.german_credit()[:2])
     fit = partial(bayes.svi, _KEY, bayes.normal_prior(x.shape[1]), x, y)
     seconds = _seconds(fit) / int(fit().num_steps)
     # Two triangular products, and about 30 operations at each of a row's 64 nodes.

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 import jlogit
-from benchmarks import data, harness, tuning
+from benchmarks import harness, tuning
 from benchmarks.harness import Peer, Row
+from evaluation import data
 
 _NARROW = ("newton-cholesky", "liblinear", "lbfgs", "newton-cg", "sag", "saga")
 _SETS: dict[str, Callable[[], Any]] = {

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import data, harness, references, stream_data
+from benchmarks import harness
 from benchmarks.harness import Peer, Row
+from evaluation import data, references, stream_data
 from jlogit import bayes, online
 
 KEY = jax.random.key(0)

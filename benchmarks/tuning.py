@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from benchmarks import harness, references
+from benchmarks import harness
 from benchmarks.harness import Peer
+from evaluation import references
 
 GAP = 1e-5
 

@@ -3,26 +3,25 @@
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW = {"hierarchical.md", "bandits.md", "estimators.md"}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name in SLOW else ())
-        for page in PAGES
-        if "```python" in page.read_text()
-    ],
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(block, page.name, "exec"), namespace)
+        if "from flax" in block:
+            # Flax can lag behind the newest JAX, and then fails on import.
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
+        with jax.numpy_rank_promotion("raise"):
+            exec(compile(block, page.name, "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

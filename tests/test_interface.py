@@ -7,19 +7,24 @@ import ast
 import enum
 import importlib
 import inspect
-import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
 RECORD = Path(__file__).with_name("public_interface.txt")
+LAYERS = [
+    "_control",
+    "_arrays _extras _devices",
+    "links _labels _log_probs likelihoods metrics",
+    *("_matrix", "_solvers", "regression", "crf", "sharding", "bayes", "online", "expfam"),
+    "tagger",
+    "_out_of_core datasets storage plot sklearn __main__",
+]
 
 
 def test_each_layer_imports_only_from_those_above_it():
-    table = re.findall(r"^\| (`.+?`) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
-    table = [row for row in table if not row.startswith("`make")]
-    level = {name: i for i, row in enumerate(table) for name in re.findall(r"`(\w+)`", row)}
+    level = {name: i for i, layer in enumerate(LAYERS) for name in layer.split()}
     for path in set(ROOT.glob("jlogit/**/*.py")) - {ROOT / "jlogit/__init__.py"}:
         own = level[path.relative_to(ROOT).parts[1].removesuffix(".py")]
         for node in ast.walk(ast.parse(path.read_text())):
@@ -28,7 +33,7 @@ def test_each_layer_imports_only_from_those_above_it():
                 package, _, rest = (prefix + alias.name).partition(".")
                 if package == "jlogit":
                     # The top level gathers every layer, so only the last may import it.
-                    used = level.get(rest.partition(".")[0], len(table) - 1)
+                    used = level.get(rest.partition(".")[0], len(LAYERS) - 1)
                     assert used <= own, f"{path} imports {prefix}{alias.name}"
 
 

@@ -45,7 +45,7 @@ def test_the_refusal_names_an_alternative(shape, call, alternative):
 
 
 def test_a_billion_groups_are_refused():
-    with pytest.raises(ValueError, match="fewer draws"):
+    with pytest.raises(ValueError, match="number the groups"):
         bayes.hierarchical(KEY, np.eye(2), [0, 1], [0, 1], num_groups=10**9)
 
 

@@ -1,5 +1,6 @@
-"""The notebooks run, and are stored with their figures."""
+"""The notebooks run, and give the figures and numbers that are stored with them."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,19 +8,28 @@ import pytest
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 
 ROOT = Path(__file__).parent.parent
+# A number that is no timing.
+NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:e[-+]\d+)?(?![\d.]* m?s\b)")
 
 
-def count_figures(notebook):
+def figures_and_numbers(notebook):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
-    return sum("image/png" in output.get("data", {}) for output in outputs)
+    printed = "".join(output.get("text", "") for output in outputs)
+    figures = sum("image/png" in output.get("data", {}) for output in outputs)
+    return figures, [float(number) for number in NUMBER.findall(printed)]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
-def test_runs_and_draws_the_stored_figures(path, monkeypatch):
+def test_runs_and_gives_the_stored_output(path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     monkeypatch.delenv("MPLBACKEND", raising=False)
+    if "from flax" in path.read_text():
+        # Flax can lag behind the newest JAX, and then fails on import.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     notebook = nbformat.read(path, 4)
-    stored = count_figures(notebook)
-    assert count_figures(nbclient.execute(notebook, timeout=300)) == stored > 0
+    stored_figures, stored_numbers = figures_and_numbers(notebook)
+    figures, numbers = figures_and_numbers(nbclient.execute(notebook, timeout=300))
+    assert figures == stored_figures > 0
+    assert numbers == pytest.approx(stored_numbers, rel=0.02, abs=0.02)

@@ -12,7 +12,7 @@ from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
 
 import jlogit
-from benchmarks import references
+from evaluation import references
 from jlogit import datasets, links
 from tests.cases import gaussian
 

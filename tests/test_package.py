@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from sklearn import datasets as peer
 
-from jlogit import datasets
+from jlogit import __version__, datasets
 
 
 def python(*args, cwd):
@@ -28,11 +28,10 @@ print([name for name in ("numpyro", "matplotlib", "sklearn") if name in sys.modu
     assert python("-c", code, cwd=request.config.rootpath).split() == ["[]", "[]"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["wheel", "sdist"])
-def test_each_archive_installs_and_runs_outside_the_checkout(kind, tmp_path, request):
-    python("-m", "build", f"--{kind}", "--outdir", tmp_path, cwd=request.config.rootpath)
-    (archive,), site = tmp_path.iterdir(), tmp_path / "site"
+def test_the_wheel_installs_and_runs_outside_the_checkout(tmp_path, request):
+    # This builds the source archive, and the wheel from that.
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=request.config.rootpath)
+    (archive,), site = tmp_path.glob("*.whl"), tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--target", site, archive, cwd=tmp_path)
     code = """
 import jlogit
@@ -41,16 +40,17 @@ print(jlogit.__file__, round(float(jlogit.fit(data.x, data.y, l2=1).objective), 
 """
     assert python("-c", code, cwd=site).split() == [str(site / "jlogit/__init__.py"), "53.79"]
     assert (site / "jlogit/py.typed").exists()
+    assert archive.name.startswith(f"jlogit-{__version__}-")
 
 
-@pytest.mark.slow
-def test_the_demo_beats_every_baseline(request):
+def test_the_demo_has_under_a_third_of_each_baselines_error(request):
     output = python("-m", "jlogit", cwd=request.config.rootpath)
     scores = re.findall(r"(\w+) +([\d.]+) +baseline ([\d.]+)", output)
     assert "device:" in output
     assert len(scores) == 6
     for measure, value, baseline in scores:
-        assert float(value) < float(baseline) / 2 if measure == "loss" else float(value) > 0.9
+        errors = [float(v) if measure == "loss" else 1 - float(v) for v in (value, baseline)]
+        assert errors[0] < errors[1] / 3
 
 
 @pytest.mark.parametrize("name", ["breast_cancer", "digits"])

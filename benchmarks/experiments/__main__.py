@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import data
 from benchmarks.experiments import chunking, spam, unlabelled
 from benchmarks.experiments.report import draw, table
+from evaluation import data
 
 _EXPERIMENTS = {"spam": spam.run, "chunking": chunking.run, "unlabelled": unlabelled.run}
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks import data
 from benchmarks.experiments.report import Panel, tuned
+from evaluation import data
 from jlogit import crf, expfam, tagger
 
 SIZES = (10, 30, 100, 300, 1000, 3000, 8000)

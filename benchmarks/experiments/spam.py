@@ -9,8 +9,8 @@ import numpy as np
 from scipy import sparse, special
 
 import jlogit
-from benchmarks import data
 from benchmarks.experiments.report import Panel, tuned
+from evaluation import data
 from jlogit import expfam
 
 SIZES, DRAWS = (20, 50, 100, 200, 500, 1000, 2000, 3500), 20

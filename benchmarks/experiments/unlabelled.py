@@ -7,9 +7,9 @@ import numpy as np
 from scipy import special
 
 import jlogit
-from benchmarks import data
 from benchmarks.experiments import spam
 from benchmarks.experiments.report import Panel
+from evaluation import data
 from jlogit import expfam
 
 MESSAGES, PER_LETTER, SPAM_PERCENT = (

@@ -190,7 +190,6 @@ def test_the_evidence_prefers_the_right_prior():
     assert np.argmax(evidence) == 1
 
 
-@pytest.mark.slow
 def test_second_derivatives_hold_inside_a_scan():
     def mean(scale):
         prior = bayes.normal_prior(0, intercept_scale=scale)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from numpyro import handlers, infer
 from scipy import signal, special, stats
 
-from benchmarks import data, posteriors, references
+from evaluation import data, references
 from jlogit import ConvergenceWarning, bayes, datasets
 from jlogit.bayes._centring import Centring
 from jlogit.bayes._diagnostics import diagnose
@@ -293,7 +293,6 @@ def test_a_traced_nan_row_draws_no_label():
     assert (jax.jit(labels)(np.array([[0], [np.nan]])) == -1).tolist() == [False, True]
 
 
-@pytest.mark.slow
 def test_padding_may_hold_anything():
     x, y, weight = np.vstack([DX, [np.nan]]), np.append(DY, -100), np.arange(9) < 8
     result = bayes.nuts(KEY, bayes.normal_prior(1), x, y, sample_weight=weight)
@@ -313,7 +312,7 @@ def test_a_traced_bad_label_spoils_only_its_chains():
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_german_credit_is_within_monte_carlo_error():
-    x, y, mean, sd = posteriors.german_credit()
+    x, y, mean, sd = data.german_credit()
     result = bayes.nuts(KEY, bayes.normal_prior(24), x, y)
     means, sds, ess = (
         np.append(model.coef, model.intercept)

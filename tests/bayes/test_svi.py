@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from numpyro import infer
 from scipy import special, stats
 
-from benchmarks import posteriors, references
+from evaluation import data, references
 from jlogit import ConvergenceWarning, bayes, datasets, links
 from tests.cases import DX, DY, gaussian
 
@@ -34,7 +34,7 @@ def test_close_to_exact_bayes_and_below_its_evidence():
 
 
 def test_german_credit_matches_the_published_posterior():
-    x, y, mean, sd = posteriors.german_credit()
+    x, y, mean, sd = data.german_credit()
     posterior = bayes.svi(KEY, bayes.normal_prior(24), x, y).posterior
     assert np.abs((posterior.loc - mean) / sd).max() < 0.02
     assert_allclose(np.sqrt(np.diag(posterior.covariance)), sd, rtol=0.05)

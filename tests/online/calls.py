@@ -15,7 +15,7 @@ def losses(learner, x, **options):
 
 CALLS = {
     "online.adf": lambda x: losses(online.adf(), x),
-    "online.gradient_descent": lambda x: losses(online.gradient_descent(radius=10), x),
+    "online.gradient_descent": lambda x: losses(online.gradient_descent(), x),
     "online.svi": lambda x: losses(online.svi(window=8, tol=1e-20), x, batch_size=4),
 }
 UNDIFFERENTIABLE = {"online.svi"}

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
-from benchmarks import references, stream_data
+from evaluation import references, stream_data
 from jlogit import ConvergenceWarning, bayes, datasets, online
 from jlogit.online import _reservoir, _rows
 from tests.cases import gaussian, newton

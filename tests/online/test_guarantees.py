@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special
 
-from benchmarks import stream_data
+from evaluation import stream_data
 from jlogit import bayes, datasets, online, scores
 from tests.cases import gaussian, newton
 

@@ -10,6 +10,7 @@ import jlogit
 from tests.cases import DX, DY
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("warm", [False, True])
 def test_known_slope_in_the_penalty(warm):
     init = jlogit.fit(DX, DY, l2=1.0).model if warm else None
@@ -18,13 +19,7 @@ def test_known_slope_in_the_penalty(warm):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        pytest.param({"num_classes": 3}, marks=pytest.mark.slow),
-        pytest.param({"link": jlogit.links.probit, "solver": "cg"}, marks=pytest.mark.slow),
-    ],
-    ids=str,
+    "options", [{}, {"num_classes": 3}, {"link": jlogit.links.probit, "solver": "cg"}], ids=str
 )
 def test_two_orders_in_every_argument(options):
     rng, classes = np.random.default_rng(0), options.get("num_classes")
@@ -58,7 +53,6 @@ def test_a_failed_fit_has_nan_derivatives_that_spare_the_batch():
     assert np.isnan(jacobian[1])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("firth", [False, True])
 def test_second_derivatives_inside_a_scan(firth):
     def slope(l2):
@@ -69,7 +63,6 @@ def test_second_derivatives_inside_a_scan(firth):
         np.testing.assert_allclose(bend, (slope(0.99) - 2 * slope(1) + slope(1.01)) / 1e-4, 1e-3)
 
 
-@pytest.mark.slow
 def test_firths_derivatives_with_a_redundant_column_and_after_a_failure():
     def score(weight, x, max_steps=500):
         fit = jlogit.fit(x, DY, sample_weight=weight, firth=True, max_steps=max_steps)

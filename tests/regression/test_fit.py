@@ -11,7 +11,7 @@ from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
 
 import jlogit
-from benchmarks import data, references
+from evaluation import data, references
 from jlogit import datasets, links
 from tests.cases import DX, DY, gaussian, newton, pair
 

@@ -11,7 +11,7 @@ from scipy import optimize, sparse, special, stats
 from sklearn.linear_model import LogisticRegression
 
 import jlogit
-from benchmarks import references
+from evaluation import references
 from jlogit import datasets, links
 from tests.cases import DX, DY, gaussian, newton, pair
 
@@ -126,7 +126,6 @@ def test_l1_per_feature_and_of_zero():
         jlogit.fit(x, y, l1=[0, 1, 1])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"l1": 4.0}, {"l1": 3.0, "num_classes": 3}, {"firth": True}], ids=str
 )

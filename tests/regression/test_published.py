@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jlogit
-from benchmarks import data
+from evaluation import data
 
 
 def read(name):

@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
 import jlogit
-from benchmarks import references
+from evaluation import references
 from jlogit.regression import _folds
 from tests.cases import gaussian, newton
 

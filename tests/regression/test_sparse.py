@@ -10,7 +10,7 @@ from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
 
 import jlogit
-from benchmarks import data, references
+from evaluation import data, references
 from jlogit._matrix import padding, to_scipy
 from tests.cases import gaussian
 
@@ -85,7 +85,6 @@ def test_fits_match_dense_ones(options):
     assert_allclose(got.model.coef, right.model.coef, atol=5e-4)
 
 
-@pytest.mark.slow
 def test_summary_and_derivatives_match_dense_ones():
     def slope(x):
         return jax.grad(lambda l2: jlogit.objective(jlogit.fit(x, Y, l2=l2).model, x, Y))(1.0)

@@ -3,12 +3,14 @@
 `SHARDED` names them as the table in docs/numerics.md does. test_devices.py runs this file.
 """
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import jlogit
-from jlogit import bayes, crf, expfam
+from jlogit import bayes, crf, expfam, online
 from jlogit.expfam import kernels
 from tests.sharding.programs import assert_same, mesh_of, split
 
@@ -72,23 +74,16 @@ SHARDED = {
     "expfam.kernels.nystrom": lambda x, y: (kernels.nystrom(KEY, RBF, x, 5)(x) ** 2).sum(1),
     "expfam.kernels.random_fourier": lambda x, y: kernels.random_fourier(KEY, RBF, x, 4)(x),
 }
-# The other calls share their kernels with these, or compile for long.
-QUICK = {"predict", "bayes.predict_proba"}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in SHARDED]
-)
+@pytest.mark.parametrize("name", SHARDED)
 def test_call(name):
     right = SHARDED[name](X, Y)
     for mesh in ("explicit", "automatic 2-D"):
         assert_same(SHARDED[name](*split(mesh_of(mesh), X, Y)), right, 1e-3)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["objective", *(pytest.param(n, marks=pytest.mark.slow) for n in ("fit", "crf.log_prob"))],
-)
+@pytest.mark.parametrize("name", ["objective", "fit", "crf.log_prob"])
 def test_gradients_under_a_mesh_that_is_set(name):
     gradient = jax.grad(lambda x, y: (jax.tree.leaves(SHARDED[name](x, y))[0] ** 2).sum())
     right = gradient(X, Y)
@@ -97,15 +92,51 @@ def test_gradients_under_a_mesh_that_is_set(name):
             assert_same(gradient(*split(mesh, X, Y)), right, 1e-3)
 
 
-@pytest.mark.slow
-def test_a_chain_inside_shard_map():
-    def loss(x):
-        return crf.log_partition(chain(x))
+def stream_loss(shared, x, y):
+    learner = online.adf()
+    state = learner.init(KEY, bayes.normal_prior(6, scale=shared))
+    return online.run(learner, state, x, y)[1].log_loss
+
+
+def chain_loss(shared, x, y):
+    # Only the first shard has scores extreme enough for the branch that works in logarithms.
+    emissions = (x + 300 * (x == X[0, 0].astype(np.float32))).reshape(-1, 3, 2)
+    return crf.log_prob(crf.Chain(emissions, shared * np.eye(2)), tags(y))
+
+
+ON_SHARDS = {
+    "fit": lambda shared, x, y: jlogit.fit(x, y, l2=shared).model.coef,
+    "bayes.laplace": lambda shared, x, y: (
+        bayes.laplace(bayes.normal_prior(6, scale=shared), x, y).posterior.loc
+    ),
+    "online.run": stream_loss,
+    "crf.log_prob": chain_loss,
+}
+
+
+@pytest.mark.parametrize("name", ON_SHARDS)
+def test_values_and_the_gradient_of_a_shared_argument_inside_shard_map(name):
+    def with_gradient(function):
+        def total(shared, x, y):
+            result = function(shared, x, y)
+            return (result**2).sum(), result
+
+        return jax.jit(jax.grad(total, has_aux=True))
 
     mesh, rows = mesh_of("explicit"), jax.P("data")
-    mapped = jax.shard_map(loss, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
-    got = jax.jit(jax.grad(lambda x: mapped(x).sum()))(*split(mesh, X))
-    assert_same(got, jax.grad(lambda x: loss(x).sum())(X), 1e-5)
+    mapped = jax.shard_map(ON_SHARDS[name], mesh=mesh, out_specs=rows)
+    shared = jax.device_put(1.5, jax.NamedSharding(mesh, jax.P()))
+    got = with_gradient(mapped)(shared, *split(mesh, X, Y))
+    shards = map(with_gradient(ON_SHARDS[name]), [1.5] * 4, np.split(X, 4), np.split(Y, 4))
+    slopes, results = zip(*shards, strict=True)
+    assert_same(got, (sum(slopes), np.concatenate(results)), 1e-3)
+
+
+@pytest.mark.parametrize("strategy", ["uniform", "quantile"])
+def test_calibration_on_explicit_axes(strategy):
+    curve = functools.partial(jlogit.metrics.calibration_curve, num_bins=3, strategy=strategy)
+    probs = 1 / (1 + np.exp(X[:, 0]))
+    assert_same(curve(*split(mesh_of("explicit"), probs, Y)), curve(probs, Y), 1e-6)
 
 
 def test_vmap_over_an_explicit_axis():

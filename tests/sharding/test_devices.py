@@ -20,5 +20,5 @@ def test_four_devices():
 
 
 @pytest.mark.slow
-def test_four_devices_with_every_call():
+def test_four_devices_with_more_options():
     run(FILES, "slow")

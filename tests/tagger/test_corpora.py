@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import tagging
+from evaluation import corpora
 from jlogit import tagger
 from tests.tagger.corpora import corpus
 
@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 
 
 def test_conll2000_reaches_crfsuites_objective_and_f1():
-    (x, y), (test_x, test_y) = tagging.load("CoNLL-2000")
+    (x, y), (test_x, test_y) = corpora.load("CoNLL-2000")
     result = tagger.fit(x, y)
     # python-crfsuite learns as many weights from these items, and stops at this objective.
     assert result.converged

@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pytest
 
-from benchmarks import data
+from evaluation import data
 from jlogit import tagger
 
 TEXT = "Él PRP B-NP\n# # I-NP\n\n# # B-NP\n5 CD I-NP\n\n#tag NN O\n"

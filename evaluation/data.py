@@ -1,4 +1,4 @@
-"""The public data sets, from the folder named by ``JLOGIT_DATA``. The tests use these too."""
+"""The public data sets, from the folder named by ``JLOGIT_DATA``."""
 
 import gzip
 import itertools
@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, stats
 
 SETTING = "JLOGIT_DATA"
 
@@ -65,3 +65,11 @@ def polarity() -> tuple[sparse.csr_array, np.ndarray]:
     where = np.array(rows, np.int32), np.array(columns, np.int32)
     labels = np.repeat(np.array([0, 1], np.int32), [len(negative), len(positive)])
     return sparse.csr_array((np.ones(len(rows)), where)), labels
+
+
+def german_credit() -> tuple[np.ndarray, ...]:
+    """Standardised rows, labels, and the reference posterior's means and standard deviations."""
+    table = np.loadtxt(lines("german.data-numeric.gz"))
+    posterior = lines("german_posterior.csv.gz")[1:]
+    mean, sd = np.loadtxt(posterior, delimiter=",", usecols=(1, 2)).T
+    return np.asarray(stats.zscore(table[:, :-1])), table[:, -1] == 2, mean, sd

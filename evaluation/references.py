@@ -1,4 +1,4 @@
-"""Float64 answers by routes that share no code with jlogit. The tests use these too."""
+"""Float64 answers by routes that share no code with jlogit."""
 
 from typing import Any
 

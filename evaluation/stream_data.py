@@ -1,4 +1,4 @@
-"""Streams for the online learners, and the loss of exact Bayes on them. The tests use these too."""
+"""Streams for the online learners, and the loss of exact Bayes on them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special, stats
 
-from benchmarks import data
+from evaluation import data
 from jlogit import bayes, online
 
 Stream = tuple[np.ndarray, np.ndarray]
