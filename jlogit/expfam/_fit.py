@@ -228,9 +228,6 @@ def raise_flaw(
         )
     label, column = first_index(flaws)
     flaw = family._flaw(column, column)
-    # EM takes no shrinkage, and shrinkage only shares out the variance of the other columns.
-    if em_count or flaws[label].all():
-        flaw = flaw.replace("shrinkage or ", "")
     if em_count:
         flaw += f" If the {noun} has collapsed onto a few rows, lower {em_count}."
     raise ValueError(f"{noun} {label} has no estimate: {flaw}")

@@ -116,7 +116,7 @@ class Gaussian(Family):
                 f"{whose} covariance is singular, as column {name} is constant or a combination "
                 "of others there"
             )
-        return f"{cause}. Drop the column, or raise shrinkage or ridge."
+        return f"{cause}. Drop the column, or raise ridge."
 
     def _check(self, columns: int, count: int) -> None:
         if self.covariance not in _KINDS:

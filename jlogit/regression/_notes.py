@@ -40,6 +40,6 @@ def on_covariance(
         "a weight counts repeats of a row's proportion. If the weights are binomial trials, these "
         "errors are too small; pass groups=range(len(y)) instead.": may_be_trials,
         "model-based errors are not valid under unequal sampling weights; pass "
-        "covariance='robust', or weights='frequency' for counts.": is_sampled and kind == "model",
+        "covariance='robust'.": is_sampled and kind == "model",
     }
     return tuple(note for note, applies in notes.items() if applies)

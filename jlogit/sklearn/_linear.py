@@ -102,8 +102,6 @@ class LinearClassifier(Discriminative):
         general = self.result_.explain(table.feature_names)
         own = self._explain(self.result_, table.feature_names, table.class_names)
         notes = tuple(own if note == general else note for note in table.notes)
-        if self.class_weight is not None:
-            notes = tuple(note.replace(", or weights='frequency' for counts", "") for note in notes)
         effects = dataclasses.replace(table.marginal_effects, notes=notes)
         return dataclasses.replace(table, notes=notes, marginal_effects=effects)
 

@@ -120,12 +120,3 @@ def test_em_advises_only_what_it_takes():
             fit(x, **options)
         assert "shrinkage" not in str(error.value)
     assert fit(X * [1, 0], ridge=0.1).converged
-
-
-def test_shrinkage_is_advised_only_if_some_column_varies():
-    family = expfam.Gaussian("diagonal")
-    with pytest.raises(ValueError, match="raise ridge"):
-        expfam.fit(family, X * (Y > 0)[:, None], Y, num_classes=3)
-    with pytest.raises(ValueError, match="raise shrinkage or ridge"):
-        expfam.fit(family, X * [1, 0], Y, num_classes=3)
-    expfam.fit(family, X * [1, 0], Y, num_classes=3, shrinkage=0.1)
