@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jlogit._arrays import AnyArray, describe_first
+from jlogit._core.arrays import AnyArray, describe_first
 
 FOR_COUNTS = (
     "pass the proportions, successes / trials, as y, and weight each row by its trials "

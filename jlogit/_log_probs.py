@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jlogit import _control
-from jlogit._arrays import custom_jvp_except, derivative, weighted
+from jlogit._core import control
+from jlogit._core.arrays import weighted
+from jlogit._core.derivatives import custom_jvp_except, derivative
 from jlogit.links import Link
 
 
@@ -28,7 +29,7 @@ def _outcomes(link: Link, order: int, scores: Array) -> tuple[Array, Array]:
 
 
 @partial(bernoulli.defjvp, symbolic_zeros=True)
-@_control.default_promotion
+@control.default_promotion
 def _bernoulli_jvp(
     link: Link, order: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:

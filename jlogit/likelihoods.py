@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import _control, _labels, _log_probs, links
-from jlogit._arrays import (
+from jlogit import _labels, _log_probs, links
+from jlogit._core import control
+from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
     as_array,
@@ -74,7 +75,7 @@ def categorical_log_prob(scores: ArrayLike, y: ArrayLike) -> Float[Array, "..."]
     return log_probs
 
 
-@partial(_control.jit, static_argnames="link")
+@partial(control.jit, static_argnames="link")
 def _bernoulli(scores: AnyArray, y: AnyArray, link: links.Link) -> tuple[Array, Array]:
     dtype = float_dtype(scores)
     values = _log_probs.bernoulli(
@@ -83,7 +84,7 @@ def _bernoulli(scores: AnyArray, y: AnyArray, link: links.Link) -> tuple[Array, 
     return values, jnp.isnan(values).any()
 
 
-@_control.jit
+@control.jit
 def _categorical(scores: AnyArray, y: AnyArray) -> tuple[Array, Array]:
     labels = _labels.class_indices(y, scores.shape[-1])
     values = _log_probs.categorical(jnp.asarray(scores, float_dtype(scores)), labels)

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax.scipy import special
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import ArrayLike, as_array, derivative, float_dtype, ratio
+from jlogit._core import control
+from jlogit._core.arrays import ArrayLike, as_array, float_dtype
+from jlogit._core.derivatives import derivative, ratio
 
 __all__ = ["Link", "cauchit", "cloglog", "from_log_cdf", "logit", "probit"]
 
@@ -264,10 +265,10 @@ def _quantile_by_bisection(log_cdf: _Elementwise, log_sf: _Elementwise) -> _Elem
 
         # Bisecting asinh(score) reaches heavy tails in a fixed number of steps.
         reach = jnp.full_like(p, math.log(jnp.finfo(p.dtype).max))
-        low, high = _control.fori_loop(0, jnp.finfo(p.dtype).bits + 8, halve, (-reach, reach))
+        low, high = control.fori_loop(0, jnp.finfo(p.dtype).bits + 8, halve, (-reach, reach))
         score = jnp.select([p == 0, p == 1], [-jnp.inf, jnp.inf], jnp.sinh((low + high) / 2))
         return jnp.where((p >= 0) & (p <= 1), score, jnp.nan)
 
     exact = jax.custom_jvp(quantile)
     exact.defjvp(lambda p, dp: (exact(*p), dp[0] / (p[0] * derivative(log_cdf)(exact(*p)))))
-    return _control.jit(exact)
+    return control.jit(exact)

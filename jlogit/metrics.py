@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import _control, _devices, _labels, links
-from jlogit._arrays import (
+from jlogit import _labels, links
+from jlogit._core import control, devices
+from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
     as_array,
@@ -21,8 +22,8 @@ from jlogit._arrays import (
     describe_first,
     float_dtype,
     is_traced,
-    record,
 )
+from jlogit._core.records import record
 
 __all__ = [
     "Calibration",
@@ -236,12 +237,12 @@ def _forecasts(
     return values, y
 
 
-@_control.jit
+@control.jit
 def _nan_outside_unit_interval(values: Array) -> Array:
     return jnp.where((values >= 0) & (values <= 1), values, jnp.nan)
 
 
-@_control.jit
+@control.jit
 def _logistic_loss(margins: Array, unit: float) -> Array:
     return -links.logit.log_cdf(margins) / unit
 
@@ -254,7 +255,7 @@ def _targets(y: AnyArray, num_classes: int | None, dtype: np.dtype) -> Array:
     return jnp.where(index[..., None] < 0, jnp.nan, jax.nn.one_hot(index, num_classes, dtype=dtype))
 
 
-@partial(_control.jit, static_argnames="num_classes")
+@partial(control.jit, static_argnames="num_classes")
 def _log_loss(probs: Array, y: AnyArray, num_classes: int | None, unit: float) -> Array:
     target = _targets(y, num_classes, probs.dtype)
     # An outcome that neither happened nor could have adds nothing, to the gradient either.
@@ -265,14 +266,14 @@ def _log_loss(probs: Array, y: AnyArray, num_classes: int | None, unit: float) -
     return (loss - (1 - target) * rest) / unit
 
 
-@partial(_control.jit, static_argnames="num_classes")
+@partial(control.jit, static_argnames="num_classes")
 def _brier_score(probs: Array, y: AnyArray, num_classes: int | None) -> Array:
     squares = (probs - _targets(y, num_classes, probs.dtype)) ** 2
     return squares if num_classes is None else squares.sum(-1)
 
 
-@partial(_control.jit, static_argnames=("num_bins", "strategy"))
-@_devices.reduces_rows
+@partial(control.jit, static_argnames=("num_bins", "strategy"))
+@devices.reduces_rows
 def _calibration(
     probs: Array, y: AnyArray, weight: Array, num_bins: int, strategy: str
 ) -> Calibration:

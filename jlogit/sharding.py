@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jlogit._arrays import ArrayLike, as_indices, float_dtype, is_traced
+from jlogit._core.arrays import ArrayLike, as_indices, float_dtype, is_traced
 from jlogit._matrix import MatrixLike, is_sparse
 from jlogit._matrix.placement import Placement, sparse_rows
 from jlogit.crf import Chain, _chain

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jlogit
-from jlogit import _devices, crf
+from jlogit import crf
+from jlogit._core import devices
 from tests.cases import gaussian, newton
 from tests.crf.enumeration import Enumeration, random_chain, stack
 from tests.test_transformations import CALLS, UNDIFFERENTIABLE, X
@@ -19,7 +20,7 @@ from tests.test_transformations import CALLS, UNDIFFERENTIABLE, X
 def _accelerator_forms():
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_devices, "is_cpu", lambda: False)
+        patch.setattr(devices, "is_cpu", lambda: False)
         yield
 
 

@@ -14,8 +14,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 RECORD = Path(__file__).with_name("public_interface.txt")
 LAYERS = [
-    "_control",
-    "_arrays _extras _devices",
+    "_core",
     "links _labels _log_probs likelihoods metrics",
     *("_matrix", "_solvers", "regression", "crf", "sharding", "bayes", "online", "expfam"),
     "tagger",

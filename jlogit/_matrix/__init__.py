@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit._arrays import AnyArray
+from jlogit._core.arrays import AnyArray
 from jlogit._matrix import dense
 from jlogit._matrix.dense import Dense, pair_index, take_rows
 from jlogit._matrix.design import Design

@@ -16,8 +16,9 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control, _devices
-from jlogit._arrays import accumulate, einsum, matmul, record, static
+from jlogit._core import control, devices
+from jlogit._core.arrays import accumulate, einsum, matmul
+from jlogit._core.records import record, static
 from jlogit._matrix.products import sum_over_rows
 
 # A block's entries, and its least and most rows. On an accelerator blocks only bound the memory.
@@ -111,12 +112,12 @@ class Dense:
         if coef.ndim > 1:
             product = einsum("kd,nd->kn", coef, z)
         else:
-            product = matmul(z, coef) if _devices.is_cpu() else (z * coef).sum(1)
+            product = matmul(z, coef) if devices.is_cpu() else (z * coef).sum(1)
         return product + params[..., -1:] if self.intercept else product
 
     def _sum(self, z: Array, values: Array) -> Array:
         # A tree of sums is the more accurate; between blocks, compensation does the same.
-        by_tree = values.ndim == 1 and (self.centre is None or not _devices.is_cpu())
+        by_tree = values.ndim == 1 and (self.centre is None or not devices.is_cpu())
         product = (values[:, None] * z).sum(0) if by_tree else sum_over_rows(values, z)
         if not self.intercept:
             return product
@@ -156,7 +157,7 @@ class Dense:
         values, term = jax.eval_shape(visit_block, 0)
         joined = None if values is None else jnp.zeros((*values.shape[:-1], rows), values.dtype)
         zero = None if term is None else jnp.zeros_like(term)
-        return _control.fori_loop(0, count, step, (joined, zero, zero))[:2]
+        return control.fori_loop(0, count, step, (joined, zero, zero))[:2]
 
     def _sharded_pass(
         self, visit: Callable[[Array, Any, _Mask], Any], per_row: Any, width: int | None
@@ -165,7 +166,7 @@ class Dense:
             return dataclasses.replace(self, x=x, shards=1)._pass(visit, part, width)
 
         values, terms = jax.vmap(on_shard, (0, -2), (-2, 0))(
-            _devices.split_rows(self.x, self.shards), _devices.split_rows(per_row, self.shards, -1)
+            devices.split_rows(self.x, self.shards), devices.split_rows(per_row, self.shards, -1)
         )
         joined = None if values is None else lax.collapse(values, values.ndim - 2)
         return joined, None if terms is None else terms.sum(0)
@@ -177,7 +178,7 @@ def take_rows(values: Array, rows: Int[Array, " sample"], shards: int, axis: int
     before = (slice(None),) * axis
     if shards == 1:
         return values[*before, rows]
-    taken = _devices.split_rows(values, shards, axis)[*before, :, rows]
+    taken = devices.split_rows(values, shards, axis)[*before, :, rows]
     return lax.collapse(taken, axis, axis + 2)
 
 
@@ -191,7 +192,7 @@ def pair_index(size: int, *, diagonal: bool) -> np.ndarray:
 
 def _blocks(rows: int, width: int) -> tuple[int, int]:
     """The size and number of equal blocks that cover the rows."""
-    entries, least, most = _CPU_BLOCK if _devices.is_cpu() else _ACCELERATOR_BLOCK
+    entries, least, most = _CPU_BLOCK if devices.is_cpu() else _ACCELERATOR_BLOCK
     limit = int(np.clip(entries // max(width, 1), least, most))
     count = max(-(-rows // limit), 1)
     return -(-rows // count), count
@@ -206,7 +207,7 @@ def standardise(
     weight. The centre is their median and the scale the geometric mean of their distances from
     it: an outlier moves neither, and a constant column becomes exactly zero.
     """
-    dtype, shards = min_scale.dtype, _devices.num_shards(len(x))
+    dtype, shards = min_scale.dtype, devices.num_shards(len(x))
     spread = (2 * np.arange(_PROFILE_ROWS) + 1) / (2 * _PROFILE_ROWS)
     if weight is None:
         picks = (spread * len(x)).astype(np.int32)
@@ -238,7 +239,7 @@ def _running_count(flags: Array, shards: int) -> tuple[Array, Array]:
     if shards == 1:
         seen = jnp.cumsum(flags)
         return seen, seen[-1]
-    parts = _devices.split_rows(flags, shards)
+    parts = devices.split_rows(flags, shards)
     is_before = jnp.arange(shards)[:, None] < jnp.arange(shards)
     before = jnp.where(is_before, parts.sum(1, keepdims=True), 0).sum(0)
     before = lax.with_sharding_constraint(before, PartitionSpec())

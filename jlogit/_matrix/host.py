@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from jlogit import _devices
-from jlogit._arrays import AnyArray
+from jlogit._core import devices
+from jlogit._core.arrays import AnyArray
 
 _ALIGNMENT = 64
 _LARGE = 1 << 21
@@ -27,7 +27,7 @@ def to_device(
     origin = np.zeros(x.shape[-1], dtype)
     if not isinstance(x, np.ndarray) or x.size == 0:
         return x, origin
-    if x.dtype == dtype and (x.size < _LARGE or not _devices.is_cpu()):
+    if x.dtype == dtype and (x.size < _LARGE or not devices.is_cpu()):
         return x, origin
     rows = x.reshape(-1, x.shape[-1])
     if centre and not np.can_cast(x.dtype, dtype):

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jlogit import _devices
-from jlogit._arrays import record, static
+from jlogit._core import devices
+from jlogit._core.records import record, static
 
 # Longer rows are cut into pieces of the last width.
 WIDTHS = (1, 2, 4, 8, 16)
@@ -159,7 +159,7 @@ class Stacked(Layout):
 
     def times(self, dense: Array) -> Array:
         if self.is_transposed:
-            parts = _devices.split_rows(dense, len(self.positions))
+            parts = devices.split_rows(dense, len(self.positions))
             return jax.vmap(Layout.times)(self.shards, parts).sum(0)
         # With a copy for each shard, a gradient sends one sum and not one for every slot.
         copies = jnp.broadcast_to(dense, (len(self.positions), *dense.shape))

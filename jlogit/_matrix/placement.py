@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jlogit import _control, _devices
+from jlogit._core import control, devices
 from jlogit._matrix import padding, sparse
 from jlogit._matrix.layout import Stacked
 from jlogit._matrix.sparse import Sparse
@@ -104,8 +104,8 @@ class Placement:
         )
 
 
-@partial(_control.jit, static_argnums=0)
-@_devices.reduces_rows
+@partial(control.jit, static_argnums=0)
+@devices.reduces_rows
 def _reduced(reduce: Any, parts: Array) -> Array:
     return reduce(parts, 0)
 

@@ -8,8 +8,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from jlogit import _control, _devices
-from jlogit._arrays import einsum, matmul
+from jlogit._core import control, devices
+from jlogit._core.arrays import einsum, matmul
 
 _LONG = 1 << 14
 _RUN = 1 << 10
@@ -22,7 +22,7 @@ def product(x: Float[Array, "*rows features"], coef: Float[Array, " features *cl
 
 
 @partial(product.defjvp, symbolic_zeros=True)
-@_control.default_promotion
+@control.default_promotion
 def _product_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
@@ -48,7 +48,7 @@ def sum_over_rows(
     rows, columns = x.shape
     run = max(_RUN, 4 * columns)
     whole = rows // run * run
-    if _devices.is_cpu() or whole < 4 * run:
+    if devices.is_cpu() or whole < 4 * run:
         return matmul(values, x)
     runs = values[..., :whole].reshape(*values.shape[:-1], -1, run)
     sums = einsum("...rn,rnd->r...d", runs, x[:whole].reshape(-1, run, columns))

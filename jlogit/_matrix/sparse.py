@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jlogit import _devices
-from jlogit._arrays import as_array, float_dtype, is_traced, record, static
+from jlogit._core import devices
+from jlogit._core.arrays import as_array, float_dtype, is_traced
+from jlogit._core.records import record, static
 from jlogit._matrix import layout
 from jlogit._matrix.dense import CODE_RATIO
 from jlogit._matrix.layout import Layout, Stacked
@@ -158,7 +159,7 @@ def to_scipy(matrix: Any) -> Any:
     if matrix.shape[0] >= _MAX_INDEX:
         raise ValueError("x has 2**31 rows or more; split it.")
     if isinstance(matrix, Sparse):
-        _devices.require_local(matrix, "x lies on several hosts, and this call needs it on one.")
+        devices.require_local(matrix, "x lies on several hosts, and this call needs it on one.")
         parts = [sparse.coo_array(_entries(part), part.shape) for part in _host_shards(matrix)]
         matrix = sparse.vstack(parts)
     elif not sparse.issparse(matrix):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _devices
-from jlogit._arrays import record, static
+from jlogit._core import devices
+from jlogit._core.records import record, static
 from jlogit._matrix.dense import Dense
 from jlogit._matrix.layout import Stacked, join
 from jlogit._matrix.sparse import Sparse
@@ -121,7 +121,7 @@ class SparseDesign:
             return jnp.where(to_weights(part).sum() == 0, 0, gram)
 
         shards, axes = self.x.shards()
-        parts = _devices.split_rows(values, self.shape[0] // shards.shape[0], -1)
+        parts = devices.split_rows(values, self.shape[0] // shards.shape[0], -1)
         return jax.vmap(on_shard, (axes, -2))(shards, parts).sum(0)
 
     def _completed(self, product: Array, values: Array, scale: Array, shift: Array | None) -> Array:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlogit import _labels, links
-from jlogit._arrays import ArrayLike
+from jlogit._core.arrays import ArrayLike
+from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._out_of_core.passes import Passes
 from jlogit._out_of_core.source import Source
-from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import Fit, Logistic, _inputs
 from jlogit.regression._estimate import MAX_ROUNDING
 from jlogit.regression._result import advice

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy import optimize
 
+from jlogit._core.status import Status
 from jlogit._out_of_core.passes import Passes, Totals
-from jlogit._solvers.status import Status
 
 # The scaled Hessian's eigenvalues below this belong to redundant columns.
 _FLAT = 1e-13

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jlogit import _control
+from jlogit._core import control
 from jlogit._matrix import shifted
 from jlogit._out_of_core.source import Chunk, Source, Survey
 from jlogit.links import Link
@@ -119,7 +119,7 @@ class Passes:
         return [np.asarray(values)[..., :rows] for values in terms]
 
 
-@functools.partial(_control.jit, static_argnums=(0, 1))
+@functools.partial(control.jit, static_argnums=(0, 1))
 def _terms(
     num_classes: int | None, link: Link, y: Array, weight: Array, scores: Array, change: Array
 ) -> tuple[Array, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jlogit import _labels
-from jlogit._arrays import as_array, float_dtype
+from jlogit._core.arrays import as_array, float_dtype
 from jlogit._matrix import is_sparse, shifted, to_scipy
 from jlogit.regression import _inputs
 from jlogit.regression._model import class_shape

@@ -5,8 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import anywhere, record
+from jlogit._core import control
+from jlogit._core.control import anywhere
+from jlogit._core.records import record
 from jlogit._solvers.preconditioners import Preconditioner
 from jlogit._solvers.problem import Problem, dot
 
@@ -81,7 +82,7 @@ def conjugate_gradients(
         residual, direction, size, spread = (
             advance()
             if trust is False
-            else _control.cond(
+            else control.cond(
                 anywhere(~done), advance, lambda: (s.residual, s.direction, s.size, s.spread)
             )
         )
@@ -100,5 +101,5 @@ def conjugate_gradients(
     first = next_direction(rhs, None)
     start = Solve(jnp.zeros_like(rhs), change, *first, jnp.int32(0), jnp.bool_(False))
     target = jnp.maximum(reduction * start.size, noise)
-    end = _control.while_loop(lambda s: ~s.done & (s.num_products < max_products), iterate, start)
+    end = control.while_loop(lambda s: ~s.done & (s.num_products < max_products), iterate, start)
     return dataclasses.replace(end, step=problem.project(end.step))

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import custom_jvp_except
+from jlogit._core import control
+from jlogit._core.derivatives import custom_jvp_except
 from jlogit._solvers.cg import conjugate_gradients
 from jlogit._solvers.preconditioners import precondition
 from jlogit._solvers.problem import Problem
@@ -65,7 +65,7 @@ def _stationary_again(
     return params - solve(problem, params, gradient, ok), value + total
 
 
-@_control.default_promotion
+@control.default_promotion
 def _stationary_jvp(
     conditions: Conditions, solve: Solve, primals: tuple, tangents: tuple
 ) -> tuple[tuple, tuple]:

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import select
+from jlogit._core import control
+from jlogit._core.control import select
 from jlogit._solvers.problem import Problem, dot
 
 # The quadratic model holds over so small a change of scores, while a difference of losses
@@ -51,5 +51,5 @@ def backtrack(
 
     zero = jnp.zeros((), params.dtype)
     start = zero + 1, ~(jnp.isfinite(reach) & jnp.isfinite(gain)), zero, zero, losses
-    _, _, length, _, trial = _control.while_loop(lambda carry: ~carry[1], attempt, start)
+    _, _, length, _, trial = control.while_loop(lambda carry: ~carry[1], attempt, start)
     return length, trial

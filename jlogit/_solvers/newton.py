@@ -8,7 +8,8 @@ from a sample of rows.
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._arrays import record, replace_where
+from jlogit._core.control import replace_where
+from jlogit._core.records import record
 from jlogit._solvers import outliers, progress, separation
 from jlogit._solvers.cg import conjugate_gradients
 from jlogit._solvers.line_search import backtrack

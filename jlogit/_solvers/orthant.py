@@ -9,8 +9,9 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import record, select
+from jlogit._core import control
+from jlogit._core.control import select
+from jlogit._core.records import record
 from jlogit._solvers import progress, separation, working_set
 from jlogit._solvers.cg import conjugate_gradients
 from jlogit._solvers.preconditioners import Preconditioner, precondition
@@ -170,5 +171,5 @@ def _search(
 
     stay = jnp.zeros((), step.dtype), s.params, jnp.zeros_like(s.scores), s.losses
     start = jnp.bool_(False), stay[0] + 2, *stay[1:]
-    accepted, *found = _control.while_loop(lambda c: ~c[0] & (c[1] > 1e-12), attempt, start)
+    accepted, *found = control.while_loop(lambda c: ~c[0] & (c[1] > 1e-12), attempt, start)
     return select(accepted, tuple(found), stay)

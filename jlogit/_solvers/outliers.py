@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit._arrays import replace_where
+from jlogit._core.control import replace_where
 from jlogit._solvers.problem import Problem
 
 MAX_COLUMNS = 6

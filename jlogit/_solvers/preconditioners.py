@@ -7,8 +7,8 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import record
+from jlogit._core import control
+from jlogit._core.records import record
 from jlogit._solvers.problem import Problem
 
 
@@ -109,7 +109,7 @@ def damped_cholesky(scaled: Array) -> tuple[Array, Array]:
         return lax.linalg.cholesky(scaled + damping * identity, symmetrize_input=False), damping
 
     start = jnp.full_like(scaled, jnp.nan), jnp.asarray(_damping(scaled[0]) / 10, scaled.dtype)
-    return _control.while_loop(failed, attempt, start)
+    return control.while_loop(failed, attempt, start)
 
 
 def _inverse_root(diagonal: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._arrays import record
+from jlogit._core.records import record
 from jlogit._matrix import Dense, Design, take_rows
 
 

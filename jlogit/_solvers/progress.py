@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import record
+from jlogit._core import control
+from jlogit._core.records import record
+from jlogit._core.status import Status
 from jlogit._solvers.preconditioners import Preconditioner
 from jlogit._solvers.problem import Problem
-from jlogit._solvers.status import Status
 
 RUNNING = -1
 # Scores that still move by more than this have not settled, however little the loss gains.
@@ -71,7 +71,7 @@ def run(
     problem: Problem, iterate: Callable[[Any], Any], state: Any, max_steps: Array | int
 ) -> Solution:
     """Iterate on a state with `params`, `losses`, `evidence`, `diagonal`, `status`, `num_steps`."""
-    s = _control.while_loop(
+    s = control.while_loop(
         lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state
     )
     unfinished = jnp.where(s.evidence.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)

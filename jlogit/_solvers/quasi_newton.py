@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from jlogit._solvers.status import Status
+from jlogit._core.status import Status
 
 # A long memory saves up to half the steps. With many weights it is cut to this many numbers.
 _LEAST_PAIRS, _MOST_PAIRS, _REMEMBERED = 16, 48, 1 << 27

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import select
+from jlogit._core import control
+from jlogit._core.control import select
 from jlogit._matrix import Dense
 from jlogit._solvers.line_search import backtrack
 from jlogit._solvers.preconditioners import precondition
@@ -60,7 +60,7 @@ def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, t
         zeros,
         (params, no_scores, zeros, jnp.full((), jnp.inf, zeros.dtype)),
     )
-    *_, (params, scores, gradient, _) = _control.while_loop(
+    *_, (params, scores, gradient, _) = control.while_loop(
         lambda carry: carry[1] & (carry[0] < _MAX_PASSES), advance, start
     )
     return Start(params, scores, gradient, preconditioner, ~preconditioner.is_weak)
@@ -87,4 +87,4 @@ def _fit_sample(sample: Problem, null: Array) -> tuple[Array, Array]:
 
     scores = sample.scores(null)
     start = 0, jnp.full((), jnp.inf, null.dtype), null, scores, sample.loss.values(scores)
-    return _control.while_loop(goes_on, advance, start)[2:4]
+    return control.while_loop(goes_on, advance, start)[2:4]

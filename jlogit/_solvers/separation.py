@@ -7,7 +7,7 @@ it stays large, moves some rows toward their labels and moves none away.
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._arrays import record
+from jlogit._core.records import record
 from jlogit._solvers.problem import Problem
 
 _MIN_REACH = 0.02

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlogit._arrays import select
+from jlogit._core.control import select
 from jlogit._matrix import Dense
 from jlogit._solvers import orthant, sampling
 from jlogit._solvers.newton import minimise

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import anywhere
+from jlogit._core import control
+from jlogit._core.control import anywhere
 from jlogit._matrix import SparseDesign
 from jlogit._solvers.preconditioners import Preconditioner
 from jlogit._solvers.problem import Problem
@@ -58,4 +58,4 @@ def solve(
         return jnp.zeros_like(rhs).at[..., columns].set(step, mode="drop"), change
 
     overflows = anywhere(moves.sum() >= capacity)
-    return _control.cond(overflows, lambda: solver(problem, preconditioner, rhs), compact)
+    return control.cond(overflows, lambda: solver(problem, preconditioner, rhs), compact)

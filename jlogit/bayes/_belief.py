@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import _labels, links
-from jlogit._arrays import ArrayLike, as_array, float_dtype, is_traced, matmul, record, static
+from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced, matmul
+from jlogit._core.records import record, static
 from jlogit._matrix import product
 from jlogit.regression import Logistic, _inputs
 from jlogit.regression._model import class_shape

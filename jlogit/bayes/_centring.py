@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float, Int
 
-from jlogit._arrays import einsum, record, weighted
+from jlogit._core.arrays import einsum, weighted
+from jlogit._core.records import record
 from jlogit.bayes._evidence import Evidence
 
 

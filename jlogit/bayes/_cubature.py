@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import _log_probs, links
-from jlogit._arrays import AnyArray, matmul
+from jlogit._core.arrays import AnyArray, matmul
 
 FIT_NODES = 256
 # Under wide scores, a fit can place the rows' losses between fewer nodes than these.

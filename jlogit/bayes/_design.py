@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._arrays import matmul
+from jlogit._core.arrays import matmul
 from jlogit._matrix import Sparse, product
 
 

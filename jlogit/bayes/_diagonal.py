@@ -10,10 +10,10 @@ from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
 from jlogit import _log_probs
-from jlogit._arrays import weighted
+from jlogit._core.arrays import root_of, standard_deviation, weighted
 from jlogit.bayes import _cubature, _design
 from jlogit.bayes._evidence import Change, Evidence, Guide, Point, prior_terms
-from jlogit.bayes._quadrature import over_rows, root_of, standard_deviation
+from jlogit.bayes._quadrature import over_rows
 
 _MAX_PRODUCTS = 300
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from numpyro.distributions import Distribution, Normal, constraints
 
-from jlogit._arrays import AnyArray, weighted
+from jlogit._core.arrays import AnyArray, weighted
 from jlogit.likelihoods import bernoulli_log_prob, categorical_log_prob
 from jlogit.links import Link
 

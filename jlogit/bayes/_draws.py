@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._arrays import record, static
-from jlogit._extras import require
+from jlogit._core.extras import require
+from jlogit._core.records import record, static
 from jlogit.regression import Logistic
 from jlogit.regression._model import class_shape
 

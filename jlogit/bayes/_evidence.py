@@ -10,7 +10,10 @@ from jax.scipy import special, stats
 from jaxtyping import Array, Float
 
 from jlogit import _log_probs
-from jlogit._arrays import derivative, matmul, record, select, static
+from jlogit._core.arrays import matmul, standard_deviation
+from jlogit._core.control import select
+from jlogit._core.derivatives import derivative
+from jlogit._core.records import record, static
 from jlogit._matrix import take_rows
 from jlogit.bayes import _belief, _cubature, _design, _quadrature
 from jlogit.bayes._belief import Belief
@@ -201,7 +204,7 @@ def prior_terms(
         return spread - (loc**2).sum() / 2, root, -loc, -jnp.ones_like(loc)
     if tails.basis is not None:
         loc, root = matmul(tails.basis, loc), matmul(tails.basis, root)
-    sds = root if root.ndim == 1 else _quadrature.standard_deviation(root)
+    sds = root if root.ndim == 1 else standard_deviation(root)
     if tails.df is None:
         slopes, bends = -special.erf(loc / sds / 2**0.5), -2 * stats.norm.pdf(loc / sds) / sds
         values = slopes * loc + bends * sds**2 - jnp.log(2.0)

@@ -13,11 +13,11 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array
 
-from jlogit import _control, _devices
-from jlogit._arrays import einsum, matmul, weighted
+from jlogit._core import control, devices
+from jlogit._core.arrays import einsum, matmul, standard_deviation, weighted
 from jlogit.bayes import _cubature, _design
 from jlogit.bayes._evidence import Change, Evidence, Guide, Point, prior_terms, unit_like
-from jlogit.bayes._quadrature import over_rows, standard_deviation
+from jlogit.bayes._quadrature import over_rows
 
 _NUMBERS_AT_ONCE = 1 << 21
 
@@ -40,7 +40,7 @@ def _condensed(evidence: Evidence) -> Array:
     rows = jnp.sqrt(evidence.weight)[:, None] * _with_ones(evidence)
     if evidence.root is None:
         return rows
-    rows = _devices.over_shards(partial(jnp.linalg.qr, mode="r"), rows)
+    rows = devices.over_shards(partial(jnp.linalg.qr, mode="r"), rows)
     return einsum("ni,ikp->nkp", rows, evidence.root[0])
 
 
@@ -72,7 +72,7 @@ def _softmax_row(
 
 
 def _softmax_sums(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Array]:
-    return _devices.sum_shards(
+    return devices.sum_shards(
         lambda rows: _shard_sums(dataclasses.replace(evidence, **rows), guide, at_mean),
         evidence.per_row(),
     )
@@ -102,7 +102,7 @@ def _shard_sums(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Array]:
             return jax.tree.map(jnp.add, totals, sums(block)), None
 
         zeros = [jnp.zeros(shape, root.dtype) for shape in ((), (size,), root.shape)]
-        totals, _ = _control.scan(jax.checkpoint(add), zeros, jnp.arange(0, count, at_once))  # pyright: ignore[reportPrivateImportUsage]
+        totals, _ = control.scan(jax.checkpoint(add), zeros, jnp.arange(0, count, at_once))  # pyright: ignore[reportPrivateImportUsage]
     bend = einsum("ikp,ikq->pq", root, totals[2])
     return [*totals[:2], (bend + bend.T) / 2]
 

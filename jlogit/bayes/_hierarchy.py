@@ -9,15 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit._arrays import (
-    AnyArray,
-    as_indices,
-    describe_first,
-    float_dtype,
-    is_traced,
-    record,
-    static,
-)
+from jlogit._core.arrays import AnyArray, as_indices, describe_first, float_dtype, is_traced
+from jlogit._core.records import record, static
 from jlogit._labels import class_indices
 from jlogit._matrix import Sparse
 from jlogit.bayes import _belief, _design, _priors

@@ -12,8 +12,8 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import matmul
+from jlogit._core import control
+from jlogit._core.arrays import matmul
 from jlogit.bayes import _cubature
 
 # The first bracket is about 7 standard deviations wide, and the last a two-thousandth of one.
@@ -71,7 +71,7 @@ def _quantiles(centres: Float[Array, "classes nodes"], sds: Array, tail: Array) 
         return jnp.where(is_low, middle, bracket[0]), jnp.where(is_low, bracket[1], middle)
 
     reach = widths * ndtri(share)
-    low, high = _control.fori_loop(
+    low, high = control.fori_loop(
         0, _BISECTIONS, bisect, (fixed.min(1) + reach, fixed.max(1) + reach)
     )
     found = (low + high) / 2

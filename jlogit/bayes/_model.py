@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jlogit._arrays import ArrayLike
+from jlogit._core.arrays import ArrayLike
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit.bayes import _belief, _hierarchy, _origin, _priors
 from jlogit.bayes._hierarchy import Hierarchy

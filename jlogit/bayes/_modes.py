@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jlogit._arrays import replace_where, select
+from jlogit._core.control import replace_where, select
 from jlogit.bayes import _design, _origin, _priors, _rows, _variational
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._evidence import Evidence, Guide

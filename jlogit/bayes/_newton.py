@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import AnyArray, select
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray
+from jlogit._core.control import select
 from jlogit.bayes._evidence import Change, Guide, Point, compose, unit_like
 
 _MAX_PRODUCTS = 200
@@ -49,7 +50,7 @@ def finish(
         _, converged, steps, is_moving = state
         return ~converged & is_moving & (steps < max_steps)
 
-    return _control.while_loop(goes_on, step, (point, converged, steps, jnp.isfinite(point.value)))[
+    return control.while_loop(goes_on, step, (point, converged, steps, jnp.isfinite(point.value)))[
         :3
     ]
 
@@ -93,7 +94,7 @@ def _direction(evaluate: _Evaluate, point: Point) -> tuple[Change, Array]:
         return (_dot(residual, residual) > 1e-3 * _dot(change, gradient)) & (count < _MAX_PRODUCTS)
 
     start = jax.tree.map(jnp.zeros_like, gradient), gradient, gradient, 0
-    change = _control.while_loop(goes_on, step, start)[0]
+    change = control.while_loop(goes_on, step, start)[0]
     return change, jnp.abs(_dot(change, gradient)) / 2
 
 
@@ -114,4 +115,4 @@ def _search(evaluate: _Evaluate, point: Point, change: Change) -> Point:
     def goes_on(state: tuple[Point, Array]) -> Array:
         return ~_is_higher(state[0], point) & (state[1] > _LEAST_RATE)
 
-    return _control.while_loop(goes_on, halve, (point, jnp.ones_like(point.value)))[0]
+    return control.while_loop(goes_on, halve, (point, jnp.ones_like(point.value)))[0]

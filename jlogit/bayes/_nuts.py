@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from jlogit._arrays import ArrayLike, is_traced
+from jlogit._core.arrays import ArrayLike, is_traced
+from jlogit._core.status import ConvergenceWarning
 from jlogit._matrix import MatrixLike
-from jlogit._solvers.status import ConvergenceWarning
 from jlogit.bayes import _belief, _hierarchy, _priors, _rows
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._draws import MAX_R_HAT, MIN_ESS_PER_CHAIN, Chains

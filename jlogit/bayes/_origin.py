@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._arrays import AnyArray
+from jlogit._core.arrays import AnyArray
 from jlogit._matrix import Sparse
 from jlogit.bayes import _belief, _design
 from jlogit.bayes._belief import Belief

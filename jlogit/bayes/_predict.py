@@ -14,8 +14,10 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-from jlogit import _control, _devices, _log_probs
-from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
+from jlogit import _log_probs
+from jlogit._core import control, devices
+from jlogit._core.arrays import ArrayLike, float_dtype, is_traced, weighted
+from jlogit._core.records import record
 from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed
 from jlogit.bayes import (
     _belief,
@@ -195,8 +197,8 @@ def _is_group(groups: Any) -> Array:
     return (groups >= -1.0) & (groups % 1 == 0)
 
 
-@partial(_control.jit, static_argnames="kind")
-@_devices.maps_rows
+@partial(control.jit, static_argnames="kind")
+@devices.maps_rows
 def _summarise(
     kind: str, posterior: Posterior, x: Any, offset: Any, groups: Any, tail: Any
 ) -> tuple[Any, Array]:

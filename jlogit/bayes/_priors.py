@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import links
-from jlogit._arrays import ArrayLike, as_array, float_dtype, is_traced, record, static
+from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced
+from jlogit._core.records import record, static
 from jlogit.bayes import _belief
 from jlogit.bayes._belief import Belief, normal_prior
 

@@ -15,8 +15,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _devices, _log_probs
-from jlogit._arrays import ratio, weighted
+from jlogit import _log_probs
+from jlogit._core import devices
+from jlogit._core.arrays import weighted
+from jlogit._core.derivatives import ratio
 from jlogit.links import Link, cloglog
 
 _NODES = 64
@@ -25,23 +27,13 @@ _BEND = 2.0
 _NUMBERS_AT_ONCE = 1 << 18
 
 
-def root_of(variance: Array) -> Array:
-    """The square root, with a finite derivative at zero."""
-    return jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance)))
-
-
-def standard_deviation(loadings: Array) -> Array:
-    """The norm of the last axis, with a finite derivative at zero."""
-    return root_of((loadings**2).sum(-1))
-
-
 def over_rows(function: Callable[..., Any], *per_row: Array, cost: int = _NODES) -> Any:
     """Map a function over rows, a few at a time, given that each needs `cost` numbers."""
     at_once = max(_NUMBERS_AT_ONCE // cost, 8)
     if len(per_row[0]) <= at_once:
         return jax.vmap(function)(*per_row)
     in_batches = partial(lax.map, lambda row: function(*row), batch_size=at_once)
-    return _devices.over_shards(in_batches, per_row)
+    return devices.over_shards(in_batches, per_row)
 
 
 def _is_wide(middle: Array, sd: Array) -> Array:

@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _control, _labels
-from jlogit._arrays import AnyArray, record
+from jlogit import _labels
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray
+from jlogit._core.records import record
 from jlogit._matrix import Sparse, placed
 from jlogit.bayes import _belief
 from jlogit.bayes._evidence import Evidence, evidence_of
@@ -90,7 +92,7 @@ def cleaned(
     return clean, ~is_good & (weight != 0)
 
 
-@_control.jit
+@control.jit
 def has_bad_row(belief: _belief.Belief, rows: Rows) -> Bool[Array, ""]:
     return cleaned(rows, belief.loc.dtype, belief.num_classes)[1].any()
 

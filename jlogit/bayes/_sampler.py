@@ -13,8 +13,9 @@ from numpyro import handlers
 from numpyro.infer import NUTS
 from numpyro.infer.util import log_density
 
-from jlogit import _control, _log_probs
-from jlogit._arrays import AnyArray, weighted
+from jlogit import _log_probs
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray, weighted
 from jlogit._labels import class_indices
 from jlogit.bayes import _belief, _centring, _hierarchy, _origin, _priors, _rows, _sites, _whitening
 from jlogit.bayes._diagnostics import diagnose
@@ -112,7 +113,7 @@ class _Target:
             loss = -self.fit(self.pilot.place(position)[1])
             return (loss > 10 * (len(position) + 10)) & position.any()
 
-        return _control.while_loop(is_ruled_out, lambda position: position / 2, position)
+        return control.while_loop(is_ruled_out, lambda position: position / 2, position)
 
     def evaluate(self, position: _Position) -> tuple[Array, tuple[Draws, _Position]]:
         """Minus the log-density, and the draw and latent sites that `position` stands for."""
@@ -157,9 +158,7 @@ class _Target:
         return energy, (draw, sites)
 
 
-@partial(
-    _control.jit, static_argnames=("num_chains", "num_warmup", "num_samples", "max_tree_depth")
-)
+@partial(control.jit, static_argnames=("num_chains", "num_warmup", "num_samples", "max_tree_depth"))
 def run(
     key: Array,
     hierarchy: Hierarchy,
@@ -191,7 +190,7 @@ def run(
 
         first, second = jax.random.split(key)
         state = kernel.init(first, num_warmup, target.start(second), (), {})
-        _, history = _control.scan(step, state, length=num_warmup + num_samples)
+        _, history = control.scan(step, state, length=num_warmup + num_samples)
         positions, *stats = jax.tree.map(lambda leaf: leaf[num_warmup:], history)
         return lax.map(lambda position: target.evaluate(position)[1], positions), *stats
 

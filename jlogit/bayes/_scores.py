@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._arrays import einsum
+from jlogit._core.arrays import einsum, root_of, standard_deviation
 from jlogit._matrix import Sparse
 from jlogit.bayes import _belief, _cubature, _design, _draws, _hierarchy, _origin
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._draws import Draws
-from jlogit.bayes._quadrature import over_rows, root_of, standard_deviation
+from jlogit.bayes._quadrature import over_rows
 
 # A new group's effects are averaged over about this many pairs of a draw and a node.
 _NEW_GROUP_NODES = 1 << 14

@@ -12,10 +12,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _control, _devices
-from jlogit._arrays import AnyArray, ArrayLike, is_traced, record, replace_where
+from jlogit._core import control, devices
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
+from jlogit._core.control import replace_where
+from jlogit._core.records import record
+from jlogit._core.status import ConvergenceWarning
 from jlogit._matrix import MatrixLike, Sparse
-from jlogit._solvers.status import ConvergenceWarning
 from jlogit.bayes import _cubature, _full, _modes, _origin, _priors, _rows, _variational
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._evidence import Guide, with_tails
@@ -217,8 +219,8 @@ def approximate(
     return found.result, found.is_bad
 
 
-@partial(_control.jit, static_argnames=("batch_size", "is_thorough", "num_nodes"))
-@_devices.reduces_rows
+@partial(control.jit, static_argnames=("batch_size", "is_thorough", "num_nodes"))
+@devices.reduces_rows
 def _fit(
     key: Array | None,
     prior: Prior,

@@ -15,8 +15,10 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
-from jlogit import _control, _devices
-from jlogit._arrays import AnyArray, record, select
+from jlogit._core import control, devices
+from jlogit._core.arrays import AnyArray
+from jlogit._core.control import select
+from jlogit._core.records import record
 from jlogit.bayes import _diagonal, _full, _newton
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._evidence import Change, Evidence, Guide, Point, axes, compose, unit_like
@@ -82,7 +84,7 @@ def find_mode(
     # Newton steps from the optimum go nowhere but carry its derivatives: two make those of the
     # mode right to third order, and one more those of the curvature.
     found = point.guide, point.value
-    guide, value = select(converged, _control.scan(newton, found, length=3)[0], found)
+    guide, value = select(converged, control.scan(newton, found, length=3)[0], found)
     return guide, value + guide.log_det, converged, steps
 
 
@@ -90,7 +92,7 @@ def minibatch_guess(key: Array, evidence: Evidence, batch_size: int) -> Guide:
     """One pass of stochastic natural-gradient steps over the rows in random order."""
     evidence, family = lax.stop_gradient(evidence), _family(evidence)
     # Every shard gives an equal part of each batch.
-    shards = _devices.num_shards(len(evidence.y))
+    shards = devices.num_shards(len(evidence.y))
     count, batch_size = len(evidence.y) // shards, -(-batch_size // shards)
     order = jax.random.permutation(key, count)[: count - count % batch_size]
     share = jnp.asarray(count / batch_size, evidence.y.dtype)
@@ -104,7 +106,7 @@ def minibatch_guess(key: Array, evidence: Evidence, batch_size: int) -> Guide:
     # A rate of about 2/t forgets the first steps, and still averages over most of the pass.
     memories = 1 + jnp.arange(count // batch_size, dtype=share.dtype) / 2
     batches = order.reshape(-1, batch_size), memories
-    return _control.scan(step, family.cautious_guide(evidence), batches)[0]
+    return control.scan(step, family.cautious_guide(evidence), batches)[0]
 
 
 @record
@@ -186,7 +188,7 @@ def climb(
     state = _Climb(
         Point(start, zero, far, unit, far), zero + 1, jnp.int32(-len(starts)), at_rest, zero
     )
-    state = _control.while_loop(goes_on, step, state)
+    state = control.while_loop(goes_on, step, state)
     return state.point, is_converged(state), state.count.clip(0)
 
 
@@ -244,7 +246,7 @@ def _differentiable_again(evidence: Evidence, guide: Guide, elbo: Array) -> tupl
     return jax.tree.map(jnp.add, guide, step), elbo + gain
 
 
-@_control.default_promotion
+@control.default_promotion
 def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     guide, elbo = _differentiable_again(*primals)
     _, (gain, push) = jax.jvp(

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jlogit._arrays import matmul, record
+from jlogit._core.arrays import matmul, standard_deviation
+from jlogit._core.records import record
 from jlogit.bayes import _belief, _modes, _rows, _variational
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._evidence import Evidence, Guide, compose, rotation_of, unit_like, with_tails
 from jlogit.bayes._priors import ShrinkagePrior
-from jlogit.bayes._quadrature import standard_deviation
 from jlogit.bayes._rows import CleanRows
 
 # A diagonal prior of up to this many weights is whitened with their correlations.

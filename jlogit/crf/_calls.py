@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlogit import _control, _devices
-from jlogit._arrays import AnyArray, ArrayLike, as_array, as_indices, describe_first, is_traced
+from jlogit._core import control, devices
+from jlogit._core.arrays import AnyArray, ArrayLike, as_array, as_indices, describe_first, is_traced
 from jlogit._labels import class_indices
 from jlogit.crf import _chain
 from jlogit.crf._chain import Chain, Lattice
@@ -27,7 +27,7 @@ def finish(found: Outcome, *inputs: Any, check: Callable[..., None] = _chain.che
     """The result, unless it is concrete and bad: then ``check(*inputs)`` raises with the cause."""
     result, is_bad = found
     if not is_traced(found, inputs) and is_bad:
-        _devices.require_local(inputs)
+        devices.require_local(inputs)
         check(*inputs)
         raise ValueError("the emissions of one position overflow when added; scale them down.")
     return result
@@ -39,8 +39,8 @@ def run(function: Callable[..., Any], chain: Chain, *options: Any) -> Any:
     return finish(_plain(function, options, chain), chain)
 
 
-@partial(_control.jit, static_argnums=(0, 1))
-@_devices.maps_rows
+@partial(control.jit, static_argnums=(0, 1))
+@devices.maps_rows
 def _plain(function: Callable[..., Any], options: tuple, chain: Chain) -> Outcome:
     return outcome(*_chain.over_batch(lambda lattice: function(lattice, *options), chain))
 
@@ -57,8 +57,8 @@ def run_on_tags(function: Callable[[Lattice, Array], Array], chain: Chain, tags:
     return finish(_on_tags(function, chain, tags), chain, tags, check=_check_tags)
 
 
-@partial(_control.jit, static_argnums=0)
-@_devices.maps_rows
+@partial(control.jit, static_argnums=0)
+@devices.maps_rows
 def _on_tags(function: Callable[[Lattice, Array], Array], chain: Chain, tags: Array) -> Outcome:
     def one(lattice: Lattice, path: Array) -> tuple[Array, Array]:
         return function(lattice, path), ((path < 0) & lattice.mask).any()
@@ -92,8 +92,8 @@ def run_on_sets(
     return finish(_on_sets(function, chain, allowed), chain, allowed, check=_check_sets)
 
 
-@partial(_control.jit, static_argnums=0)
-@_devices.maps_rows
+@partial(control.jit, static_argnums=0)
+@devices.maps_rows
 def _on_sets(function: Callable[[Lattice, Array], Array], chain: Chain, allowed: Array) -> Outcome:
     def one(lattice: Lattice, flags: Array) -> tuple[Array, Array]:
         is_unclear = (flags != 0) & (flags != 1) & lattice.mask[:, None]
@@ -120,8 +120,8 @@ def run_on_pair(function: Callable[[Lattice, Lattice], Array], p: Chain, q: Chai
     return finish(_on_pair(function, p, q), p, q, check=_check_pair)
 
 
-@partial(_control.jit, static_argnums=0)
-@_devices.maps_rows
+@partial(control.jit, static_argnums=0)
+@devices.maps_rows
 def _on_pair(function: Callable[[Lattice, Lattice], Array], p: Chain, q: Chain) -> Outcome:
     def one(first: Lattice, second: Lattice) -> tuple[Array, Array]:
         return function(first, second), jnp.any(first.mask != second.mask)

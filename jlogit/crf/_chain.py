@@ -11,15 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit._arrays import (
-    AnyArray,
-    ArrayLike,
-    as_array,
-    describe_first,
-    float_dtype,
-    record,
-    static,
-)
+from jlogit._core.arrays import AnyArray, ArrayLike, as_array, describe_first, float_dtype
+from jlogit._core.records import record, static
 
 T = TypeVar("T")
 

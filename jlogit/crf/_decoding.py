@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jlogit import _control, _devices
+from jlogit._core import control, devices
 from jlogit.crf import _calls, _chain, _paths, _posterior, _ranking
 from jlogit.crf._chain import Chain, Lattice
 
@@ -132,14 +132,14 @@ def _marginal_decode(lattice: Lattice) -> Array:
     return _paths.best_path(replace(rules, emissions=gains))
 
 
-@partial(_control.jit, static_argnums=2)
+@partial(control.jit, static_argnums=2)
 def _sample(key: PRNGKeyArray, chain: Chain, shape: tuple[int, ...]) -> _calls.Outcome:
     batch, time = _chain.batch_shape(chain), _chain.sizes(chain)[0]
     tags, is_bad = _draw(key, chain, math.prod(shape))
     return jnp.moveaxis(tags, -2, 0).reshape(*shape, *batch, time), is_bad
 
 
-@_devices.maps_rows
+@devices.maps_rows
 def _draw(key: PRNGKeyArray, chain: Chain, count: int) -> _calls.Outcome:
     def one(lattice: Lattice, index: Array) -> Array:
         return _paths.random_paths(jax.random.fold_in(key, index[0]), lattice, count)

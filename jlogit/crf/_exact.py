@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import accumulate, record
+from jlogit._core import control
+from jlogit._core.arrays import accumulate
+from jlogit._core.records import record
 from jlogit.crf._chain import Lattice, Position
 
 
@@ -77,7 +78,7 @@ def forward(lattice: Lattice) -> tuple[Array, Array, Array]:
         return leaving, (message, peak, residual)
 
     start = jnp.zeros_like(lattice.start)
-    last, (messages, peaks, residuals) = _control.scan(step, start, lattice.positions())
+    last, (messages, peaks, residuals) = control.scan(step, start, lattice.positions())
     return jnp.concatenate([messages, last[None]]), peaks, residuals
 
 
@@ -101,5 +102,5 @@ def posterior(lattice: Lattice) -> Posterior:
 
     start = normalise(messages[-1])[0], (jnp.zeros_like(lattice.transitions),) * 2
     steps = messages[:-1], lattice.positions()
-    (_, (counts, _)), (marginals, pairs) = _control.scan(step, start, steps, reverse=True)
+    (_, (counts, _)), (marginals, pairs) = control.scan(step, start, steps, reverse=True)
     return Posterior(peaks, residuals, marginals, counts if pairs is None else pairs)

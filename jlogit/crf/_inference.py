@@ -10,7 +10,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlogit._arrays import ArrayLike
+from jlogit._core.arrays import ArrayLike
 from jlogit.crf import _calls, _chain, _exact, _information, _paths, _posterior
 from jlogit.crf._chain import Chain, Lattice
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import select
+from jlogit._core import control
+from jlogit._core.control import select
 from jlogit.crf import _exact
 from jlogit.crf._chain import Lattice, Position
 
@@ -76,7 +76,7 @@ def _expected(cost: Callable[..., Array], *lattices: Lattice) -> Array:
     end = jnp.ones(1, messages[0].dtype), jnp.ones(1, bool)
     last, last_term = retreat(end, [_log_softmax(message[-1, :, None]) for message in messages])
     steps = [(m[:-1], lattice.positions()) for m, lattice in zip(messages, lattices, strict=True)]
-    _, terms = _control.scan(step, last, steps, reverse=True)
+    _, terms = control.scan(step, last, steps, reverse=True)
     total = terms.sum() + jnp.where(lattices[0].mask.any(), last_term, 0)
     return jnp.where(total < jnp.inf, total, lax.stop_gradient(total))
 

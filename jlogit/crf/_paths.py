@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jlogit import _control
+from jlogit._core import control
 from jlogit.crf._chain import Lattice, Position
 from jlogit.crf._exact import arrive, finite_max, forward
 
@@ -38,7 +38,7 @@ def best_messages(lattice: Lattice) -> tuple[Float[Array, "time tags"], Float[Ar
         scores, _ = arrive(lattice, here, (message[:, None] + lattice.pair_scores(here)).max(0))
         return jnp.where(here.is_used, scores, message), message
 
-    last, messages = _control.scan(step, jnp.zeros_like(lattice.start), lattice.positions())
+    last, messages = control.scan(step, jnp.zeros_like(lattice.start), lattice.positions())
     return messages, last
 
 
@@ -58,7 +58,7 @@ def best_path(lattice: Lattice) -> Int[Array, " time"]:
         return jnp.where(here.is_linked, lax.argmax(options, 0, jnp.int32), tag), tag
 
     steps = messages, lattice.positions()
-    _, tags = _control.scan(backward, lax.argmax(last, 0, jnp.int32), steps, reverse=True)
+    _, tags = control.scan(backward, lax.argmax(last, 0, jnp.int32), steps, reverse=True)
     return jnp.where(lattice.mask & (last.max() > -jnp.inf), tags, -1)
 
 
@@ -79,7 +79,7 @@ def random_paths(key: PRNGKeyArray, lattice: Lattice, count: int) -> Int[Array, 
         return jnp.where(here.is_linked, earlier, tags), tags
 
     steps = keys[:-1], messages[:-1], lattice.positions()
-    _, tags = _control.scan(backward, draw(keys[-1], messages[-1]), steps, reverse=True)
+    _, tags = control.scan(backward, draw(keys[-1], messages[-1]), steps, reverse=True)
     return jnp.where(lattice.mask & (messages[-1].max() > -jnp.inf), tags.T, -1)
 
 

@@ -9,8 +9,9 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import anywhere, matmul, replace_where
+from jlogit._core import control
+from jlogit._core.arrays import matmul
+from jlogit._core.control import anywhere, replace_where
 from jlogit.crf import _exact, _parallel, _scaled
 from jlogit.crf._chain import Lattice
 from jlogit.crf._exact import Posterior
@@ -33,7 +34,7 @@ def posterior(lattice: Lattice) -> Posterior:
 
 
 @posterior.defjvp
-@_control.default_promotion
+@control.default_promotion
 def _posterior_jvp(
     primals: tuple[Lattice], tangents: tuple[Lattice]
 ) -> tuple[Posterior, Posterior]:
@@ -44,7 +45,7 @@ def _posterior_jvp(
         if fast is None:
             return _exact.posterior(lattice)
         is_safe = fast(lax.stop_gradient(lattice))[1]
-        return _control.cond(
+        return control.cond(
             anywhere(~is_safe), _exact.posterior, lambda given: fast(given)[0], lattice
         )
 
@@ -64,7 +65,7 @@ def _parts(result: Posterior) -> tuple[Array, Array, Array]:
 
 
 @partial(normaliser.defjvp, symbolic_zeros=True)
-@_control.default_promotion
+@control.default_promotion
 def _normaliser_jvp(primals: tuple[Lattice], tangents: tuple[Lattice]) -> tuple[tuple, tuple]:
     # The derivative of log Z in any score is that score's expected count.
     (lattice,), (tangent,) = primals, tangents

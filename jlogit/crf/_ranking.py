@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _control
-from jlogit._arrays import anywhere, record
+from jlogit._core import control
+from jlogit._core.control import anywhere
+from jlogit._core.records import record
 from jlogit.crf._chain import Lattice, Position
 from jlogit.crf._exact import finite_max
 from jlogit.crf._paths import best_messages, scores_into
@@ -82,7 +83,7 @@ def best_paths(lattice: Lattice, k: int) -> tuple[Int[Array, "k time"], Bool[Arr
     beyond, nothing = jnp.full(k, time * tags, jnp.int32), jnp.full(k, -jnp.inf, last.dtype)
     first = nothing.at[0].set(jnp.where(last.max() > -jnp.inf, 0, -jnp.inf))
     found = _Found(jnp.zeros((k, time), jnp.int32), beyond, nothing, beyond, first)
-    _, found = _control.while_loop(has_more, take_next, (jnp.int32(0), found))
+    _, found = control.while_loop(has_more, take_next, (jnp.int32(0), found))
     exists = found.gaps > -jnp.inf
     return jnp.where(exists[:, None] & lattice.mask, found.paths, -1), exists
 
@@ -103,7 +104,7 @@ def _follow(
 
     is_free = lattice.mask & (position < turn)
     steps = leaving, fixed, is_free, lattice.positions()
-    _, (path, options) = _control.scan(step, jnp.zeros_like(lattice.end), steps, reverse=True)
+    _, (path, options) = control.scan(step, jnp.zeros_like(lattice.end), steps, reverse=True)
     is_child = is_free[:, None] & (path[:, None] != jnp.arange(tags))
     changes = jnp.where(is_child, options - finite_max(options), -jnp.inf)
     # The last entry is the departure beyond the end.

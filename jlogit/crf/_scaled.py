@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jlogit._arrays import einsum, ratio
+from jlogit._core.arrays import einsum
+from jlogit._core.derivatives import ratio
 from jlogit.crf import _sweeps
 from jlogit.crf._chain import Lattice
 from jlogit.crf._exact import Posterior, finite_max

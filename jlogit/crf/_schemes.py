@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jlogit import _control
-from jlogit._arrays import ArrayLike, as_array, float_dtype, record
+from jlogit._core import control
+from jlogit._core.arrays import ArrayLike, as_array, float_dtype
+from jlogit._core.records import record
 from jlogit.crf import _chain
 from jlogit.crf._chain import Chain
 
@@ -143,7 +144,7 @@ def constrain(chain: Chain, constraints: Constraints) -> Chain:
     return replace(chain, **_forbid(scores, rules, np.zeros((), dtype)))
 
 
-@_control.jit
+@control.jit
 def _forbid(scores: dict, rules: dict, zero: jax.Array) -> dict:
     """`zero` stands for absent scores and carries the chain's dtype."""
     given = {

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _control, _devices
-from jlogit._arrays import matmul, ratio, record
+from jlogit._core import control, devices
+from jlogit._core.arrays import matmul
+from jlogit._core.derivatives import ratio
+from jlogit._core.records import record
 
 _UNROLL = 16
 
@@ -31,7 +33,7 @@ class Sweep:
 
 def both(forward: Sweep, backward: Sweep) -> tuple[Array, Array]:
     """The messages of `forward`, and what arrives at each position in `backward`."""
-    if _devices.is_cpu():
+    if devices.is_cpu():
         return _scan(forward, reverse=False)[0], _scan(backward, reverse=True)[1]
     # Launching kernels is what costs on an accelerator, so the two directions share theirs.
     mirrored = dataclasses.replace(
@@ -54,7 +56,7 @@ def _scan(sweep: Sweep, *, reverse: bool) -> tuple[Array, Array]:
         return message, (message, arriving)
 
     steps = sweep.odds, sweep.is_used, sweep.is_linked
-    return _control.scan(step, jnp.ones_like(sweep.first), steps, reverse=reverse)[1]
+    return control.scan(step, jnp.ones_like(sweep.first), steps, reverse=reverse)[1]
 
 
 def _fused_scan(sweep: Sweep) -> Float[Array, "time tags"]:
@@ -76,5 +78,5 @@ def _fused_scan(sweep: Sweep) -> Float[Array, "time tags"]:
         return terms.sum(1), sums
 
     steps = sweep.odds, sweep.is_used, sweep.is_linked
-    sums = _control.scan(step, jnp.ones(tags + 1, weights.dtype), steps, unroll=_UNROLL)[1]
+    sums = control.scan(step, jnp.ones(tags + 1, weights.dtype), steps, unroll=_UNROLL)[1]
     return arriving(sums, sweep.is_linked[:, None])

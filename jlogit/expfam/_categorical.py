@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import static, weighted
+from jlogit._core import control
+from jlogit._core.arrays import weighted
+from jlogit._core.records import static
 from jlogit.expfam._family import MAX_PARAMS, Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment
 from jlogit.expfam._special import choose, safe_log
@@ -143,7 +144,7 @@ class Categorical(Family):
 
         def score(x: Array) -> tuple[Array, Array]:
             zeros = jnp.zeros((len(x), table.shape[1]), stack.dtype)
-            sums = _control.scan(
+            sums = control.scan(
                 lambda total, at: (total + table[at], None), zeros, self._places(x).T
             )
             return sums[0][:, :-1], sums[0][:, -1]

@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _control, links
-from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced
+from jlogit import links
+from jlogit._core import control
+from jlogit._core.arrays import ArrayLike, first_index, float_dtype, is_traced
 from jlogit._matrix import Matrix, MatrixLike, Sparse
 from jlogit.expfam import _inputs, _members, _predict, _rows
 from jlogit.expfam._family import Family
@@ -52,12 +53,12 @@ def features(model: Joint | Member, x: MatrixLike) -> Matrix:
     return result
 
 
-@_control.jit
+@control.jit
 def _has_bad_row(family: Family, x: Sparse) -> Array:
     return ~family._is_possible(x).all()
 
 
-@_control.jit
+@control.jit
 def _features(family: Family, x: Array, shift: Array) -> tuple[Array, Array]:
     family, rows = _inputs.cast(family, shift.dtype)._moved(shift), x.shape[:-1]
     x = x.astype(shift.dtype).reshape(math.prod(rows), len(shift))
@@ -108,7 +109,7 @@ def to_logistic(joint: Joint) -> Logistic:
     return model
 
 
-@_control.jit
+@control.jit
 def _to_logistic(joint: Joint) -> tuple[Logistic, Array, Array]:
     coef, intercept = joint.family._contrast(joint.params)
     intercept += joint.log_weights
@@ -216,7 +217,7 @@ def from_logistic(model: Logistic, base: Any) -> Joint:
     return joint
 
 
-@_control.jit
+@control.jit
 def _from_logistic(model: Logistic, family: Tilted) -> tuple[Joint, Array]:
     dtype = float_dtype(model.coef, family.base.log_weights)
     family = _inputs.cast(family, dtype)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jlogit._arrays import is_traced
+from jlogit._core.arrays import is_traced
 
 # Twenty standard deviations below the end of int32.
 _MAX_COUNT = 2**31 - 2**20

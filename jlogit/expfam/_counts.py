@@ -9,8 +9,10 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import anywhere, replace_where, static, weighted
+from jlogit._core import control
+from jlogit._core.arrays import weighted
+from jlogit._core.control import anywhere, replace_where
+from jlogit._core.records import static
 from jlogit._matrix import Sparse
 from jlogit.expfam import _count_draws, _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer
@@ -215,9 +217,9 @@ class Poisson(_Counts):
                     exact = _scores(x, *_against(stack, references[label]))
                     return jnp.where(nearest[:, None] == label, exact, scores)
 
-                return _control.fori_loop(0, len(stack), refine, rough), nearest
+                return control.fori_loop(0, len(stack), refine, rough), nearest
 
-            scores, nearest = _control.cond(
+            scores, nearest = control.cond(
                 is_spread, from_nearest, lambda: (rough, jnp.zeros(len(rough), int))
             )
             return scores, _poisson_log_probs(x, references, nearest)

@@ -10,16 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _control
-from jlogit._arrays import (
-    AnyArray,
-    as_indices,
-    describe_first,
-    is_traced,
-    record,
-    replace_where,
-    select,
-)
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray, as_indices, describe_first, is_traced
+from jlogit._core.control import replace_where, select
+from jlogit._core.records import record
 from jlogit._labels import class_indices
 from jlogit.expfam import _inputs
 from jlogit.expfam._family import Family, Regularisation
@@ -119,7 +113,7 @@ def climb(
     model, diagnosis = jax.tree.map(jnp.zeros_like, jax.eval_shape(maximise, expected))
     worst = jnp.full((), -jnp.inf, dtype)
     first = _State(model, diagnosis, expected, worst, jnp.int32(-1), jnp.bool_(1), jnp.bool_(0))
-    last, history = _control.scan(step, first, length=max_steps + 1)
+    last, history = control.scan(step, first, length=max_steps + 1)
     return EMFit(last.model, history, last.num_steps, last.converged), last.diagnosis
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._arrays import is_traced, matmul, record, static
+from jlogit._core.arrays import is_traced, matmul
+from jlogit._core.records import record, static
 from jlogit.expfam import _rows
 from jlogit.expfam._rows import Assignment
 from jlogit.expfam._special import share

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _control, _devices, _labels
-from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, record, static
+from jlogit import _labels
+from jlogit._core import control, devices
+from jlogit._core.arrays import ArrayLike, first_index, float_dtype, is_traced
+from jlogit._core.records import record, static
 from jlogit._matrix import MatrixLike, is_sparse
 from jlogit.expfam import _inputs, _rows
 from jlogit.expfam._family import Family, Regularisation
@@ -93,7 +95,7 @@ def statistics(
     moved, shift = _inputs.place(family, x, dtype, counted=weight)
     result = _statistics(family, moved, shift, y, weight, num_classes)
     if not is_traced(result, x, y, weight) and np.isnan(result.weights).any():
-        _devices.require_local((x, y, weight))
+        devices.require_local((x, y, weight))
         shared.check_non_negative("sample_weight", weight, dtype)
         _labels.check_labels(y, num_classes, weight)
         _inputs.check_support(family, x, dtype, weight)
@@ -131,8 +133,8 @@ def estimate(
     return joint
 
 
-@functools.partial(_control.jit, static_argnames="num_classes")
-@_devices.reduces_rows
+@functools.partial(control.jit, static_argnames="num_classes")
+@devices.reduces_rows
 def _statistics(
     family: Family, x: Rows, shift: Array, y: Array, weight: Array | None, num_classes: int | None
 ) -> Statistics:
@@ -183,13 +185,13 @@ def summarise(
     return Statistics(family, family._restored(moments, shift), weights, columns, num_classes)
 
 
-@_control.jit
+@control.jit
 def _merge(a: Statistics, b: Statistics) -> Statistics:
     moments = a.family._merge(a.moments, a.weights, b.moments, b.weights)
     return dataclasses.replace(a, moments=moments, weights=a.weights + b.weights)
 
 
-@_control.jit
+@control.jit
 def _estimate(totals: Statistics, options: Regularisation, priors: Any) -> tuple[Joint, Array]:
     return maximise(totals, options, priors)
 

@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._arrays import einsum, matmul, static
+from jlogit._core.arrays import einsum, matmul
+from jlogit._core.records import static
 from jlogit._matrix import pair_index
 from jlogit.expfam import _moments, _normal, _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer

@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control, crf
-from jlogit._arrays import (
+from jlogit import crf
+from jlogit._core import control
+from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
     as_array,
     describe_first,
     float_dtype,
     is_traced,
-    record,
 )
+from jlogit._core.records import record
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _inputs, _predict, _rows
 from jlogit.expfam._joint import Joint, class_count
@@ -112,7 +113,7 @@ def _logs(initial: Any, transitions: Any, dtype: np.dtype) -> tuple[Array, Array
     return one(initial), one(transitions)
 
 
-@partial(_control.jit, static_argnames="dtype")
+@partial(control.jit, static_argnames="dtype")
 def _device_logs(values: Array, dtype: np.dtype) -> Array:
     return _inputs.log_probabilities(values.astype(dtype))
 
@@ -140,7 +141,7 @@ def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) 
     return chain
 
 
-@_control.jit
+@control.jit
 def _to_chain(model: Sequences, x: Rows, shift: Array, mask: Array) -> tuple[crf.Chain, Array]:
     chain = posterior(_inputs.cast(model, shift.dtype), x, shift, mask)
     return chain, jnp.isnan(jnp.asarray(chain.emissions)).any()
@@ -188,7 +189,7 @@ def sample_sequences(
     return x, states
 
 
-@partial(_control.jit, static_argnames=("length", "shape"))
+@partial(control.jit, static_argnames=("length", "shape"))
 def _sample(key: Array, model: Sequences, length: int, shape: tuple) -> tuple[Array, Array, Array]:
     first, second = jax.random.split(key)
     prior = _prior(model, jnp.ones(length, bool), model.emissions.log_weights.dtype)

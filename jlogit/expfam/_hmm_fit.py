@@ -12,8 +12,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _control, _devices, crf
-from jlogit._arrays import ArrayLike, float_dtype, is_traced, record, weighted
+from jlogit import crf
+from jlogit._core import control, devices
+from jlogit._core.arrays import ArrayLike, float_dtype, is_traced, weighted
+from jlogit._core.records import record
 from jlogit._labels import class_indices
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _hmm, _inputs, _mixture, _rows, _seeding
@@ -188,8 +190,8 @@ def _maximise(task: _Task, counts: _Counts) -> tuple[HMM, Diagnosis]:
     return HMM(*probs, joint), Diagnosis(totals.weights, flaws)
 
 
-@partial(_control.jit, static_argnames="count")
-@_devices.reduces_rows
+@partial(control.jit, static_argnames="count")
+@devices.reduces_rows
 def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
     states, is_used = class_indices(task.states, count), task.mask != 0
     weights, states = _weights(task, states < 0), jnp.maximum(states, 0)
@@ -205,8 +207,8 @@ def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
     )
 
 
-@partial(_control.jit, static_argnames=("count", "max_steps"))
-@_devices.reduces_rows
+@partial(control.jit, static_argnames=("count", "max_steps"))
+@devices.reduces_rows
 def _fit_hmm_em(
     key: Array, task: _Task, init: HMM | None, count: int, tol: Array, max_steps: int
 ) -> tuple[EMFit, Diagnosis]:

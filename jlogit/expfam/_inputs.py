@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit._arrays import AnyArray, first_index, is_traced
+from jlogit._core.arrays import AnyArray, first_index, is_traced
 from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse, to_device, to_scipy
 from jlogit.expfam._family import MAX_PARAMS, Family, Regularisation
 from jlogit.expfam._joint import Joint, Member, as_joint, class_count

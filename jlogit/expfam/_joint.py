@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import record, static
+from jlogit._core import control
+from jlogit._core.records import record, static
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Family, Params
 
@@ -90,10 +90,10 @@ class Joint:
         return Member(self.family, _member_of(self.params, int(label)), self.num_columns)
 
 
-_softmax, _member_of = _control.jit(jax.nn.softmax), _control.jit(_rows.member_of)
+_softmax, _member_of = control.jit(jax.nn.softmax), control.jit(_rows.member_of)
 
 
-@partial(_control.jit, static_argnames=("method", "stacked"))
+@partial(control.jit, static_argnames=("method", "stacked"))
 def _derive(family: Family, params: Params, method: str, *, stacked: bool = False) -> Array:
     function = getattr(family, method)
     return (jax.vmap(function) if stacked else function)(params)
@@ -103,7 +103,7 @@ def class_count(num_classes: int | None) -> int:
     return 2 if num_classes is None else num_classes
 
 
-@_control.jit
+@control.jit
 def as_joint(member: Member) -> Joint:
     """A member as a joint of one class, so that one code path serves both."""
     stack = _rows.stack_of_one(member.params)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jlogit import _control
-from jlogit._arrays import ArrayLike, as_array, float_dtype, is_traced
+from jlogit._core import control
+from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced
 from jlogit.expfam import _inputs, _rows
 from jlogit.expfam._categorical import Categorical
 from jlogit.expfam._counts import Bernoulli, Multinomial, Poisson
@@ -51,7 +51,7 @@ def member(source: Any, natural: ArrayLike | None = None) -> Member:
     return Member(family, params, columns)
 
 
-@_control.jit
+@control.jit
 def _member(family: Family, natural: jax.Array) -> tuple[Params, jax.Array]:
     is_inside = family.in_domain(natural)
     return _inputs.spoiled(family._params(natural), ~is_inside), is_inside
@@ -135,7 +135,7 @@ def _from_numpyro(source: Any, stacked: int) -> Member:
     return Member(family, params, shape[-1])
 
 
-@partial(_control.jit, static_argnames="stacked")
+@partial(control.jit, static_argnames="stacked")
 def _are_valid(family: Family, params: Params, stacked: int) -> jax.Array:
     natural = jax.vmap(family._natural)(params if stacked else _rows.stack_of_one(params))
     return jax.vmap(family.in_domain)(natural).all()

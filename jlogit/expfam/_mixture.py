@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit import _control, _devices
-from jlogit._arrays import ArrayLike, float_dtype
+from jlogit._core import control, devices
+from jlogit._core.arrays import ArrayLike, float_dtype
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _inputs, _predict, _seeding
 from jlogit.expfam._em import Diagnosis, EMFit
@@ -121,8 +121,8 @@ def raise_failure(
     )
 
 
-@partial(_control.jit, static_argnames=("count", "max_steps"))
-@_devices.reduces_rows
+@partial(control.jit, static_argnames=("count", "max_steps"))
+@devices.reduces_rows
 def _fit_mixture(
     key: Array,
     family: Family,

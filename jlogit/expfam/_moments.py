@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._arrays import einsum, matmul, record
+from jlogit._core.arrays import einsum, matmul
+from jlogit._core.records import record
 from jlogit.expfam import _rows
 from jlogit.expfam._rows import Assignment
 from jlogit.expfam._special import share

@@ -8,8 +8,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import anywhere, einsum, matmul, record
+from jlogit._core import control
+from jlogit._core.arrays import einsum, matmul
+from jlogit._core.control import anywhere
+from jlogit._core.records import record
 from jlogit._matrix import pair_index
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Scorer
@@ -62,7 +64,7 @@ def shared_scorer(means: Array, root: Array) -> Scorer:
             own = jnp.take_along_axis(linear, nearest[:, None], 1)
             return (linear - own) - gaps[nearest], nearest
 
-        scores, nearest = _control.cond(
+        scores, nearest = control.cond(
             is_spread, from_nearest, lambda: (rough, jnp.zeros(len(x), int))
         )
         deviations = x - jnp.where(is_spread, means[nearest], centre)
@@ -104,7 +106,7 @@ def _quadratic_scorer(whiten: Callable[[Array], Array], scales: Array) -> Scorer
             return (terms - own).sum(2), own.sum((1, 2))
 
         is_remote = anywhere(distances.min(1).max() > _REMOTE)
-        rest, own = _control.cond(
+        rest, own = control.cond(
             is_remote, from_nearest, lambda: (distances, jnp.zeros_like(x[:, 0]))
         )
         return -rest - volumes, -own - volume
@@ -144,4 +146,4 @@ def full_log_partition(natural: Array) -> Array:
         return state, (linear[j] * linear[j] / pivot - jnp.log(pivot)) / 2
 
     linear, precision = unpack(natural)
-    return _control.scan(eliminate, (linear, precision), jnp.arange(len(linear)))[1].sum()
+    return control.scan(eliminate, (linear, precision), jnp.arange(len(linear)))[1].sum()

@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import derivative, record
+from jlogit._core import control
+from jlogit._core.derivatives import derivative
+from jlogit._core.records import record
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment
@@ -91,7 +92,7 @@ def _shape(gap: Array) -> Array:
         return inverse * (1 - (value - gap) / slope)
 
     # The start is within 2% of the root.
-    return 1 / _control.fori_loop(
+    return 1 / control.fori_loop(
         0, 4, step, 12 * gap / (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap))
     )
 

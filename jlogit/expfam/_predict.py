@@ -15,8 +15,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control, _devices, _labels, _log_probs
-from jlogit._arrays import ArrayLike, first_index, float_dtype, is_traced, weighted
+from jlogit import _labels, _log_probs
+from jlogit._core import control, devices
+from jlogit._core.arrays import ArrayLike, first_index, float_dtype, is_traced, weighted
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit.expfam import _count_draws, _inputs, _rows
 from jlogit.expfam._joint import Joint, Member, class_count
@@ -81,12 +82,12 @@ def kl(p: Member, q: Member) -> Float[Array, ""]:
     return _kl(p, q)
 
 
-@_control.jit
+@control.jit
 def _kl(p: Member, q: Member) -> Array:
     return p.family._kl(p.params, q.family, q.params)
 
 
-@partial(_control.jit, static_argnames="shape")
+@partial(control.jit, static_argnames="shape")
 def _sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
     first, second = jax.random.split(key)
     y = choose(first, joint.priors[None], jnp.zeros(shape, jnp.int32))
@@ -157,7 +158,7 @@ def call(head: _Head, joint: Joint, x: MatrixLike, y: ArrayLike | None = None) -
     moved, shift = _inputs.place(joint.family, x, dtype, fitted=True)
     result, is_bad = _evaluate(head, joint, moved, shift, y)
     if not is_traced(result, joint, x, y) and is_bad:
-        _devices.require_local(result)
+        devices.require_local(result)
         if y is not None:
             _labels.check_labels(y, joint.num_classes)
         found = np.asarray(result)
@@ -183,8 +184,8 @@ def raise_undefined(joint: Joint, x: Matrix, dtype: Any, is_bad: Any, counted: A
     )
 
 
-@partial(_control.jit, static_argnames="head")
-@_devices.maps_rows
+@partial(control.jit, static_argnames="head")
+@devices.maps_rows
 def _evaluate(head: _Head, joint: Joint, x: Rows, shift: Array, y: Any) -> tuple[Array, Array]:
     joint, count = _inputs.cast(joint, shift.dtype), joint.num_classes
     if y is not None:

@@ -13,8 +13,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _control, links, regression
-from jlogit._arrays import AnyArray, ArrayLike, as_array, float_dtype, is_traced, matmul, record
+from jlogit import links, regression
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray, ArrayLike, as_array, float_dtype, is_traced, matmul
+from jlogit._core.records import record
 from jlogit._matrix import MatrixLike
 from jlogit.regression import ConvergenceWarning, Logistic, _inputs
 
@@ -136,7 +138,7 @@ def _shares(counts: Array, dtype: np.dtype) -> Array:
     return counts / counts.sum()
 
 
-@_control.jit
+@control.jit
 def _shifted(model: Logistic, old: Array, new: Array) -> Logistic:
     dtype = float_dtype(model.coef)
     old, new = _shares(old, dtype), _shares(new, dtype)
@@ -148,7 +150,7 @@ def _shifted(model: Logistic, old: Array, new: Array) -> Logistic:
     return dataclasses.replace(model, intercept=model.intercept + shift)
 
 
-@_control.jit
+@control.jit
 def _estimate(
     model: Logistic, scores: Array, old: Array, weight: Array | None, smoothing: Array
 ) -> PriorShift:
@@ -225,5 +227,5 @@ def _interior_point(problem: _Mixture) -> tuple[Array, Array, Array]:
         return ~done & (count < _MAX_STEPS) & jnp.isfinite(priors).all()
 
     start = (problem.old, jnp.ones_like(problem.old), jnp.int32(0), jnp.bool_(False))
-    priors, _, count, done = _control.while_loop(is_running, advance, start)
+    priors, _, count, done = control.while_loop(is_running, advance, start)
     return priors, count, done

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlogit._arrays import is_traced, static
+from jlogit._core.arrays import is_traced
+from jlogit._core.records import static
 from jlogit.expfam._family import Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment
 

@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control, _devices
-from jlogit._arrays import einsum, matmul, record, static
+from jlogit._core import control, devices
+from jlogit._core.arrays import einsum, matmul
+from jlogit._core.records import record, static
 from jlogit._matrix import Sparse
 
 T = TypeVar("T")
@@ -103,7 +104,7 @@ def map_blocks(function: Callable[[Rows, Any], T], x: Rows, y: Any, width: int) 
         parts = lax.map(lambda block: function(*block), blocks)
         return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[: len(x)], parts)
 
-    return function(x, y) if isinstance(x, Sparse) else _devices.over_shards(of_shard, x, y)
+    return function(x, y) if isinstance(x, Sparse) else devices.over_shards(of_shard, x, y)
 
 
 def fold_blocks(
@@ -121,13 +122,13 @@ def fold_blocks(
             return summarise(*rows)
         shapes = jax.eval_shape(lambda parts: summarise(*member_of(parts, 0)), blocks)
         empty = jax.tree.map(jnp.zeros_like, shapes)
-        return _control.scan(
+        return control.scan(
             lambda done, part: (merge(done, summarise(*part)), None), empty, blocks
         )[0]
 
     if isinstance(x, Sparse):
         return summarise(x, assignment)
-    return _devices.merge_shards(of_shard, merge, x, assignment)
+    return devices.merge_shards(of_shard, merge, x, assignment)
 
 
 def member_of(stack: T, index: Any) -> T:

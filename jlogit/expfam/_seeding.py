@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control
-from jlogit._arrays import replace_where
+from jlogit._core import control
+from jlogit._core.control import replace_where
 from jlogit._matrix import Sparse
 from jlogit.expfam import _rows
 from jlogit.expfam._rows import Rows
@@ -82,8 +82,8 @@ def _k_means(key: Array, x: Rows, labels: Array, weights: Array, count: int) -> 
         return jnp.where(labels < 0, distances(centres).argmin(1), labels)
 
     nearest = jnp.where(is_seen, distances(seen), jnp.inf).min(1)
-    centres = _control.scan(seed, nearest, jnp.arange(count))[1]
-    centres = _control.fori_loop(
+    centres = control.scan(seed, nearest, jnp.arange(count))[1]
+    centres = control.fori_loop(
         0, _LLOYD_STEPS, lambda _, c: centres_of(members_of(assign(c))), centres
     )
     return assign(centres), jnp.sum(members_of(assign(centres)) * distances(centres))

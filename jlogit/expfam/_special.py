@@ -8,7 +8,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control
+from jlogit._core import control
 
 _STIRLING = (1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 _STIRLING_FROM = 10
@@ -80,4 +80,4 @@ def choose(
 
     options = probs.shape[1]
     bounds = jnp.zeros(table.shape, jnp.int32), jnp.full(table.shape, options - 1, jnp.int32)
-    return _control.fori_loop(0, options.bit_length(), halve, bounds)[1]
+    return control.fori_loop(0, options.bit_length(), halve, bounds)[1]

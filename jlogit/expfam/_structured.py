@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control, crf
-from jlogit._arrays import ArrayLike, as_array, describe_first, is_traced, record
+from jlogit import crf
+from jlogit._core import control
+from jlogit._core.arrays import ArrayLike, as_array, describe_first, is_traced
+from jlogit._core.records import record
 from jlogit.expfam import _inputs
 from jlogit.expfam._convert import from_logistic
 from jlogit.expfam._hmm import SequenceJoint
@@ -121,7 +123,7 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
     return ChainJoint(replace(chain, **arrays), jax.nn.log_softmax(masses))
 
 
-@partial(_control.jit, static_argnames="shape")
+@partial(control.jit, static_argnames="shape")
 def _sample(key: Array, joint: ChainJoint, shape: tuple[int, ...]) -> tuple[Array, Array]:
     first, second = jax.random.split(key)
     probs = jnp.exp(joint.input_log_probs)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit._arrays import matmul, static
+from jlogit._core.arrays import matmul
+from jlogit._core.records import static
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Family, Params, Scorer
 from jlogit.expfam._joint import Joint

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import (
+from jlogit._core import control
+from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
     as_array,
@@ -134,7 +134,7 @@ def _checked_weights(weights: ArrayLike | None, predictions: AnyArray) -> AnyArr
     return weights
 
 
-@_control.jit
+@control.jit
 def _average(values: Array, weights: Array) -> Array:
     dtype = float_dtype(values)
     weights = jnp.where(weights >= 0, weights, jnp.nan).astype(dtype)
@@ -142,7 +142,7 @@ def _average(values: Array, weights: Array) -> Array:
     return weighted(shares, values.astype(dtype)).sum(0)
 
 
-@partial(_control.jit, static_argnames="phi")
+@partial(control.jit, static_argnames="phi")
 def _divergences(phi: _Convex, p: Array, q: Array) -> Array:
     dtype = float_dtype(p, q)
     each = jnp.vectorize(partial(_divergence, phi), signature="(n),(n)->()")

@@ -6,7 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jlogit._arrays import AnyArray, is_traced, record, replace_where
+from jlogit._core.arrays import AnyArray, is_traced
+from jlogit._core.control import replace_where
+from jlogit._core.records import record
 from jlogit.bayes import Belief
 from jlogit.online import _diagonal, _filter, _rows, _scores, _settled
 from jlogit.online._drift import Drift

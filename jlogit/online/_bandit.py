@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jlogit import _control, bayes
-from jlogit._arrays import AnyArray, ArrayLike, is_traced
+from jlogit import bayes
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
 from jlogit.bayes import Belief, _belief, _svi
 from jlogit.online import _learner, _report, _rows
 from jlogit.online._learner import Learner, State
@@ -50,7 +51,7 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
     return arms
 
 
-@_control.jit
+@control.jit
 def _thompson(key: Array, belief: Belief, x: Array) -> Array:
     x = x.astype(belief.loc.dtype)
     coef = bayes.sample(key, belief, x.shape[:-2]).coef
@@ -121,7 +122,7 @@ def _warn_of_bad_rounds(
         )
 
 
-@partial(_control.jit, static_argnames="policy")
+@partial(control.jit, static_argnames="policy")
 def _run_bandit(
     key: Array, learner: Learner[State], state: State, x: Array, rewards: Array, policy: Policy
 ) -> tuple[State, tuple[Array, Array, Array, Flags]]:
@@ -138,4 +139,4 @@ def _run_bandit(
         state, *report = _learner.advance(learner, state, rows[arm], reward, None, None, 1)
         return state, (arm, *report)
 
-    return _control.scan(play, state, (jax.random.split(key, len(x)), x, rewards))
+    return control.scan(play, state, (jax.random.split(key, len(x)), x, rewards))

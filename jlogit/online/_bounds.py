@@ -10,10 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _control, bayes, links, regression
-from jlogit._arrays import ArrayLike, as_indices, is_traced, matmul, record, weighted
+from jlogit import bayes, links, regression
+from jlogit._core import control
+from jlogit._core.arrays import ArrayLike, as_indices, is_traced, matmul, weighted
+from jlogit._core.records import record
+from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._matrix import MatrixLike
-from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.bayes import Belief, _belief
 from jlogit.online import _report, _rows, _scores
 from jlogit.online._rows import Rows
@@ -160,7 +162,7 @@ def _first(rows: Rows, count: Array) -> Rows:
     return _rows.masked(rows, jnp.arange(len(rows.y)) < count)
 
 
-@_control.jit
+@control.jit
 def _bounds(
     prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None
 ) -> tuple[Bounds, Array]:
@@ -241,7 +243,7 @@ def _fixed_model(like: Belief, rows: Rows, l2: Any) -> tuple[Array, Array, Array
     return coef, weighted(rows.weight, losses), is_found
 
 
-@_control.jit
+@control.jit
 def _regret(
     prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None, log_loss: Array
 ) -> tuple[Array, Array, Array]:

@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlogit._arrays import AnyArray, accumulate, record
+from jlogit._core.arrays import AnyArray, accumulate
+from jlogit._core.records import record
 from jlogit.bayes import Belief
 from jlogit.online import _rows, _scores, _standardised
 from jlogit.online._adf import number

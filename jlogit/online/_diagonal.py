@@ -6,8 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._arrays import accumulate
-from jlogit.bayes._quadrature import root_of
+from jlogit._core.arrays import accumulate, root_of
 from jlogit.online import _rows, _scores, _sites
 from jlogit.online._drift import Drift
 from jlogit.online._filter import Filtered

@@ -5,9 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._arrays import record
+from jlogit._core.arrays import root_of
+from jlogit._core.records import record
 from jlogit.bayes import Belief
-from jlogit.bayes._quadrature import root_of
 
 
 @record

@@ -5,7 +5,8 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlogit._arrays import accumulate, matmul, record
+from jlogit._core.arrays import accumulate, matmul
+from jlogit._core.records import record
 from jlogit.bayes._belief import Belief
 from jlogit.bayes._evidence import axes
 from jlogit.online import _scores, _sites

@@ -12,8 +12,8 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
-from jlogit import _control
-from jlogit._arrays import ArrayLike, is_traced
+from jlogit._core import control
+from jlogit._core.arrays import ArrayLike, is_traced
 from jlogit._matrix import MatrixLike, Sparse
 from jlogit.bayes import Belief, _belief, _svi
 from jlogit.online import _report, _rows, _scores
@@ -184,7 +184,7 @@ def _checked_run(
     return state, _report.reported(losses, skipped, flags, stacklevel=3)
 
 
-@_control.jit
+@control.jit
 def _init(learner: Learner[State], key: Array, prior: Belief) -> State:
     # This runs while tracing, so nothing has been allocated yet.
     state = learner._start(key, _belief.without_origin(prior))
@@ -197,12 +197,12 @@ def _init(learner: Learner[State], key: Array, prior: Belief) -> State:
     return state
 
 
-@_control.jit
+@control.jit
 def _posterior(learner: Learner[State], state: State) -> Belief:
     return learner._posterior(state)
 
 
-@partial(_control.jit, static_argnums=6)
+@partial(control.jit, static_argnums=6)
 def advance(
     learner: Learner[State], state: State, x: Any, y: Any, weight: Any, offset: Any, size: Any
 ) -> tuple[State, Array, Array, Flags]:
@@ -230,7 +230,7 @@ def advance(
     return state, losses, jnp.isnan(losses), flags
 
 
-@_control.jit
+@control.jit
 def _predict(learner: Learner[State], state: State, x: Any, offset: Any) -> Array:
     belief, shape = learner._belief(state), x.shape[:-1]
     classes = () if belief.num_classes is None else (belief.num_classes,)

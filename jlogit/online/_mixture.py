@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import _control, _log_probs, links
-from jlogit._arrays import AnyArray, ArrayLike, is_traced, record, weighted
+from jlogit import _log_probs, links
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, root_of, weighted
+from jlogit._core.records import record
 from jlogit.bayes import Belief
-from jlogit.bayes._quadrature import root_of
 from jlogit.online import _rows, _scores
 from jlogit.online._adf import ADF
 from jlogit.online._descent import GradientDescent, gradient_descent
@@ -216,7 +217,7 @@ def _mix(belief: Belief, log_weights: Array, each: Array, rows: Rows) -> tuple[A
         return jnp.where(jnp.isnan(after).any(), before, after), before
 
     losses = weighted(rows.weight[:, None], _scores.losses(belief, each, rows.y[:, None]))
-    log_weights, history = _control.scan(step, log_weights, losses)
+    log_weights, history = control.scan(step, log_weights, losses)
     return log_weights, _averaged(history, each)
 
 

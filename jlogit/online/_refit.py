@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._arrays import select
+from jlogit._core.control import select
 from jlogit.bayes import Belief, _variational
 from jlogit.bayes import _rows as bayes_rows
 from jlogit.bayes._belief import num_features

@@ -6,8 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control
-from jlogit._arrays import AnyArray, record, replace_where, static
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray
+from jlogit._core.control import replace_where
+from jlogit._core.records import record, static
 from jlogit.bayes import Belief, _svi
 from jlogit.online import _filter, _refit, _scores
 from jlogit.online._adf import number
@@ -81,7 +83,7 @@ class Replay(Learner[ReplayState]):
             )
 
         start = Filtered(state.belief, state.excess), state.history, state.count, state.num_fitted
-        (filtered, *stored), (moments, flags) = _control.scan(step, start, rows)
+        (filtered, *stored), (moments, flags) = control.scan(step, start, rows)
         state = ReplayState(filtered.belief, filtered.excess, state.prior, *stored)
         return state, _scores.log_predictive(state.belief, *moments), flags
 
@@ -97,7 +99,7 @@ class Replay(Learner[ReplayState]):
         while lengths[-1] // _LENGTH_RATIO >= _SHORTEST:
             lengths.append(lengths[-1] // _LENGTH_RATIO)
         shortest = (count <= jnp.array(lengths)).sum() - 1
-        return _control.switch(shortest, [partial(on_first, length) for length in lengths])
+        return control.switch(shortest, [partial(on_first, length) for length in lengths])
 
 
 def replay(

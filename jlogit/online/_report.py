@@ -9,9 +9,11 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _control, links
-from jlogit._arrays import AnyArray, describe_first, is_traced, record
-from jlogit._solvers.status import ConvergenceWarning
+from jlogit import links
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray, describe_first, is_traced
+from jlogit._core.records import record
+from jlogit._core.status import ConvergenceWarning
 from jlogit.bayes import Belief
 from jlogit.online import _rows
 
@@ -164,7 +166,7 @@ def warn_if_mixed(y: Any, weight: Any, skipped: Array, *, stacklevel: int) -> No
         )
 
 
-@_control.jit
+@control.jit
 def _faults(belief: Belief, x: Any, y: Any, weight: Any, offset: Any) -> dict[str, Array]:
     return _rows.read(belief, *_rows.as_batch(x, y, weight, offset))[1]
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jlogit._arrays import matmul
+from jlogit._core.arrays import matmul
 from jlogit.bayes._belief import Belief, by_feature, num_features
 from jlogit.online import _rows, _scores
 from jlogit.online._rows import Rows

@@ -11,8 +11,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from jlogit import _control, _labels
-from jlogit._arrays import AnyArray, as_array, record
+from jlogit import _labels
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray, as_array
+from jlogit._core.records import record
 from jlogit._matrix import Sparse, is_sparse
 from jlogit.bayes._belief import Belief, num_features
 from jlogit.online import _sparse
@@ -155,7 +157,7 @@ def scan(
     def with_entries(carry: Carry, row: Rows) -> tuple[Carry, Any]:
         return step(carry, dataclasses.replace(row, entries=rows.entries))
 
-    return _control.scan(with_entries, carry, dataclasses.replace(rows, entries=None))
+    return control.scan(with_entries, carry, dataclasses.replace(rows, entries=None))
 
 
 def in_batches(
@@ -174,7 +176,7 @@ def in_batches(
     if isinstance(rows, Rows):
         carry, outputs = scan(step, carry, per_row(batched, rows))
     else:
-        carry, outputs = _control.scan(step, carry, jax.tree.map(batched, rows))
+        carry, outputs = control.scan(step, carry, jax.tree.map(batched, rows))
     return carry, jax.tree.map(lambda values: lax.collapse(values, 0, 2)[:count], outputs)
 
 

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jlogit import _log_probs
-from jlogit._arrays import weighted
+from jlogit._core.arrays import root_of, weighted
 from jlogit.bayes import _cubature
 from jlogit.bayes._belief import Belief, by_feature, whiten
-from jlogit.bayes._quadrature import over_rows, root_of
+from jlogit.bayes._quadrature import over_rows
 from jlogit.online import _rows, _sites
 from jlogit.online._rows import Rows
 

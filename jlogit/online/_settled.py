@@ -11,10 +11,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _control, links
-from jlogit._arrays import accumulate, anywhere
+from jlogit import links
+from jlogit._core import control
+from jlogit._core.arrays import accumulate, root_of
+from jlogit._core.control import anywhere
 from jlogit.bayes._belief import whiten
-from jlogit.bayes._quadrature import root_of
 from jlogit.online import _filter, _rows, _sites
 from jlogit.online._filter import Filtered
 from jlogit.online._rows import Rows
@@ -38,7 +39,7 @@ def _filter_batch(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, A
     # Variances only fall, so a row that is narrow now is narrow in its turn.
     is_settled = is_plain & ((loadings**2).sum(1) <= 1) & jnp.isfinite(means)
     signs = (2 * rows.y - 1) * rows.weight
-    return _control.cond(
+    return control.cond(
         anywhere(~is_settled & (rows.weight > 0)),
         lambda: _rows.scan(_filter.step, state, rows),
         lambda: _filter_settled(state, signs, jnp.column_stack([loadings, means])),
@@ -80,7 +81,7 @@ def _filter_settled(
             jnp.arange(table.shape[1]) > turn, covariances, 0
         )
 
-    forecasts, changes = jnp.split(_control.fori_loop(0, count, step, table), [count], 1)
+    forecasts, changes = jnp.split(control.fori_loop(0, count, step, table), [count], 1)
     loc, excess = accumulate((belief.loc, state.excess), changes[-1])
     learned = Filtered(
         dataclasses.replace(belief, loc=loc, root=belief.root + changes[:-1].T), excess

@@ -7,10 +7,12 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jlogit import _control, _log_probs, links
-from jlogit._arrays import matmul, record, replace_where, weighted
+from jlogit import _log_probs, links
+from jlogit._core import control
+from jlogit._core.arrays import matmul, root_of, weighted
+from jlogit._core.control import replace_where
+from jlogit._core.records import record
 from jlogit.bayes import _quadrature
-from jlogit.bayes._quadrature import root_of
 from jlogit.links import Link
 
 # Nodes and masses, exact to about 1e-8 for a score whose standard deviation is at most 1.
@@ -103,7 +105,7 @@ def _around_mode(
         is_rising = sd * log_likelihood(1, jnp.sinh(place)) > jnp.sinh(place)
         return place + jnp.where(is_rising, 8, -8) * jnp.exp2(-k.astype(place.dtype))
 
-    mode = jnp.sinh(lax.stop_gradient(_control.fori_loop(0, 32, halve, jnp.zeros_like(mean))))
+    mode = jnp.sinh(lax.stop_gradient(control.fori_loop(0, 32, halve, jnp.zeros_like(mean))))
     narrowest = lax.stop_gradient(1 / jnp.hypot(1, root_of(weight) * sd))
     grid = np.linspace(-1, 1, 128, dtype=mean.dtype) * jnp.arcsinh(7 / narrowest)
     steps = narrowest * jnp.sinh(grid)
@@ -154,7 +156,7 @@ def softmax(
         return carry, (direction, site.curvature / site.ratio, 1 - share)
 
     start = jnp.zeros_like(mean), identity, identity[y], jnp.zeros((), mean.dtype)
-    (slope, *_), (directions, precisions, wins) = _control.scan(contest, start, rivals)
+    (slope, *_), (directions, precisions, wins) = control.scan(contest, start, rivals)
     later = jnp.append(lax.cumprod(wins, reverse=True)[1:], 1)
     return slope, root_of(later * precisions)[:, None] * directions
 

@@ -11,8 +11,11 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control, _log_probs
-from jlogit._arrays import einsum, matmul, record, select, static, weighted
+from jlogit import _log_probs
+from jlogit._core import control
+from jlogit._core.arrays import einsum, matmul, weighted
+from jlogit._core.control import select
+from jlogit._core.records import record, static
 from jlogit.bayes._belief import Belief, whiten
 from jlogit.bayes._quadrature import over_rows
 from jlogit.online import _refit, _rows, _scores
@@ -133,7 +136,7 @@ class SMC(Learner[SMCState]):
             return carry, (forecast, (rare, is_rare, log_rare), flags)
 
         start = state.cloud, state.history, state.count
-        (cloud, *stored), (forecasts, rarities, flags) = _control.scan(step, start, rows)
+        (cloud, *stored), (forecasts, rarities, flags) = control.scan(step, start, rows)
         log_probs = jax.vmap(_corrected)(_predictive(state, *forecasts), *rarities)
         return SMCState(cloud, prior, *stored), log_probs, flags
 
@@ -211,7 +214,7 @@ def _weigh_and_absorb(
         return moved, jnp.where(is_probe, log_evidence, log_rare), converged & is_mixed
 
     start = cloud, jnp.zeros((), cloud.particles.dtype), jnp.bool_(True)
-    return _control.fori_loop(jnp.where(is_rare, 0, 1), 2, turn, start)
+    return control.fori_loop(jnp.where(is_rare, 0, 1), 2, turn, start)
 
 
 @record
@@ -267,7 +270,7 @@ def _absorb(
 
     zero, log_likelihood = jnp.zeros((), dtype), _log_likelihood(prior, cloud.particles, row)
     start = _Tempering(cloud, log_likelihood, zero, zero, jnp.int32(0), jnp.bool_(True))
-    state = _control.while_loop(is_too_much, stage, start)
+    state = control.while_loop(is_too_much, stage, start)
     return (
         dataclasses.replace(state.cloud, log_weights=jax.nn.log_softmax(state.finished())),
         state.log_evidence + jax.nn.logsumexp(state.finished()),
@@ -283,7 +286,7 @@ def _log_history(prior: Belief, particles: Array, history: Rows, count: Array) -
         rows = _rows.per_row(lambda values: jnp.take(values, slots, 0, mode="clip"), history)
         return total + _log_likelihood(prior, particles, _rows.masked(rows, slots < count)).sum(1)
 
-    return _control.fori_loop(0, -(-count // _ROWS_AT_ONCE), add, jnp.zeros_like(particles[:, 0]))
+    return control.fori_loop(0, -(-count // _ROWS_AT_ONCE), add, jnp.zeros_like(particles[:, 0]))
 
 
 def _renew(
@@ -323,7 +326,7 @@ def _renew(
         return is_stuck(carry[1]) & (carry[4] < _MAX_MOVES)
 
     start = key, origin, jnp.full(count, -jnp.inf, dtype), jnp.ones((), dtype), 0
-    key, white, *_ = _control.while_loop(goes_on, move, start)
+    key, white, *_ = control.while_loop(goes_on, move, start)
     is_sound = jnp.isfinite(white).all()
     particles = jnp.where(is_sound, mean + matmul(white, root.T), cloud.particles[picks])
     return Cloud(key, particles, jnp.full(count, -np.log(count), dtype)), is_sound & ~is_stuck(

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jlogit import _control
-from jlogit._arrays import AnyArray, as_array, record, static
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray, as_array
+from jlogit._core.records import record, static
 from jlogit._matrix import Sparse, to_scipy
 from jlogit._matrix.layout import Stacked
 
@@ -89,4 +90,4 @@ def fold(
         columns = jnp.where(is_entry, jnp.take(entries.columns, slots, mode="clip"), num_features)
         return function(carry, jnp.where(values != 0, columns, num_features + 1), values)
 
-    return _control.fori_loop(0, -((span[0] - span[1] - has_intercept) // _PIECE), visit, carry)
+    return control.fori_loop(0, -((span[0] - span[1] - has_intercept) // _PIECE), visit, carry)

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._arrays import ratio
+from jlogit._core.arrays import root_of
+from jlogit._core.derivatives import ratio
 from jlogit.bayes._belief import Belief, num_features
-from jlogit.bayes._quadrature import root_of
 from jlogit.online import _rows, _scores
 from jlogit.online._rows import Rows
 

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control
-from jlogit._arrays import AnyArray, record, replace_where, select, static
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray
+from jlogit._core.control import replace_where, select
+from jlogit._core.records import record, static
 from jlogit.bayes import Belief, _svi, _variational
 from jlogit.bayes._evidence import Guide
 from jlogit.online import _filter, _refit, _reservoir, _rows, _scores, _settled
@@ -107,7 +109,7 @@ class SVI(Learner[SVIState]):
         # This is a loop of at most one trip, since a conditional would copy the sample at each row.
         state = dataclasses.replace(state, belief=filtered.belief, window=joined, num_new=num_new)
         start = _Refitting(state, is_due, jnp.bool_(True))
-        state, _, converged = _control.while_loop(lambda due: due.is_due, refitted, start)
+        state, _, converged = control.while_loop(lambda due: due.is_due, refitted, start)
         window = _rows.per_row(lambda v: lax.dynamic_slice_in_dim(v, count, size), state.window)
         return dataclasses.replace(state, window=window), (moments, jnp.full(len(order), converged))
 

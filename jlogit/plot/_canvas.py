@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jlogit._extras import require
+from jlogit._core.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jlogit import crf
-from jlogit._arrays import ArrayLike, as_array
+from jlogit._core.arrays import ArrayLike, as_array
 from jlogit.plot import _canvas
 from jlogit.plot._canvas import LITERAL, Axes
 from jlogit.tagger import Tagger

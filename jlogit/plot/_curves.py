@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from jlogit import metrics
-from jlogit._arrays import ArrayLike, as_array
+from jlogit._core.arrays import ArrayLike, as_array
 from jlogit.links import Link, cauchit, cloglog, logit, probit
 from jlogit.online import Bounds
 from jlogit.plot import _canvas

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jlogit import _labels, bayes
-from jlogit._arrays import ArrayLike, as_array
-from jlogit._extras import require
+from jlogit._core.arrays import ArrayLike, as_array
+from jlogit._core.extras import require
 from jlogit.plot import _canvas
 from jlogit.plot._canvas import LITERAL, Axes
 from jlogit.regression import Logistic, predict_proba

@@ -1,7 +1,7 @@
 """Binary and softmax regression. The top-level package exports the same names."""
 
+from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._matrix import Sparse, as_sparse
-from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression._cross_validate import CrossValidation, cross_validate
 from jlogit.regression._fit import fit
 from jlogit.regression._model import Logistic

@@ -11,10 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _control, _devices, _labels, links
-from jlogit._arrays import AnyArray, ArrayLike, is_traced, record, select
+from jlogit import _labels, links
+from jlogit._core import control, devices
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
+from jlogit._core.control import select
+from jlogit._core.records import record
+from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._matrix import Matrix, MatrixLike
-from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import _fit, _folds, _path
 from jlogit.regression._estimate import Task
 from jlogit.regression._predict import weighted_loss
@@ -124,7 +127,7 @@ def cross_validate(
     x = _fit.checked_matrix(x, num_classes)
     task = _fit.make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept)
     l2s, l1s = _path.grid(task, l1, l2, num_penalties)
-    _devices.require_local(task, "cross_validate draws its folds on one host; use fit_path.")
+    devices.require_local(task, "cross_validate draws its folds on one host; use fit_path.")
     train, test = _folds.memberships(folds, task.y, groups)
     result = _validate(
         task, train, test, l2s, l1s, *_fit.solver_options(task, solver, tol, max_steps)
@@ -169,8 +172,8 @@ def _weighted(task: Task, counts: AnyArray) -> Task:
     return dataclasses.replace(task, weight=counts if task.weight is None else counts * task.weight)
 
 
-@partial(_control.jit, static_argnames="solver")
-@_devices.reduces_rows
+@partial(control.jit, static_argnames="solver")
+@devices.reduces_rows
 def _validate(
     task: Task,
     train: AnyArray,

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit._arrays import AnyArray, replace_where
+from jlogit._core.arrays import AnyArray
+from jlogit._core.control import replace_where
 from jlogit._solvers.problem import Problem
 
 Params = Float[Array, "classes columns"]

@@ -9,12 +9,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _control, _devices, _labels
-from jlogit._arrays import AnyArray, record, replace_where, static
+from jlogit import _labels
+from jlogit._core import control, devices
+from jlogit._core.arrays import AnyArray
+from jlogit._core.control import replace_where
+from jlogit._core.records import record, static
+from jlogit._core.status import Status
 from jlogit._matrix import Matrix, split_product, standardise
 from jlogit._solvers import implicit, outliers, strategy
 from jlogit._solvers.problem import Problem
-from jlogit._solvers.status import Status
 from jlogit.links import Link
 from jlogit.regression import _empty_classes, _firth
 from jlogit.regression._losses import BinaryLoss, SoftmaxLoss
@@ -169,8 +172,8 @@ def penalty_scales(task: Task) -> tuple[Array, Array]:
     return jnp.abs(slopes) * coordinates.scale, curvatures * coordinates.scale**2
 
 
-@partial(_control.jit, static_argnames="solver")
-@_devices.reduces_rows
+@partial(control.jit, static_argnames="solver")
+@devices.reduces_rows
 def estimate(
     task: Task,
     l2: AnyArray,

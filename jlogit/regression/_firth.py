@@ -11,14 +11,15 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array
 
-from jlogit import _control
-from jlogit._arrays import derivative, matmul
+from jlogit._core import control
+from jlogit._core.arrays import matmul
+from jlogit._core.derivatives import derivative
+from jlogit._core.status import Status
 from jlogit._matrix import Design
 from jlogit._solvers.implicit import for_autodiff, stationary
 from jlogit._solvers.preconditioners import damped_cholesky
 from jlogit._solvers.problem import Problem
 from jlogit._solvers.progress import Solution
-from jlogit._solvers.status import Status
 from jlogit.links import Link
 
 MAX_PARAMS = 1000
@@ -58,7 +59,7 @@ def solve(
         return (move > _eased(target, count)) & (count < max_steps)
 
     one = jnp.ones((), start.dtype)
-    params, _, _, move, count = _control.while_loop(
+    params, _, _, move, count = control.while_loop(
         goes_on, iterate, (start, jnp.zeros_like(start), one, one * jnp.inf, jnp.int32(0))
     )
     status = jnp.select(
@@ -117,7 +118,7 @@ def _gradient(problem: Problem, link: Link, params: Array) -> tuple[Array, Array
     chunks = jnp.pad(whitener, ((0, -len(params) % _CHUNK), (0, 0))).reshape(
         -1, _CHUNK, len(params)
     )
-    variances, _ = _control.scan(
+    variances, _ = control.scan(
         lambda total, chunk: (total + (design.matvec(chunk) ** 2).sum(0), None),
         jnp.zeros_like(scores),
         chunks,

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from jlogit import _labels, links
-from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced
+from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced
+from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._matrix import Matrix, MatrixLike, Sparse, as_sparse, is_sparse, placed
-from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import _firth, _inputs
 from jlogit.regression._estimate import Task, estimate
 from jlogit.regression._model import Logistic

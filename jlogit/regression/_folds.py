@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from jlogit._arrays import AnyArray, is_traced
+from jlogit._core.arrays import AnyArray, is_traced
 
 _MAX_CELLS = 10**9
 

@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jlogit import _devices, _labels, links
-from jlogit._arrays import AnyArray, as_array, as_indices, describe_first, is_traced
+from jlogit import _labels, links
+from jlogit._core import devices
+from jlogit._core.arrays import AnyArray, as_array, as_indices, describe_first, is_traced
 from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse
 from jlogit.regression._model import Logistic, class_shape
 
@@ -176,7 +177,7 @@ def check_rows(
     dtype: np.dtype,
 ) -> None:
     """Raise for the first bad value in concrete data."""
-    _devices.require_local((x, y, weight))
+    devices.require_local((x, y, weight))
     if not isinstance(x, Sparse):
         check_finite("x", x, dtype)
     check_non_negative("sample_weight", weight, dtype)

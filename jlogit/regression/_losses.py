@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jlogit import _log_probs
-from jlogit._arrays import record, static, weighted
+from jlogit._core.arrays import weighted
+from jlogit._core.records import record, static
 from jlogit._matrix import Design, pair_index
 from jlogit.links import Link, logit
 

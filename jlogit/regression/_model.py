@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import links
-from jlogit._arrays import record, static
+from jlogit._core.records import record, static
 
 _FROM_COEF: Any = -1
 

@@ -12,10 +12,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _control, _devices, links
-from jlogit._arrays import AnyArray, ArrayLike, is_traced, select
+from jlogit import links
+from jlogit._core import control, devices
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
+from jlogit._core.control import select
+from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._matrix import Matrix, MatrixLike
-from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.regression import _fit, _inputs
 from jlogit.regression._estimate import Task, estimate, penalty_scales
 from jlogit.regression._model import Logistic, class_shape
@@ -115,8 +117,8 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
     return found["l2"], found.get("l1")
 
 
-@partial(_control.jit, static_argnames=["name", "count"])
-@_devices.reduces_rows
+@partial(control.jit, static_argnames=["name", "count"])
+@devices.reduces_rows
 def _automatic(task: Task, name: str, count: int) -> Array:
     slopes, curvatures = lax.stop_gradient(penalty_scales(task))
     if name == "l1":
@@ -132,8 +134,8 @@ def _automatic(task: Task, name: str, count: int) -> Array:
     )
 
 
-@partial(_control.jit, static_argnames="solver")
-@_devices.reduces_rows
+@partial(control.jit, static_argnames="solver")
+@devices.reduces_rows
 def follow(
     task: Task,
     l2: AnyArray,
@@ -155,7 +157,7 @@ def follow(
     classes, dtype = class_shape(task.num_classes), task.origin.dtype
     zero = Logistic(jnp.zeros((task.x.shape[1], *classes), dtype), jnp.zeros(classes, dtype))
     zero = dataclasses.replace(zero, link=task.link)
-    return _control.scan(step, (zero, zero), ((l2, l1), _strides(l2, l1).astype(dtype)))[1]
+    return control.scan(step, (zero, zero), ((l2, l1), _strides(l2, l1).astype(dtype)))[1]
 
 
 def _strides(l2: AnyArray, l1: AnyArray | None) -> Array:

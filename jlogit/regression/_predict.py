@@ -13,16 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jlogit import _control, _devices, _labels, _log_probs
-from jlogit._arrays import (
+from jlogit import _labels, _log_probs
+from jlogit._core import control, devices
+from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
     describe_first,
     float_dtype,
     is_traced,
-    record,
     weighted,
 )
+from jlogit._core.records import record
 from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed, product, split_product
 from jlogit.regression import _inputs
 from jlogit.regression._model import Logistic
@@ -99,21 +100,21 @@ class _Extras:
 _Head = Callable[[Logistic, Array, _Extras], Array]
 
 
-def _scores(model: Logistic, scores: Array, extras: _Extras) -> Array:
+def _scores(model: Logistic, scores: Array, given: _Extras) -> Array:
     return scores
 
 
-def _log_proba(model: Logistic, scores: Array, extras: _Extras) -> Array:
+def _log_proba(model: Logistic, scores: Array, given: _Extras) -> Array:
     return (
         model.link.log_cdf(scores) if model.num_classes is None else _log_probs.log_softmax(scores)
     )
 
 
-def _proba(model: Logistic, scores: Array, extras: _Extras) -> Array:
-    return jnp.exp(_log_proba(model, scores, extras))
+def _proba(model: Logistic, scores: Array, given: _Extras) -> Array:
+    return jnp.exp(_log_proba(model, scores, given))
 
 
-def _most_probable(model: Logistic, scores: Array, extras: _Extras) -> Array:
+def _most_probable(model: Logistic, scores: Array, given: _Extras) -> Array:
     if model.num_classes is None:
         best = scores > model.link(jnp.asarray(0.5, scores.dtype))
         return jnp.where(jnp.isnan(scores), -1, best.astype(jnp.int32))
@@ -121,27 +122,27 @@ def _most_probable(model: Logistic, scores: Array, extras: _Extras) -> Array:
     return jnp.where(is_defined, scores.argmax(-1).astype(jnp.int32), -1)
 
 
-def _log_likelihood(model: Logistic, scores: Array, extras: _Extras) -> Array:
-    assert extras.y is not None
+def _log_likelihood(model: Logistic, scores: Array, given: _Extras) -> Array:
+    assert given.y is not None
     if model.num_classes is None:
-        y = _labels.proportions(extras.y, scores.dtype, extras.weight)
+        y = _labels.proportions(given.y, scores.dtype, given.weight)
         return _log_probs.bernoulli(model.link, 0, scores, y)
-    return _log_probs.categorical(scores, _labels.class_indices(extras.y, model.num_classes))
+    return _log_probs.categorical(scores, _labels.class_indices(given.y, model.num_classes))
 
 
-def _objective(model: Logistic, scores: Array, extras: _Extras) -> Array:
+def _objective(model: Logistic, scores: Array, given: _Extras) -> Array:
     def checked(values: AnyArray) -> Array:
         array = jnp.asarray(values, scores.dtype)
         return jnp.where((array >= 0) & (array < jnp.inf), array, jnp.nan)
 
-    losses = -_log_likelihood(model, scores, extras)
-    total = (losses if extras.weight is None else weighted(checked(extras.weight), losses)).sum()
+    losses = -_log_likelihood(model, scores, given)
+    total = (losses if given.weight is None else weighted(checked(given.weight), losses)).sum()
     coef = model.coef.T
-    if extras.l2 is not None:
-        total += 0.5 * jnp.sum(checked(extras.l2) * coef**2)
-    if extras.l1 is not None:
+    if given.l2 is not None:
+        total += 0.5 * jnp.sum(checked(given.l2) * coef**2)
+    if given.l1 is not None:
         # The sign makes zero a stationary point of the penalty; JAX's abs has slope 1 there.
-        total += jnp.sum(checked(extras.l1) * jnp.sign(coef) * coef)
+        total += jnp.sum(checked(given.l1) * jnp.sign(coef) * coef)
     return total
 
 
@@ -160,18 +161,18 @@ def _call(
     rows, num_features = x.shape[:-1], x.shape[-1]
     model = _inputs.model("model", model, num_features)
     offset = _inputs.offsets(offset, rows, model.num_classes)
-    extras = _Extras(
+    given = _Extras(
         _inputs.labels(y, rows) if head in (_log_likelihood, _objective) else None,
         _inputs.weights(weight, rows),
         None if l2 is None else _inputs.penalty("l2", l2, num_features),
         None if l1 is None else _inputs.penalty("l1", l1, num_features),
     )
     dtype = float_dtype(x, model.coef)
-    result, is_bad = _evaluate(head, model, *placed(x, dtype, centre=True), offset, extras)
-    if not is_traced(result, model, x, offset, extras) and is_bad:
-        _inputs.check_rows(x, extras.y, extras.weight, model.num_classes, dtype)
-        _inputs.check_non_negative("l2", extras.l2, dtype)
-        _inputs.check_non_negative("l1", extras.l1, dtype)
+    result, is_bad = _evaluate(head, model, *placed(x, dtype, centre=True), offset, given)
+    if not is_traced(result, model, x, offset, given) and is_bad:
+        _inputs.check_rows(x, given.y, given.weight, model.num_classes, dtype)
+        _inputs.check_non_negative("l2", given.l2, dtype)
+        _inputs.check_non_negative("l1", given.l1, dtype)
         _inputs.check_finite("model.coef", model.coef, dtype)
         for name, values in (("model.intercept", model.intercept), ("offset", offset)):
             if values is not None and np.isnan(values).any():
@@ -188,15 +189,15 @@ def weighted_loss(model: Logistic, x: Any, origin: Any, y: Any, weight: Any, off
     return _evaluate(_objective, model, x, origin, offset, _Extras(y, weight, None, None))[0]
 
 
-@partial(_control.jit, static_argnames="head")
-@_devices.maps_rows
+@partial(control.jit, static_argnames="head")
+@devices.maps_rows
 def _evaluate(
     head: _Head,
     model: Logistic,
     x: Array | Sparse,
     origin: Array,
     offset: Array | None,
-    extras: _Extras,
+    given: _Extras,
 ) -> tuple[Array, Array]:
     dtype = origin.dtype
     coef, intercept = model.coef.astype(dtype), model.intercept.astype(dtype)
@@ -205,5 +206,5 @@ def _evaluate(
     scores = linear + jnp.where(jnp.isfinite(linear), (intercept + leading) + rest, jnp.nan)
     if offset is not None:
         scores += offset.astype(dtype)
-    result = head(dataclasses.replace(model, coef=coef), scores, extras)
+    result = head(dataclasses.replace(model, coef=coef), scores, given)
     return result, (result < 0 if head is _most_probable else jnp.isnan(result)).any()

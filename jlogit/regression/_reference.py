@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jlogit._arrays import ArrayLike, as_indices, float_dtype, is_traced
+from jlogit._core.arrays import ArrayLike, as_indices, float_dtype, is_traced
 from jlogit.regression import _inputs
 from jlogit.regression._model import Logistic
 

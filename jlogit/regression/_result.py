@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._arrays import record, static
-from jlogit._solvers.status import Status
+from jlogit._core.records import record, static
+from jlogit._core.status import Status
 from jlogit.regression._model import Logistic
 
 

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import scipy  # Its subpackages are slow to load, and this way load on first use.
 
-from jlogit import _control, _log_probs
+from jlogit import _log_probs
+from jlogit._core import control
 from jlogit.links import Link, logit
 
 
-@partial(_control.jit, static_argnames="link")
+@partial(control.jit, static_argnames="link")
 def _link_derivatives(scores: np.ndarray, y: np.ndarray, link: Link) -> jax.Array:
     labels = (y, jnp.ones_like(y), jnp.zeros_like(y))
     return jnp.array(
@@ -102,7 +103,7 @@ def row_terms(
 Response = tuple[np.ndarray, Callable[[int], np.ndarray]]
 
 
-@partial(_control.jit, static_argnames="link")
+@partial(control.jit, static_argnames="link")
 def _cdf_and_density(scores: np.ndarray, link: Link) -> tuple[jax.Array, jax.Array]:
     return jax.jvp(link.inverse, (scores,), (jnp.ones_like(scores),))
 

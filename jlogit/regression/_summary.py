@@ -9,9 +9,9 @@ import numpy as np
 import scipy  # Its subpackages are slow to load, and this way load on first use.
 
 from jlogit import links
-from jlogit._arrays import ArrayLike, is_traced
+from jlogit._core.arrays import ArrayLike, is_traced
+from jlogit._core.status import Status
 from jlogit._matrix import is_sparse, to_scipy
-from jlogit._solvers.status import Status
 from jlogit.regression import _effects, _notes, _sample
 from jlogit.regression._covariance import Information, Parameters
 from jlogit.regression._leverage import rests_on_one_cluster

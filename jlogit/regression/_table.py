@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jlogit._arrays import record, static
+from jlogit._core.records import record, static
 from jlogit.regression._model import Logistic
 
 SEPARATED, NOT_IDENTIFIED, DROPPED = "separated", "not identified", "zero under L1"

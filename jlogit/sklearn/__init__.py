@@ -1,7 +1,7 @@
 """Estimators with the interfaces of scikit-learn and sklearn-crfsuite."""
 
 # ruff: noqa: E402
-from jlogit._extras import require
+from jlogit._core.extras import require
 
 require("sklearn", "sklearn")
 require("narwhals", "sklearn")

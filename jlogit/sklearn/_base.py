@@ -17,8 +17,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jlogit import links, regression
-from jlogit._arrays import describe_first
-from jlogit._extras import require
+from jlogit._core.arrays import describe_first
+from jlogit._core.extras import require
 
 T = TypeVar("T")
 

@@ -12,7 +12,8 @@ from scipy import sparse, special
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from jlogit import ConvergenceWarning, _control, bayes, links, online
+from jlogit import ConvergenceWarning, bayes, links, online
+from jlogit._core import control
 from jlogit._matrix import Sparse
 from jlogit._matrix.sparse import shifted
 from jlogit.bayes import _origin, _quadrature, _rows, _scores, _svi
@@ -265,13 +266,13 @@ class BayesianLogisticRegression(_base.Classifier):
             return _padding.by_rows(lambda rows: predict(_origin.shifted(rows, self._origin)), x)
 
 
-@_control.jit
+@control.jit
 def _as_given(centred: bayes.Belief, origin: jax.Array | None) -> tuple[Any, ...]:
     posterior = _origin.uncentred(centred, origin)
     return posterior, posterior.mean, posterior.std
 
 
-@_control.jit
+@control.jit
 def _log_predictive(belief: bayes.Belief, x: Any) -> jax.Array:
     """Of both classes if there are two, since one less the larger probability rounds to zero."""
     if belief.num_classes is not None:

@@ -12,7 +12,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jlogit import tagger
-from jlogit._arrays import float_dtype
+from jlogit._core.arrays import float_dtype
 from jlogit.regression import ConvergenceWarning, Status
 from jlogit.sklearn import _base, metrics
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jlogit import _control, links
+from jlogit import links
+from jlogit._core import control
 from jlogit.sklearn import _base, _padding
 
 
@@ -67,6 +68,6 @@ class Discriminative(_base.Classifier):
         return np.array([_base.number("a class_weight", factor, 0) for factor in factors])[y]
 
 
-@partial(_control.jit, static_argnames="link")
+@partial(control.jit, static_argnames="link")
 def _both_tails(link: links.Link, scores: jax.Array) -> jax.Array:
     return jnp.stack([link.log_sf(scores), link.log_cdf(scores)], 1)

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import Tags
 
-from jlogit import _control, links
+from jlogit import links
+from jlogit._core import control
 from jlogit.expfam import kernels
 from jlogit.expfam.kernels._features import MAX_LANDMARKS
 from jlogit.expfam.kernels._kernel import check_entries
@@ -17,7 +18,7 @@ from jlogit.sklearn import _base, _empty_classes, _padding
 from jlogit.sklearn._discriminative import Discriminative
 
 # Under a trace the fit reports by status alone, which leaves the warning to the estimator.
-_fit = _control.jit(kernels.fit, static_argnames=["num_classes", "link", "fit_intercept"])
+_fit = control.jit(kernels.fit, static_argnames=["num_classes", "link", "fit_intercept"])
 
 # A fit holds several dense copies of a sparse table, of up to 2 GB each.
 _MAX_DENSIFIED = 250_000_000

@@ -7,14 +7,15 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jlogit import _control, links, regression
+from jlogit import links, regression
+from jlogit._core import control
 from jlogit.regression import Fit, Logistic, Status
 from jlogit.regression._model import class_shape
 from jlogit.sklearn import _empty_classes, _padding
 from jlogit.sklearn._base import on_host, precision, rewording
 
 # Under a trace `fit` reports by status alone, which leaves the warning to the estimator.
-_fit = _control.jit(
+_fit = control.jit(
     regression.fit, static_argnames=["num_classes", "link", "fit_intercept", "firth", "solver"]
 )
 _TERMS = {

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jlogit._solvers.status import Status
+from jlogit._core.status import Status
 from jlogit.storage._names import LINKS, RECORDS
 
 _UPGRADE = "which this release does not know; it needs a newer jlogit."

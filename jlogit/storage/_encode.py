@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from jlogit._solvers.status import Status
+from jlogit._core.status import Status
 from jlogit.links import Link
 from jlogit.storage._names import LINKS, RECORDS
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from jlogit._arrays import record, static
+from jlogit._core.records import record, static
 from jlogit.crf._schemes import SCHEMES, split_tag
 from jlogit.tagger._items import as_lists
 

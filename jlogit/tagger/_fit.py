@@ -12,10 +12,10 @@ import numpy as np
 from jax.sharding import Mesh
 from scipy import sparse
 
-from jlogit._arrays import ArrayLike, as_array, describe_first, float_dtype
+from jlogit._core.arrays import ArrayLike, as_array, describe_first, float_dtype
+from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._matrix.placement import Placement
 from jlogit._solvers import quasi_newton
-from jlogit._solvers.status import ConvergenceWarning, Status
 from jlogit.tagger import _items, _targets
 from jlogit.tagger._items import Corpus, Sentences
 from jlogit.tagger._loss import Loss

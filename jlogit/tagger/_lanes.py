@@ -17,8 +17,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _control
-from jlogit._arrays import accumulate, matmul, record
+from jlogit._core import control
+from jlogit._core.arrays import accumulate, matmul
+from jlogit._core.records import record
 from jlogit.tagger._products import gather
 
 _SHORTEST = 128
@@ -129,7 +130,7 @@ def passes(
         message = at(odds, t) * jnp.where(at(lanes.is_first, t), 1, moved / total)
         return put(messages, jnp.where(is_spare, total, message), t)
 
-    messages = _control.fori_loop(0, time, forward, messages)
+    messages = control.fori_loop(0, time, forward, messages)
 
     def backward(step: Array, carry: tuple) -> tuple:
         # future[i] = sum_j kernel[i, j] odds'[j] future'[j] / sum_i message[i]
@@ -146,6 +147,6 @@ def passes(
         return entering, gradient, pairs
 
     start = jnp.zeros_like(odds[0]), gradient, (jnp.zeros_like(kernel),) * 2
-    _, gradient, (pairs, _) = _control.fori_loop(0, time, backward, start)
+    _, gradient, (pairs, _) = control.fori_loop(0, time, backward, start)
     losses = lanes.weights[:-1] * jnp.log(messages[1:, :, -1])
     return [odds, messages, gradient], losses, pairs * kernel

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from jlogit import _control, crf
+from jlogit import crf
+from jlogit._core import control
 from jlogit.tagger import _lanes, _products
 from jlogit.tagger._batches import batches
 from jlogit.tagger._items import Corpus
@@ -171,25 +172,25 @@ def _units(matrix: sparse.csr_array, pairs: sparse.csr_array) -> np.ndarray:
     return np.repeat(np.exp(2 * logs / counts.clip(1)), np.diff(pairs.indptr))
 
 
-@partial(_control.jit, donate_argnums=0, keep_unused=True)
+@partial(control.jit, donate_argnums=0, keep_unused=True)
 def _scores(buffer: Array, products: Products, weights: Array) -> Array:
     return products.scores(weights, math.prod(buffer.shape[:2])).reshape(buffer.shape)
 
 
-_passes = _control.jit(_lanes.passes, donate_argnums=0)
+_passes = control.jit(_lanes.passes, donate_argnums=0)
 
 
-@partial(_control.jit, static_argnums=(2, 3))
+@partial(control.jit, static_argnums=(2, 3))
 def _transposed(products: Products, terms: Array, size: int, power: int) -> Array:
     return products.transposed(terms.reshape(-1, terms.shape[-1]), size, power)
 
 
-@partial(_control.jit, donate_argnums=0, keep_unused=True)
+@partial(control.jit, donate_argnums=0, keep_unused=True)
 def _variances(buffer: Array, gradient: Array, weights: Array) -> Array:
     return jnp.abs(gradient) * (1 - jnp.abs(gradient) / weights)
 
 
-@_control.jit
+@control.jit
 @partial(jax.value_and_grad, argnums=(0, 1))
 def _batch_gradient(
     scores: Array,

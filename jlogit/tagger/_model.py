@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jlogit._arrays import record, static
-from jlogit._solvers.status import Status
+from jlogit._core.records import record, static
+from jlogit._core.status import Status
 
 Label = str | int
 

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from jlogit import _control, crf
+from jlogit import crf
+from jlogit._core import control
 from jlogit.crf._decoding import MAX_PATHS
 from jlogit.tagger import _host, _items
 from jlogit.tagger._batches import batches
@@ -128,11 +129,11 @@ def _split(flat: list[Any], lengths: np.ndarray) -> list[list[Any]]:
     return [flat[start:stop] for start, stop in bounds]
 
 
-_viterbi = _control.jit(lambda chain: crf.viterbi(chain)[0])
-_marginals = _control.jit(crf.marginals)
+_viterbi = control.jit(lambda chain: crf.viterbi(chain)[0])
+_marginals = control.jit(crf.marginals)
 
 
-@partial(_control.jit, static_argnums=1)
+@partial(control.jit, static_argnums=1)
 def _top_k(chain: crf.Chain, k: int) -> tuple[Array, Array]:
     paths, scores = crf.top_k(chain, k)
     return paths, (scores - scores[:, :1]) + crf.log_prob(chain, paths[:, 0])[:, None]

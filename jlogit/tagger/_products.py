@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy import sparse
 
-from jlogit._arrays import record
+from jlogit._core.records import record
 
 # A row of up to _WIDEST entries is summed in one go, and longer ones in pieces.
 _WIDEST, _PIECE = 32, 16

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit._arrays import matmul
+from jlogit._core.arrays import matmul
 from jlogit.expfam._categorical import Categorical
 from jlogit.expfam._counts import Bernoulli, Multinomial, Poisson
 from jlogit.expfam._family import Family, Params

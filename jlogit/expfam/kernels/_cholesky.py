@@ -10,8 +10,8 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _control
-from jlogit._arrays import matmul
+from jlogit._core import control
+from jlogit._core.arrays import matmul
 
 _PANEL = 128
 # A row counts as explained when this many epsilons of its own variance are left.
@@ -61,7 +61,7 @@ def _eliminate(gram: Array) -> tuple[Array, Array, Array]:
             return left, order, panel.at[j].set(column)
 
         empty = jnp.zeros((width, size), gram.dtype)
-        left, order, panel = _control.fori_loop(0, width, add_column, (left, order, empty))
+        left, order, panel = control.fori_loop(0, width, add_column, (left, order, empty))
         columns = lax.dynamic_update_slice_in_dim(columns, panel, start, 0)
         # One product per panel does nearly all the arithmetic.
         return start + width, rest - matmul(panel.T, panel), left, order, columns
@@ -72,7 +72,7 @@ def _eliminate(gram: Array) -> tuple[Array, Array, Array]:
 
     order, columns = jnp.full(length, -1, jnp.int32), jnp.zeros((length, size), gram.dtype)
     start = (jnp.int32(0), gram, variance, order, columns)
-    _, rest, _, order, columns = _control.while_loop(is_unexplained, factor_panel, start)
+    _, rest, _, order, columns = control.while_loop(is_unexplained, factor_panel, start)
     root = jnp.sqrt(unit)
     return order, columns, (jnp.abs(rest) <= 8 * jnp.sqrt(eps) * root * root[:, None]).all()
 
@@ -84,7 +84,7 @@ def _with_derivatives(gram: Array, factor: Array) -> Array:
 
 
 @_with_derivatives.defjvp
-@_control.default_promotion
+@control.default_promotion
 def _with_derivatives_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:

@@ -12,8 +12,9 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _control, _devices
-from jlogit._arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul, record
+from jlogit._core import control, devices
+from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul
+from jlogit._core.records import record
 from jlogit.expfam.kernels import _kernel
 from jlogit.expfam.kernels._cholesky import pivoted_cholesky
 from jlogit.expfam.kernels._kernel import Kernel
@@ -232,14 +233,14 @@ def _checked_count(num_features: Any) -> int:
     return operator.index(num_features)
 
 
-@partial(_control.jit, static_argnames="count")
+@partial(control.jit, static_argnames="count")
 def _draw_frequencies(key: Array, kernel: Kernel, origin: Array, count: int) -> RandomFourier:
     frequencies = kernel.frequencies(key, count, len(origin), origin.dtype)
     return RandomFourier(origin, frequencies.astype(origin.dtype))
 
 
-@partial(_control.jit, static_argnames="count")
-@_devices.reduces_rows
+@partial(control.jit, static_argnames="count")
+@devices.reduces_rows
 def _whiten(
     key: Array | None, kernel: Kernel, origin: Array, x: Array, weight: Array | None, count: int
 ) -> tuple[Nystrom, Array, Array]:
@@ -253,8 +254,8 @@ def _whiten(
     return Nystrom(kernel, origin, x[order], factor, used), order, jnp.isnan(factor).any()
 
 
-@_control.jit
-@_devices.maps_rows
+@control.jit
+@devices.maps_rows
 def _evaluate(features: FeatureMap, x: Array, coef: Array | None) -> tuple[Array, Array]:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if coef is None:

@@ -11,17 +11,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit import _control, _devices
-from jlogit._arrays import (
+from jlogit._core import control, devices
+from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
     describe_first,
     first_index,
     float_dtype,
     is_traced,
-    record,
-    static,
 )
+from jlogit._core.records import record, static
 from jlogit._matrix import to_device
 from jlogit.regression import _inputs
 
@@ -141,7 +140,7 @@ def choose_origin(
     return to_device(x, dtype, centre=kernel.stationary, counted=counted)[1]
 
 
-@_control.default_promotion
+@control.default_promotion
 def shifted(x: AnyArray, origin: AnyArray) -> AnyArray:
     """``x - origin`` in the origin's dtype. Host data is rounded only after the subtraction."""
     if isinstance(x, Array) or is_traced(origin):
@@ -183,7 +182,7 @@ def against(kernel: Kernel, row: Array, z: Array) -> Array:
     return jnp.where(jnp.isfinite(row).all() & jnp.isfinite(z).all(-1), values, jnp.nan)
 
 
-@_control.jit
-@_devices.maps_rows
+@control.jit
+@devices.maps_rows
 def pairwise(kernel: Kernel, x: Array, z: Array) -> Array:
     return map_rows(lambda row: against(kernel, row, z), x, z.size * kernel._terms)

@@ -10,8 +10,10 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _control, _devices, links, regression
-from jlogit._arrays import AnyArray, ArrayLike, is_traced, matmul, record
+from jlogit import links, regression
+from jlogit._core import control, devices
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, matmul
+from jlogit._core.records import record
 from jlogit.expfam.kernels import _features, _kernel
 from jlogit.expfam.kernels._cholesky import ROUNDING
 from jlogit.expfam.kernels._features import FeatureMap, Nystrom, Similarities
@@ -165,8 +167,8 @@ def _exact_map(
     return features, (_kernel.shifted(x, features.origin), order)
 
 
-@_control.jit
-@_devices.reduces_rows
+@control.jit
+@devices.reduces_rows
 def _assemble(
     features: FeatureMap,
     training: _Training | None,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlogit._arrays import static
+from jlogit._core.records import static
 from jlogit.expfam import _inputs, _members
 from jlogit.expfam._family import Family
 from jlogit.expfam._joint import Joint, Member

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jlogit import _control
-from jlogit._arrays import is_traced
+from jlogit._core import control
+from jlogit._core.arrays import is_traced
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -136,7 +136,7 @@ def merge_shards(function: Callable[..., T], merge: Callable[[T, T], T], *per_ro
         return merge(total, part)
 
     empty = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), parts)
-    return _control.fori_loop(0, shards, add, empty)
+    return control.fori_loop(0, shards, add, empty)
 
 
 def require_local(tree: Any, message: str = _BAD_ELSEWHERE) -> None:

@@ -1,4 +1,4 @@
-"""`jit`, loops and branches that work whatever the caller's settings are.
+"""`jit`, loops and branches that work on either back end, whatever the caller's settings are.
 
 Strict rank and dtype promotion are meant for the caller's own code, so ours is traced with JAX's
 defaults. Inside `shard_map` a value's type names the mesh axes over which it varies, and a loop
@@ -6,15 +6,21 @@ may not change a type. So a loop that starts from constants first marks them as 
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from jlogit._core.backend import is_host, on_jax, xp
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+_LEAST_PADDED = 1024
 
 
 def default_promotion(function: F) -> F:
@@ -40,12 +46,38 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
             args, kwargs = jax.tree.map(
                 lambda leaf: _vary(leaf, axes) if isinstance(leaf, Array) else leaf, (args, kwargs)
             )
-        return function(*args, **kwargs)
+        with on_jax():
+            return function(*args, **kwargs)
 
     return jax.jit(default_promotion(run), **options)
 
 
+def jax_only(function: F) -> F:
+    """An entrywise function written in JAX, such as a user's, in a form that the host can call."""
+    compiled = jit(function)
+
+    def run(*arrays: Any) -> Any:
+        if not is_host():
+            return function(*arrays)
+        arrays = np.broadcast_arrays(*arrays)
+        # Rounding the size up spares most compilations.
+        shape, size = arrays[0].shape, arrays[0].size
+        spare = max(1 << (size - 1).bit_length(), _LEAST_PADDED) - size
+        with jax.enable_x64():
+            values = compiled(*(np.pad(array.ravel(), (0, spare)) for array in arrays))
+        return np.asarray(values)[:size].reshape(shape)
+
+    return run  # pyright: ignore[reportReturnType]
+
+
 def scan(step: Callable[..., Any], start: Any, xs: Any = None, **options: Any) -> tuple[Any, Any]:
+    if is_host():
+        carry, outputs = start, []
+        for i in range(options.get("length") or len(jax.tree.leaves(xs)[0])):
+            carry, output = step(carry, jax.tree.map(operator.itemgetter(i), xs))
+            outputs.append(output)
+        return carry, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
+
     def probe() -> Any:
         return step(start, jax.tree.map(lambda leaf: leaf[0], xs))
 
@@ -57,7 +89,18 @@ def scan(step: Callable[..., Any], start: Any, xs: Any = None, **options: Any) -
     return lax.scan(varying_step if axes else step, _vary(start, axes), xs, **options)
 
 
+def map_over(function: Callable[[Any], T], xs: Any, *, batch_size: int | None = None) -> T:
+    """`lax.map`."""
+    if is_host():
+        return scan(lambda _, x: (None, function(x)), None, xs)[1]
+    return lax.map(function, xs, batch_size=batch_size)
+
+
 def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], start: T) -> T:
+    if is_host():
+        while goes_on(start):
+            start = step(start)
+        return start
     axes = _varying_axes(start, lambda: (goes_on(start), step(start)))
     return lax.while_loop(goes_on, _varying(step, axes), _vary(start, axes))
 
@@ -70,6 +113,8 @@ def fori_loop(lower: Any, upper: Any, step: Callable[[Any, T], T], start: T) -> 
 
 
 def cond(flag: Any, if_true: Callable[..., T], if_false: Callable[..., T], *operands: Any) -> T:
+    if is_host():
+        return (if_true if flag else if_false)(*operands)
     axes = _varying_axes((flag, operands), lambda: (if_true(*operands), if_false(*operands)))
     return lax.cond(flag, _varying(if_true, axes), _varying(if_false, axes), *operands)
 
@@ -77,6 +122,35 @@ def cond(flag: Any, if_true: Callable[..., T], if_false: Callable[..., T], *oper
 def switch(index: Any, branches: list[Callable[[], T]]) -> T:
     axes = _varying_axes(index, lambda: [branch() for branch in branches])
     return lax.switch(index, [_varying(branch, axes) for branch in branches])
+
+
+def select(flag: Array, if_true: T, if_false: T) -> T:
+    """One of two pytrees."""
+    return jax.tree.map(lambda a, b: xp.where(flag, a, b), if_true, if_false)
+
+
+def replace_where(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """``compute()`` if the scalar `flag` holds, else `otherwise`.
+
+    Under `vmap` a plain `lax.cond` runs both branches. This skips `compute` unless some member
+    of the batch needs it.
+    """
+    return cond(anywhere(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise)
+
+
+def anywhere(flag: Array) -> Array:
+    """Whether `flag` holds for any entry, looking across enclosing `vmap`s too."""
+    return xp.any(flag) if is_host() else _anywhere(flag)
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(flag: Array) -> Array:
+    return jnp.any(flag)
+
+
+@_anywhere.def_vmap
+def _anywhere_batched(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return _anywhere(flag), False
 
 
 def _varying_axes(tree: Any, probe: Callable[[], Any] | None = None) -> frozenset[str]:

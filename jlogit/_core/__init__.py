@@ -1,0 +1,1 @@
+"""What every layer needs: records, array back ends, checks of arguments, status and devices."""
