@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jlogit import crf, datasets, likelihoods, links, metrics
-from jlogit._out_of_core import fit_batches
 from jlogit.regression import (
     ConvergenceWarning,
     CrossValidation,

@@ -11,16 +11,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.scipy import special
+import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit._core import control
 from jlogit._core.arrays import ArrayLike, as_array, float_dtype
-from jlogit._core.derivatives import derivative, ratio
+from jlogit._core.backend import special, xp
+from jlogit._core.derivatives import Entrywise, Formulas, derivative, ratio
 
 __all__ = ["Link", "cauchit", "cloglog", "from_log_cdf", "logit", "probit"]
-
-_Elementwise = Callable[[Array], Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -36,9 +35,9 @@ class Link:
     """
 
     name: str
-    _log_cdf: _Elementwise
-    _log_sf: _Elementwise
-    _quantile: _Elementwise
+    _log_cdf: Entrywise
+    _log_sf: Entrywise
+    _quantile: Entrywise
 
     def __call__(self, probability: ArrayLike) -> Float[Array, "..."]:
         """The score that has this probability."""
@@ -46,7 +45,7 @@ class Link:
 
     def inverse(self, scores: ArrayLike) -> Float[Array, "..."]:
         """``F(scores)``, the probability of the positive class."""
-        return jnp.exp(self.log_cdf(scores))
+        return xp.exp(self.log_cdf(scores))
 
     def log_cdf(self, scores: ArrayLike) -> Float[Array, "..."]:
         """``log F(scores)``."""
@@ -55,6 +54,10 @@ class Link:
     def log_sf(self, scores: ArrayLike) -> Float[Array, "..."]:
         """``log(1 - F(scores))``."""
         return self._log_sf(_as_float(scores))
+
+    def derivatives(self, order: int, scores: Array) -> tuple[Array, Array]:
+        """The `order`-th derivatives of ``log F`` and of ``log(1 - F)``."""
+        return derivative(self._log_cdf, order)(scores), derivative(self._log_sf, order)(scores)
 
     def __repr__(self) -> str:
         return f"Link({self.name})"
@@ -68,43 +71,39 @@ class Link:
 
 def _as_float(values: ArrayLike) -> Array:
     array = as_array("a link's argument", values)
-    return jnp.asarray(array, float_dtype(array))
+    return xp.asarray(array, float_dtype(array))
 
 
-def _with_derivatives(function: _Elementwise, *derivatives: _Elementwise) -> _Elementwise:
-    """`function`, differentiated by the given formulas for as many orders as they cover."""
-    if not derivatives:
-        return function
-    slope = _with_derivatives(*derivatives)
-    exact = jax.custom_jvp(function)
-    exact.defjvp(lambda s, ds: (exact(*s), slope(*s) * ds[0]))
-    return exact
+def _reflected(function: Entrywise) -> Entrywise:
+    """``function(-s)``."""
+    first, second = derivative(function), derivative(function, 2)
+    return Formulas(lambda s: function(-s), lambda s: -first(-s), lambda s: second(-s))
 
 
-def _symmetric(name: str, log_cdf: _Elementwise, quantile: _Elementwise) -> Link:
-    return Link(name, log_cdf, lambda s: log_cdf(-s), quantile)
+def _symmetric(name: str, log_cdf: Entrywise, quantile: Entrywise) -> Link:
+    return Link(name, log_cdf, _reflected(log_cdf), quantile)
 
 
 def _lesser_odds(s: Array) -> Array:
     # Unlike with abs, XLA sees that this is the same for s and -s, and computes both tails once.
-    return jnp.exp(jnp.minimum(s, -s))
+    return xp.exp(xp.minimum(s, -s))
 
 
 def _logit_value(s: Array) -> Array:
     odds = _lesser_odds(s)
-    if s.dtype == jnp.float64:
-        return jnp.minimum(s, 0) - jnp.log1p(odds)
+    if s.dtype == np.float64:
+        return xp.minimum(s, 0) - xp.log1p(odds)
     # log1p(u) = 2 atanh(u / (2 + u)). The series is exact in float32 and, unlike log1p, vectorises.
     z = odds / (2 + odds)
-    series = jnp.zeros_like(z)
+    series = xp.zeros_like(z)
     for k in range(15, 0, -2):
         series = series * z**2 + 2 / k
-    return jnp.minimum(s, 0) - z * series
+    return xp.minimum(s, 0) - z * series
 
 
 def _logit_slope(s: Array) -> Array:
     odds = _lesser_odds(s)
-    return jnp.where(s > 0, odds, 1) / (1 + odds)
+    return xp.where(s > 0, odds, 1) / (1 + odds)
 
 
 def _logit_curvature(s: Array) -> Array:
@@ -116,88 +115,91 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 def _probit_terms(s: Array) -> tuple[Array, Array, Array]:
-    start, depth = (5.0, 30) if s.dtype == jnp.float64 else (2.0, 20)
+    start, depth = (5.0, 30) if s.dtype == np.float64 else (2.0, 20)
     in_tail = s < -start
 
     # Far left, the slope is t + 1/(t + 2/(t + 3/...)) with t = -s. Keeping the part after t
     # apart gives the curvature without cancellation.
-    t = jnp.where(in_tail, -s, start)
-    rest = jnp.zeros_like(t)
+    t = xp.where(in_tail, -s, start)
+    rest = xp.zeros_like(t)
     for k in range(depth, 1, -1):
         rest = k / (t + rest)
-    excess = 1 / (t + rest)
+    correction = 1 / (t + rest)
     tail = (
-        -0.5 * t**2 - _LOG_SQRT_2PI - jnp.log(t + excess),
-        t + excess,
-        -(1 / (1 + rest / t) + excess**2),
+        -0.5 * t**2 - _LOG_SQRT_2PI - xp.log(t + correction),
+        t + correction,
+        -(1 / (1 + rest / t) + correction**2),
     )
 
-    s = jnp.clip(s, -2 * start, 40)
-    small = 0.5 * special.erfc(jnp.abs(s) / math.sqrt(2))
-    slope = jnp.exp(-0.5 * s**2 - _LOG_SQRT_2PI) / jnp.where(s < 0, small, 1 - small)
-    body = (jnp.where(s < 0, jnp.log(small), jnp.log1p(-small)), slope, -slope * (s + slope))
-    return jax.tree.map(lambda a, b: jnp.where(in_tail, a, b), tail, body)
+    s = xp.clip(s, -2 * start, 40)
+    small = 0.5 * special.erfc(xp.abs(s) / math.sqrt(2))
+    slope = xp.exp(-0.5 * s**2 - _LOG_SQRT_2PI) / xp.where(s < 0, small, 1 - small)
+    body = (xp.where(s < 0, xp.log(small), xp.log1p(-small)), slope, -slope * (s + slope))
+    return jax.tree.map(lambda a, b: xp.where(in_tail, a, b), tail, body)
 
 
 def _cloglog_terms(s: Array) -> tuple[Array, Array, Array]:
-    rate = jnp.exp(jnp.minimum(s, 7))  # exp(-rate) is already zero there
+    rate = xp.exp(xp.minimum(s, 7))  # exp(-rate) is already zero there
     is_small = rate < 0.1
-    u = jnp.where(is_small, 1, rate)
-    survival, cdf = jnp.exp(-u), -jnp.expm1(-u)
+    u = xp.where(is_small, 1, rate)
+    survival, cdf = xp.exp(-u), -xp.expm1(-u)
     # The slope is rate / expm1(rate); near zero, its series gives 1 - slope without cancellation.
-    r = jnp.where(is_small, rate, 0)
+    r = xp.where(is_small, rate, 0)
     series = r / 2 - r**2 / 12 + r**4 / 720 - r**6 / 30240 + r**8 / 1209600
-    slope = jnp.where(is_small, 1 - series, u * survival / cdf)
-    value = jnp.where(u < 1, jnp.log(cdf), jnp.log1p(-survival))
+    slope = xp.where(is_small, 1 - series, u * survival / cdf)
+    value = xp.where(u < 1, xp.log(cdf), xp.log1p(-survival))
     return (
-        jnp.where(is_small, s - r - jnp.log1p(-series), value),
+        xp.where(is_small, s - r - xp.log1p(-series), value),
         slope,
-        slope * (jnp.where(is_small, series, 1 - slope) - rate),
+        slope * (xp.where(is_small, series, 1 - slope) - rate),
     )
 
 
 def _cauchit_terms(s: Array) -> tuple[Array, Array, Array]:
-    small = jnp.arctan2(1, jnp.abs(s)) / math.pi
-    value = jnp.where(s < 0, jnp.log(small), jnp.log1p(-small))
-    is_far = jnp.abs(s) > jnp.finfo(s.dtype).max / 16
-    s = jnp.where(is_far, 0, s)
-    radius = jnp.hypot(1, s)
-    slope = jnp.where(is_far, 0, 1 / (radius * jnp.arctan2(1, -s)) / radius)
+    small = xp.arctan2(1, xp.abs(s)) / math.pi
+    value = xp.where(s < 0, xp.log(small), xp.log1p(-small))
+    is_far = xp.abs(s) > xp.finfo(s.dtype).max / 16
+    s = xp.where(is_far, 0, s)
+    radius = xp.hypot(1, s)
+    slope = xp.where(is_far, 0, 1 / (radius * xp.arctan2(1, -s)) / radius)
     return value, slope, -slope * (slope + 2 * (s / radius) / radius)
 
 
 def _cauchit_quantile(p: Array) -> Array:
-    size = 1 / jnp.tan(math.pi * jnp.where(p < 0.5, p, 1 - p))
-    central = jnp.tan(math.pi * (p - 0.5))
-    score = jnp.where(jnp.abs(p - 0.5) < 0.25, central, jnp.where(p < 0.5, -size, size))
-    return jnp.where((p < 0) | (p > 1), jnp.nan, score)
+    size = 1 / xp.tan(math.pi * xp.where(p < 0.5, p, 1 - p))
+    central = xp.tan(math.pi * (p - 0.5))
+    score = xp.where(xp.abs(p - 0.5) < 0.25, central, xp.where(p < 0.5, -size, size))
+    return xp.where((p < 0) | (p > 1), xp.nan, score)
 
 
-def _from_terms(terms: Callable[[Array], tuple[Array, Array, Array]]) -> _Elementwise:
-    return _with_derivatives(lambda s: terms(s)[0], lambda s: terms(s)[1], lambda s: terms(s)[2])
+def _from_terms(terms: Callable[[Array], tuple[Array, Array, Array]]) -> Entrywise:
+    return Formulas(lambda s: terms(s)[0], lambda s: terms(s)[1], lambda s: terms(s)[2])
 
 
 logit = _symmetric(
-    "logit", _with_derivatives(_logit_value, _logit_slope, _logit_curvature), special.logit
+    "logit", Formulas(_logit_value, _logit_slope, _logit_curvature), lambda p: special.logit(p)
 )
 """The logistic distribution: a score is the log-odds."""
 
-probit = _symmetric("probit", _from_terms(_probit_terms), special.ndtri)
+probit = _symmetric("probit", _from_terms(_probit_terms), lambda p: special.ndtri(p))
 """The standard normal distribution."""
 
 cauchit = _symmetric("cauchit", _from_terms(_cauchit_terms), _cauchit_quantile)
 """The Cauchy distribution. Its loss is not convex, so a fit is a local optimum."""
 
 cloglog = Link(
-    "cloglog", _from_terms(_cloglog_terms), lambda s: -jnp.exp(s), lambda p: jnp.log(-jnp.log1p(-p))
+    "cloglog",
+    _from_terms(_cloglog_terms),
+    Formulas(*[lambda s: -xp.exp(s)] * 3),
+    lambda p: xp.log(-xp.log1p(-p)),
 )
 """The complementary log-log link, ``F(s) = 1 - exp(-exp(s))``."""
 
 
 def from_log_cdf(
-    log_cdf: _Elementwise,
+    log_cdf: Entrywise,
     *,
-    log_sf: _Elementwise | None = None,
+    log_sf: Entrywise | None = None,
     symmetric: bool = False,
     name: str = "custom",
 ) -> Link:
@@ -221,7 +223,7 @@ def from_log_cdf(
     if log_sf is None:
         log_sf = (lambda s: log_cdf(-s)) if symmetric else (lambda s: _log1mexp(log_cdf(s)))
     lower, upper = _with_limits(log_cdf, -1), _with_limits(log_sf, 1)
-    return Link(name, lower, upper, _quantile_by_bisection(lower, upper))
+    return Link(name, lower, upper, control.jax_only(_quantile_by_bisection(lower, upper)))
 
 
 @jax.custom_jvp
@@ -235,14 +237,14 @@ def _log1mexp_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return _log1mexp(a), ratio(da * jnp.exp(a), jnp.expm1(a))
 
 
-def _with_limits(log_tail: _Elementwise, impossible_side: int) -> _Elementwise:
+def _with_limits(log_tail: Entrywise, impossible_side: int) -> Entrywise:
     """`log_tail` with its limits at infinity, and flat where the outcome is certain."""
 
     def value(s: Array) -> Array:
         limit = jnp.where(s * impossible_side > 0, -jnp.inf, 0)
         return jnp.where(jnp.isinf(s), limit, log_tail(s))
 
-    def flat_when_certain(order: int) -> _Elementwise:
+    def flat_when_certain(order: int) -> Entrywise:
         def formula(s: Array) -> Array:
             exact = derivative(log_tail, order)(s)
             steep = -impossible_side * jnp.inf if order == 1 else 0
@@ -251,10 +253,10 @@ def _with_limits(log_tail: _Elementwise, impossible_side: int) -> _Elementwise:
 
         return formula
 
-    return _with_derivatives(value, flat_when_certain(1), flat_when_certain(2))
+    return Formulas(*map(control.jax_only, (value, flat_when_certain(1), flat_when_certain(2))))
 
 
-def _quantile_by_bisection(log_cdf: _Elementwise, log_sf: _Elementwise) -> _Elementwise:
+def _quantile_by_bisection(log_cdf: Entrywise, log_sf: Entrywise) -> Entrywise:
     def quantile(p: Array) -> Array:
         def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = bracket

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import _labels, links
+from jlogit import likelihoods, links
 from jlogit._core import control, devices
 from jlogit._core.arrays import (
     AnyArray,
@@ -214,9 +214,9 @@ def _pair(probs: ArrayLike, true_probs: ArrayLike) -> tuple[Array, Array]:
 def _forecasts(
     probs: ArrayLike, y: ArrayLike, num_classes: int | None, weight: AnyArray | None = None
 ) -> tuple[Array, AnyArray]:
-    num_classes = _labels.checked_num_classes(num_classes)
+    likelihood = likelihoods.resolve(num_classes=num_classes)
     given, y = as_array("probs", probs), as_indices("y", y)
-    shape = y.shape if num_classes is None else (*y.shape, num_classes)
+    shape = (*y.shape, *likelihood.coef_shape)
     if given.shape != shape:
         raise ValueError(
             f"probs has shape {given.shape}, expected {shape} for y of shape {y.shape}; give the "
@@ -227,7 +227,7 @@ def _forecasts(
     values = _probabilities("probs", given)
     if not is_traced(y, weight):
         with jax.ensure_compile_time_eval():
-            _labels.check_labels(y, num_classes, weight)
+            likelihood.check_labels(y, weight)
     if num_classes is not None:
         # Wide enough for probabilities that were rounded to half precision.
         slack = 1e-2 if given.dtype.itemsize < 4 else 1e-3
@@ -249,10 +249,10 @@ def _logistic_loss(margins: Array, unit: float) -> Array:
 
 def _targets(y: AnyArray, num_classes: int | None, dtype: np.dtype) -> Array:
     """Proportions or one-hot rows, with NaN for a bad label."""
-    if num_classes is None:
-        return _labels.proportions(y, dtype)
-    index = _labels.class_indices(y, num_classes)
-    return jnp.where(index[..., None] < 0, jnp.nan, jax.nn.one_hot(index, num_classes, dtype=dtype))
+    likelihood = likelihoods.resolve(num_classes=num_classes)
+    labels = likelihood.encode(y, dtype)
+    shares = likelihood.shares(labels).astype(dtype)
+    return likelihood.reported(jnp.where(likelihood.is_label(labels), shares, jnp.nan))
 
 
 @partial(control.jit, static_argnames="num_classes")
@@ -277,7 +277,7 @@ def _brier_score(probs: Array, y: AnyArray, num_classes: int | None) -> Array:
 def _calibration(
     probs: Array, y: AnyArray, weight: Array, num_bins: int, strategy: str
 ) -> Calibration:
-    target = _labels.proportions(y, probs.dtype, weight)
+    target = likelihoods.Bernoulli().encode(y, probs.dtype, weight)
     edges = jnp.asarray(np.arange(num_bins + 1) / num_bins, probs.dtype)
     if strategy == "quantile":
         order = jnp.argsort(probs)

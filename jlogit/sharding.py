@@ -18,7 +18,7 @@ from jlogit._core.arrays import ArrayLike, as_indices, float_dtype, is_traced
 from jlogit._matrix import MatrixLike, is_sparse
 from jlogit._matrix.placement import Placement, sparse_rows
 from jlogit.crf import Chain, _chain
-from jlogit.regression import _inputs
+from jlogit import _data
 
 __all__ = ["local_rows", "shard_chain", "shard_rows"]
 
@@ -56,9 +56,9 @@ def shard_rows(
     """
     _refuse_traced(x, per_row, sample_weight)
     placement = Placement(mesh, axis)
-    x = x if is_sparse(x) else np.asarray(_inputs.table(x))
+    x = x if is_sparse(x) else np.asarray(_data.table(x))
     rows = x.shape[0]
-    weight = _inputs.weights(sample_weight, (rows,))
+    weight = _data.weights(sample_weight, (rows,))
     weight = np.ones(rows, np.float32) if weight is None else np.asarray(weight)
     others = [np.asarray(as_indices(f"per_row[{i}]", values)) for i, values in enumerate(per_row)]
     for values in others:

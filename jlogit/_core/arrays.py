@@ -52,6 +52,12 @@ def as_indices(name: str, value: Any) -> AnyArray:
     return array
 
 
+def class_indices(values: AnyArray, count: int) -> Array:
+    """Indices of classes, tags or groups as int32, with -1 for a bad one."""
+    index = xp.asarray(values).astype(np.int32)
+    return xp.where((index == values) & (index >= 0) & (index < count), index, -1)
+
+
 def float_dtype(*arrays: Any) -> np.dtype:
     """The dtype to compute in: the widest float given, at least float32, else the default."""
     if is_host():
@@ -93,8 +99,8 @@ def accumulate(running: tuple[Array, Array], term: Array) -> tuple[Array, Array]
 
 
 def weighted(weight: Array, value: Array) -> Array:
-    """``weight * value``, except that zero times infinity is zero."""
-    return weight * xp.where((weight == 0) & xp.isinf(value), 0, value)
+    """``weight * value``, except that a weight of zero also cancels an infinity or a NaN."""
+    return weight * xp.where((weight == 0) & ~xp.isfinite(value), 0, value)
 
 
 def root_of(variance: Array) -> Array:
@@ -105,3 +111,11 @@ def root_of(variance: Array) -> Array:
 def standard_deviation(loadings: Array) -> Array:
     """The norm of the last axis, with a finite derivative at zero."""
     return root_of((loadings**2).sum(-1))
+
+
+def pair_index(size: int, *, diagonal: bool) -> np.ndarray:
+    """The position of each unordered pair in the order of `np.triu_indices`."""
+    first, second = np.triu_indices(size, 0 if diagonal else 1)
+    index = np.zeros((size, size), np.int32)
+    index[first, second] = index[second, first] = np.arange(len(first))
+    return index

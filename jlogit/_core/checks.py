@@ -41,6 +41,12 @@ def count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     return int(value)
 
 
+def static_integer(name: str, value: Any, least: int) -> None:
+    """`count` for a field that is used as it is, and so must already be an integer."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} is {value!r}; give an integer of at least {least}.")
+
+
 def _is_whole(value: Any) -> bool:
     if is_traced(value) or np.ndim(value):
         return False

@@ -1,49 +1,41 @@
-"""Design matrices: centred, scaled, with a column of ones last when there is an intercept."""
+"""Dense and sparse matrices with their products, and the standardised designs of the solvers."""
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
-from jlogit._core.arrays import AnyArray
+from jlogit._core.arrays import AnyArray, is_traced
+from jlogit._core.backend import stop_gradient, xp
 from jlogit._matrix import dense
-from jlogit._matrix.dense import Dense, pair_index, take_rows
+from jlogit._matrix.affine import (
+    as_dense,
+    column_means,
+    less,
+    placed_times,
+    times,
+    transposed_times,
+)
+from jlogit._matrix.blocks import map_rows, over_blocks
+from jlogit._matrix.compressed import Entries
+from jlogit._matrix.dense import Dense, take_rows, tamed
 from jlogit._matrix.design import Design
-from jlogit._matrix.host import to_device
+from jlogit._matrix.host import aligned_empty, to_device
 from jlogit._matrix.products import product, split_product
+from jlogit._matrix.shared import WithShared
 from jlogit._matrix.sparse import Sparse, as_sparse, is_sparse, shifted, to_scipy
 from jlogit._matrix.sparse_design import SparseDesign
-
-__all__ = [
-    "Dense",
-    "Design",
-    "Matrix",
-    "MatrixLike",
-    "Sparse",
-    "SparseDesign",
-    "as_sparse",
-    "is_sparse",
-    "pair_index",
-    "placed",
-    "product",
-    "shifted",
-    "split_product",
-    "standardise",
-    "take_rows",
-    "to_device",
-    "to_scipy",
-]
 
 Matrix = AnyArray | Sparse
 # Also SciPy and BCOO matrices, whose modules are slow to import for the sake of a type.
 MatrixLike = Any
 
 
-def placed(x: Matrix, dtype: Any, *, centre: bool, counted: Any = None) -> tuple[Matrix, AnyArray]:
+def placed(x: Matrix, dtype: Any, *, centre: bool, weight: Any = None) -> tuple[Matrix, AnyArray]:
     """`to_device` for a dense or sparse matrix."""
     if not isinstance(x, Sparse):
+        is_known = isinstance(x, np.ndarray) and weight is not None and not is_traced(weight)
+        counted = np.ravel(weight) > 0 if is_known else None
         return to_device(x, dtype, centre=centre, counted=counted)
     return x, x.origin.astype(dtype) if centre else np.zeros(x.shape[1], dtype)
 
@@ -53,7 +45,7 @@ def standardise(
 ) -> tuple[Design, Array, Array]:
     """The design of `x`, with its centre and scale."""
     if not isinstance(x, Sparse):
-        return dense.standardise(jnp.asarray(x), weight, min_scale, intercept=intercept)
-    scale = lax.stop_gradient(jnp.maximum(x.scale, min_scale))
+        return dense.standardise(xp.asarray(x), weight, min_scale, intercept=intercept)
+    scale = stop_gradient(xp.maximum(x.scale, min_scale))
     design = SparseDesign(x, scale, None if intercept else x.origin, intercept)
-    return design, jnp.zeros_like(scale), scale
+    return design, xp.zeros_like(scale), scale

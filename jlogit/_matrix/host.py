@@ -32,7 +32,7 @@ def to_device(
     rows = x.reshape(-1, x.shape[-1])
     if centre and not np.can_cast(x.dtype, dtype):
         origin = _origin(rows, counted, dtype)
-    moved = _aligned_empty(rows.shape, dtype)
+    moved = aligned_empty(rows.shape, dtype)
 
     def fill(part: slice) -> None:
         # An overflow becomes inf, which the caller reports with its position.
@@ -70,7 +70,7 @@ def _origin(rows: np.ndarray, counted: np.ndarray | None, dtype: np.dtype) -> np
     return origin
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = int(np.prod(shape)) * dtype.itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT

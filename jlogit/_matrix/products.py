@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
@@ -10,12 +9,14 @@ from jaxtyping import Array, Float
 
 from jlogit._core import control, devices
 from jlogit._core.arrays import einsum, matmul
+from jlogit._core.backend import is_host, xp
+from jlogit._core.derivatives import custom_jvp_except
 
 _LONG = 1 << 14
 _RUN = 1 << 10
 
 
-@jax.custom_jvp
+@custom_jvp_except()
 def product(x: Float[Array, "*rows features"], coef: Float[Array, " features *classes"]) -> Array:
     """``x @ coef``, with a gradient that stays accurate over millions of rows."""
     return matmul(x, coef)
@@ -48,7 +49,7 @@ def sum_over_rows(
     rows, columns = x.shape
     run = max(_RUN, 4 * columns)
     whole = rows // run * run
-    if devices.is_cpu() or whole < 4 * run:
+    if is_host() or devices.is_cpu() or whole < 4 * run:
         return matmul(values, x)
     runs = values[..., :whole].reshape(*values.shape[:-1], -1, run)
     sums = einsum("...rn,rnd->r...d", runs, x[:whole].reshape(-1, run, columns))
@@ -61,6 +62,8 @@ def split_product(origin: Float[Array, " features"], coef: Array) -> tuple[Array
     On a column far from zero the leading part nearly cancels the intercept.
     """
     info = jnp.finfo(coef.dtype)
+    if is_host():
+        return matmul(origin, coef), xp.zeros(coef.shape[1:])
 
     def head(values: Array) -> Array:
         return lax.reduce_precision(lax.stop_gradient(values), info.nexp, (info.nmant - 1) // 2)

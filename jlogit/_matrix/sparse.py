@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jlogit._core import devices
-from jlogit._core.arrays import as_array, float_dtype, is_traced
+from jlogit._core.arrays import as_array, float_dtype, is_traced, matmul
 from jlogit._core.records import record, static
 from jlogit._matrix import layout
 from jlogit._matrix.dense import CODE_RATIO
@@ -26,7 +26,7 @@ _MAX_INDEX = 2**31 - 64
 
 
 @record
-class Entries:
+class Triplets:
     """A narrow matrix as (row, column, value), from which to draw rows for a Hessian.
 
     Attributes:
@@ -52,12 +52,31 @@ class Sparse:
     by_columns: Layout
     origin: Float[Array, " columns"]
     scale: Float[Array, " columns"]
-    entries: Entries | None
+    entries: Triplets | None
     shape: tuple[int, int] = static()
 
     @property
     def dtype(self) -> np.dtype:
         return self.scale.dtype
+
+    def times(self, coef: Array, *, squared: bool = False) -> Array:
+        """``x @ coef``, or ``x**2 @ coef``."""
+        origin = self._origin_beside(coef)
+        if not squared:
+            return self.by_rows.times(coef) + matmul(self.origin.astype(coef.dtype), coef)
+        stored = self.by_rows.squared().times(coef) + 2 * self.by_rows.times(origin * coef)
+        return stored + (origin**2 * coef).sum(0)
+
+    def transposed_times(self, values: Array, *, squared: bool = False) -> Array:
+        """``x.T @ values``, or ``(x**2).T @ values``."""
+        stored, origin = self.by_columns.times(values), self._origin_beside(values)
+        shifted = origin * values.sum(0, keepdims=True)
+        if not squared:
+            return stored + shifted
+        return self.by_columns.squared().times(values) + origin * (2 * stored + shifted)
+
+    def _origin_beside(self, like: Array) -> Array:
+        return self.origin.astype(like.dtype).reshape(-1, *[1] * (like.ndim - 1))
 
     def shards(self) -> tuple["Sparse", Any]:
         """A sharded matrix as a stack of its shards, and the axes with which to `vmap` it."""
@@ -243,7 +262,7 @@ def typical_sizes(columns: Any) -> np.ndarray:
     return sizes
 
 
-def _coordinates(rows: Any, scale: np.ndarray) -> Entries | None:
+def _coordinates(rows: Any, scale: np.ndarray) -> Triplets | None:
     count, width = rows.shape
     if width > _NARROW:
         return None
@@ -252,6 +271,6 @@ def _coordinates(rows: Any, scale: np.ndarray) -> Entries | None:
     squares = type(rows)((values, rows.indices, rows.indptr), rows.shape)
     leverage = squares @ (1 / (np.ones(count) @ squares).clip(1)) + 1 / max(count, 1)
     owners: Any = np.repeat(np.arange(count, dtype=np.int32), np.diff(rows.indptr))
-    return Entries(
+    return Triplets(
         owners, rows.indices.astype(np.int32, copy=False), rows.data, leverage.astype(scale.dtype)
     )

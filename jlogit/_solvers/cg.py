@@ -2,14 +2,18 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlogit._core import control
+from jlogit._core.backend import xp
 from jlogit._core.control import anywhere
 from jlogit._core.records import record
 from jlogit._solvers.preconditioners import Preconditioner
 from jlogit._solvers.problem import Problem, dot
+from jlogit.likelihoods import Curvature
+
+# How far the preconditioner may misjudge the curvature of a direction that is trusted.
+_TRUSTED_ERROR = 0.15
 
 
 @record
@@ -19,7 +23,7 @@ class Solve:
     Attributes:
         change: ``Z @ step``, kept so that a line search needs no product.
         size: The squared residual in the preconditioner's norm.
-        spread: The squared length of `direction`, in the preconditioner's scaling.
+        squared_length: That of `direction`, in the preconditioner's scaling.
         done: Whether the solve ended before its limit on products.
     """
 
@@ -28,14 +32,14 @@ class Solve:
     residual: Array
     direction: Array
     size: Array
-    spread: Array
+    squared_length: Array
     num_products: Array
     done: Array
 
 
 def conjugate_gradients(
     problem: Problem,
-    curvature: Array,
+    curvature: Curvature,
     preconditioner: Preconditioner,
     rhs: Array,
     *,
@@ -50,56 +54,60 @@ def conjugate_gradients(
     accepted without the product that its residual would cost.
     """
 
-    least_curvature = (64 * jnp.finfo(rhs.dtype).eps) ** 2
+    least_curvature = (64 * xp.finfo(rhs.dtype).eps) ** 2
 
     def next_direction(residual: Array, s: Solve | None) -> tuple[Array, Array, Array, Array]:
         direction = problem.project(preconditioner.solve(residual))
-        size = spread = dot(residual, direction)
+        size = squared_length = dot(residual, direction)
         if s is not None:
-            direction += size / s.size * s.direction
-            spread += (size / s.size) ** 2 * s.spread
+            direction = direction + size / s.size * s.direction
+            squared_length = squared_length + (size / s.size) ** 2 * s.squared_length
         # That recurrence spares wide problems two passes, but holds only for a diagonal.
         if preconditioner.factor is not None:
-            spread = preconditioner.squared_length(direction)
-        return residual, direction, size, spread
+            squared_length = preconditioner.squared_length(direction)
+        return residual, direction, size, squared_length
 
     def iterate(s: Solve) -> Solve:
         change = problem.design.matvec(s.direction)
         response = problem.loss.hessian_product(curvature, change)
-        bend = dot(change, response) + dot(s.direction, problem.l2 * s.direction)
+        curvature_along = dot(change, response) + dot(s.direction, problem.l2 * s.direction)
         is_first = s.num_products == 0
         # Noise along a flat direction would be amplified without limit, and a loss that is not
-        # convex can bend down. The preconditioned gradient still descends in both cases.
-        is_flat = (bend <= least_curvature * s.spread) | ((s.size <= noise) & (bend < s.size))
-        length = jnp.where(is_flat, is_first, s.size / bend)
-        is_trusted = trust & is_first & (jnp.abs(length - 1) < 0.15)
-        done = is_flat | is_trusted | jnp.isnan(length)
+        # convex can curve down. The preconditioned gradient still descends in both cases.
+        is_flat = (curvature_along <= least_curvature * s.squared_length) | (
+            (s.size <= noise) & (curvature_along < s.size)
+        )
+        length = xp.where(is_flat, is_first, s.size / curvature_along)
+        is_trusted = trust & is_first & (xp.abs(length - 1) < _TRUSTED_ERROR)
+        done = is_flat | is_trusted | xp.isnan(length)
 
         def advance() -> tuple[Array, Array, Array, Array]:
             return next_direction(s.residual - length * problem.pull_back(response, s.direction), s)
 
         # Once a solve is done nothing reads these, so they need not be kept.
-        residual, direction, size, spread = (
+        residual, direction, size, squared_length = (
             advance()
             if trust is False
             else control.cond(
-                anywhere(~done), advance, lambda: (s.residual, s.direction, s.size, s.spread)
+                anywhere(~done),
+                advance,
+                lambda: (s.residual, s.direction, s.size, s.squared_length),
             )
         )
         return Solve(
-            s.step + length * s.direction,
-            s.change + length * change,
-            residual,
-            direction,
-            size,
-            spread,
-            s.num_products + 1,
-            done | (size <= target),
+            step=s.step + length * s.direction,
+            change=s.change + length * change,
+            residual=residual,
+            direction=direction,
+            size=size,
+            squared_length=squared_length,
+            num_products=s.num_products + 1,
+            done=done | (size <= target),
         )
 
-    change = jnp.zeros((*rhs.shape[:-1], problem.design.shape[0]), rhs.dtype)
+    change = xp.zeros(problem.loss.score_shape, rhs.dtype)
     first = next_direction(rhs, None)
-    start = Solve(jnp.zeros_like(rhs), change, *first, jnp.int32(0), jnp.bool_(False))
-    target = jnp.maximum(reduction * start.size, noise)
+    start = Solve(xp.zeros_like(rhs), change, *first, xp.int32(0), xp.bool_(False))
+    target = xp.maximum(reduction * start.size, noise)
     end = control.while_loop(lambda s: ~s.done & (s.num_products < max_products), iterate, start)
     return dataclasses.replace(end, step=problem.project(end.step))

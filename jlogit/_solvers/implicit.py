@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,11 @@ from jlogit._solvers.cg import conjugate_gradients
 from jlogit._solvers.preconditioners import precondition
 from jlogit._solvers.problem import Problem
 
-# (problem, params) -> the gradient that vanishes at the optimum, and the value that it minimises.
-Conditions = Callable[[Problem, Array], tuple[Array, Array]]
+P = TypeVar("P")
+# (problem, params) -> the gradient that vanishes at the optimum, and the value that it optimises.
+Conditions = Callable[[Any, Any], tuple[Any, Array]]
 # (problem, params, rhs, is_optimum) -> rhs, divided by that gradient's derivative.
-Solve = Callable[[Problem, Array, Array, Array], Array]
+Solve = Callable[[Any, Any, Any, Array], Any]
 
 
 def differentiable(
@@ -44,25 +46,25 @@ def _conditions(problem: Problem, params: Array) -> tuple[Array, Array]:
 
 @custom_jvp_except(0, 1)
 def stationary(
-    conditions: Conditions, solve: Solve, problem: Problem, params: Array, value: Array, ok: Array
-) -> tuple[Array, Array]:
-    """`differentiable`, for the optimum of any objective."""
+    conditions: Conditions, solve: Solve, problem: Any, params: P, value: Array, ok: Array
+) -> tuple[P, Array]:
+    """`differentiable`, for the optimum of any objective. Problem and parameters are pytrees."""
     return params, value
 
 
 @custom_jvp_except(0, 1)
 def _stationary_again(
-    conditions: Conditions, solve: Solve, problem: Problem, params: Array, value: Array, ok: Array
-) -> tuple[Array, Array]:
+    conditions: Conditions, solve: Solve, problem: Any, params: P, value: Array, ok: Array
+) -> tuple[P, Array]:
     """`stationary`, for use in its own rule.
 
     Linearising a `scan` replaces a custom function by its body. This body, a Newton step of
     length zero, then still has the right first derivative, and so the fit the right second one.
     """
-    gradient, total = (
-        jnp.where(ok, v - lax.stop_gradient(v), 0) for v in conditions(problem, params)
+    gradient, total = jax.tree.map(
+        lambda v: jnp.where(ok, v - lax.stop_gradient(v), 0), conditions(problem, params)
     )
-    return params - solve(problem, params, gradient, ok), value + total
+    return jax.tree.map(jnp.subtract, params, solve(problem, params, gradient, ok)), value + total
 
 
 @control.default_promotion
@@ -72,7 +74,8 @@ def _stationary_jvp(
     problem, ok = primals[0], primals[-1]
     params, value = _stationary_again(conditions, solve, *primals)
     _, (d_gradient, d_value) = jax.jvp(lambda p: conditions(p, params), (problem,), tangents[:1])
-    return (params, value), (-solve(problem, params, d_gradient, ok), d_value)
+    step = solve(problem, params, d_gradient, ok)
+    return (params, value), (jax.tree.map(jnp.negative, step), d_value)
 
 
 stationary.defjvp(_stationary_jvp)

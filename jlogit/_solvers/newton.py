@@ -1,18 +1,18 @@
-"""Newton's method with conjugate-gradient steps.
+"""Newton's method with conjugate-gradient steps (truncated Newton).
 
 The Hessian is factored only when the products spent since the last factoring have cost as much
 as a new one. So small problems take exact Newton steps, while tall ones may finish on a factor
 from a sample of rows.
 """
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlogit._core.backend import xp
 from jlogit._core.control import replace_where
 from jlogit._core.records import record
 from jlogit._solvers import outliers, progress, separation
 from jlogit._solvers.cg import conjugate_gradients
-from jlogit._solvers.line_search import backtrack
+from jlogit._solvers.line_search import Step, backtrack
 from jlogit._solvers.preconditioners import Preconditioner, precondition
 from jlogit._solvers.problem import Problem, dot
 from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
@@ -20,6 +20,12 @@ from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
 _MAX_PRODUCTS = 250
 # Curvature can fall by a factor e in one step, and an old factor would hide that.
 _MAX_AGE = 6
+# The least and most that a solve may leave of its squared residual (Eisenstat and Walker, 1996).
+_FORCING = 0.01, 0.15
+# A small step has stalled unless its gain falls below this share of the least so far.
+_STALLED_GAIN = 0.9
+# After so many stalls in a row, rounding is the limit; after more, the fit is given up.
+_STALLS_AT_LIMIT, _MAX_STALLS = 3, 10
 
 
 @record
@@ -29,11 +35,11 @@ class _State:
     losses: Array
     preconditioner: Preconditioner
     age: Array
-    spent: Array
+    num_products: Array
     move: Array
     best_gain: Array
     num_stalls: Array
-    evidence: separation.Evidence
+    signs: separation.Signs
     status: Array
     num_steps: Array
 
@@ -54,7 +60,7 @@ def minimise(
         factor_cost: The cost of a new preconditioner, in Hessian-vector products.
     """
     loss, dtype = problem.loss, start.params.dtype
-    eps, mean_weight = float(jnp.finfo(dtype).eps), progress.mean_weight(problem)
+    eps, mean_weight = float(xp.finfo(dtype).eps), progress.mean_weight(problem)
     full = start.preconditioner.factor is not None
     is_exact = full and problem.design.gram_rows == problem.design.shape[0]
 
@@ -67,7 +73,7 @@ def minimise(
                 ~is_known, lambda: problem.gradient(s.params, s.scores), start.gradient
             )
         curvature = loss.curvature(s.scores)
-        renew = (s.spent >= factor_cost) | (s.age >= _MAX_AGE)
+        renew = (s.num_products >= factor_cost) | (s.age >= _MAX_AGE)
         preconditioner = replace_where(
             renew, lambda: precondition(problem, curvature, full=full), s.preconditioner
         )
@@ -79,61 +85,65 @@ def minimise(
             preconditioner,
             -gradient,
             # While scores move far, the quadratic model is not worth solving closely.
-            reduction=jnp.clip(s.move / 4, 0.01, 0.15),
+            reduction=xp.clip(s.move / 4, *_FORCING),
             noise=noise,
             trust=~preconditioner.is_weak if is_exact else False,
             max_products=_MAX_PRODUCTS,
         )
         step, change = solve.step, solve.change
+        # Half the squared Newton decrement.
         gain = -0.5 * dot(gradient, step)
-        reach, move = progress.movement(problem, s.scores, change)
-        length, losses = backtrack(problem, s.params, s.scores, s.losses, step, change, gain, reach)
+        largest, move = progress.movement(problem, s.scores, change)
+        planned = Step(step, change, gain, largest)
+        length, losses = backtrack(problem, s.params, s.scores, s.losses, planned)
 
         is_minor = gain <= tol * mean_weight + noise
-        evidence = separation.observe(s.evidence, problem, step, change, reach, is_minor)
+        signs = separation.observe(s.signs, problem, step, change, largest, is_minor)
         # Small steps that no longer shrink are rounding noise.
-        is_stalled = (length == 0) | ((move < 2 * MAX_MOVE) & (gain >= 0.9 * s.best_gain))
-        num_stalls = jnp.where(is_stalled, s.num_stalls + 1, 0)
-        is_settled = is_minor & (move <= jnp.minimum(tol, MAX_MOVE)) & solve.done
-        at_limit = (num_stalls >= 3) & solve.done & (is_minor | (gain <= 4 * eps * value))
+        is_stalled = (length == 0) | ((move < 2 * MAX_MOVE) & (gain >= _STALLED_GAIN * s.best_gain))
+        num_stalls = xp.where(is_stalled, s.num_stalls + 1, 0)
+        is_settled = is_minor & (move <= xp.minimum(tol, MAX_MOVE)) & solve.done
+        at_limit = (
+            (num_stalls >= _STALLS_AT_LIMIT) & solve.done & (is_minor | (gain <= 4 * eps * value))
+        )
         # A factor made while one row dominated several columns hides their other directions, even
         # once that row's curvature has faded. So confirm with a new one.
         is_converged = is_settled | at_limit
         is_doubtful = is_converged & ~renew & outliers.are_suspected(problem, s.diagonal)
         status = progress.status(
             gradient,
-            is_separated=evidence.is_conclusive & (is_minor | (num_stalls >= 3)),
+            is_separated=signs.is_conclusive & (is_minor | (num_stalls >= _STALLS_AT_LIMIT)),
             is_converged=is_converged & ~is_doubtful,
-            is_stalled=(num_stalls >= 10) | jnp.isnan(gain),
+            is_stalled=(num_stalls >= _MAX_STALLS) | xp.isnan(gain),
         )
         return _State(
-            jnp.where(length > 0, s.params + length * step, s.params),
-            jnp.where(length > 0, s.scores + length * change, s.scores),
-            losses,
-            preconditioner,
-            jnp.where(is_doubtful, _MAX_AGE, jnp.where(renew, 0, s.age) + 1),
-            jnp.where(renew, 0, s.spent) + solve.num_products,
-            move,
-            jnp.where(move < 2 * MAX_MOVE, jnp.minimum(gain, s.best_gain), jnp.inf),
-            num_stalls,
-            evidence,
-            status,
-            s.num_steps + 1,
+            params=xp.where(length > 0, s.params + length * step, s.params),
+            scores=xp.where(length > 0, s.scores + length * change, s.scores),
+            losses=losses,
+            preconditioner=preconditioner,
+            age=xp.where(is_doubtful, _MAX_AGE, xp.where(renew, 0, s.age) + 1),
+            num_products=xp.where(renew, 0, s.num_products) + solve.num_products,
+            move=move,
+            best_gain=xp.where(move < 2 * MAX_MOVE, xp.minimum(gain, s.best_gain), xp.inf),
+            num_stalls=num_stalls,
+            signs=signs,
+            status=status,
+            num_steps=s.num_steps + 1,
         )
 
-    zero = jnp.int32(0)
+    zero = xp.int32(0)
     state = _State(
-        start.params,
-        start.scores,
-        loss.values(start.scores),
-        start.preconditioner,
-        jnp.where(start.is_ready, zero, _MAX_AGE),
-        zero,
-        jnp.where(start.is_ready, 0, jnp.inf).astype(dtype),
-        jnp.asarray(jnp.inf, dtype),
-        zero,
-        separation.no_evidence(start.params),
-        jnp.int32(RUNNING),
-        zero,
+        params=start.params,
+        scores=start.scores,
+        losses=loss.values(start.scores),
+        preconditioner=start.preconditioner,
+        age=xp.where(start.is_ready, zero, _MAX_AGE),
+        num_products=zero,
+        move=xp.where(start.is_ready, 0, xp.inf).astype(dtype),
+        best_gain=xp.asarray(xp.inf, dtype),
+        num_stalls=zero,
+        signs=separation.no_signs(start.params),
+        status=xp.int32(RUNNING),
+        num_steps=zero,
     )
     return progress.run(problem, iterate, state, max_steps)

@@ -1,24 +1,35 @@
 """Newton's method under an L1 penalty.
 
 Within an orthant the penalty is linear. Each step is a damped Newton step in the parameters that
-are non-zero or that most want to be, and one that would change sign stops at exactly zero.
+are non-zero or whose gradient most exceeds the penalty, and one that would change sign
+stops at exactly zero, as in OWL-QN (Andrew and Gao, 2007).
 """
 
 import dataclasses
+from typing import NamedTuple
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlogit._core import control
+from jlogit._core.backend import xp
 from jlogit._core.control import select
 from jlogit._core.records import record
 from jlogit._solvers import progress, separation, working_set
 from jlogit._solvers.cg import conjugate_gradients
+from jlogit._solvers.line_search import rounding_of
 from jlogit._solvers.preconditioners import Preconditioner, precondition
 from jlogit._solvers.problem import Problem, dot
 from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
 
 _MAX_PRODUCTS = 100
+# A zero is released if moving it alone would gain at least this share of the most that any would.
+_RELEASE = 0.1
+# Levenberg's damping, as a multiple of the Hessian's diagonal: its limits and its factor per step.
+_NO_DAMPING, _MAX_DAMPING, _DAMPING_FACTOR = 1e-3, 10, 4
+_STALLS_AT_LIMIT, _MAX_STALLS = 8, 20
+# A step must realise this share of the gain that the gradient promises.
+_ARMIJO = 0.01
+_SHORTEST = 1e-12
 
 
 @record
@@ -30,7 +41,7 @@ class _State:
     damping: Array
     was_cut: Array
     num_stalls: Array
-    evidence: separation.Evidence
+    signs: separation.Signs
     status: Array
     num_steps: Array
 
@@ -39,31 +50,31 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
     """Minimise until the step that the optimality conditions call for is below `tol`."""
     loss, l1, dtype = problem.loss, problem.l1, start.params.dtype
     assert l1 is not None
-    eps, mean_weight = float(jnp.finfo(dtype).eps), progress.mean_weight(problem)
+    eps, mean_weight = float(xp.finfo(dtype).eps), progress.mean_weight(problem)
     full = start.preconditioner.factor is not None
     # Shifting all classes of a feature can leave both loss and penalty flat.
-    least_damping = eps if start.params.ndim == 1 else eps**0.75
+    least_damping = eps**0.75 if loss.likelihood.ignores_shift else eps
 
     def iterate(s: _State) -> _State:
         smooth = problem.pull_back(loss.gradient(s.scores), s.params)
         # The smallest subgradient: it is zero exactly where the optimality conditions hold.
-        signs = jnp.where(s.params == 0, -jnp.sign(smooth), jnp.sign(s.params))
-        is_held = (s.params == 0) & (jnp.abs(smooth) <= l1 * (1 + 8 * eps)) & (l1 > 0)
-        gradient = jnp.where(is_held, 0, smooth + l1 * signs)
+        orthant = xp.where(s.params == 0, -xp.sign(smooth), xp.sign(s.params))
+        is_held = (s.params == 0) & (xp.abs(smooth) <= l1 * (1 + 8 * eps)) & (l1 > 0)
+        gradient = xp.where(is_held, 0, smooth + l1 * orthant)
 
         curvature = loss.curvature(s.scores)
         diagonal = loss.hessian_diagonal(curvature, problem.design)
         # Releasing every violator at once overshoots, since most explain the same rows.
-        urge = gradient**2 / (diagonal + problem.l2 + eps * l1)
+        own_gain = gradient**2 / (diagonal + problem.l2 + eps * l1)
         is_waiting = (s.params == 0) & (l1 > 0) & ~is_held
-        threshold = 0.1 * jnp.where(is_waiting, urge, 0).max()
+        threshold = _RELEASE * xp.where(is_waiting, own_gain, 0).max()
         # After a step was cut short, settle the present set first, or it would keep changing.
-        is_waiting &= (urge < threshold) | s.was_cut
-        # Where the rows are predicted perfectly the loss has no curvature, yet the penalty pulls.
-        shortfall = jnp.maximum(l1 / (4 + 4 * jnp.abs(s.params)) - diagonal - problem.l2, 0)
+        is_waiting = is_waiting & ((own_gain < threshold) | s.was_cut)
+        # Rows that are predicted perfectly give no curvature, yet the penalty has a slope.
+        floor = xp.maximum(l1 / (4 + 4 * xp.abs(s.params)) - diagonal - problem.l2, 0)
         local = dataclasses.replace(
             problem,
-            l2=problem.l2 + jnp.where(l1 > 0, s.damping * diagonal + shortfall, 0),
+            l2=problem.l2 + xp.where(l1 > 0, s.damping * diagonal + floor, 0),
             free=~is_held & ~is_waiting,
         )
         preconditioner = precondition(local, curvature, full=full, diagonal=diagonal)
@@ -84,92 +95,96 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             return solve.step, solve.change
 
         step, planned = working_set.solve(solver, local, preconditioner, -local.project(gradient))
-        length, params, change, losses = _search(problem, s, step, signs, gradient)
+        length, params, change, losses = _search(problem, s, step, orthant, gradient)
 
-        gain = (jnp.where(is_waiting, urge, 0).sum() - dot(gradient, step)) / 2
+        gain = (xp.where(is_waiting, own_gain, 0).sum() - dot(gradient, step)) / 2
         # Clipping can turn a step that changes no probability into one that does.
-        sizes = jnp.maximum(jnp.abs(loss.identify(planned)), jnp.abs(loss.identify(change)))
-        reach, move = progress.movement(problem, s.scores, sizes)
+        sizes = xp.maximum(xp.abs(loss.identify(planned)), xp.abs(loss.identify(change)))
+        largest, move = progress.movement(problem, s.scores, sizes)
         is_minor = gain <= tol * mean_weight + noise
-        evidence = separation.observe(s.evidence, problem, step, planned, reach, is_minor)
-        is_undamped = s.damping <= 1e-3
-        is_still = move <= jnp.minimum(tol, MAX_MOVE)
+        signs = separation.observe(s.signs, problem, step, planned, largest, is_minor)
+        is_undamped = s.damping <= _NO_DAMPING
+        is_still = move <= xp.minimum(tol, MAX_MOVE)
         if not full:
             # On wide data the optimum is nearly flat, and scores drift long after the objective
             # has settled. A loose `tol` accepts that, unless a row is still running down a tail.
-            is_still |= (length == 1) & (reach <= jnp.minimum(10 * tol, 0.5) * loss.tail_step)
-        is_optimal = urge.max() <= (2 * tol) ** 2 * mean_weight
+            limit = xp.minimum(10 * tol, 0.5) * loss.likelihood.tail_step
+            is_still = is_still | ((length == 1) & (largest <= limit))
+        is_optimal = own_gain.max() <= (2 * tol) ** 2 * mean_weight
         is_settled = is_optimal & is_minor & is_still & is_undamped
-        is_noise = (gain + urge.max() <= 4 * eps * value) & (move < 2 * MAX_MOVE)
-        num_stalls = jnp.where((length == 0) | is_noise, s.num_stalls + 1, 0)
+        is_noise = (gain + own_gain.max() <= 4 * eps * value) & (move < 2 * MAX_MOVE)
+        num_stalls = xp.where((length == 0) | is_noise, s.num_stalls + 1, 0)
         status = progress.status(
             smooth,
-            is_separated=evidence.is_conclusive & is_minor,
-            is_converged=is_settled | (is_noise & (num_stalls >= 8)),
-            is_stalled=(num_stalls >= 20) | jnp.isnan(gain),
+            is_separated=signs.is_conclusive & is_minor,
+            is_converged=is_settled | (is_noise & (num_stalls >= _STALLS_AT_LIMIT)),
+            is_stalled=(num_stalls >= _MAX_STALLS) | xp.isnan(gain),
         )
-        damping = jnp.clip(s.damping * jnp.where(length == 1, 0.25, 4), least_damping, 10)
+        damping = s.damping * xp.where(length == 1, 1 / _DAMPING_FACTOR, _DAMPING_FACTOR)
+        damping = xp.clip(damping, least_damping, _MAX_DAMPING)
         return _State(
-            params,
-            s.scores + change,
-            losses,
-            diagonal,
-            damping,
-            length < 1,
-            num_stalls,
-            evidence,
-            status,
-            s.num_steps + 1,
+            params=params,
+            scores=s.scores + change,
+            losses=losses,
+            diagonal=diagonal,
+            damping=damping,
+            was_cut=length < 1,
+            num_stalls=num_stalls,
+            signs=signs,
+            status=status,
+            num_steps=s.num_steps + 1,
         )
 
-    zero = jnp.int32(0)
+    zero = xp.int32(0)
     state = _State(
-        start.params,
-        start.scores,
-        loss.values(start.scores),
-        jnp.zeros_like(start.params),
-        jnp.asarray(1e-3 if full else 0.1, dtype),
-        jnp.bool_(False),
-        zero,
-        separation.no_evidence(start.params),
-        jnp.int32(RUNNING),
-        zero,
+        params=start.params,
+        scores=start.scores,
+        losses=loss.values(start.scores),
+        diagonal=xp.zeros_like(start.params),
+        damping=xp.asarray(_NO_DAMPING if full else 0.1, dtype),
+        was_cut=xp.bool_(False),
+        num_stalls=zero,
+        signs=separation.no_signs(start.params),
+        status=xp.int32(RUNNING),
+        num_steps=zero,
     )
     return progress.run(problem, iterate, state, max_steps)
 
 
-def _search(
-    problem: Problem, s: _State, step: Array, signs: Array, gradient: Array
-) -> tuple[Array, ...]:
-    """Backtrack along the step clipped to the orthant: length, parameters, score change, losses."""
-    l1 = problem.l1
-    assert l1 is not None
-    rounding = 4 * jnp.finfo(step.dtype).eps * jnp.sqrt(dot(s.losses, s.losses))
-    crossings = jnp.where((step * signs < 0) & (l1 > 0), jnp.abs(s.params / step), jnp.inf)
-    first = jnp.where(crossings > 0, crossings, jnp.inf).min()
+class _Trial(NamedTuple):
+    length: Array
+    params: Array
+    change: Array
+    losses: Array
 
-    def attempt(carry: tuple) -> tuple:
+
+def _search(problem: Problem, s: _State, step: Array, orthant: Array, gradient: Array) -> _Trial:
+    """Backtrack along the step clipped to the orthant."""
+    l1, rounding = problem.l1, rounding_of(s.losses)
+    assert l1 is not None
+    crossings = xp.where((step * orthant < 0) & (l1 > 0), xp.abs(s.params / step), xp.inf)
+    first = xp.where(crossings > 0, crossings, xp.inf).min()
+
+    def attempt(search: tuple[Array, _Trial]) -> tuple[Array, _Trial]:
         # A shortened step ends where a parameter reaches zero. Merely approaching zero would
         # cut every later step short too.
-        longer = carry[1]
-        below_half = jnp.where(crossings <= longer / 2, crossings, 0).max()
-        length = jnp.where(below_half > 0, below_half, jnp.where(first < longer, first, longer / 2))
-        length = jnp.where(longer > 1, 1, length)
-        params = jnp.where(crossings <= length, 0, s.params + length * step)
+        longer = search[1].length
+        below_half = xp.where(crossings <= longer / 2, crossings, 0).max()
+        length = xp.where(below_half > 0, below_half, xp.where(first < longer, first, longer / 2))
+        length = xp.where(longer > 1, 1, length)
+        params = xp.where(crossings <= length, 0, s.params + length * step)
         taken = params - s.params
         change = problem.design.matvec(taken)
         losses = problem.loss.values(s.scores + change)
-        pull = problem.l2 * (s.params + taken / 2) + l1 * signs
-        rise = jnp.sum(losses - s.losses) + dot(pull, taken)
-        return (
-            rise <= rounding + 0.01 * jnp.minimum(dot(gradient, taken), 0),
-            length,
-            params,
-            change,
-            losses,
-        )
+        penalty_gradient = problem.l2 * (s.params + taken / 2) + l1 * orthant
+        rise = xp.sum(losses - s.losses) + dot(penalty_gradient, taken)
+        accepted = rise <= rounding + _ARMIJO * xp.minimum(dot(gradient, taken), 0)
+        return accepted, _Trial(length, params, change, losses)
 
-    stay = jnp.zeros((), step.dtype), s.params, jnp.zeros_like(s.scores), s.losses
-    start = jnp.bool_(False), stay[0] + 2, *stay[1:]
-    accepted, *found = control.while_loop(lambda c: ~c[0] & (c[1] > 1e-12), attempt, start)
-    return select(accepted, tuple(found), stay)
+    def goes_on(search: tuple[Array, _Trial]) -> Array:
+        accepted, trial = search
+        return ~accepted & (trial.length > _SHORTEST)
+
+    stay = _Trial(xp.zeros((), step.dtype), s.params, xp.zeros_like(s.scores), s.losses)
+    start = xp.bool_(False), stay._replace(length=stay.length + 2)
+    return select(*control.while_loop(goes_on, attempt, start), stay)

@@ -2,14 +2,13 @@
 
 import math
 
-import jax.numpy as jnp
-from jax import lax
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
 from jlogit._core import control
+from jlogit._core.backend import cho_solve, cholesky, rsqrt, xp
 from jlogit._core.records import record
 from jlogit._solvers.problem import Problem
+from jlogit.likelihoods import Curvature
 
 
 @record
@@ -31,15 +30,15 @@ class Preconditioner:
     def solve(self, values: Array) -> Array:
         values = self.scale * values
         if self.factor is not None:
-            values = cho_solve((self.factor, True), values.ravel()).reshape(values.shape)
+            values = cho_solve(self.factor, values.ravel()).reshape(values.shape)
         return self.scale * values
 
     def squared_length(self, direction: Array) -> Array:
-        return jnp.sum(jnp.where(self.scale > 0, direction / self.scale, 0) ** 2)
+        return xp.sum(xp.where(self.scale > 0, direction / self.scale, 0) ** 2)
 
     def noise(self, loss: Array) -> Array:
         """The gain that rounding in the gradient suggests along the flattest direction."""
-        return (5 * jnp.finfo(loss.dtype).eps) ** 2 * loss / self.pivot
+        return (5 * xp.finfo(loss.dtype).eps) ** 2 * loss / self.pivot
 
     @property
     def is_weak(self) -> Array:
@@ -48,17 +47,17 @@ class Preconditioner:
 
 
 def _damping(params: Array) -> float:
-    return float(jnp.finfo(params.dtype).eps) * (8 + math.sqrt(params.size))
+    return float(xp.finfo(params.dtype).eps) * (8 + math.sqrt(params.size))
 
 
 def placeholder(params: Array, *, full: bool) -> Preconditioner:
-    factor = jnp.eye(params.size, dtype=params.dtype) if full else None
-    ones = jnp.ones_like(params)
-    return Preconditioner(ones, factor, jnp.ones((), params.dtype), ones)
+    factor = xp.eye(params.size, dtype=params.dtype) if full else None
+    ones = xp.ones_like(params)
+    return Preconditioner(ones, factor, xp.ones((), params.dtype), ones)
 
 
 def precondition(
-    problem: Problem, curvature: Array, *, full: bool, diagonal: Array | None = None
+    problem: Problem, curvature: Curvature, *, full: bool, diagonal: Array | None = None
 ) -> Preconditioner:
     """Factor the Hessian, or with ``full=False`` only the loss's `diagonal` and the penalty.
 
@@ -73,44 +72,44 @@ def precondition(
         # On wide data most eigenvalues sit at the penalty; the plain diagonal would spread them.
         factor = 100 if design.shape[1] > design.shape[0] else 10
         scale = _inverse_root(diagonal + (factor if problem.l1 is None else 1) * l2)
-        return Preconditioner(scale, None, jnp.asarray(1e-2, l2.dtype), diagonal)
+        return Preconditioner(scale, None, xp.asarray(1e-2, l2.dtype), diagonal)
 
     hessian = problem.loss.hessian(curvature, design, l2, problem.is_tied)
     if is_estimate and diagonal is not None:
         # A sample misses rare columns.
-        lack = (diagonal + l2).ravel() - jnp.diag(hessian)
-        hessian += jnp.diag(jnp.where(lack > jnp.diag(hessian) / 2, lack, 0))
-    scale = _inverse_root(jnp.diag(hessian))
-    identity = jnp.eye(l2.size, dtype=l2.dtype)
+        lack = (diagonal + l2).ravel() - xp.diag(hessian)
+        hessian = hessian + xp.diag(xp.where(lack > xp.diag(hessian) / 2, lack, 0))
+    scale = _inverse_root(xp.diag(hessian))
+    identity = xp.eye(l2.size, dtype=l2.dtype)
     if problem.free is None:
         scaled = scale[:, None] * hessian * scale
     else:
         moves = (problem.free | problem.is_tied).ravel()
-        scale = jnp.where(moves, scale, 0)
+        scale = xp.where(moves, scale, 0)
         scaled = scale[:, None] * hessian * scale + identity * ~moves
 
     factor, _ = damped_cholesky(scaled)
-    pivot = jnp.diag(factor).min() ** 2
+    pivot = xp.diag(factor).min() ** 2
     return Preconditioner(
-        scale.reshape(l2.shape), factor, pivot, jnp.diag(hessian).reshape(l2.shape)
+        scale.reshape(l2.shape), factor, pivot, xp.diag(hessian).reshape(l2.shape)
     )
 
 
 def damped_cholesky(scaled: Array) -> tuple[Array, Array]:
     """The factor of a unit-diagonal matrix under the least damping that works, and that."""
-    identity = jnp.eye(len(scaled), dtype=scaled.dtype)
+    identity = xp.eye(len(scaled), dtype=scaled.dtype)
 
     def failed(carry: tuple[Array, Array]) -> Array:
         factor, damping = carry
-        return jnp.isnan(factor[-1, -1]) & (damping < 0.1)
+        return xp.isnan(factor[-1, -1]) & (damping < 0.1)
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         damping = 10 * carry[1]
-        return lax.linalg.cholesky(scaled + damping * identity, symmetrize_input=False), damping
+        return cholesky(scaled + damping * identity), damping
 
-    start = jnp.full_like(scaled, jnp.nan), jnp.asarray(_damping(scaled[0]) / 10, scaled.dtype)
+    start = xp.full_like(scaled, xp.nan), xp.asarray(_damping(scaled[0]) / 10, scaled.dtype)
     return control.while_loop(failed, attempt, start)
 
 
 def _inverse_root(diagonal: Array) -> Array:
-    return jnp.where(diagonal == 0, 0, lax.rsqrt(diagonal))
+    return xp.where(diagonal == 0, 0, rsqrt(diagonal))

@@ -1,57 +1,14 @@
 """The problem every solver takes: ``sum_i loss_i(offset_i + z_i @ params)`` plus a penalty."""
 
 import dataclasses
-from typing import Any, ClassVar, Protocol
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jlogit._core.backend import xp
 from jlogit._core.records import record
 from jlogit._matrix import Dense, Design, take_rows
-
-
-class RowLoss(Protocol):
-    """A weighted loss of each row's scores: a pytree whose leaves have rows as the last axis."""
-
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-
-    @property
-    def weight(self) -> Float[Array, " rows"]: ...
-
-    @property
-    def tail_step(self) -> float:
-        """The least that a Newton step moves a score whose loss is vanishing."""
-        ...
-
-    def values(self, scores: Array) -> Float[Array, " rows"]: ...
-
-    def gradient(self, scores: Array) -> Float[Array, "*classes rows"]: ...
-
-    def curvature(self, scores: Array) -> Array:
-        """Whatever the next three methods need to know of the second derivatives."""
-        ...
-
-    def hessian_product(self, curvature: Array, change: Array) -> Float[Array, "*classes rows"]: ...
-
-    def hessian(
-        self, curvature: Array, design: Design, l2: Array, is_tied: Array
-    ) -> Float[Array, "params params"]:
-        """A positive semi-definite stand-in for the penalised Hessian, parameters flattened.
-
-        In the columns that are tied, it need only be right for what `identify` leaves.
-        """
-        ...
-
-    def hessian_diagonal(self, curvature: Array, design: Design) -> Array: ...
-
-    def identify(self, params: Array) -> Array:
-        """`params` without the part that no loss of this kind can depend on."""
-        ...
-
-    def retreat(self, change: Array) -> Float[Array, " rows"]:
-        """How far a change of scores moves each row in a direction where its loss is unbounded."""
-        ...
+from jlogit._solvers.loss import RowLoss
 
 
 @record
@@ -64,7 +21,7 @@ class Problem:
 
     design: Design
     loss: RowLoss
-    offset: Float[Array, "*classes rows"] | None
+    offset: Float[Array, "*scores rows"] | None
     l2: Float[Array, "*classes columns"]
     l1: Float[Array, "*classes columns"] | None = None
     free: Bool[Array, "*classes columns"] | None = None
@@ -76,28 +33,28 @@ class Problem:
     @property
     def is_tied(self) -> Array:
         """Where the optimum is one that `loss.identify` leaves alone. L1 picks another."""
-        return jnp.ones(self.l2.shape, bool) if self.l1 is None else self.l1 == 0
+        return xp.ones(self.l2.shape, bool) if self.l1 is None else self.l1 == 0
 
     def project(self, values: Array) -> Array:
         """The part of a step or gradient in the directions that may move."""
         if self.l1 is None:
             return self.loss.identify(values)
-        loose = values if self.free is None else jnp.where(self.free, values, 0)
-        return jnp.where(self.is_tied, self.loss.identify(values), loose)
+        loose = values if self.free is None else xp.where(self.free, values, 0)
+        return xp.where(self.is_tied, self.loss.identify(values), loose)
 
     def scores(self, params: Array) -> Array:
         return _shifted(self.design.matvec(params), self.offset)
 
     def penalty(self, params: Array) -> Array:
-        smooth = 0.5 * jnp.sum(self.l2 * params**2)
-        return smooth if self.l1 is None else smooth + jnp.sum(self.l1 * jnp.abs(params))
+        smooth = 0.5 * xp.sum(self.l2 * params**2)
+        return smooth if self.l1 is None else smooth + xp.sum(self.l1 * xp.abs(params))
 
     def value(self, params: Array, scores: Array) -> Array:
         return self.loss.values(scores).sum() + self.penalty(params)
 
     def gradient(self, params: Array, scores: Array) -> Array:
         smooth = self.pull_back(self.loss.gradient(scores), params)
-        return smooth if self.l1 is None else smooth + self.l1 * jnp.sign(params)
+        return smooth if self.l1 is None else smooth + self.l1 * xp.sign(params)
 
     def scores_and_gradient(self, params: Array) -> tuple[Array, Array]:
         """Both, in one pass over the data."""
@@ -112,6 +69,10 @@ class Problem:
     def pull_back(self, row_terms: Array, params: Array) -> Array:
         """Carry the rows' first or second derivatives to the parameters and add the penalty's."""
         return self._penalised(self.design.rmatvec(row_terms), params)
+
+    def lightly_penalised(self) -> "Problem":
+        """With a tenth of a row's weight as ridge, which keeps a separated optimum finite."""
+        return dataclasses.replace(self, l2=self.l2 + 0.1 * self.loss.weight.mean())
 
     def take(self, rows: Int[Array, " sample"]) -> "Problem":
         """An estimate of the whole problem from some rows of each shard."""
@@ -134,4 +95,4 @@ def _shifted(product: Array, offset: Array | None) -> Array:
 
 def dot(a: Array, b: Array) -> Array:
     # A plain sum is accurate over millions of float32 terms, and a matrix product is not.
-    return jnp.sum(a * b)
+    return xp.sum(a * b)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlogit._core import control
+from jlogit._core.backend import xp
 from jlogit._core.records import record
 from jlogit._core.status import Status
 from jlogit._solvers.preconditioners import Preconditioner
@@ -53,29 +53,29 @@ def mean_weight(problem: Problem) -> Array:
 
 def movement(problem: Problem, scores: Array, change: Array) -> tuple[Array, Array]:
     """The largest change of a score that counts: as it is, and relative to one plus its size."""
-    sizes = jnp.where(problem.loss.weight > 0, jnp.abs(change), 0)
-    return sizes.max(), (sizes / (1 + jnp.abs(scores))).max()
+    sizes = xp.where(problem.loss.weight > 0, xp.abs(change), 0)
+    return sizes.max(), (sizes / (1 + xp.abs(scores))).max()
 
 
 def status(
     gradient: Array, *, is_separated: Array, is_converged: Array, is_stalled: Array
 ) -> Array:
-    return jnp.select(
-        [~jnp.isfinite(gradient).all(), is_separated, is_converged, is_stalled],
+    return xp.select(
+        [~xp.isfinite(gradient).all(), is_separated, is_converged, is_stalled],
         [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
         RUNNING,
-    ).astype(jnp.int32)
+    ).astype(xp.int32)
 
 
 def run(
     problem: Problem, iterate: Callable[[Any], Any], state: Any, max_steps: Array | int
 ) -> Solution:
-    """Iterate on a state with `params`, `losses`, `evidence`, `diagonal`, `status`, `num_steps`."""
+    """Iterate on a state with `params`, `losses`, `signs`, `diagonal`, `status`, `num_steps`."""
     s = control.while_loop(
         lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state
     )
-    unfinished = jnp.where(s.evidence.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
-    outcome = jnp.where(s.status == RUNNING, unfinished, s.status)
-    escape = jnp.where(outcome == Status.SEPARATED, s.evidence.direction, 0)
+    unfinished = xp.where(s.signs.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
+    outcome = xp.where(s.status == RUNNING, unfinished, s.status)
+    escape = xp.where(outcome == Status.SEPARATED, s.signs.direction, 0)
     value = s.losses.sum() + problem.penalty(s.params)
     return Solution(s.params, value, outcome, s.num_steps, escape, s.diagonal)

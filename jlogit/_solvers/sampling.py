@@ -4,16 +4,16 @@ A sample of rows gives a rough optimum and a Hessian. Steps with that fixed Hess
 pass each. Nothing here is trusted: Newton's method checks the result and carries on if need be.
 """
 
-import dataclasses
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jlogit._core import control
+from jlogit._core.backend import xp
 from jlogit._core.control import select
 from jlogit._matrix import Dense
-from jlogit._solvers.line_search import backtrack
+from jlogit._solvers.line_search import Step, backtrack
 from jlogit._solvers.preconditioners import precondition
 from jlogit._solvers.problem import Problem, dot
 from jlogit._solvers.progress import Start
@@ -21,6 +21,8 @@ from jlogit._solvers.progress import Start
 _ROWS_PER_PARAM = 200
 _MAX_SAMPLE_STEPS = 12
 _MAX_PASSES = 10
+# If a pass leaves more than this share of the gain, the sample misjudges the Hessian.
+_SLOW = 0.3
 
 
 def sample_rows(problem: Problem) -> Array | None:
@@ -32,7 +34,21 @@ def sample_rows(problem: Problem) -> Array | None:
     rows, count = rows // problem.design.shards, -(-count // problem.design.shards)
     # A fixed stride could fall in step with the order of a sorted or interleaved file.
     edges = np.arange(count + 1) * rows // count
-    return jnp.asarray(np.random.default_rng(0).integers(edges[:-1], edges[1:]), jnp.int32)
+    return xp.asarray(np.random.default_rng(0).integers(edges[:-1], edges[1:]), xp.int32)
+
+
+class _Point(NamedTuple):
+    params: Array
+    scores: Array
+    gradient: Array
+    gain: Array
+
+
+class _Passes(NamedTuple):
+    best: _Point
+    step: Array
+    goes_on: Array
+    count: Array
 
 
 def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, tol: Array) -> Start:
@@ -41,50 +57,50 @@ def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, t
     preconditioner = precondition(sample, sample.loss.curvature(scores), full=True)
     target = tol * problem.loss.weight.mean()
 
-    def advance(carry: tuple) -> tuple:
-        count, _, step, best = carry
-        params = best[0] + step
+    def advance(s: _Passes) -> _Passes:
+        params = s.best.params + s.step
         scores, gradient = problem.scores_and_gradient(params)
         step = -problem.loss.identify(preconditioner.solve(gradient))
-        gain, last_gain = -0.5 * dot(gradient, step), best[-1]
-        # Slow progress means that the sample misjudges the Hessian.
-        goes_on = (gain > target) & (gain < 0.3 * last_gain) & ~preconditioner.is_weak
-        is_better = (gain < last_gain) | (count == 0)
-        return count + 1, goes_on, step, select(is_better, (params, scores, gradient, gain), best)
+        gain = -0.5 * dot(gradient, step)
+        goes_on = (gain > target) & (gain < _SLOW * s.best.gain) & ~preconditioner.is_weak
+        is_better = (gain < s.best.gain) | (s.count == 0)
+        best = select(is_better, _Point(params, scores, gradient, gain), s.best)
+        return _Passes(best, step, goes_on, s.count + 1)
 
-    zeros = jnp.zeros_like(params)
-    no_scores = jnp.zeros((*params.shape[:-1], problem.design.shape[0]), params.dtype)
-    start = (
-        0,
-        jnp.bool_(True),
-        zeros,
-        (params, no_scores, zeros, jnp.full((), jnp.inf, zeros.dtype)),
-    )
-    *_, (params, scores, gradient, _) = control.while_loop(
-        lambda carry: carry[1] & (carry[0] < _MAX_PASSES), advance, start
-    )
-    return Start(params, scores, gradient, preconditioner, ~preconditioner.is_weak)
+    zeros, no_scores = xp.zeros_like(params), xp.zeros(problem.loss.score_shape, params.dtype)
+    first = _Point(params, no_scores, zeros, xp.full((), xp.inf, zeros.dtype))
+    start = _Passes(first, zeros, xp.bool_(True), xp.int32(0))
+    best = control.while_loop(lambda s: s.goes_on & (s.count < _MAX_PASSES), advance, start).best
+    return Start(best.params, best.scores, best.gradient, preconditioner, ~preconditioner.is_weak)
+
+
+class _Iterate(NamedTuple):
+    params: Array
+    scores: Array
+    losses: Array
+    gain: Array
+    count: Array
 
 
 def _fit_sample(sample: Problem, null: Array) -> tuple[Array, Array]:
     """Plain Newton steps, until they gain less than sampling error loses."""
     row_weight = sample.loss.weight.mean()
-    # A light ridge keeps the fit finite where the sample, unlike the data, is separated.
-    sample = dataclasses.replace(sample, l2=sample.l2 + 0.1 * row_weight)
+    sample = sample.lightly_penalised()
 
-    def advance(carry: tuple) -> tuple:
-        count, _, params, scores, losses = carry
-        gradient = sample.gradient(params, scores)
-        preconditioner = precondition(sample, sample.loss.curvature(scores), full=True)
+    def advance(s: _Iterate) -> _Iterate:
+        gradient = sample.gradient(s.params, s.scores)
+        preconditioner = precondition(sample, sample.loss.curvature(s.scores), full=True)
         step = -sample.loss.identify(preconditioner.solve(gradient))
         change, gain = sample.design.matvec(step), -0.5 * dot(gradient, step)
-        reach = jnp.abs(change).max()
-        length, losses = backtrack(sample, params, scores, losses, step, change, gain, reach)
-        return count + 1, gain, params + length * step, scores + length * change, losses
+        planned = Step(step, change, gain, xp.abs(change).max())
+        length, losses = backtrack(sample, s.params, s.scores, s.losses, planned)
+        params, scores = s.params + length * step, s.scores + length * change
+        return _Iterate(params, scores, losses, gain, s.count + 1)
 
-    def goes_on(carry: tuple) -> Array:
-        return (carry[0] < _MAX_SAMPLE_STEPS) & (carry[1] > 0.5 * null.size * row_weight)
+    def goes_on(s: _Iterate) -> Array:
+        return (s.count < _MAX_SAMPLE_STEPS) & (s.gain > 0.5 * null.size * row_weight)
 
-    scores = sample.scores(null)
-    start = 0, jnp.full((), jnp.inf, null.dtype), null, scores, sample.loss.values(scores)
-    return control.while_loop(goes_on, advance, start)[2:4]
+    scores, unknown = sample.scores(null), xp.full((), xp.inf, null.dtype)
+    start = _Iterate(null, scores, sample.loss.values(scores), unknown, xp.int32(0))
+    end = control.while_loop(goes_on, advance, start)
+    return end.params, end.scores

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jlogit._core.backend import xp
 from jlogit._core.control import select
 from jlogit._matrix import Dense
 from jlogit._solvers import orthant, sampling
@@ -47,10 +47,10 @@ def solve(
     """
     rows = sampling.sample_rows(problem) if full else None
     if tol is None:
-        tol = jnp.asarray(
+        tol = xp.asarray(
             _default_tol(null.dtype, is_tall=problem.design.shape[0] >= 8192), null.dtype
         )
-    start = Start(null, null_scores, None, placeholder(null, full=full), jnp.bool_(False))
+    start = Start(null, null_scores, None, placeholder(null, full=full), xp.bool_(False))
     warm = None
     if rows is not None:
         warm = sampling.head_start(problem, rows, null, init, tol)
@@ -58,15 +58,16 @@ def solve(
     elif init is not None:
         scores = problem.scores(init)
         preconditioner = precondition(problem, problem.loss.curvature(scores), full=full)
-        warm = Start(init, scores, None, preconditioner, jnp.bool_(True))
+        warm = Start(init, scores, None, preconditioner, xp.bool_(True))
 
     if warm is not None:
         is_better = problem.value(warm.params, warm.scores) <= problem.value(null, null_scores)
         if init is not None:
             # Far along a separating direction nothing is left to show that it separates.
-            is_free = ~problem.is_penalised[..., :-1].all() | ~problem.is_penalised.any()
+            shared = problem.loss.likelihood.num_shared
+            is_free = ~problem.is_penalised[..., shared:-1].all() | ~problem.is_penalised.any()
             may_hide = warm.preconditioner.is_weak if full else _saturates(problem, warm.scores)
-            is_better &= ~(is_free & may_hide)
+            is_better = is_better & ~(is_free & may_hide)
         start = select(is_better, warm, start)
 
     if problem.l1 is not None:
@@ -80,9 +81,9 @@ def _saturates(problem: Problem, scores: Array) -> Array:
 
     A diagonal preconditioner cannot tell whether such rows alone determine some direction.
     """
-    weight = jnp.broadcast_to(problem.loss.weight, scores.shape)
-    least = float(jnp.finfo(scores.dtype).eps) ** (2 / 3) * weight
-    return ((jnp.abs(problem.loss.gradient(scores)) < least) & (scores > -jnp.inf)).any()
+    least = float(xp.finfo(scores.dtype).eps) ** (2 / 3) * problem.loss.weight
+    is_tiny = (xp.abs(problem.loss.gradient(scores)) < least) & (scores > -xp.inf)
+    return problem.loss.likelihood.lower(is_tiny).any()
 
 
 def _default_tol(dtype: np.dtype, *, is_tall: bool) -> float:
@@ -99,6 +100,6 @@ def _factor_cost(problem: Problem, full: bool) -> float:
         return 1
     rows, columns = problem.design.shape
     size = problem.l2.size
-    if not isinstance(problem.design, Dense):
+    if not isinstance(getattr(problem.design, "inner", problem.design), Dense):
         return 3 + size / 50
     return size / 20 + size**2 * columns / (100 * rows * (columns + 20))

@@ -1,12 +1,21 @@
 """Bayesian logistic regression: priors, Gaussian and sampled posteriors, and their predictions."""
 
-from jlogit.bayes._belief import Belief, normal_prior
+from jlogit._gaussian import Belief
 from jlogit.bayes._draws import Chains, Draws, to_arviz
 from jlogit.bayes._model import hierarchical_model, numpyro_model
+from jlogit.bayes._normal import normal_prior
 from jlogit.bayes._nuts import hierarchical, nuts
-from jlogit.bayes._predict import Uncertainty, credible_interval, predict_proba, sample, uncertainty
+from jlogit.bayes._predict import (
+    Uncertainty,
+    credible_interval,
+    log_likelihood,
+    predict_log_proba,
+    predict_proba,
+    sample,
+    uncertainty,
+)
 from jlogit.bayes._priors import ShrinkagePrior, horseshoe_prior, laplace_prior, student_t_prior
-from jlogit.bayes._svi import Approximation, laplace, svi
+from jlogit.bayes._svi import Approximation, approximate, laplace, svi
 
 __all__ = [
     "Approximation",
@@ -21,9 +30,11 @@ __all__ = [
     "horseshoe_prior",
     "laplace",
     "laplace_prior",
+    "log_likelihood",
     "normal_prior",
     "numpyro_model",
     "nuts",
+    "predict_log_proba",
     "predict_proba",
     "sample",
     "student_t_prior",

@@ -2,7 +2,7 @@
 
 Non-centred effects sample well while a group's rows say little. Once the rows fix the group's
 scores, its effects must move against the shared weights and the spread, along a narrow curved
-ridge. These coordinates follow that ridge. Like `_whitening`, they leave the posterior as it is.
+valley, which these coordinates follow. Like `_whitening`, they leave the posterior as it is.
 """
 
 import jax
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float, Int
 
-from jlogit._core.arrays import einsum, weighted
+from jlogit._core.arrays import einsum
 from jlogit._core.records import record
-from jlogit.bayes._evidence import Evidence
+from jlogit._gaussian.evidence import Evidence
 
 
 @record
@@ -36,13 +36,13 @@ class Centring:
         terms = einsum("ne,n...->ne...", self.projector, change)
         moved = jax.ops.segment_sum(terms, self.groups, len(position))
         precision = 1 + spread**2 * self.information
-        width, pull = jax.lax.rsqrt(precision), spread * self.information / precision
+        width, gain = jax.lax.rsqrt(precision), spread * self.information / precision
         if position.ndim == 2:
-            return width * position - pull * moved, jnp.log(width).sum()
+            return width * position - gain * moved, jnp.log(width).sum()
         # Rows say nothing about a shift of all classes, so that stays non-centred.
         shift = position.mean(-1, keepdims=True)
         moved -= moved.mean(-1, keepdims=True)
-        effects = shift + width[..., None] * (position - shift) - pull[..., None] * moved
+        effects = shift + width[..., None] * (position - shift) - gain[..., None] * moved
         return effects, (position.shape[-1] - 1) * jnp.log(width).sum()
 
 
@@ -50,15 +50,17 @@ def centring_of(
     evidence: Evidence, scores: Array, columns: Array, groups: Array, num_groups: int
 ) -> Centring:
     """From the curvature at the pilot's `scores`. `columns` multiply the effects."""
-    if scores.ndim == 1:
-        bends = -evidence.binary_terms(3, scores, None)[2]
-    else:
-        bends = (1 - (jax.nn.softmax(scores) ** 2).sum(1)) / (scores.shape[1] - 1)
-    pulls = weighted(evidence.weight, jnp.maximum(bends, 0))[:, None] * columns
-    precision = jax.ops.segment_sum(pulls[:, :, None] * columns[:, None], groups, num_groups)
+    likelihood = evidence.likelihood
+    curvature = likelihood.curvature(likelihood.constrain(scores.T), evidence.y, evidence.weight)
+    own = likelihood.lower(likelihood.hessian_diagonal(curvature))
+    own = own.sum(0) / (len(own) - 1) if likelihood.ignores_shift else own
+    weighted_columns = jnp.maximum(own, 0)[:, None] * columns
+    precision = jax.ops.segment_sum(
+        weighted_columns[:, :, None] * columns[:, None], groups, num_groups
+    )
     # The raised diagonal keeps columns that are collinear within a group factorable in float32.
     unit = jnp.broadcast_to(jnp.eye(columns.shape[1], dtype=columns.dtype), precision.shape)
     lower = jnp.linalg.cholesky(precision * (1 + 1e-3 * unit) + unit)
     covariance = cho_solve((lower, True), unit)
     information = jnp.maximum(1 / jnp.diagonal(covariance, axis1=1, axis2=2) - 1, 0)
-    return Centring(information, einsum("nij,nj->ni", covariance[groups], pulls), groups)
+    return Centring(information, einsum("nij,nj->ni", covariance[groups], weighted_columns), groups)

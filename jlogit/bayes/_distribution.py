@@ -7,49 +7,52 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from numpyro.distributions import Distribution, Normal, constraints
 
-from jlogit._core.arrays import AnyArray, weighted
-from jlogit.likelihoods import bernoulli_log_prob, categorical_log_prob
-from jlogit.links import Link
+from jlogit._core import control
+from jlogit._core.arrays import AnyArray, is_traced, weighted
+from jlogit._gaussian.layout import scores_first
+from jlogit.likelihoods import Likelihood
 
 
 class Labels(Distribution):
-    """Unlike NumPyro's Bernoulli, it takes links, weights and proportions, and is exact at zero."""
+    """The labels of any likelihood, given its scores along the last axis.
+
+    Unlike NumPyro's Bernoulli, it takes links, weights and proportions, and is exact at zero.
+    """
 
     pytree_data_fields = ("scores", "weight")
-    pytree_aux_fields = ("link", "num_classes")
+    pytree_aux_fields = ("likelihood",)
 
-    def __init__(
-        self, scores: Array, weight: AnyArray | None, link: Link, num_classes: int | None
-    ) -> None:
-        self.scores, self.weight, self.link, self.num_classes = scores, weight, link, num_classes
-        shape = jnp.shape(scores)
-        super().__init__(shape if num_classes is None else shape[:-1], validate_args=False)
+    def __init__(self, scores: Array, weight: AnyArray | None, likelihood: Likelihood) -> None:
+        self.scores, self.weight, self.likelihood = scores, weight, likelihood
+        rows = jnp.shape(scores)[: jnp.ndim(scores) - len(likelihood.score_shape)]
+        super().__init__(rows, validate_args=False)
 
-    @constraints.dependent_property(is_discrete=True, event_dim=0)  # pyright: ignore[reportArgumentType]
+    @constraints.dependent_property(event_dim=0)  # pyright: ignore[reportArgumentType]
     def support(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return constraints.integer_interval(0, (self.num_classes or 2) - 1)
+        count = self.likelihood.num_outcomes
+        return constraints.real if count is None else constraints.integer_interval(0, count - 1)
 
+    @control.default_promotion
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        self.likelihood.need_outcomes("drawing labels")
+        log_probs = self.likelihood.log_probs(scores_first(self.likelihood, self.scores))
         shape = (*sample_shape, *self.batch_shape)
-        is_nan = jnp.isnan(self.scores)
-        if self.num_classes is None:
-            labels = jax.random.bernoulli(key, self.link.inverse(self.scores), shape)
-        else:
-            labels, is_nan = jax.random.categorical(key, self.scores, shape=shape), is_nan.any(-1)
-        return jnp.where(is_nan, -1, labels.astype(jnp.int32))
+        labels = jax.random.categorical(key, jnp.moveaxis(log_probs, 0, -1), shape=shape)
+        return jnp.where(jnp.isnan(log_probs).any(0), -1, labels.astype(jnp.int32))
 
+    @control.default_promotion
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        likelihood, dtype = self.likelihood, self.scores.dtype
+        if not is_traced(value, self.weight):
+            likelihood.check_labels(value, self.weight)
+        y = likelihood.encode(value, dtype, self.weight)
+        shape = (*jnp.broadcast_shapes(y.shape, self.batch_shape), *likelihood.score_shape)
+        scores = scores_first(likelihood, jnp.broadcast_to(self.scores, shape))
         if self.weight is None:
-            return self._unweighted(value)
-        weight = jnp.asarray(self.weight, self.scores.dtype)
-        # Padding may hold any label, and 1 is valid in every coding.
-        log_probs = self._unweighted(jnp.where(weight == 0, 1, value))
+            return likelihood.log_prob(scores, y)
+        weight = jnp.asarray(self.weight, dtype)
+        log_probs = likelihood.log_prob(scores, jnp.where(weight == 0, 0, y))
         return weighted(jnp.where(weight >= 0, weight, jnp.nan), log_probs)
-
-    def _unweighted(self, labels: Any) -> Array:
-        if self.num_classes is None:
-            return bernoulli_log_prob(self.scores, labels, link=self.link)
-        return categorical_log_prob(self.scores, labels)
 
 
 class Uncentred(Distribution):

@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._core.extras import require
 from jlogit._core.records import record, static
+from jlogit._core.status import Result, Status
+from jlogit._data import frames
 from jlogit.regression import Logistic
-from jlogit.regression._model import class_shape
 
 MAX_R_HAT = 1.01
 MIN_ESS_PER_CHAIN = 100
@@ -52,12 +53,13 @@ class Draws:
 
     def _reduced(self, statistic: Any) -> Logistic:
         # Counted from the end, so that a stack of posteriors from vmap works too.
-        end = np.ndim(self.models.intercept) - len(class_shape(self.models.num_classes))
-        return jax.tree.map(lambda leaf: statistic(leaf, axis=(end - 2, end - 1)), self.models)
+        end = np.ndim(self.models.intercept) - len(self.models.likelihood.coef_shape)
+        model = jax.tree.map(lambda leaf: statistic(leaf, axis=(end - 2, end - 1)), self.models)
+        return frames.attached(model, self.models.feature_names)
 
 
 @record
-class Chains:
+class Chains(Result):
     """The result of a sampler.
 
     Attributes:
@@ -88,15 +90,34 @@ class Chains:
         return self.diverging.sum((-2, -1))
 
     @property
-    def converged(self) -> Bool[Array, ""]:
-        """No divergences, every R-hat at most 1.01, and 100 effective draws per chain."""
+    def status(self) -> Int[Array, ""]:
+        """Converged means no divergences, no R-hat above 1.01, and 100 effective draws a chain."""
         is_long_enough = self.min_ess >= MIN_ESS_PER_CHAIN * self.diverging.shape[-2]
-        return (self.num_divergences == 0) & (self.max_r_hat <= MAX_R_HAT) & is_long_enough
+        has_mixed = (self.num_divergences == 0) & (self.max_r_hat <= MAX_R_HAT) & is_long_enough
+        status = jnp.where(has_mixed, Status.CONVERGED.value, Status.UNMIXED.value)
+        is_bad = jnp.isnan(self.posterior.mean.intercept).reshape(*status.shape, -1).any(-1)
+        return jnp.where(is_bad, Status.INVALID_INPUT.value, status)
+
+    def _explain(self, status: Status) -> str:
+        least = MIN_ESS_PER_CHAIN * len(self.diverging)
+        faults = {
+            f"{self.num_divergences} of {self.diverging.size} draws diverged, so raise "
+            "target_accept or narrow the prior": self.num_divergences > 0,
+            f"R-hat reaches {self.max_r_hat:.3f}, so raise num_warmup and "
+            "num_samples": not self.max_r_hat <= MAX_R_HAT,
+            f"an effective sample size is {self.min_ess:.0f}, below {least}, so raise "
+            "num_samples": not self.min_ess >= least,
+        }
+        if status == Status.CONVERGED:
+            return f"converged, with an effective sample size of at least {self.min_ess:.0f}."
+        if status == Status.INVALID_INPUT:
+            return "NUTS gave NaN: the input holds a bad value, or a score overflows; rescale x."
+        return f"NUTS may be inaccurate: {'; '.join(f for f, holds in faults.items() if holds)}."
 
 
 def checked(name: str, draws: Draws, width: int | None = None) -> Draws:
     """`draws`, if they are one posterior and fit rows of `width` features."""
-    shape, classes = np.shape(draws.models.coef), class_shape(draws.models.num_classes)
+    shape, classes = np.shape(draws.models.coef), draws.models.likelihood.coef_shape
     if len(shape) != 3 + len(classes) or 0 in shape[:2]:
         axes = "chains, draws, features" + ", classes" * len(classes)
         raise ValueError(f"{name} has coef {shape}, expected ({axes}); for a stack use vmap.")
@@ -120,13 +141,17 @@ def to_arviz(result: Chains, *, feature_names: list[str] | None = None) -> Any:
         )
     draws = checked("result", result.posterior)
     width = draws.models.coef.shape[2]
-    features = list(range(width) if feature_names is None else feature_names)
+    features = (
+        draws.models.feature_names or range(width) if feature_names is None else feature_names
+    )
+    features = list(features)
     if len(features) != width:
         raise ValueError(f"feature_names has {len(features)} names for {width} features.")
-    classes = ["class"] * (draws.models.num_classes is not None)
+    classes = ["class"] * len(draws.models.likelihood.coef_shape)
     variables = {
         "coef": (draws.models.coef, ["feature", *classes]),
         "intercept": (draws.models.intercept, classes),
+        "thresholds": (draws.models.thresholds, ["threshold"]),
         "coef_scale": (draws.coef_scale, ["feature"]),
         "group_effects": (draws.group_effects, ["group", "effect", *classes]),
         "group_scale": (draws.group_scale, ["effect"]),

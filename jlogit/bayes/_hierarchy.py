@@ -1,6 +1,6 @@
 """What a sampled model consists of besides its data, and the checks of that."""
 
-import operator
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit._core.arrays import AnyArray, as_indices, describe_first, float_dtype, is_traced
+from jlogit import _data
+from jlogit._core import checks
+from jlogit._core.arrays import (
+    AnyArray,
+    as_indices,
+    class_indices,
+    describe_first,
+    float_dtype,
+    is_traced,
+)
 from jlogit._core.records import record, static
-from jlogit._labels import class_indices
-from jlogit._matrix import Sparse
-from jlogit.bayes import _belief, _design, _priors
+from jlogit._matrix import Sparse, times
+from jlogit.bayes import _priors
+from jlogit.bayes._normal import normal_prior
 from jlogit.bayes._priors import Prior, ShrinkagePrior
 
 # One draw of this many effects takes 400 MB. More come from using identifiers as group numbers.
@@ -50,13 +59,14 @@ def checked(
     slopes: Sequence[int],
     group_scale: Any,
     learn_scale: str | None,
+    sample_weight: Any,
 ) -> tuple[Hierarchy, AnyArray | None]:
     """The arguments of a hierarchical model, and `groups` as an array."""
     count, width = x.shape
     is_centred = prior is None or _priors.is_centred(prior)
     if prior is None:
         scale = jnp.asarray(_priors.DEFAULT_SCALE, float_dtype(x))
-        prior = _belief.normal_prior(width, scale=scale, covariance="diagonal")
+        prior = normal_prior(width, scale=scale, covariance="diagonal")
     prior = _priors.checked(prior, width)
     base = _priors.base_of(prior)
     _check_learn_scale(prior, learn_scale)
@@ -67,16 +77,19 @@ def checked(
         if learn_scale is None:
             raise ValueError("give groups or learn_scale, or use bayes.nuts for a fixed prior.")
         return Hierarchy(prior, learn_scale=learn_scale, is_centred=is_centred), None
-    if num_groups is None or operator.index(num_groups) < 1:
-        raise ValueError(f"num_groups is {num_groups}; give the number of groups, at least 1.")
-    num_groups = operator.index(num_groups)
-    if (effects := num_groups * (1 + len(columns)) * (base.num_classes or 1)) > _MAX_EFFECTS:
+    num_groups, classes = (
+        checks.count("num_groups", num_groups),
+        math.prod(base.likelihood.coef_shape),
+    )
+    if (effects := num_groups * (1 + len(columns)) * classes) > _MAX_EFFECTS:
         raise ValueError(
             f"{num_groups:,} groups have {effects:,} effects, past the limit of {_MAX_EFFECTS:,}; "
             "number the groups from 0 with np.unique(return_inverse=True), or list fewer slopes."
         )
     scales = _priors.positive("group_scale", group_scale, base.loc.dtype, 1 + len(columns))
     groups = group_indices(groups, (count,))
+    if (weight := _data.weights(sample_weight, (count,))) is not None:
+        groups = (jnp if is_traced(groups, weight) else np).where(weight != 0, groups, 0)
     if not is_traced(groups):
         with jax.ensure_compile_time_eval():
             check_groups(groups, class_indices(groups, num_groups) < 0, f"0 to {num_groups - 1}")
@@ -95,8 +108,7 @@ def _columns(slopes: Sequence[int], width: int) -> tuple[int, ...]:
 def _check_learn_scale(prior: Prior, learn_scale: str | None) -> None:
     if learn_scale is None:
         return
-    if learn_scale not in ("shared", "per_feature"):
-        raise ValueError(f'learn_scale is {learn_scale!r}; give "shared", "per_feature" or None.')
+    checks.choice("learn_scale", learn_scale, ("shared", "per_feature"))
     if isinstance(prior, ShrinkagePrior) and prior.family == "horseshoe":
         raise ValueError("the horseshoe learns its own scales; leave out learn_scale.")
     root = _priors.base_of(prior).root
@@ -123,7 +135,7 @@ def check_groups(groups: AnyArray, is_bad: Any, allowed: str) -> None:
 def varying_columns(x: Array | Sparse, slopes: tuple[int, ...], dtype: np.dtype) -> Array:
     """What multiplies each effect of a row's group: 1, then the columns in `slopes`."""
     picks = jnp.arange(x.shape[1] + 1)[:, None] == jnp.array([x.shape[1], *slopes])
-    return _design.times(x, picks.astype(dtype))
+    return times(x, picks.astype(dtype))
 
 
 def group_origin(hierarchy: Hierarchy, origin: Array | None) -> Array | None:

@@ -6,12 +6,20 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jlogit import _data
+from jlogit._core import control
 from jlogit._core.arrays import ArrayLike
-from jlogit._matrix import MatrixLike, Sparse
-from jlogit.bayes import _belief, _hierarchy, _origin, _priors
+from jlogit._data import frames
+from jlogit._gaussian import belief, layout
+from jlogit._matrix import (
+    MatrixLike,
+    Sparse,
+    column_means,
+)
+from jlogit.bayes import _hierarchy, _priors
 from jlogit.bayes._hierarchy import Hierarchy
 from jlogit.bayes._priors import Prior
-from jlogit.regression import Logistic, _inputs, scores
+from jlogit.regression import Logistic, scores
 
 
 def numpyro_model(
@@ -25,15 +33,16 @@ def numpyro_model(
     """The model of `nuts` and `svi`, with jlogit's likelihood, for any of NumPyro's methods.
 
     Its latent site ``"whitened"`` holds the weights in units of their prior, which suits guides
-    and samplers whatever that prior's shape. ``"coef"`` and ``"intercept"`` are deterministic
-    sites, and ``"y"`` is observed, or drawn if `y` is None. It returns the drawn model, so other
-    models can call it. A NaN in `x` or `offset` raises `ValueError`; if they are traced, that row's
-    log-probability is NaN and its drawn label -1.
+    and samplers whatever that prior's shape. ``"coef"``, ``"intercept"`` and any
+    ``"thresholds"`` are deterministic sites, and ``"y"`` is observed, or drawn if `y` is None. It
+    returns the drawn model, so other models can call it. A NaN in `x` or `offset` raises
+    `ValueError`; if they are traced, that row's log-probability is NaN and its drawn label -1.
 
     To predict from `nuts`, give `Predictive` the result's `latent_sites`. Values for ``"coef"``
     and ``"intercept"`` do as well, if NumPyro is told to condition on deterministic sites.
     """
-    x = _inputs.matrix(x)
+    frames.agreed(getattr(_priors.base_of(prior), "feature_names", None), x, "the prior")
+    x = _data.matrix(x, sample_weight)
     hierarchy = _hierarchy.fixed(_priors.checked(prior, x.shape[1]))
     return _program(hierarchy, x, y, None, sample_weight, offset)
 
@@ -56,11 +65,15 @@ def hierarchical_model(
     Besides the sites of `numpyro_model` it records those that apply of ``"coef_scale"``,
     ``"group_effects"`` and ``"group_scale"``. It returns the model that the groups share.
     """
-    x = _inputs.matrix(x)
-    parts = _hierarchy.checked(prior, x, groups, num_groups, slopes, group_scale, learn_scale)
+    frames.agreed(getattr(_priors.base_of(prior), "feature_names", None), x, "the prior")
+    x = _data.matrix(x, sample_weight)
+    parts = _hierarchy.checked(
+        prior, x, groups, num_groups, slopes, group_scale, learn_scale, sample_weight
+    )
     return _program(parts[0], x, y, parts[1], sample_weight, offset)
 
 
+@control.default_promotion
 def _program(
     hierarchy: Hierarchy, x: Any, y: Any, groups: Any, sample_weight: Any, offset: Any
 ) -> Logistic:
@@ -70,17 +83,21 @@ def _program(
     from jlogit.bayes import _sites
     from jlogit.bayes._distribution import Labels
 
-    base, rows = _priors.base_of(hierarchy.prior), x.shape[:1]
-    weight, dtype = _inputs.weights(sample_weight, rows), base.loc.dtype
-    _inputs.check_non_negative("sample_weight", weight, dtype)
-    # NumPyro traces the weights, so `scores` would return NaN for these and not raise.
-    _inputs.check_finite("x", None if isinstance(x, Sparse) else x, dtype)
-    _inputs.check_finite("offset", _inputs.offsets(offset, rows, base.num_classes), dtype)
+    base = _priors.base_of(hierarchy.prior)
+    likelihood, dtype = base.likelihood, base.loc.dtype
+    given = _data.read(likelihood, x, y, sample_weight, offset, has_labels=y is not None)
+    # NumPyro traces the weights, so `scores` would return NaN for a bad value and not raise.
+    dataclasses.replace(given, y=None).raise_cause(likelihood, dtype)
+    weight, offset, rows = given.weight, given.offset, x.shape[:1]
+    if weight is not None and offset is not None:
+        counted = (weight != 0).reshape(-1, *[1] * len(likelihood.coef_shape))
+        offset = jnp.where(counted | jnp.isfinite(offset), offset, 0)
+    x = given.with_tame_padding().x
     rows_of_x = x if isinstance(x, Sparse) else jnp.asarray(x, dtype)
     origin = None
     if hierarchy.is_centred:
         counts = jnp.ones(rows, dtype) if weight is None else jnp.asarray(weight, dtype)
-        origin = _origin.column_means(rows_of_x, counts)
+        origin = column_means(rows_of_x, counts)
 
     def recorded(name: str, value: Any) -> Any:
         # A handler may substitute another value, and the rest of the model must use that one.
@@ -93,16 +110,20 @@ def _program(
     whitened = _sites.whitened(hierarchy, origin, factors)
     if factors is not None:
         whitened *= _sites.weight_factors(hierarchy, factors)
-    model = _belief.to_model(base, _belief.colour(base, whitened))
+    model = belief.to_model(base, belief.colour(base, whitened))
     coef, intercept = recorded("coef", model.coef), recorded("intercept", model.intercept)
-    model = dataclasses.replace(model, coef=coef, intercept=intercept)
+    thresholds = None if model.thresholds is None else recorded("thresholds", model.thresholds)
+    model = dataclasses.replace(model, coef=coef, intercept=intercept, thresholds=thresholds)
     total = scores(model, x, offset=offset)
     if (spread := _sites.group_scale(hierarchy)) is not None:
         spread, origin = recorded("group_scale", spread), _hierarchy.group_origin(hierarchy, origin)
         effects = recorded("group_effects", _sites.group_effects(hierarchy, spread, origin))
         columns = _hierarchy.varying_columns(rows_of_x, hierarchy.slopes, dtype)
         total += _hierarchy.group_scores(effects, columns, groups)
+    if thresholds is not None:
+        constants = likelihood.constants(jnp.zeros((), dtype), thresholds)
+        total = layout.scores_last(likelihood, likelihood.scores(total + constants[-1], constants))
     with numpyro.plate("rows", rows[0]):
-        observed = None if y is None else jnp.asarray(_inputs.labels(y, rows))
-        numpyro.sample("y", Labels(total, weight, base.link, base.num_classes), obs=observed)
+        observed = None if y is None else jnp.asarray(given.y)
+        numpyro.sample("y", Labels(total, weight, likelihood), obs=observed)
     return model

@@ -13,10 +13,12 @@ from jax import lax
 from jaxtyping import Array
 
 from jlogit._core.control import replace_where, select
-from jlogit.bayes import _design, _origin, _priors, _rows, _variational
-from jlogit.bayes._belief import Belief
-from jlogit.bayes._evidence import Evidence, Guide
-from jlogit.bayes._rows import CleanRows
+from jlogit._data import Rows
+from jlogit._gaussian import belief, variational
+from jlogit._gaussian.belief import Belief
+from jlogit._gaussian.evidence import Evidence, Guide, evidence_of
+from jlogit._matrix import column_means, less, transposed_times
+from jlogit.bayes import _priors
 
 # A prior is wide if it lets one standard deviation of a column move a score by this much.
 _WIDE = 2.5
@@ -27,7 +29,7 @@ _TOL = 1e-2
 _MAX_STEPS = 100
 
 
-def better_start(evidence: Evidence, base: Belief, rows: CleanRows, start: Guide) -> Guide:
+def better_start(evidence: Evidence, base: Belief, rows: Rows, start: Guide) -> Guide:
     """The better of the optima from zero and from far out; `start` if the prior is not narrow.
 
     `evidence` is that of `rows` under the Student-t prior, and `base` the normal with its scales.
@@ -38,14 +40,14 @@ def better_start(evidence: Evidence, base: Belief, rows: CleanRows, start: Guide
     def search() -> Guide:
         root = factors * base.root if base.is_diagonal else factors[:, None] * base.root
         wide = dataclasses.replace(base, root=root)
-        mode = _variational.climb(_rows.evidence(wide, rows), None, tol, _MAX_STEPS, at_mean=True)
-        far = _variational.guide_of(mode[0].guide.belief(wide), base)
+        mode = variational.climb(evidence_of(wide, rows), None, tol, _MAX_STEPS, at_mean=True)
+        far = variational.guide_of(mode[0].guide.belief(wide), base)
 
         def climb(start: Guide) -> tuple[Guide, Array]:
-            point = _variational.climb(evidence, None, tol, _MAX_STEPS, at_mean=False, start=start)
+            point = variational.climb(evidence, None, tol, _MAX_STEPS, at_mean=False, start=start)
             return point[0].guide, point[0].value
 
-        starts = jax.tree.map(lambda *both: jnp.stack(both), _variational.cautious(evidence), far)
+        starts = jax.tree.map(lambda *both: jnp.stack(both), variational.cautious(evidence), far)
         guides, values = lax.map(climb, starts)
         near, far = (jax.tree.map(lambda leaf, i=i: leaf[i], guides) for i in range(2))
         return select(values[1] > values[0], far, near)
@@ -53,13 +55,11 @@ def better_start(evidence: Evidence, base: Belief, rows: CleanRows, start: Guide
     return replace_where((factors > _NARROWER).any(), search, start)
 
 
-def _widening(base: Belief, rows: CleanRows) -> Array:
+def _widening(base: Belief, rows: Rows) -> Array:
     """How many times each weight's prior scale must grow to be wide."""
     x, shares = rows.x, rows.weight / rows.weight.sum()
     if base.fit_intercept:
-        x = _origin.shifted(x, _origin.column_means(x, rows.weight))
-    variances = _design.transposed_times(x, shares, intercept=False, squared=True)
-    reach = _priors.feature_scales(base) * jnp.sqrt(variances)
-    factors = jnp.where(reach > 0, jnp.maximum(_WIDE / reach, 1), 1)
-    factors = jnp.pad(factors, (0, int(base.fit_intercept)), constant_values=1)
-    return jnp.repeat(factors, base.num_classes or 1)
+        x = less(x, column_means(x, rows.weight))
+    variances = transposed_times(x, shares, intercept=False, squared=True)
+    score_sds = _priors.feature_scales(base) * jnp.sqrt(variances)
+    return belief.per_weight(base, jnp.where(score_sds > 0, jnp.maximum(_WIDE / score_sds, 1), 1))

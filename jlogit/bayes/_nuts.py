@@ -1,23 +1,21 @@
 """Sampling a posterior, with or without a hierarchy above the weights."""
 
-import operator
-import warnings
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jaxtyping import Array
 
+from jlogit import _data
+from jlogit._core import checks, status
 from jlogit._core.arrays import ArrayLike, is_traced
-from jlogit._core.status import ConvergenceWarning
+from jlogit._data import frames
+from jlogit._gaussian import Belief
 from jlogit._matrix import MatrixLike
-from jlogit.bayes import _belief, _hierarchy, _priors, _rows
-from jlogit.bayes._belief import Belief
-from jlogit.bayes._draws import MAX_R_HAT, MIN_ESS_PER_CHAIN, Chains
+from jlogit.bayes import _hierarchy, _priors, _rows
+from jlogit.bayes._draws import Chains
 from jlogit.bayes._hierarchy import Hierarchy
 from jlogit.bayes._priors import Prior
-from jlogit.bayes._svi import check_key
-from jlogit.regression import _inputs
 
 _MAX_NUMBERS = 10**9
 # NumPyro counts a trajectory's steps in 32 bits.
@@ -46,7 +44,7 @@ def nuts(
         key: A random key.
         prior: Any of this package's priors, or a Gaussian posterior.
         x: Shape ``(rows, features)``, dense or sparse.
-        y: Bool, 0/1, -1/+1 or proportions; for softmax, class indices.
+        y: Bool, 0/1, -1/+1 or proportions; for softmax or ordinal, class indices.
         sample_weight: Multiplies each row's log-likelihood. A row of weight 0 is ignored.
         offset: Added to each row's scores.
         num_chains: They run side by side on one device.
@@ -63,11 +61,11 @@ def nuts(
         ConvergenceWarning: For divergences, an R-hat above 1.01, or fewer than 100 effective
             draws per chain.
     """
-    rows = _rows.checked("prior", _priors.base_of(prior), x, y, sample_weight, offset, sparse=True)
+    data = _rows.read(_priors.base_of(prior), x, y, sample_weight, offset)
     if target_accept is None:
         target_accept = 0.85 if isinstance(prior, Belief) else 0.95
     sizes = num_chains, num_warmup, num_samples, max_tree_depth
-    return _sample(key, _hierarchy.fixed(prior), x, rows, None, target_accept, sizes)
+    return _sample(key, _hierarchy.fixed(prior), *data, None, target_accept, sizes)
 
 
 def hierarchical(
@@ -118,37 +116,37 @@ def hierarchical(
         target_accept: As in `nuts`.
         max_tree_depth: As in `nuts`.
     """
-    x = _inputs.matrix(x)
+    matrix = _data.matrix(x, sample_weight)
     hierarchy, groups = _hierarchy.checked(
-        prior, x, groups, num_groups, slopes, group_scale, learn_scale
+        prior, matrix, groups, num_groups, slopes, group_scale, learn_scale, sample_weight
     )
     base = _priors.base_of(hierarchy.prior)
-    rows = _rows.checked("prior", base, x, y, sample_weight, offset, sparse=True)
+    names = frames.agreed(base.feature_names, x, "the prior")
+    rows, _ = _rows.read(base, matrix, y, sample_weight, offset)
     sizes = num_chains, num_warmup, num_samples, max_tree_depth
-    return _sample(key, hierarchy, x, rows, groups, target_accept, sizes)
+    return _sample(key, hierarchy, rows, names, groups, target_accept, sizes)
 
 
 def _sample(
     key: Array,
     hierarchy: Hierarchy,
-    x: Any,
-    rows: _rows.Rows,
+    rows: _data.Rows,
+    names: frames.Names,
     groups: Any,
     target_accept: float,
     sizes: tuple[int, ...],
 ) -> Chains:
-    check_key(key)
+    checks.key(key)
     least = {"num_chains": 1, "num_warmup": 1, "num_samples": 4, "max_tree_depth": 1}
-    options = dict(zip(least, map(operator.index, sizes), strict=True))
-    for name, value in options.items():
-        if value < least[name]:
-            raise ValueError(f"{name} is {value}; give an integer of at least {least[name]}.")
+    options = {n: checks.count(n, size, least[n]) for n, size in zip(least, sizes, strict=True)}
     if sizes[3] > _MAX_TREE_DEPTH:
         raise ValueError(f"max_tree_depth is {sizes[3]}, past the limit of {_MAX_TREE_DEPTH}.")
     if not (is_traced(target_accept) or 0 < target_accept < 1):
         raise ValueError(f"target_accept is {target_accept}; give a number between 0 and 1.")
     base = _priors.base_of(hierarchy.prior)
-    effects = hierarchy.num_groups * (1 + len(hierarchy.slopes)) * (base.num_classes or 1)
+    effects = (
+        hierarchy.num_groups * (1 + len(hierarchy.slopes)) * math.prod(base.likelihood.coef_shape)
+    )
     numbers = (len(base.loc) + effects) * sizes[0] * (sizes[1] + sizes[2])
     if numbers > _MAX_NUMBERS:
         raise ValueError(
@@ -157,31 +155,12 @@ def _sample(
         )
     # Sampling is slow, so bad values are looked for first.
     if not is_traced(rows, base):
-        with jax.ensure_compile_time_eval():
-            _belief.check_values("prior", base)
-            if _rows.has_bad_row(base, rows):
-                _rows.check_values(base, x, rows)
+        _rows.raise_cause(base, rows)
 
     # This imports NumPyro, which is slow.
     from jlogit.bayes import _sampler
 
+    rows = _rows.on_device(base, rows)
     result = _sampler.run(key, hierarchy, rows, groups, target_accept, **options)
-    if not is_traced(result) and not result.converged:
-        warnings.warn(_complaint(result), ConvergenceWarning, stacklevel=3)
-    return result
-
-
-def _complaint(result: Chains) -> str:
-    found, least = [], MIN_ESS_PER_CHAIN * len(result.diverging)
-    if result.num_divergences:
-        found.append(
-            f"{result.num_divergences} of {result.diverging.size} draws diverged, so raise "
-            "target_accept or narrow the prior"
-        )
-    if not result.max_r_hat <= MAX_R_HAT:
-        found.append(f"R-hat reaches {result.max_r_hat:.3f}, so raise num_warmup and num_samples")
-    if not result.min_ess >= least:
-        found.append(
-            f"an effective sample size is {result.min_ess:.0f}, below {least}, so raise num_samples"
-        )
-    return f"NUTS may be inaccurate: {'; '.join(found)}."
+    status.warn_unless_converged(result)
+    return frames.attached(result, names)

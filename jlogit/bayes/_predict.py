@@ -4,6 +4,7 @@
 a trace that row's result is NaN.
 """
 
+import dataclasses
 import math
 from functools import partial
 from typing import Any
@@ -11,30 +12,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-from jlogit import _log_probs
-from jlogit._core import control, devices
+from jlogit import _data
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import ArrayLike, float_dtype, is_traced, weighted
 from jlogit._core.records import record
-from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed
-from jlogit.bayes import (
-    _belief,
-    _cubature,
-    _draws,
-    _hierarchy,
-    _intervals,
-    _quadrature,
-    _rows,
-    _scores,
-)
-from jlogit.bayes._belief import Belief
+from jlogit._core.softmax import log_softmax
+from jlogit._data import Rows, frames
+from jlogit._gaussian import Belief, belief, predictive
+from jlogit._matrix import MatrixLike, Sparse, placed
+from jlogit.bayes import _draws, _hierarchy, _rows, _scores
 from jlogit.bayes._draws import Draws
-from jlogit.bayes._svi import check_key
-from jlogit.links import Link
-from jlogit.regression import Logistic, _inputs
-from jlogit.regression._model import class_shape
+from jlogit.likelihoods import Likelihood
+from jlogit.regression import Logistic
 
 Posterior = Belief | Draws
 
@@ -62,20 +53,18 @@ def sample(key: Array, posterior: Posterior, shape: int | tuple[int, ...] = ()) 
 
     `Draws` are picked with replacement, and give the weights that all groups share.
     """
-    check_key(key)
-    sizes = np.atleast_1d(shape)
-    if sizes.ndim > 1 or (sizes < 0).any() or (sizes % 1).any():
-        raise ValueError(f"shape is {shape}; give the number of draws, or a tuple of such numbers.")
-    shape = tuple(sizes.astype(int).tolist())
+    checks.key(key)
+    shape = checks.shape("shape", shape)
     if isinstance(posterior, Draws):
         models = _draws.pooled(_draws.checked("posterior", posterior)).models
         _check_draws(shape, models.coef[0].size + 1)
         picks = jax.random.randint(key, shape, 0, len(models.coef))
-        return jax.tree.map(lambda leaf: leaf[picks], models)
-    belief = _belief.checked("posterior", posterior)
-    _check_draws(shape, len(belief.loc))
-    noise = jax.random.normal(key, (*shape, len(belief.loc)), belief.loc.dtype)
-    return _belief.to_model(belief, _belief.colour(belief, noise))
+        picked = jax.tree.map(lambda leaf: leaf[picks], models)
+        return frames.attached(picked, posterior.models.feature_names)
+    posterior = belief.checked("posterior", posterior)
+    _check_draws(shape, len(posterior.loc))
+    noise = jax.random.normal(key, (*shape, len(posterior.loc)), posterior.loc.dtype)
+    return belief.to_model(posterior, belief.colour(posterior, noise))
 
 
 def _check_draws(shape: tuple[int, ...], num_weights: int) -> None:
@@ -109,7 +98,33 @@ def predict_proba(
         >>> round(float(predict_proba(belief, [])), 4)
         0.6477
     """
-    return _call("mean", posterior, x, offset, groups)
+    return _call("predict_proba", posterior, x, offset, groups)
+
+
+def predict_log_proba(
+    posterior: Posterior,
+    x: MatrixLike,
+    *,
+    offset: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Float[Array, " *rows_classes"]:
+    """The logarithm of `predict_proba`, accurate where that would round to 0 or 1."""
+    return _call("predict_log_proba", posterior, x, offset, groups)
+
+
+def log_likelihood(
+    posterior: Posterior,
+    x: MatrixLike,
+    y: ArrayLike,
+    *,
+    offset: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Float[Array, " *rows"]:
+    """``log E P(y | x)`` for each row, in nats: the log of its predictive probability.
+
+    A proportion gets the mean over its trials. The other arguments are those of `predict_proba`.
+    """
+    return _call("log_likelihood", posterior, x, offset, groups, y=y)
 
 
 def credible_interval(
@@ -124,10 +139,10 @@ def credible_interval(
 
     `level` is the interval's posterior mass. The other arguments are those of `predict_proba`.
     """
-    mass = _inputs.real("level", level)
+    mass = checks.real("level", level)
     if mass.shape or not (is_traced(mass) or 0 < mass < 1):
         raise ValueError(f"level is {level}; give one number between 0 and 1, such as 0.95.")
-    return _call("interval", posterior, x, offset, groups, (1 - mass) / 2)
+    return _call("credible_interval", posterior, x, offset, groups, tail=(1 - mass) / 2)
 
 
 def uncertainty(
@@ -141,31 +156,34 @@ def uncertainty(
 
     The arguments are those of `predict_proba`.
     """
-    return _call("entropy", posterior, x, offset, groups)
+    return _call("uncertainty", posterior, x, offset, groups)
 
 
-def _call(kind: str, posterior: Any, x: Any, offset: Any, groups: Any, tail: Any = None) -> Any:
-    x = as_sparse(x) if is_sparse(x) else _inputs.rows(x)
-    if isinstance(posterior, Draws):
-        _draws.checked("posterior", posterior, x.shape[-1])
-    else:
-        _belief.checked("posterior", posterior, x.shape[-1])
+def _call(
+    call: str, posterior: Any, x: Any, offset: Any, groups: Any, *, tail: Any = None, y: Any = None
+) -> Any:
+    frames.agreed(frames.known_by(posterior), x, "the posterior")
+    x, has_labels = _data.matrix(x, any_rank=True), call == "log_likelihood"
+    (_draws if isinstance(posterior, Draws) else belief).checked(
+        "posterior", posterior, x.shape[-1]
+    )
+    dtype, likelihood = _kind_of(posterior)
+    if not has_labels:
+        likelihood.need_outcomes(f"bayes.{call}")
     _check_size(posterior, x)
-    dtype, _, classes = _kind_of(posterior)
-    offset = _inputs.offsets(offset, x.shape[:-1], classes)
+    rows = _data.read(likelihood, x, y, None, offset, any_rank=True, has_labels=has_labels)
     if groups is not None:
         if getattr(posterior, "group_effects", None) is None:
             raise ValueError("this posterior has no groups; leave out groups.")
         groups = _hierarchy.group_indices(groups, x.shape[:-1])
-    rows = placed(x, dtype, centre=False)[0]
-    result, is_bad = _summarise(kind, posterior, rows, offset, groups, tail)
+    moved = dataclasses.replace(rows, x=placed(x, dtype, centre=False)[0])
+    result, is_bad = _summarise(call, posterior, moved, groups, tail)
     if not is_traced(result) and is_bad:
-        _inputs.check_rows(x, None, None, None, dtype)
-        _inputs.check_finite("offset", offset, dtype)
+        rows.raise_cause(likelihood, dtype)
         if groups is not None:
             _hierarchy.check_groups(groups, ~_is_group(groups), "from 0, and -1 for a new one")
         for path, leaf in jax.tree.leaves_with_path(posterior):
-            _inputs.check_finite(f"posterior{jax.tree_util.keystr(path)}", leaf, dtype)
+            checks.finite(f"posterior{jax.tree_util.keystr(path)}", leaf, dtype)
         raise ValueError(f"a score or its variance overflows {dtype}; rescale x.")
     return result
 
@@ -173,7 +191,7 @@ def _call(kind: str, posterior: Any, x: Any, offset: Any, groups: Any, tail: Any
 def _check_size(posterior: Posterior, x: Any) -> None:
     """Refuse rows for which the numbers held at once would be far more than `x` itself."""
     rows, width = math.prod(x.shape[:-1]), x.shape[-1] * isinstance(x, Sparse)
-    classes = _kind_of(posterior)[2] or 1
+    classes = math.prod(_kind_of(posterior)[1].score_shape)
     if isinstance(posterior, Draws):
         held = min(width, np.size(posterior.models.intercept))
     else:
@@ -185,11 +203,10 @@ def _check_size(posterior: Posterior, x: Any) -> None:
         )
 
 
-def _kind_of(posterior: Posterior) -> tuple[np.dtype, Link, int | None]:
+def _kind_of(posterior: Posterior) -> tuple[np.dtype, Likelihood]:
     if isinstance(posterior, Draws):
-        models = posterior.models
-        return float_dtype(models.coef), models.link, models.num_classes
-    return posterior.loc.dtype, posterior.link, posterior.num_classes
+        return float_dtype(posterior.models.coef), posterior.models.likelihood
+    return posterior.loc.dtype, posterior.likelihood
 
 
 def _is_group(groups: Any) -> Array:
@@ -197,87 +214,80 @@ def _is_group(groups: Any) -> Array:
     return (groups >= -1.0) & (groups % 1 == 0)
 
 
-@partial(control.jit, static_argnames="kind")
+@partial(control.jit, static_argnames="call")
 @devices.maps_rows
 def _summarise(
-    kind: str, posterior: Posterior, x: Any, offset: Any, groups: Any, tail: Any
+    call: str, posterior: Posterior, given: Rows, groups: Any, tail: Any
 ) -> tuple[Any, Array]:
-    (dtype, link, classes), rows = _kind_of(posterior), x.shape[:-1]
-    count, each = math.prod(rows), class_shape(classes)
+    (dtype, likelihood), x, rows = _kind_of(posterior), given.x, given.x.shape[:-1]
+    count, each = math.prod(rows), likelihood.coef_shape
     if not isinstance(x, Sparse):
         x = x.astype(dtype).reshape(count, x.shape[-1])
-    offset = jnp.full((*rows, *each), 0 if offset is None else offset, dtype).reshape(count, *each)
-    tail = (
-        None if tail is None else jnp.where((tail > 0) & (tail < 0.5), tail, jnp.nan).astype(dtype)
-    )
+    offset = jnp.full((*rows, *each), 0 if given.offset is None else given.offset, dtype)
+    offset = offset.reshape(count, *each)
+    y = None if given.y is None else likelihood.encode(given.y, dtype).reshape(count)
+    if tail is not None:
+        tail = jnp.where((tail > 0) & (tail < 0.5), tail, jnp.nan).astype(dtype)
     if isinstance(posterior, Draws):
         groups = jnp.full(count, -1) if groups is None else groups.reshape(count)
         offset = jax.vmap(jnp.where, (0, 0, None))(_is_group(groups), offset, jnp.nan)
-        summarise = partial(_of_values, kind, link, tail)
-        result = _scores.over_draws(summarise, posterior, x, offset, groups.astype(jnp.int32))
+        summarise = partial(_of_values, call, likelihood, tail)
+        result = _scores.over_draws(summarise, posterior, x, offset, groups.astype(jnp.int32), y)
     else:
-        summarise = partial(_of_normal if classes is None else _of_normals, kind, link, tail)
-        cost = 64 if classes is None else classes * _cubature.PREDICTION_NODES
-        result = _quadrature.over_rows(summarise, *_scores.moments(posterior, x, offset), cost=cost)
+        summarise = partial(_of_normal, call, likelihood, tail)
+        moments = predictive.moments(posterior, x, offset)
+        result = predictive.over_rows(summarise, *moments, y, cost=likelihood.nodes_per_row)
     is_bad = jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(result)))
     return jax.tree.map(lambda leaf: leaf.reshape((*rows, *leaf.shape[1:])), result), is_bad
-
-
-def _log_probs_of(link: Link, scores: Array) -> Float[Array, "outcomes values"]:
-    if scores.ndim == 2:
-        return _log_probs.log_softmax(scores, 0)
-    return jnp.stack([link.log_sf(scores), link.log_cdf(scores)])
 
 
 def _split(log_probs: Float[Array, "outcomes values"], weights: Array | float) -> Uncertainty:
     masses = weights * jnp.exp(log_probs)
     log_means = jax.nn.logsumexp(log_probs + jnp.log(weights), 1, keepdims=True)
     noise = -weighted(masses, log_probs).sum()
-    # The divergence, as terms that are each positive and of second order in `excess`. The terms
+    # The divergence, as terms that are each positive and of second order in `log_ratio`. The terms
     # of first order sum to zero, but their rounding would drown what a narrow posterior leaves.
-    excess = jnp.where(masses > 0, log_probs - log_means, 0)
-    lower = jnp.maximum(excess, -1)
+    log_ratio = jnp.where(masses > 0, log_probs - log_means, 0)
+    lower = jnp.maximum(log_ratio, -1)
     terms = jnp.where(
-        (masses > 0) & (excess > -1),
+        (masses > 0) & (log_ratio > -1),
         masses * (lower + jnp.expm1(-lower)),
-        masses * (excess - 1) + weights * jnp.exp(log_means),
+        masses * (log_ratio - 1) + weights * jnp.exp(log_means),
     )
     ignorance = terms.sum()
     return Uncertainty(noise + ignorance, noise, ignorance)
 
 
-def _if_finite(result: Any, *inputs: Array) -> Any:
-    is_finite = jnp.stack([jnp.isfinite(values).all() for values in inputs]).all()
-    return jax.tree.map(lambda leaf: jnp.where(is_finite, leaf, jnp.nan), result)
+def _of_log_probs(call: str, likelihood: Likelihood, log_probs: Array, y: Array | None) -> Array:
+    """What a call shows of one row's predictive log-probabilities."""
+    if y is not None:
+        return likelihood.pick(log_probs, y)
+    return likelihood.reported(jnp.exp(log_probs) if call == "predict_proba" else log_probs)
 
 
-def _of_values(kind: str, link: Link, tail: Any, scores: Array) -> Any:
+def _of_values(call: str, likelihood: Likelihood, tail: Any, scores: Array, y: Any) -> Any:
     """The summary of one row's equally likely scores."""
-    if kind == "entropy":
-        return _if_finite(_split(_log_probs_of(link, scores), 1 / scores.shape[-1]), scores)
-    probs = link.inverse(scores) if scores.ndim == 1 else jnp.exp(_log_probs_of(link, scores))
-    if kind == "mean":
-        return _if_finite(probs.mean(-1), scores)
-    return _if_finite(tuple(jnp.quantile(probs, jnp.stack([tail, 1 - tail]), -1)), scores)
-
-
-def _of_normal(kind: str, link: Link, tail: Any, mean: Array, sd: Array) -> Any:
-    """The summary of a binary model's normal score."""
-    if kind == "mean":
-        result = jnp.exp(_quadrature.log_predictive(link, mean, sd)[0])
-    elif kind == "interval":
-        result = link.inverse(mean + sd * ndtri(tail)), link.inverse(mean - sd * ndtri(tail))
+    log_probs, count = likelihood.log_probs(scores, y), scores.shape[-1]
+    if call == "uncertainty":
+        result = _split(log_probs, 1 / count)
+    elif call == "credible_interval":
+        probs = likelihood.reported(jnp.exp(log_probs))
+        result = tuple(jnp.quantile(probs, jnp.stack([tail, 1 - tail]), 0))
     else:
-        weights, scores = _quadrature.normal_rule(mean, sd)
-        result = _split(_log_probs_of(link, scores), weights)
-    return _if_finite(result, mean, sd)
+        averaged = jax.nn.logsumexp(log_probs, 1) - math.log(count)
+        # Normalising again gives a probability near 1 the digits of the others.
+        averaged = averaged if likelihood.num_outcomes is None else log_softmax(averaged)
+        result = _of_log_probs(call, likelihood, averaged, y)
+    return predictive.if_finite(result, scores)
 
 
-def _of_normals(kind: str, link: Link, tail: Any, means: Array, spread: Array) -> Any:
-    """The summary of a softmax model's normal scores."""
-    if kind == "interval":
-        return _if_finite(_intervals.central(means, spread, tail), means, spread)
-    if kind == "mean":
-        return _if_finite(jnp.exp(_cubature.log_predictive(means, spread)), means, spread)
-    log_probs, _, weights = _cubature.node_log_probs(means, spread, _cubature.PREDICTION_NODES)
-    return _if_finite(_split(log_probs, weights), means, spread)
+def _of_normal(
+    call: str, likelihood: Likelihood, tail: Any, mean: Array, scale: Array, y: Any
+) -> Any:
+    """The summary of one row's normal scores."""
+    if call == "credible_interval":
+        return likelihood.interval(mean, scale, tail)
+    if call == "uncertainty":
+        scores, weights = likelihood.nodes(mean, scale)
+        return _split(likelihood.log_probs(scores), weights)
+    return _of_log_probs(call, likelihood, likelihood.log_predictive(mean, scale, y), y)

@@ -1,16 +1,20 @@
 """Priors with heavier tails than the normal's, which shrink small weights and spare large ones."""
 
+import dataclasses
+import math
 from typing import Any, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import links
+from jlogit import likelihoods, links
 from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced
 from jlogit._core.records import record, static
-from jlogit.bayes import _belief
-from jlogit.bayes._belief import Belief, normal_prior
+from jlogit._gaussian import Belief, belief
+from jlogit._gaussian.evidence import Evidence, Tails, rotation_of
+from jlogit.bayes._normal import normal_prior
+from jlogit.likelihoods import Likelihood
 
 # This standard deviation is weakly informative: it allows an average row almost any probability.
 DEFAULT_SCALE = 5.0
@@ -44,6 +48,7 @@ def laplace_prior(
     scale: ArrayLike = 1.0,
     intercept_scale: ArrayLike | None = None,
     fit_intercept: bool = True,
+    likelihood: Likelihood | None = None,
     num_classes: int | None = None,
     link: links.Link = links.logit,
     covariance: str = "full",
@@ -54,7 +59,14 @@ def laplace_prior(
     that without `intercept_scale` the intercept of the centred columns is normal with standard
     deviation 5.
     """
-    base = _base(d, scale, intercept_scale, fit_intercept, num_classes, link, covariance)
+    base = _base(
+        d,
+        scale,
+        intercept_scale,
+        fit_intercept,
+        likelihoods.resolve(likelihood, link, num_classes),
+        covariance,
+    )
     return ShrinkagePrior(base, None, None, "laplace", intercept_scale is None)
 
 
@@ -65,6 +77,7 @@ def student_t_prior(
     scale: ArrayLike = 1.0,
     intercept_scale: ArrayLike | None = None,
     fit_intercept: bool = True,
+    likelihood: Likelihood | None = None,
     num_classes: int | None = None,
     link: links.Link = links.logit,
     covariance: str = "full",
@@ -73,7 +86,14 @@ def student_t_prior(
 
     The other arguments are those of `laplace_prior`.
     """
-    base = _base(d, scale, intercept_scale, fit_intercept, num_classes, link, covariance)
+    base = _base(
+        d,
+        scale,
+        intercept_scale,
+        fit_intercept,
+        likelihoods.resolve(likelihood, link, num_classes),
+        covariance,
+    )
     df = positive("df", df, base.loc.dtype)
     return ShrinkagePrior(base, df, None, "student_t", intercept_scale is None)
 
@@ -85,6 +105,7 @@ def horseshoe_prior(
     slab_scale: ArrayLike = 2.5,
     intercept_scale: ArrayLike | None = None,
     fit_intercept: bool = True,
+    likelihood: Likelihood | None = None,
     num_classes: int | None = None,
     link: links.Link = links.logit,
 ) -> ShrinkagePrior:
@@ -96,7 +117,14 @@ def horseshoe_prior(
     arguments are those of `laplace_prior`.
     """
     positive("slab_scale", slab_scale, float_dtype(), d)
-    base = _base(d, slab_scale, intercept_scale, fit_intercept, num_classes, link, "diagonal")
+    base = _base(
+        d,
+        slab_scale,
+        intercept_scale,
+        fit_intercept,
+        likelihoods.resolve(likelihood, link, num_classes),
+        "diagonal",
+    )
     scale = positive("scale", scale, base.loc.dtype, d)
     return ShrinkagePrior(base, None, scale, "horseshoe", intercept_scale is None)
 
@@ -106,8 +134,7 @@ def _base(
     scale: ArrayLike,
     intercept_scale: ArrayLike | None,
     fit_intercept: bool,
-    num_classes: int | None,
-    link: links.Link,
+    likelihood: Likelihood,
     covariance: str,
 ) -> Belief:
     base = normal_prior(
@@ -115,11 +142,10 @@ def _base(
         scale=scale,
         intercept_scale=DEFAULT_SCALE if intercept_scale is None else intercept_scale,
         fit_intercept=fit_intercept,
-        num_classes=num_classes,
-        link=link,
+        likelihood=likelihood,
         covariance=covariance,
     )
-    sds = _belief.marginal_sds(base)
+    sds = belief.marginal_sds(base)
     if not is_traced(sds) and not sds.all():
         raise ValueError("a scale is 0; give positive scales, and drop a column to leave it out.")
     return base
@@ -150,13 +176,16 @@ def is_student_t(prior: Prior) -> TypeGuard[ShrinkagePrior]:
 
 def checked(prior: Any, width: int) -> Prior:
     """`prior`, if it is one prior and fits rows of `width` features."""
-    base = _belief.checked("prior", base_of(prior), width)
+    base = belief.checked("prior", base_of(prior), width)
     return prior if isinstance(prior, ShrinkagePrior) else base
 
 
-def num_coefficients(base: Belief) -> int:
-    return _belief.num_features(base) * (base.num_classes or 1)
-
-
 def feature_scales(base: Belief) -> Float[Array, " features"]:
-    return _belief.marginal_sds(base)[: num_coefficients(base) : base.num_classes or 1]
+    classes = math.prod(base.likelihood.coef_shape)
+    return belief.marginal_sds(base)[: belief.num_coefficients(base) : classes]
+
+
+def with_tails(evidence: Evidence, prior: ShrinkagePrior) -> Evidence:
+    """`evidence` under `prior`, in place of the normal prior with the same scales."""
+    tails = Tails(rotation_of(prior.base), prior.df, belief.num_coefficients(prior.base))
+    return dataclasses.replace(evidence, tails=tails)

@@ -13,15 +13,15 @@ from numpyro import handlers
 from numpyro.infer import NUTS
 from numpyro.infer.util import log_density
 
-from jlogit import _log_probs
 from jlogit._core import control
-from jlogit._core.arrays import AnyArray, weighted
-from jlogit._labels import class_indices
-from jlogit.bayes import _belief, _centring, _hierarchy, _origin, _priors, _rows, _sites, _whitening
+from jlogit._core.arrays import AnyArray, class_indices, weighted
+from jlogit._data import Rows
+from jlogit._gaussian import belief, layout
+from jlogit._matrix import less
+from jlogit.bayes import _centring, _hierarchy, _priors, _rows, _sites, _whitening
 from jlogit.bayes._diagnostics import diagnose
 from jlogit.bayes._draws import Chains, Draws
 from jlogit.bayes._hierarchy import Hierarchy
-from jlogit.bayes._rows import CleanRows
 
 # Groups change the shared weights' posterior, so up to this many get a dense mass matrix.
 _MAX_DENSE = 50
@@ -39,9 +39,9 @@ def _effects(hierarchy: Hierarchy) -> tuple[Array, Array] | tuple[None, None]:
 class _Target:
     """The posterior density in the sampler's coordinates, named after the model's sites."""
 
-    def __init__(self, hierarchy: Hierarchy, rows: CleanRows, groups: Any) -> None:
+    def __init__(self, hierarchy: Hierarchy, rows: Rows, groups: Any) -> None:
         self.hierarchy, self.groups = hierarchy, groups
-        self.base, self.rows, self.origin = _origin.centred(
+        self.base, self.rows, self.origin = _rows.centred(
             _priors.base_of(hierarchy.prior), rows, is_on_centred=hierarchy.is_centred
         )
         prior = hierarchy.prior
@@ -49,7 +49,7 @@ class _Target:
         self.pilot = _whitening.pilot_of(self.base, self.rows, tails)
         self.stand_in = _whitening.stand_in(self.pilot)
         self.group_origin = _hierarchy.group_origin(hierarchy, self.origin)
-        self.columns = _origin.shifted(
+        self.columns = less(
             _hierarchy.varying_columns(rows.x, hierarchy.slopes, self.base.loc.dtype),
             self.group_origin,
         )
@@ -67,11 +67,9 @@ class _Target:
             )
 
     def log_likelihoods(self, scores: Array) -> Array:
-        if self.base.num_classes is None:
-            # Nothing holds back the score of a row of weight zero, so its loss could overflow.
-            scores = jnp.where(self.rows.weight > 0, scores, 0)
-            return _log_probs.bernoulli(self.base.link, 0, scores, self.rows.y)
-        return (self.rows.y * _log_probs.log_softmax(scores)).sum(1)
+        # Nothing holds back the scores of a row of weight zero, so its loss could overflow.
+        likelihood, scores = self.base.likelihood, jnp.where(self.rows.weight > 0, scores.T, 0)
+        return likelihood.log_prob(likelihood.constrain(scores), self.rows.y)
 
     def fit(self, scores: Array) -> Array:
         """The log-likelihood, less the pilot's."""
@@ -99,14 +97,14 @@ class _Target:
         position["whitened"] = self.drawn_in(position["whitened"])
         if self.hierarchy.group_scale is not None:
             # On a column of large values, the prior's own spread would saturate the link.
-            reach = self.hierarchy.group_scale * jnp.abs(self.columns).max(0, initial=0)
-            position["group_scale_factor"] -= jnp.log1p(reach)
+            sds = self.hierarchy.group_scale * jnp.abs(self.columns).max(0, initial=0)
+            position["group_scale_factor"] -= jnp.log1p(sds)
         return position
 
     def drawn_in(self, position: Array) -> Array:
         """`position`, halved until the rows do not rule it out.
 
-        The pilot cannot see the wall that separable rows put up, and a chain behind it never moves.
+        The pilot is too wide on the steep side of separable rows, where a chain would never move.
         """
 
         def is_ruled_out(position: Array) -> Array:
@@ -132,28 +130,31 @@ class _Target:
             scores, log_jacobian = self.pilot.scores(scaled), log_jacobian + volume
         sites |= _sites.split_whitened(hierarchy, whitened)
         if self.centring is not None:
+            change = base.likelihood.lower(scores - self.pilot_scores, 1)
             sites["group_whitened"], volume = self.centring.place(
-                position["group_whitened"], sites["group_scale_factor"], scores - self.pilot_scores
+                position["group_whitened"], sites["group_scale_factor"], change
             )
             log_jacobian += volume
         effects, group_scale = self.at(sites, _effects)
         if effects is not None:
-            scores += _hierarchy.group_scores(effects, self.columns, self.groups)
+            scores += base.likelihood.lift(
+                _hierarchy.group_scores(effects, self.columns, self.groups), 1
+            )
         energy = -(self.fit(scores) + log_density(self.priors, (), {}, sites)[0] + log_jacobian)
 
         # The draw and the sites are for the columns as given.
-        weights = _belief.colour(base, scaled)
+        weights = belief.colour(base, scaled)
         if self.origin is not None:
-            weights = _belief.uncentred_weights(weights, self.origin, base.num_classes)
+            weights = layout.uncentred(base.likelihood, weights, self.origin)
         if hierarchy.is_centred:
-            count = _priors.num_coefficients(base)
-            intercept = weights[count:] / _belief.marginal_sds(base)[count:]
+            count = belief.num_coefficients(base)
+            intercept = weights[count:] / belief.marginal_sds(base)[count:]
             sites |= _sites.split_whitened(hierarchy, whitened.at[count:].set(intercept))
         if effects is not None and self.group_origin is not None:
             shift = (_sites.along_effects(self.group_origin, effects) * effects).sum(1)
             effects = effects.at[:, 0].subtract(shift)
             sites["group_whitened"] = effects / _sites.along_effects(group_scale, effects)
-        model = _belief.to_model(base, weights)
+        model = belief.to_model(base, weights)
         draw = Draws(model, coef_scale, effects, group_scale, slopes=hierarchy.slopes)
         return energy, (draw, sites)
 
@@ -162,7 +163,7 @@ class _Target:
 def run(
     key: Array,
     hierarchy: Hierarchy,
-    rows: _rows.Rows,
+    rows: Rows,
     groups: AnyArray | None,
     target_accept: Any,
     *,
@@ -172,7 +173,7 @@ def run(
     max_tree_depth: int,
 ) -> Chains:
     base = _priors.base_of(hierarchy.prior)
-    clean, is_skipped = _rows.cleaned(rows, base.loc.dtype, base.num_classes)
+    clean, is_skipped = rows.cleaned(base.likelihood, base.loc.dtype)
     target = _Target(hierarchy, clean, groups)
     is_dense = groups is not None and len(base.loc) <= _MAX_DENSE
 

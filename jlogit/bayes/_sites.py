@@ -5,6 +5,7 @@ predict wrongly on new rows. So the sites are for the columns as given, and only
 distribution takes the `origin`.
 """
 
+import math
 from typing import Any, TypeGuard
 
 import jax.numpy as jnp
@@ -12,11 +13,11 @@ import numpyro
 from jaxtyping import Array
 from numpyro import distributions
 
-from jlogit.bayes import _belief, _priors
+from jlogit._gaussian import belief
+from jlogit.bayes import _priors
 from jlogit.bayes._distribution import Uncentred
 from jlogit.bayes._hierarchy import Hierarchy
 from jlogit.bayes._priors import Prior, ShrinkagePrior
-from jlogit.regression._model import class_shape
 
 
 def _draw(name: str, distribution: Any, shape: tuple[int, ...]) -> Array:
@@ -35,7 +36,7 @@ def _has_tails(prior: Prior) -> TypeGuard[ShrinkagePrior]:
 def feature_factors(hierarchy: Hierarchy) -> Array | None:
     """What multiplies each feature's prior scale; None if the scales are fixed."""
     prior, base = hierarchy.prior, _priors.base_of(hierarchy.prior)
-    d, one = _belief.num_features(base), jnp.ones((), base.loc.dtype)
+    d, one = belief.num_features(base), jnp.ones((), base.loc.dtype)
     if isinstance(prior, ShrinkagePrior) and prior.global_scale is not None:
         cauchy = distributions.HalfCauchy(one)
         scales = prior.global_scale * _draw("global", cauchy, ()) * _draw("local", cauchy, (d,))
@@ -49,8 +50,7 @@ def feature_factors(hierarchy: Hierarchy) -> Array | None:
 def weight_factors(hierarchy: Hierarchy, factors: Array) -> Array:
     """`feature_factors` for every weight."""
     base = _priors.base_of(hierarchy.prior)
-    padded = jnp.pad(factors, (0, int(base.fit_intercept)), constant_values=1)
-    return jnp.repeat(padded, base.num_classes or 1)
+    return belief.per_weight(base, factors)
 
 
 def whitened(
@@ -60,14 +60,17 @@ def whitened(
     prior, base = hierarchy.prior, _priors.base_of(hierarchy.prior)
     size, one = len(base.loc), jnp.ones((), base.loc.dtype)
     normal = distributions.Normal(0 * one, one)
-    count, classes = _priors.num_coefficients(base), base.num_classes or 1
+    count, classes = belief.num_coefficients(base), math.prod(base.likelihood.coef_shape)
     if origin is not None:
         scales = _priors.feature_scales(base) * (1 if factors is None else factors)
-        origin = origin * scales / _belief.marginal_sds(base)[-1]
+        # A first threshold is minus an intercept.
+        sign = -1 if base.likelihood.has_thresholds else 1
+        origin = sign * origin * scales / belief.marginal_sds(base)[count]
     if not _has_tails(prior):
         if origin is None:
             return _draw("whitened", normal, (size,))
-        return _draw("whitened", Uncentred((size,), jnp.pad(origin, (0, 1)), -1, classes), ())
+        padded = jnp.pad(origin, (0, size // classes - len(origin)))
+        return _draw("whitened", Uncentred((size,), padded, len(origin), classes), ())
     if prior.df is None:
         heavy = distributions.Laplace(0 * one, one)
     else:
@@ -75,7 +78,7 @@ def whitened(
     parts = [_draw("whitened", heavy, (count,))]
     if origin is not None:
         mean = -(origin[:, None] * parts[0].reshape(len(origin), classes)).sum(0)
-        normal = distributions.Normal(mean, one)
+        normal = distributions.Normal(jnp.pad(mean, (0, base.likelihood.num_shared)), one)
     if base.fit_intercept:
         parts.append(_draw("whitened_intercept", normal, (size - count,)))
     return jnp.concatenate(parts)
@@ -86,7 +89,7 @@ def split_whitened(hierarchy: Hierarchy, values: Array) -> dict[str, Array]:
     prior = hierarchy.prior
     if not _has_tails(prior):
         return {"whitened": values}
-    count = _priors.num_coefficients(prior.base)
+    count = belief.num_coefficients(prior.base)
     intercept = {"whitened_intercept": values[count:]} if prior.base.fit_intercept else {}
     return {"whitened": values[:count]} | intercept
 
@@ -101,13 +104,13 @@ def group_scale(hierarchy: Hierarchy) -> Array | None:
 
 def group_effects(hierarchy: Hierarchy, scales: Array, origin: Array | None = None) -> Array:
     """Each group's effects, given their `group_scale` and any `_hierarchy.group_origin`."""
-    num_classes = _priors.base_of(hierarchy.prior).num_classes
-    shape = (hierarchy.num_groups, len(scales), *class_shape(num_classes))
+    classes = _priors.base_of(hierarchy.prior).likelihood.coef_shape
+    shape = (hierarchy.num_groups, len(scales), *classes)
     if origin is None:
         one = jnp.ones((), scales.dtype)
         standard = _draw("group_whitened", distributions.Normal(0 * one, one), shape)
     else:
-        uncentred = Uncentred(shape, origin * scales / scales[0], 0, num_classes or 1)
+        uncentred = Uncentred(shape, origin * scales / scales[0], 0, math.prod(classes))
         standard = _draw("group_whitened", uncentred, ())
     return standard * along_effects(scales, standard)
 

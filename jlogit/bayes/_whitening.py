@@ -11,11 +11,12 @@ from jaxtyping import Array, Float
 
 from jlogit._core.arrays import matmul, standard_deviation
 from jlogit._core.records import record
-from jlogit.bayes import _belief, _modes, _rows, _variational
-from jlogit.bayes._belief import Belief
-from jlogit.bayes._evidence import Evidence, Guide, compose, rotation_of, unit_like, with_tails
+from jlogit._data import Rows
+from jlogit._gaussian import belief, variational
+from jlogit._gaussian.belief import Belief
+from jlogit._gaussian.evidence import Evidence, Guide, compose, evidence_of, rotation_of, unit_like
+from jlogit.bayes import _modes, _priors
 from jlogit.bayes._priors import ShrinkagePrior
-from jlogit.bayes._rows import CleanRows
 
 # A diagonal prior of up to this many weights is whitened with their correlations.
 _MAX_WHITENED = 1000
@@ -50,16 +51,16 @@ class Pilot:
         return self.evidence.scores(u)
 
 
-def pilot_of(prior: Belief, rows: CleanRows, tails: ShrinkagePrior | None = None) -> Pilot:
+def pilot_of(prior: Belief, rows: Rows, tails: ShrinkagePrior | None = None) -> Pilot:
     """Under the normal `prior`, or at the better mode if it stands for a Student-t `tails`."""
     size = len(prior.loc)
     if prior.is_diagonal and size <= _MAX_WHITENED and size * len(rows.y) <= _MAX_TABLE:
-        prior = _belief.with_full_root(prior)
-    evidence = _rows.evidence(prior, rows)
-    point, _, _ = _variational.climb(evidence, None, jnp.asarray(1e-2), 100, at_mean=True)
+        prior = belief.with_full_root(prior)
+    evidence = evidence_of(prior, rows)
+    point, _, _ = variational.climb(evidence, None, jnp.asarray(1e-2), 100, at_mean=True)
     guide = point.guide
     if tails is not None:
-        heavy = with_tails(evidence, dataclasses.replace(tails, base=prior))
+        heavy = _priors.with_tails(evidence, dataclasses.replace(tails, base=prior))
         guide = _modes.better_start(heavy, prior, rows, guide)
     return Pilot(evidence, guide, rotation_of(prior))
 

@@ -10,8 +10,15 @@ import numpy as np
 from jaxtyping import Array
 
 from jlogit._core import control, devices
-from jlogit._core.arrays import AnyArray, ArrayLike, as_array, as_indices, describe_first, is_traced
-from jlogit._labels import class_indices
+from jlogit._core.arrays import (
+    AnyArray,
+    ArrayLike,
+    as_array,
+    as_indices,
+    class_indices,
+    describe_first,
+    is_traced,
+)
 from jlogit.crf import _chain
 from jlogit.crf._chain import Chain, Lattice
 

@@ -14,7 +14,7 @@ from jlogit._core import control
 from jlogit._core.arrays import AnyArray, as_indices, describe_first, is_traced
 from jlogit._core.control import replace_where, select
 from jlogit._core.records import record
-from jlogit._labels import class_indices
+from jlogit._core.arrays import class_indices
 from jlogit.expfam import _inputs
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._joint import Joint

@@ -16,7 +16,7 @@ from jlogit import crf
 from jlogit._core import control, devices
 from jlogit._core.arrays import ArrayLike, float_dtype, is_traced, weighted
 from jlogit._core.records import record
-from jlogit._labels import class_indices
+from jlogit._core.arrays import class_indices
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _hmm, _inputs, _mixture, _rows, _seeding
 from jlogit.expfam._em import Diagnosis, EMFit

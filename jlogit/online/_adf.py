@@ -6,24 +6,24 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jlogit._core.arrays import AnyArray, is_traced
+from jlogit._core import checks
+from jlogit._core.arrays import AnyArray
 from jlogit._core.control import replace_where
 from jlogit._core.records import record
-from jlogit.bayes import Belief
-from jlogit.online import _diagonal, _filter, _rows, _scores, _settled
+from jlogit._data import Rows
+from jlogit._gaussian import Belief
+from jlogit.online import _diagonal, _filter, _scores, _settled, _stream
 from jlogit.online._drift import Drift
 from jlogit.online._filter import Filtered
-from jlogit.online._learner import Learner
+from jlogit.online._learner import Learner, LearnerState
 from jlogit.online._report import Flags
-from jlogit.online._rows import Rows
-from jlogit.regression import _inputs
 
 # Drift costs O(weights³), so it is applied once every ``weights // _WEIGHTS_PER_WAIT`` rows.
 _WEIGHTS_PER_WAIT = 8
 
 
 @record
-class ADFState:
+class ADFState(LearnerState):
     """The state of `adf`. Its size does not depend on the rows seen.
 
     Attributes:
@@ -68,7 +68,7 @@ class ADF(Learner[ADFState]):
         else:
             (filtered, num_waiting), moments = _with_drift(filtered, num_waiting, rows, drift)
         state = ADFState(filtered.belief, filtered.excess, state.prior, num_waiting)
-        return state, _scores.log_predictive(state.belief, *moments), {}
+        return state, _scores.log_predictive(state.belief, *moments, rows.y), {}
 
 
 def _with_drift(filtered: Filtered, num_waiting: Any, rows: Rows, drift: Drift) -> tuple[Any, Any]:
@@ -84,13 +84,13 @@ def _with_drift(filtered: Filtered, num_waiting: Any, rows: Rows, drift: Drift) 
         )
         return (dataclasses.replace(filtered, belief=belief), num_waiting % wait), moments
 
-    return _rows.scan(step, (filtered, num_waiting), rows)
+    return _stream.scan(step, (filtered, num_waiting), rows)
 
 
 def adf(*, drift: float | None = None, forgetting: float | None = None) -> ADF:
     """A learner that matches a Gaussian to the posterior after every row. It has nothing to tune.
 
-    It takes binary and softmax priors. With a full covariance a row costs O(weights²). With a
+    It takes a prior with any likelihood. With a full covariance a row costs O(weights²). With a
     diagonal one it costs in proportion to the row's non-zeros, if `x` is sparse.
 
     Args:
@@ -102,17 +102,6 @@ def adf(*, drift: float | None = None, forgetting: float | None = None) -> ADF:
     if drift is None and forgetting is None:
         return ADF(None, None)
     return ADF(
-        number("drift", 0 if drift is None else drift, 0, float("inf")),
-        number("forgetting", 0 if forgetting is None else forgetting, 0, 1),
+        checks.number("drift", 0 if drift is None else drift, 0),
+        checks.number("forgetting", 0 if forgetting is None else forgetting, 0, 1),
     )
-
-
-def number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> AnyArray:
-    """An option that lies from `low`, or `above` it, to below `high`. NaN if traced and outside."""
-    array = _inputs.real(name, value)
-    is_inside = ((array > low) if above else (array >= low)) & (array < high)
-    if array.shape or not (is_traced(is_inside) or is_inside):
-        raise ValueError(
-            f"{name} is {value}; give one number in {'(' if above else '['}{low}, {high})."
-        )
-    return jnp.where(is_inside, array, jnp.nan) if is_traced(is_inside) else array

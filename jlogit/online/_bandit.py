@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jlogit import bayes
-from jlogit._core import control
+from jlogit import _data, bayes, likelihoods
+from jlogit._core import checks, control
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
-from jlogit.bayes import Belief, _belief, _svi
-from jlogit.online import _learner, _report, _rows
+from jlogit._data import frames
+from jlogit._gaussian import Belief
+from jlogit._gaussian import belief as beliefs
+from jlogit.online import _learner, _report, _stream
 from jlogit.online._learner import Learner, State
 from jlogit.online._report import Flags, Info
-from jlogit.regression import _inputs
 
 Policy = Callable[[Array, Belief, Array], Array]
 
@@ -37,16 +38,17 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
         >>> int(thompson(jax.random.key(0), sure, [[-1.0], [1.0]]))
         1
     """
-    _svi.check_key(key)
-    rows = _rows.numbers("x", _inputs.rows(x))
+    checks.key(key)
+    frames.agreed(getattr(belief, "feature_names", None), x, "the belief")
+    rows = _stream.numbers("x", _data.dense_rows(x))
     if rows.ndim < 2 or rows.shape[-2] == 0:
         raise ValueError(f"x has shape {rows.shape}; expected one row per arm, (arms, features).")
-    belief = _belief.checked("belief", belief, rows.shape[-1])
+    belief = beliefs.checked("belief", belief, rows.shape[-1])
     _check_binary(belief)
     arms = _thompson(key, belief, rows)
     if not is_traced(arms) and (np.asarray(arms) < 0).any():
-        _inputs.check_finite("x", rows, belief.loc.dtype)
-        _belief.check_values("belief", belief)
+        checks.finite("x", rows, belief.loc.dtype)
+        beliefs.check_values("belief", belief)
         raise ValueError(f"a score overflows {belief.loc.dtype}; rescale x.")
     return arms
 
@@ -61,8 +63,9 @@ def _thompson(key: Array, belief: Belief, x: Array) -> Array:
 
 
 def _check_binary(belief: Belief) -> None:
-    if belief.num_classes is not None:
-        raise ValueError("a bandit's reward is binary; build the prior without num_classes.")
+    likelihoods.require(
+        belief.likelihood, "a bandit, whose reward is binary,", likelihoods.Bernoulli
+    )
 
 
 def run_bandit(
@@ -88,19 +91,20 @@ def run_bandit(
     Returns:
         The last state, the chosen arms, and the `Info` of their rows.
     """
-    _svi.check_key(key)
+    checks.key(key)
     _learner.check_learner("learner", learner)
     learner._check(state)
-    rows, paid = _rows.numbers("x", x), _rows.numbers("rewards", rewards)
+    rows, paid = _stream.numbers("x", x), _stream.numbers("rewards", rewards)
     if rows.ndim != 3 or paid.shape != rows.shape[:2] or rows.shape[1] == 0:
         raise ValueError(
             f"x has shape {rows.shape} and rewards {paid.shape}; expected (rounds, arms, features) "
             "and (rounds, arms)."
         )
+    names = _learner.names_in(state)
     state, (arms, losses, skipped, flags) = _run_bandit(key, learner, state, rows, paid, policy)
     if not is_traced(skipped, rows, paid):
         _warn_of_bad_rounds(learner._belief(state), rows, paid, np.asarray(arms), skipped)
-    return state, arms, _report.reported(losses, skipped, flags, stacklevel=2)
+    return _learner.named(state, names), arms, _report.reported(losses, skipped, flags)
 
 
 def _warn_of_bad_rounds(
@@ -108,7 +112,7 @@ def _warn_of_bad_rounds(
 ) -> None:
     rounds, is_arm = np.arange(len(arms)), (arms >= 0) & (arms < x.shape[1])
     paid = np.where(is_arm, np.asarray(rewards)[rounds, arms * is_arm], 0)
-    _report.warn_if_mixed(paid, None, skipped, stacklevel=3)
+    _report.warn_if_mixed(belief, paid, None, skipped)
     if np.asarray(skipped).any():
         # A round without an arm is judged by its largest entries, which a NaN is among.
         x = np.asarray(x)
@@ -118,7 +122,6 @@ def _warn_of_bad_rounds(
             belief,
             (rows, paid, None, None),
             otherwise="no arm in range or a score that overflows; check the policy or rescale x",
-            stacklevel=3,
         )
 
 

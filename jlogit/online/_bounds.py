@@ -1,7 +1,6 @@
 """Upper bounds on the summed loss of exact Bayes, and regret against a fixed model."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax
@@ -10,15 +9,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit import bayes, links, regression
-from jlogit._core import control
+from jlogit import bayes, likelihoods, regression
+from jlogit._core import control, status
 from jlogit._core.arrays import ArrayLike, as_indices, is_traced, matmul, weighted
 from jlogit._core.records import record
-from jlogit._core.status import ConvergenceWarning, Status
-from jlogit._matrix import MatrixLike
-from jlogit.bayes import Belief, _belief
-from jlogit.online import _report, _rows, _scores
-from jlogit.online._rows import Rows
+from jlogit._core.status import Status
+from jlogit._data import Rows
+from jlogit._gaussian import Belief
+from jlogit._gaussian import belief as beliefs
+from jlogit._matrix import (
+    MatrixLike,
+)
+from jlogit.online import _report, _scores, _stream
 
 
 @record
@@ -108,20 +110,22 @@ def regret(
             that is best for the whole stream.
     """
     arguments = _arguments(prior, x, y, offset, prefixes)
-    curve, converged, is_bad = _regret(*arguments, _rows.numbers("log_loss", log_loss))
+    curve, converged, is_bad = _regret(*arguments, _stream.numbers("log_loss", log_loss))
     _warn_of_bad_rows(is_bad, *arguments[:4])
     _warn_unless(converged, "the regret may be too low")
     return curve
 
 
 def _arguments(prior: Any, x: Any, y: Any, offset: Any, prefixes: Any) -> tuple:
-    _belief.check_values("prior", _belief.checked("prior", prior))
-    if len(prior.loc) > _belief.MAX_WEIGHTS:
+    beliefs.check_values("prior", beliefs.checked("prior", prior))
+    kinds = likelihoods.Bernoulli, likelihoods.Categorical
+    likelihoods.require(prior.likelihood, "a loss bound or regret", *kinds)
+    if len(prior.loc) > beliefs.MAX_WEIGHTS:
         raise ValueError(
-            f"{len(prior.loc):,} weights are past the limit of {_belief.MAX_WEIGHTS:,}; take the "
+            f"{len(prior.loc):,} weights are past the limit of {beliefs.MAX_WEIGHTS:,}; take the "
             "best fixed model's loss from jlogit.fit, which accepts wide sparse data."
         )
-    x = _rows.features(x)
+    x = _stream.features(x)
     if prefixes is not None:
         prefixes = as_indices("prefixes", prefixes)
         count = x.shape[0] if x.shape else 0
@@ -130,43 +134,41 @@ def _arguments(prior: Any, x: Any, y: Any, offset: Any, prefixes: Any) -> tuple:
             raise ValueError(
                 f"prefixes is {prefixes}; give a list of row counts from 0 to {count}."
             )
-    return prior, x, _rows.numbers("y", y), _rows.numbers("offset", offset), prefixes
+    return prior, x, _stream.numbers("y", y), _stream.numbers("offset", offset), prefixes
 
 
 def _warn_of_bad_rows(is_bad: Array, prior: Belief, x: Any, y: Any, offset: Any) -> None:
     if is_traced(is_bad):
         return
-    _report.warn_if_mixed(y, None, is_bad, stacklevel=3)
+    _report.warn_if_mixed(prior, y, None, is_bad)
     if np.asarray(is_bad).any():
         otherwise = "a log_loss of NaN; see the learner's info.skipped"
         given = x, y, None, offset
-        _report.warn_of_skipped(is_bad, prior, given, otherwise=otherwise, stacklevel=3)
+        _report.warn_of_skipped(is_bad, prior, given, otherwise=otherwise)
 
 
 def _warn_unless(converged: Array, consequence: str) -> None:
     if not is_traced(converged) and not converged.all():
-        warnings.warn(
+        status.warn(
             f"a minimisation did not converge, so {consequence}. Standardise the columns.",
-            ConvergenceWarning,
-            stacklevel=3,
         )
 
 
 def _dense_rows(prior: Belief, x: Any, y: Any, offset: Any) -> tuple[Rows, Bool[Array, " rows"]]:
-    rows, is_bad = _rows.cleaned(prior, x, y, None, offset)
+    rows, is_bad = _stream.cleaned(prior, x, y, None, offset)
     # A fit needs a row, so a stream without any gets one of padding.
-    return _rows.dense(rows, prior) if len(rows.y) else _rows.empty(prior, 1), is_bad
+    return _stream.dense(rows, prior) if len(rows.y) else _stream.empty(prior, 1), is_bad
 
 
 def _first(rows: Rows, count: Array) -> Rows:
-    return _rows.masked(rows, jnp.arange(len(rows.y)) < count)
+    return rows.masked(jnp.arange(len(rows.y)) < count)
 
 
 @control.jit
 def _bounds(
     prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None
 ) -> tuple[Bounds, Array]:
-    prior = _belief.with_full_root(prior)
+    prior = beliefs.with_full_root(prior)
     rows, is_bad = _dense_rows(prior, x, y, offset)
 
     def of(rows: Rows) -> Bounds:
@@ -174,7 +176,7 @@ def _bounds(
             jax.random.key(0), prior, rows.x, rows.y, sample_weight=rows.weight, offset=rows.offset
         )
         others, converged = jnp.full(4, jnp.inf, prior.loc.dtype), True
-        if prior.num_classes is None and prior.link is links.logit:
+        if prior.likelihood == likelihoods.Bernoulli():
             others, converged = _logit_bounds(prior, rows)
         values = jnp.append(-fit.log_evidence, others)
         values = jnp.where(jnp.isnan(values), jnp.inf, values)
@@ -188,7 +190,7 @@ def _bounds(
 
 def _logit_bounds(prior: Belief, rows: Rows) -> tuple[Array, Array]:
     """Banerjee's and Kakade and Ng's bounds, sharpened and then as printed."""
-    centres, loadings = _belief.whiten(prior, rows.x, rows.offset)
+    centres, loadings = beliefs.whiten(prior, rows.x, rows.offset)
     loadings, size = rows.weight[:, None] * loadings, len(prior.loc)
     radius_squared, count = (loadings**2).sum(1).max(), rows.weight.sum()
     white = dataclasses.replace(prior, fit_intercept=False)
@@ -222,18 +224,17 @@ def _fixed_model(like: Belief, rows: Rows, l2: Any) -> tuple[Array, Array, Array
         # Uncentred, a column far from zero cannot be told from the intercept.
         centre = matmul(rows.weight, x) / jnp.maximum(rows.weight.sum(), 1)
         x = jnp.column_stack([x - centre, jnp.ones_like(rows.weight)])
-    # A fit refuses rows of one class, so it gets two rows of zeros, whose loss is constant.
+    # A fit refuses an empty prefix, so it gets one more row, of zeros, whose loss is constant.
     padded = jax.tree.map(
-        lambda values: jnp.concatenate([values, jnp.zeros((2, *values.shape[1:]), values.dtype)]),
+        lambda values: jnp.concatenate([values, jnp.zeros((1, *values.shape[1:]), values.dtype)]),
         dataclasses.replace(rows, x=x),
     )
     fit = regression.fit(
         padded.x,
-        padded.y.at[-1].set(1),
-        num_classes=like.num_classes,
-        link=like.link,
+        padded.y,
+        likelihood=like.likelihood,
         l2=l2,
-        sample_weight=padded.weight.at[-2:].set(1),
+        sample_weight=padded.weight.at[-1].set(1),
         offset=padded.offset,
         fit_intercept=False,
     )
@@ -253,7 +254,7 @@ def _regret(
             f"log_loss has shape {log_loss.shape}, expected {y.shape}; pass info.log_loss."
         )
     losses = jnp.zeros_like(rows.weight).at[: len(y)].set(log_loss.astype(rows.weight.dtype))
-    rows, is_bad = _rows.masked(rows, ~jnp.isnan(losses)), is_bad | jnp.isnan(log_loss)
+    rows, is_bad = rows.masked(~jnp.isnan(losses)), is_bad | jnp.isnan(log_loss)
 
     def excess(rows: Rows) -> tuple[Array, Array]:
         _, fixed, converged = _fixed_model(prior, rows, 0.0)

@@ -6,21 +6,22 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlogit import likelihoods
+from jlogit._core import checks
 from jlogit._core.arrays import AnyArray, accumulate
 from jlogit._core.records import record
-from jlogit.bayes import Belief
-from jlogit.online import _rows, _scores, _standardised
-from jlogit.online._adf import number
-from jlogit.online._learner import Learner
+from jlogit._data import Rows
+from jlogit._gaussian import Belief
+from jlogit.online import _scores, _standardised, _stream
+from jlogit.online._learner import Learner, LearnerState
 from jlogit.online._report import Flags
-from jlogit.online._rows import Rows
 
 # With this rate on rows of length 1, the summed loss is at most 1.53 L_w + 0.45 |w|² for every w.
 RATE = 1.7
 
 
 @record
-class DescentState:
+class DescentState(LearnerState):
     """The state of `gradient_descent`.
 
     Attributes:
@@ -48,6 +49,8 @@ class GradientDescent(Learner[DescentState]):
     _state_type = DescentState
 
     def _start(self, key: Array, prior: Belief) -> DescentState:
+        kinds = likelihoods.Bernoulli, likelihoods.Categorical
+        likelihoods.require(prior.likelihood, "online.gradient_descent", *kinds)
         zeros = jnp.zeros_like(prior.loc)
         belief = dataclasses.replace(prior, root=zeros, is_diagonal=True)
         rest = (_standardised.start(prior), zeros[0]) if self.radius is None else ()
@@ -86,8 +89,8 @@ class GradientDescent(Learner[DescentState]):
                 return [loc, jnp.zeros_like(loc)]
 
             scores, _ = _scores.independent(belief, row, read)
-            slope = _scores.slope(belief, scores, row) * rate
-            longest = jnp.maximum(before, _rows.squared_norm(row, belief))
+            slope = _scores.gradient(belief, scores, row) * rate
+            longest = jnp.maximum(before, _stream.squared_norm(row, belief))
             slope /= jnp.maximum(radius**2, longest)
             is_sound = jnp.isfinite(scores + slope + longest).all()
 
@@ -97,11 +100,11 @@ class GradientDescent(Learner[DescentState]):
                 return table.at[columns].set(jnp.stack(moved, 1), mode="drop")
 
             longest = jnp.where(is_sound & (row.weight > 0), longest, before)
-            carry = _rows.fold(write, table, row, belief), longest
+            carry = _stream.fold(write, table, row, belief), longest
             return carry, jnp.where(is_sound, scores, jnp.nan)
 
         table = jnp.stack([_scores.by_column(belief, v) for v in (belief.loc, state.excess)], 1)
-        (table, longest), scores = _rows.scan(step, (table, state.longest), rows)
+        (table, longest), scores = _stream.scan(step, (table, state.longest), rows)
         state = DescentState(
             dataclasses.replace(belief, loc=table[:, 0].ravel()), table[:, 1].ravel(), longest
         )
@@ -124,6 +127,6 @@ def gradient_descent(
             place.
     """
     return GradientDescent(
-        number("learning_rate", learning_rate, 0, float("inf"), above=True),
-        None if radius is None else number("radius", radius, 0, float("inf"), above=True),
+        checks.number("learning_rate", learning_rate, 0, above=True),
+        None if radius is None else checks.number("radius", radius, 0, above=True),
     )

@@ -1,16 +1,18 @@
 """Assumed density filtering with independent weights. A row touches only its own columns."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlogit._core.arrays import accumulate, root_of
-from jlogit.online import _rows, _scores, _sites
+from jlogit._data import Rows
+from jlogit._gaussian import layout
+from jlogit.online import _scores, _stream
 from jlogit.online._drift import Drift
 from jlogit.online._filter import Filtered
-from jlogit.online._rows import Rows
 
 
 def filter_rows(
@@ -20,10 +22,12 @@ def filter_rows(
     belief = state.belief
     # With one table, read once and written once, XLA updates in place. A weight's drift is applied
     # when it is next read, so the table also holds the time of its last visit.
-    parts = [belief.loc, belief.root, state.excess, jnp.zeros_like(belief.loc)]
+    of_means, of_sds = (partial(_scores.by_column, belief, signed=s) for s in (True, False))
+    zeros = jnp.zeros_like(of_means(belief.loc))
+    parts = [of_means(belief.loc), of_sds(belief.root), of_means(state.excess), zeros]
     if drift is not None:
-        parts += [jnp.zeros_like(belief.loc), drift.prior.loc, drift.prior.root]
-    table = jnp.stack([_scores.by_column(belief, part) for part in parts], 1)
+        parts += [zeros, of_means(drift.prior.loc), of_sds(drift.prior.root)]
+    table = jnp.stack(parts, 1)
 
     def read(table: Array, columns: Any, now: Array) -> list[Array]:
         loc, sd, excess, sd_excess, *rest = jnp.unstack(_scores.gather(table, columns), axis=1)
@@ -37,15 +41,9 @@ def filter_rows(
 
     def step(carry: tuple[Array, Array], row: Rows) -> tuple[tuple[Array, Array], tuple]:
         table, now = carry
-        mean, spread = _scores.independent(belief, row, lambda at: read(table, at, now)[:2])
-        if belief.num_classes is None:
-            site = _sites.binary(belief.link, mean, spread, row.y, row.weight)
-            slope, curvature, ratio = site.slope, site.curvature, site.ratio
-        else:
-            slope, precision_root = _sites.softmax(mean, jnp.diag(spread), row.y, row.weight)
-            curvature = (_sites.shrinkage(precision_root, jnp.diag(spread))[0] ** 2).sum(0)
-            ratio = 1 - curvature * spread
-        is_sound = jnp.isfinite(mean.sum() + spread.sum() + slope.sum() + curvature.sum())
+        mean, sds = _scores.independent(belief, row, lambda at: read(table, at, now)[:2])
+        slope, curvature, ratio = belief.likelihood.site(mean, sds, row.y, row.weight)
+        is_sound = jnp.isfinite(mean.sum() + sds.sum() + slope.sum() + curvature.sum())
 
         def write(table: Array, columns: Any, values: Array) -> Array:
             loc, sd, excess, sd_excess, *rest = before = read(table, columns, now)
@@ -59,9 +57,12 @@ def filter_rows(
             after = jnp.where(is_sound, after, jnp.stack(before, 1))
             return table.at[columns].set(after, mode="drop")
 
-        carry = _rows.fold(write, table, row, belief), now + ((row.weight > 0) & is_sound)
-        return carry, (jnp.where(is_sound, mean, jnp.nan), spread)
+        carry = _stream.fold(write, table, row, belief), now + ((row.weight > 0) & is_sound)
+        return carry, (jnp.where(is_sound, mean, jnp.nan), sds)
 
-    (table, now), moments = _rows.scan(step, (table, jnp.zeros((), table.dtype)), rows)
-    loc, sd, excess = (part.ravel() for part in read(table, slice(None), now)[:3])
+    (table, now), moments = _stream.scan(step, (table, jnp.zeros((), table.dtype)), rows)
+    loc, sd, excess = (
+        layout.by_weight(belief.likelihood, part, signed=signed)
+        for part, signed in zip(read(table, slice(None), now), (True, False, True), strict=False)
+    )
     return Filtered(dataclasses.replace(belief, loc=loc, root=sd), excess), moments

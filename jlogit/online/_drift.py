@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jlogit._core.arrays import root_of
 from jlogit._core.records import record
-from jlogit.bayes import Belief
+from jlogit._gaussian import Belief
 
 
 @record

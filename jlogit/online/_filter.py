@@ -7,15 +7,15 @@ from jaxtyping import Array, Float
 
 from jlogit._core.arrays import accumulate, matmul
 from jlogit._core.records import record
-from jlogit.bayes._belief import Belief
-from jlogit.bayes._evidence import axes
-from jlogit.online import _scores, _sites
-from jlogit.online._rows import Rows
+from jlogit._data import Rows
+from jlogit._gaussian import belief as beliefs
+from jlogit._gaussian.belief import Belief
+from jlogit._gaussian.evidence import axes
 
 
 @record
 class Filtered:
-    """A belief whose mean is a compensated sum, since late rows move it by less than its last bit.
+    """A belief whose mean is Kahan's sum, since late rows move it by less than its last bit.
 
     Attributes:
         excess: How far rounding has left ``belief.loc`` above the true sum.
@@ -37,25 +37,18 @@ def start(belief: Belief) -> Filtered:
 def step(state: Filtered, row: Rows) -> tuple[Filtered, tuple[Array, Array]]:
     """The state after one row, and the moments of its scores before; NaN if they overflow."""
     belief = state.belief
-    mean, loadings = _scores.whitened(belief, row.x, row.offset)
-    spread = _scores.spread(belief, loadings)
-    if belief.num_classes is None:
-        site = _sites.binary(belief.link, mean, spread, row.y, row.weight)
-        slope, shrink = site.slope[None], (site.curvature / (1 + jnp.sqrt(site.ratio)))[None, None]
-        loadings = loadings[None]
-    else:
-        covariance = matmul(spread, spread.T)
-        slope, precision_root = _sites.softmax(mean, covariance, row.y, row.weight)
-        left, right = _sites.shrinkage(precision_root, covariance)
-        shrink = matmul(left.T, right)
-    is_sound = jnp.isfinite(mean.sum() + spread.sum() + slope.sum() + shrink.sum())
+    mean, loadings = beliefs.whiten(belief, row.x, row.offset)
+    scale = belief.likelihood.scale_of(loadings)
+    slope, shrink = belief.likelihood.joint_site(mean, scale, row.y, row.weight)
+    loadings = jnp.atleast_2d(loadings)
+    is_sound = jnp.isfinite(mean.sum() + scale.sum() + slope.sum() + shrink.sum())
     slope, shrink, loadings = (jnp.where(is_sound, part, 0) for part in (slope, shrink, loadings))
 
     columns = matmul(belief.root, loadings.T)
     loc, excess = accumulate((belief.loc, state.excess), _product(columns, slope[:, None])[:, 0])
     root = belief.root - _product(_product(columns, shrink), loadings)
     learned = Filtered(dataclasses.replace(belief, loc=loc, root=root), excess)
-    return learned, (jnp.where(is_sound, mean, jnp.nan), spread)
+    return learned, (jnp.where(is_sound, mean, jnp.nan), scale)
 
 
 def _product(a: Array, b: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import operator
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -12,15 +11,20 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
-from jlogit._core import control
+from jlogit import _data
+from jlogit._core import checks, control
 from jlogit._core.arrays import ArrayLike, is_traced
-from jlogit._matrix import MatrixLike, Sparse
-from jlogit.bayes import Belief, _belief, _svi
-from jlogit.online import _report, _rows, _scores
+from jlogit._core.records import annotation, record
+from jlogit._data import Rows, frames
+from jlogit._gaussian import Belief
+from jlogit._gaussian import belief as beliefs
+from jlogit._matrix import (
+    MatrixLike,
+    Sparse,
+)
+from jlogit._matrix.compressed import Compressed
+from jlogit.online import _report, _scores, _stream
 from jlogit.online._report import Flags, Info
-from jlogit.online._rows import Rows
-from jlogit.online._sparse import Compressed
-from jlogit.regression import _inputs
 
 State = TypeVar("State")
 
@@ -32,6 +36,17 @@ _LARGEST_BLOCK = 1 << 23
 _MAX_STATE = 2**30
 
 
+@record
+class LearnerState:
+    """What every learner's state has.
+
+    Attributes:
+        feature_names: The columns of the frames that were learned, as in `Logistic`.
+    """
+
+    feature_names: frames.Names = annotation()
+
+
 class Learner(abc.ABC, Generic[State]):
     """A sequential learner: a pytree of settings whose methods are pure functions of a state."""
 
@@ -39,14 +54,14 @@ class Learner(abc.ABC, Generic[State]):
 
     def init(self, key: Array, prior: Belief) -> State:
         """The state before any row. It holds any key it needs, so a saved one resumes the run."""
-        _svi.check_key(key)
-        _belief.check_values("prior", _belief.checked("prior", prior))
-        return _init(self, key, prior)
+        checks.key(key)
+        beliefs.check_values("prior", beliefs.checked("prior", prior))
+        return named(_init(self, key, prior), prior.feature_names)
 
     def posterior(self, state: State) -> Belief:
         """The current belief about the weights."""
         self._check(state)
-        return _posterior(self, state)
+        return frames.attached(_posterior(self, state), names_in(state))
 
     def update(
         self,
@@ -67,21 +82,22 @@ class Learner(abc.ABC, Generic[State]):
     def predict_proba(
         self, state: State, x: MatrixLike, *, offset: ArrayLike | None = None
     ) -> Float[Array, "..."]:
-        """For each row the probability of the positive class, or of each class for softmax.
+        """For each row the probability of the positive class, or else of each class.
 
         A NaN or infinite entry raises `ValueError`; under a trace that row's result is NaN.
         """
         self._check(state)
-        x, offset = _rows.features(x), _rows.numbers("offset", offset)
+        frames.agreed(names_in(state), x, "the state")
+        x, offset = _stream.features(x), _stream.numbers("offset", offset)
         probs = _predict(self, state, x, offset)
         # A row that is plainly good lets the call return before the device does.
         if (offset is None and _report.is_plain(x)) or is_traced(probs):
             return probs
         if np.isnan(np.asarray(probs)).any():
             if isinstance(x, np.ndarray | Array):
-                _inputs.check_finite("x", x, probs.dtype)
+                checks.finite("x", x, probs.dtype)
             if offset is not None:
-                _inputs.check_finite("offset", np.asarray(offset), probs.dtype)
+                checks.finite("offset", np.asarray(offset), probs.dtype)
             raise ValueError(
                 f"a row of x holds a NaN or inf, or its score's variance overflows {probs.dtype}; "
                 "replace or rescale it."
@@ -145,14 +161,22 @@ def run(
         0.6931
     """
     check_learner("learner", learner)
-    if operator.index(batch_size) < 1:
-        raise ValueError(f"batch_size is {batch_size}; give an integer of at least 1.")
-    return _checked_run(learner, state, x, y, sample_weight, offset, operator.index(batch_size))
+    return _checked_run(
+        learner, state, x, y, sample_weight, offset, checks.count("batch_size", batch_size)
+    )
 
 
 def check_learner(name: str, learner: Any) -> None:
     if not isinstance(learner, Learner):
         raise ValueError(f"{name} is {learner!r}; pass a learner such as online.adf().")
+
+
+def names_in(state: Any) -> frames.Names:
+    return getattr(state, "feature_names", None)
+
+
+def named(state: Any, names: frames.Names) -> Any:
+    return state if names is None else dataclasses.replace(state, feature_names=names)
 
 
 def check_full(name: str, prior: Belief) -> None:
@@ -165,11 +189,13 @@ def check_full(name: str, prior: Belief) -> None:
 def _checked_run(
     learner: Learner[State], state: State, x: Any, y: Any, weight: Any, offset: Any, size: Any
 ) -> tuple[State, Info]:
+    names = names_in(state)
+    names = names if type(x) is np.ndarray else frames.agreed(names, x, "the state")
     given = (
-        _rows.features(x),
-        _rows.numbers("y", np.nan if y is None else y),
-        _rows.numbers("sample_weight", weight),
-        _rows.numbers("offset", offset),
+        _stream.features(x),
+        _stream.numbers("y", np.nan if y is None else y),
+        _stream.numbers("sample_weight", weight),
+        _stream.numbers("offset", offset),
     )
     # Shapes are checked while tracing, so that a repeated call runs next to no Python.
     state, losses, skipped, flags = advance(
@@ -178,16 +204,16 @@ def _checked_run(
     if not isinstance(skipped, Tracer):
         belief = learner._belief_at_hand(state)
         if not _report.are_plainly_good(belief, *given):
-            _report.warn_if_mixed(given[1], given[2], skipped, stacklevel=3)
+            _report.warn_if_mixed(belief, given[1], given[2], skipped)
             if np.asarray(skipped).any():
-                _report.warn_of_skipped(skipped, learner._belief(state), given, stacklevel=3)
-    return state, _report.reported(losses, skipped, flags, stacklevel=3)
+                _report.warn_of_skipped(skipped, learner._belief(state), given)
+    return named(state, names), _report.reported(losses, skipped, flags)
 
 
 @control.jit
 def _init(learner: Learner[State], key: Array, prior: Belief) -> State:
     # This runs while tracing, so nothing has been allocated yet.
-    state = learner._start(key, _belief.without_origin(prior))
+    state = learner._start(key, beliefs.without_origin(prior))
     size = sum(leaf.size for leaf in jax.tree.leaves(state))
     if size > _MAX_STATE:
         raise ValueError(
@@ -208,12 +234,12 @@ def advance(
 ) -> tuple[State, Array, Array, Flags]:
     """`run` on arrays, in batches of `size` or in one: the state, losses, skips and flags."""
     learner._check(state)
-    if _rows.is_one_row(x, y):
-        state, *report = advance(learner, state, *_rows.as_batch(x, y, weight, offset), size)
+    if _stream.is_one_row(x, y):
+        state, *report = advance(learner, state, *_stream.as_batch(x, y, weight, offset), size)
         return state, *jax.tree.map(lambda values: values[0], report)
 
     belief = learner._belief(state)
-    rows, is_bad = _rows.cleaned(belief, x, y, weight, offset)
+    rows, is_bad = _stream.cleaned(belief, x, y, weight, offset)
     size = min(size or len(y), len(y))
 
     def learn(state: State, block: Rows) -> tuple[State, tuple[Array, Flags]]:
@@ -225,7 +251,7 @@ def advance(
     if weight is None:
         rows = dataclasses.replace(rows, weight=rows.weight.astype(jnp.int8))
     if size:
-        state, (losses, flags) = _rows.in_batches(learn, state, rows, _block(rows, belief, size))
+        state, (losses, flags) = _stream.in_batches(learn, state, rows, _block(rows, belief, size))
     losses = jnp.where(is_bad, jnp.nan, losses)
     return state, losses, jnp.isnan(losses), flags
 
@@ -233,25 +259,26 @@ def advance(
 @control.jit
 def _predict(learner: Learner[State], state: State, x: Any, offset: Any) -> Array:
     belief, shape = learner._belief(state), x.shape[:-1]
-    classes = () if belief.num_classes is None else (belief.num_classes,)
+    likelihood, classes = belief.likelihood, belief.likelihood.coef_shape
+    likelihood.need_outcomes("a learner's predict_proba")
     count = int(np.prod(shape))
     if not isinstance(x, Compressed | Sparse):
-        x = _inputs.rows(x).reshape(count, x.shape[-1])
-    offset = _inputs.offsets(offset, shape, belief.num_classes)
+        x = _data.dense_rows(x).reshape(count, x.shape[-1])
+    offset = _data.offsets(offset, shape, likelihood)
     if offset is not None:
         offset = jnp.broadcast_to(offset, shape + classes).reshape(count, *classes)
-    rows, is_bad = _rows.cleaned(belief, x, None, None, offset)
+    rows, is_bad = _stream.cleaned(belief, x, None, None, offset)
 
     def predict(_: None, block: Rows) -> tuple[None, Array]:
         return None, learner._log_probs(state, _prepared(block, belief))
 
-    _, log_probs = _rows.in_batches(predict, None, rows, _block(rows, belief, 1))
-    probs = jnp.where(is_bad[:, None], jnp.nan, jnp.exp(log_probs))
-    return (probs if classes else probs[:, 1]).reshape(shape + classes)
+    _, log_probs = _stream.in_batches(predict, None, rows, _block(rows, belief, 1))
+    probs = likelihood.reported(jnp.where(is_bad, jnp.nan, jnp.exp(log_probs.T)))
+    return probs.reshape(shape + probs.shape[1:])
 
 
 def _prepared(rows: Rows, belief: Belief) -> Rows:
-    return rows if belief.is_diagonal else _rows.dense(rows, belief)
+    return rows if belief.is_diagonal else _stream.dense(rows, belief)
 
 
 def _block(rows: Rows, belief: Belief, batch_size: int) -> int:

@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import _log_probs, links
-from jlogit._core import control
+from jlogit import likelihoods
+from jlogit._core import checks, control
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, root_of, weighted
 from jlogit._core.records import record
-from jlogit.bayes import Belief
-from jlogit.online import _rows, _scores
+from jlogit._core.softmax import log_softmax
+from jlogit._data import Rows
+from jlogit._gaussian import Belief
+from jlogit.online import _scores, _stream
 from jlogit.online._adf import ADF
 from jlogit.online._descent import GradientDescent, gradient_descent
 from jlogit.online._drift import square
-from jlogit.online._learner import Learner, check_learner
+from jlogit.online._learner import Learner, LearnerState, check_learner
 from jlogit.online._report import Flags
-from jlogit.online._rows import Rows
-from jlogit.regression import _inputs
 
 # With this share on gradient descent, the mixture's loss is within Theorem 5.
 _GUARD_SHARE = 0.83
@@ -34,7 +34,7 @@ _MAX_FILTERS = 10_000
 
 
 @record
-class MixtureState:
+class MixtureState(LearnerState):
     """The state of `mixture`, `guarded` or `adaptive`.
 
     Attributes:
@@ -56,6 +56,7 @@ class Mixture(Learner[MixtureState]):
     _state_type = MixtureState
 
     def _start(self, key: Array, prior: Belief) -> MixtureState:
+        prior.likelihood.need_outcomes("a mixture of learners")
         # The first member gets the key itself, so that wrapping a learner does not change it.
         states = tuple(
             member._start(jax.random.fold_in(key, i) if i else key, prior)
@@ -121,7 +122,7 @@ class Guarded(Mixture):
     """The learner that `guarded` returns. Its last member is the guard."""
 
     def _start(self, key: Array, prior: Belief) -> MixtureState:
-        if prior.num_classes is not None or prior.link is not links.logit:
+        if prior.likelihood != likelihoods.Bernoulli():
             raise ValueError(
                 "guarded is for binary models with the logit link, for which its bound is proven; "
                 "otherwise use online.mixture([learner, online.gradient_descent()])."
@@ -140,7 +141,9 @@ class Guarded(Mixture):
     ) -> tuple[MixtureState, Array, Flags]:
         belief, guard = self._belief(state), self.members[1]
         assert isinstance(guard, GradientDescent) and guard.radius is not None
-        _, squares = _rows.scan(lambda _, row: (None, _rows.squared_norm(row, belief)), None, rows)
+        _, squares = _stream.scan(
+            lambda _, row: (None, _stream.squared_norm(row, belief)), None, rows
+        )
         is_outside = (squares > guard.radius**2 * (1 + _ROUNDING)) & (rows.weight > 0)
         state, log_probs, flags = super()._learn(state, rows, batch_size)
         flags["outside_radius"] = is_outside | flags.get("outside_radius", False)
@@ -198,10 +201,10 @@ def _averaged(
 ) -> Float[Array, "rows outcomes"]:
     """The weighted mean of the members' probabilities. One whose score overflowed abstains."""
     abstains = jnp.isnan(each).any(-1)
-    log_weights = _log_probs.log_softmax(jnp.where(abstains, -jnp.inf, log_weights))
+    log_weights = log_softmax(jnp.where(abstains, -jnp.inf, log_weights))
     mean = jax.nn.logsumexp(log_weights[..., None] + jnp.where(abstains[..., None], 0, each), 1)
     # Normalising again gives a near-certain outcome its tiny loss without rounding.
-    return jnp.where(abstains.all(1, keepdims=True), jnp.nan, _log_probs.log_softmax(mean))
+    return jnp.where(abstains.all(1, keepdims=True), jnp.nan, log_softmax(mean))
 
 
 def _mix(belief: Belief, log_weights: Array, each: Array, rows: Rows) -> tuple[Array, Array]:
@@ -212,8 +215,8 @@ def _mix(belief: Belief, log_weights: Array, each: Array, rows: Rows) -> tuple[A
         losses = jnp.where(abstains, 0, losses)
         # Those who abstain keep their share.
         voters = jnp.where(abstains, -jnp.inf, before)
-        moved = _log_probs.log_softmax(voters - losses) + jax.nn.logsumexp(voters)
-        after = _log_probs.log_softmax(jnp.where(abstains, before, moved))
+        moved = log_softmax(voters - losses) + jax.nn.logsumexp(voters)
+        after = log_softmax(jnp.where(abstains, before, moved))
         return jnp.where(jnp.isnan(after).any(), before, after), before
 
     losses = weighted(rows.weight[:, None], _scores.losses(belief, each, rows.y[:, None]))
@@ -245,7 +248,7 @@ def mixture(learners: Iterable[Learner], *, weights: ArrayLike | None = None) ->
         raise ValueError("learners is empty; give a list such as [online.adf(), online.svi()].")
     for i, member in enumerate(members):
         check_learner(f"learners[{i}]", member)
-    shares = _inputs.real("weights", np.ones(len(members)) if weights is None else weights)
+    shares = checks.real("weights", np.ones(len(members)) if weights is None else weights)
     if shares.shape != (len(members),) or not (
         is_traced(shares) or all(0 < share < np.inf for share in shares.tolist())
     ):
@@ -285,11 +288,11 @@ def adaptive(
         scales: Factors on the prior's standard deviations.
         drifts: As in `adf`, relative to each scaled prior.
     """
-    grid = {"scales": _inputs.real("scales", scales), "drifts": _inputs.real("drifts", drifts)}
+    grid = {"scales": checks.real("scales", scales), "drifts": checks.real("drifts", drifts)}
     for name, values in grid.items():
         if values.ndim != 1 or not values.size:
             raise ValueError(f"{name} has shape {values.shape}; give a list of numbers.")
-        _inputs.check_non_negative(name, values, np.dtype(np.float32))
+        checks.non_negative(name, values, np.dtype(np.float32))
     if (count := len(grid["scales"]) * len(grid["drifts"])) > _MAX_FILTERS:
         raise ValueError(
             f"{count:,} filters are past the limit of {_MAX_FILTERS:,}; give fewer scales or "

@@ -1,7 +1,7 @@
 """Stored rows, and fitting a Gaussian to them by variational inference."""
 
 import dataclasses
-import operator
+import math
 from typing import Any
 
 import jax
@@ -9,27 +9,21 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlogit._core.control import select
-from jlogit.bayes import Belief, _variational
-from jlogit.bayes import _rows as bayes_rows
-from jlogit.bayes._belief import num_features
-from jlogit.online import _rows, _scores
-from jlogit.online._rows import Rows
+from jlogit._data import Rows
+from jlogit._gaussian import Belief, variational
+from jlogit._gaussian.belief import num_features
+from jlogit._gaussian.evidence import evidence_of
+from jlogit.online import _stream
 
 # Rows are counted in int32.
-_MAX_CAPACITY = 2**31 - 1
+MAX_CAPACITY = 2**31 - 1
 # 1 GiB in float32. An update copies what is stored, and a refit needs several times as much.
 MAX_STORED = 2**28
 
 
-def checked_capacity(capacity: Any) -> int:
-    if not hasattr(capacity, "__index__") or not 1 <= operator.index(capacity) <= _MAX_CAPACITY:
-        raise ValueError(f"capacity is {capacity!r}; give the rows to keep, from 1 to 2**31 - 1.")
-    return operator.index(capacity)
-
-
 def most_rows(prior: Belief) -> int:
     """How many rows may be stored, each with its features, label, weight and offsets."""
-    return MAX_STORED // (num_features(prior) + 2 + (prior.num_classes or 1))
+    return MAX_STORED // (num_features(prior) + 2 + math.prod(prior.likelihood.score_shape))
 
 
 def check_room(name: str, value: int, most: int, prior: Belief) -> None:
@@ -42,32 +36,27 @@ def check_room(name: str, value: int, most: int, prior: Belief) -> None:
 
 def buffer(prior: Belief, capacity: int) -> Rows:
     check_room("capacity", capacity, most_rows(prior), prior)
-    return _rows.empty(prior, capacity)
+    return _stream.empty(prior, capacity)
 
 
 def appended(stored: Rows, count: Array, row: Rows, is_learned: Array) -> tuple[Rows, Array]:
     """`stored` and its `count` with one more row, if that was learned and there is room."""
     capacity = len(stored.y)
     slot = jnp.where(is_learned, count, capacity)
-    stored = _rows.per_row(lambda old, new: old.at[slot].set(new, mode="drop"), stored, row)
+    stored = stored.per_row(lambda old, new: old.at[slot].set(new, mode="drop"), row)
     return stored, count + (slot < capacity)
 
 
 def first(rows: Rows, count: Array, most: int) -> Rows:
     """The first `count` rows, padded to the static length `most`."""
-    rows = _rows.per_row(lambda values: values[:most], rows)
+    rows = rows.per_row(lambda values: values[:most])
     return dataclasses.replace(rows, weight=jnp.where(jnp.arange(most) < count, rows.weight, 0))
-
-
-def evidence(prior: Belief, rows: Rows) -> Any:
-    clean = bayes_rows.CleanRows(rows.x, _scores.targets(prior, rows.y), rows.weight, rows.offset)
-    return bayes_rows.evidence(prior, clean)
 
 
 def fit(prior: Belief, rows: Rows, guess: Belief, tol: Any, max_steps: Any) -> tuple[Any, Array]:
     """The best guide in the coordinates of `prior`, NaN if none, and whether it converged."""
-    guide, elbo, converged, _ = _variational.maximise_thoroughly(
-        evidence(prior, rows), _variational.guide_of(guess, prior), tol=tol, max_steps=max_steps
+    guide, elbo, converged, _ = variational.maximise_thoroughly(
+        evidence_of(prior, rows), variational.guide_of(guess, prior), tol=tol, max_steps=max_steps
     )
     # A fit that overflows stays at its start, which is finite and knows nothing of the rows.
     return jax.tree.map(lambda part: jnp.where(jnp.isfinite(elbo), part, jnp.nan), guide), converged

@@ -6,18 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jlogit._core import control
+from jlogit._core import checks, control
 from jlogit._core.arrays import AnyArray
 from jlogit._core.control import replace_where
 from jlogit._core.records import record, static
-from jlogit.bayes import Belief, _svi
+from jlogit._data import Rows
+from jlogit._gaussian import Belief, variational
 from jlogit.online import _filter, _refit, _scores
-from jlogit.online._adf import number
 from jlogit.online._filter import Filtered
-from jlogit.online._learner import Learner, check_full
+from jlogit.online._learner import Learner, LearnerState, check_full
 from jlogit.online._report import Flags
-from jlogit.online._rows import Rows
-from jlogit.regression import _inputs
 
 # Shapes are static, so a refit reads the shortest of a few lengths of the buffer that will do.
 _LENGTH_RATIO = 16
@@ -25,7 +23,7 @@ _SHORTEST = 512
 
 
 @record
-class ReplayState:
+class ReplayState(LearnerState):
     """The state of `replay`.
 
     Attributes:
@@ -85,7 +83,7 @@ class Replay(Learner[ReplayState]):
         start = Filtered(state.belief, state.excess), state.history, state.count, state.num_fitted
         (filtered, *stored), (moments, flags) = control.scan(step, start, rows)
         state = ReplayState(filtered.belief, filtered.excess, state.prior, *stored)
-        return state, _scores.log_predictive(state.belief, *moments), flags
+        return state, _scores.log_predictive(state.belief, *moments, rows.y), flags
 
     def _refit(
         self, prior: Belief, history: Rows, count: Array, filtered: Belief
@@ -118,7 +116,7 @@ def replay(
         max_steps: As in `bayes.svi`.
     """
     return Replay(
-        number("growth", growth, 1, float("inf")),
-        *_inputs.stopping(tol, max_steps, _svi.MAX_STEPS),
-        _refit.checked_capacity(capacity),
+        checks.number("growth", growth, 1),
+        *checks.stopping(tol, max_steps, variational.MAX_STEPS),
+        checks.count("capacity", capacity, 1, _refit.MAX_CAPACITY),
     )

@@ -1,7 +1,6 @@
 """Telling the caller what happened to each row: an `Info` and, outside a trace, warnings."""
 
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -9,13 +8,13 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
-from jlogit import links
-from jlogit._core import control
+from jlogit import likelihoods, links
+from jlogit._core import control, status
 from jlogit._core.arrays import AnyArray, describe_first, is_traced
 from jlogit._core.records import record
 from jlogit._core.status import ConvergenceWarning
-from jlogit.bayes import Belief
-from jlogit.online import _rows
+from jlogit._gaussian import Belief
+from jlogit.online import _stream
 
 # Up to this many numbers, Python reads an array faster than NumPy does.
 _SHORT = 256
@@ -74,7 +73,7 @@ _WARNINGS = {
 }
 
 
-def reported(losses: Array, skipped: Array, flags: Flags, *, stacklevel: int) -> Info:
+def reported(losses: Array, skipped: Array, flags: Flags) -> Info:
     """The `Info`, after a warning for each concrete flag that is set.
 
     A learner without flags makes no one wait for the device, and pays for no arrays of them there.
@@ -87,7 +86,7 @@ def reported(losses: Array, skipped: Array, flags: Flags, *, stacklevel: int) ->
         known[name] = flag if isinstance(flag, Tracer) else np.asarray(flag)
         if not isinstance(flag, Tracer) and known[name].any():
             category, message = _WARNINGS[name]
-            warnings.warn(message.format(known[name].argmax()), category, stacklevel=stacklevel + 1)
+            status.warn(message.format(known[name].argmax()), category)
     return Info(losses, skipped, ~(known.pop("unconverged") | known.pop("unmixed")), **known)
 
 
@@ -105,11 +104,7 @@ def are_plainly_good(belief: Belief, x: Any, y: Any, weight: Any, offset: Any) -
     # This link's loss is exp(score), which overflows on rows of an ordinary size.
     if belief.link is links.cloglog or not is_plain(x) or type(y) is not np.ndarray:
         return False
-    labels = set(y.ravel().tolist())
-    if belief.num_classes is None:
-        is_good = labels <= {0, 1} or labels <= {-1, 1} or all(0 <= v <= 1 for v in labels)
-    else:
-        is_good = labels.issubset(range(belief.num_classes))
+    is_good = belief.likelihood.accepts(set(y.ravel().tolist()))
     if weight is not None:
         is_good = is_good and is_plain(weight) and min(weight.ravel().tolist(), default=0) >= 0
     return is_good and (offset is None or is_plain(offset))
@@ -121,54 +116,50 @@ def warn_of_skipped(
     given: tuple[Any, Any, Any, Any],
     *,
     otherwise: str = "a score that overflows; rescale x or narrow the prior",
-    stacklevel: int,
 ) -> None:
     """Warn with the count and causes of the skipped rows among `given`: x, y, weight and offset."""
     left = np.atleast_1d(skipped)
-    classes, labels = belief.num_classes, "labels are 0/1, -1/+1 or proportions"
-    if classes is not None:
-        labels = f"labels are the integers 0 to {classes - 1}"
     causes = {
         "sample_weight": "a negative or non-finite sample_weight{}; give 0 to leave a row out",
         "x": "a NaN, an infinity or an overflow in x{}; fill, drop or rescale its column",
         "offset": "a NaN or an infinity in offset{}; replace it",
-        "y": "a bad label{}; recode y, as " + labels,
+        "y": "a bad label{}; recode y, as " + belief.likelihood.label_rule,
     }
     found, parts = jax.device_get(_faults(belief, *given)), []
     for name, cause in causes.items():
         rows = left & found[name]
         if rows.any():
             example = _example(name, given, int(rows.argmax()), belief.loc.dtype)
-            parts.append(f"{rows.sum():,} had {cause.format(example)}.")
+            parts.append(f"{rows.sum():,} had {cause.replace('{}', example, 1)}.")
         left = left & ~rows
     if left.any():
         parts.append(f"{left.sum():,} had {otherwise}.")
-    warnings.warn(
+    status.warn(
         f"skipped {np.sum(np.asarray(skipped)):,} of {len(left):,} rows, first row "
         f"{np.argmax(np.asarray(skipped))}. {' '.join(parts)}",
         StreamWarning,
-        stacklevel=stacklevel + 1,
     )
 
 
-def warn_if_mixed(y: Any, weight: Any, skipped: Array, *, stacklevel: int) -> None:
+def warn_if_mixed(belief: Belief, y: Any, weight: Any, skipped: Array) -> None:
     """Both -1 and 0 are negatives, but together they suggest a third class or a missing label."""
-    if is_traced(y, weight) or not (is_signed := np.asarray(y) == -1).any():
+    is_binary = isinstance(belief.likelihood, likelihoods.Bernoulli)
+    if not is_binary or is_traced(y, weight) or not (is_signed := np.asarray(y) == -1).any():
         return
     is_learned = ~np.asarray(skipped) & (weight is None or np.asarray(weight) > 0)
     signed, zeros = (is_signed & is_learned).sum(), ((np.asarray(y) == 0) & is_learned).sum()
     if signed and zeros:
-        warnings.warn(
+        status.warn(
             f"y holds both -1 ({signed:,} rows) and 0 ({zeros:,} rows), and both count as "
             "negative. Use 0/1 or -1/+1 throughout, and drop rows that have no label.",
             StreamWarning,
-            stacklevel=stacklevel + 1,
         )
 
 
 @control.jit
 def _faults(belief: Belief, x: Any, y: Any, weight: Any, offset: Any) -> dict[str, Array]:
-    return _rows.read(belief, *_rows.as_batch(x, y, weight, offset))[1]
+    rows = _stream.read(belief, *_stream.as_batch(x, y, weight, offset))
+    return rows.encoded(belief.likelihood, belief.loc.dtype, alone=True)[1]
 
 
 def _example(name: str, given: tuple[Any, Any, Any, Any], row: int, dtype: np.dtype) -> str:

@@ -14,9 +14,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jlogit._core.arrays import matmul
-from jlogit.bayes._belief import Belief, by_feature, num_features
-from jlogit.online import _rows, _scores
-from jlogit.online._rows import Rows
+from jlogit._data import Rows
+from jlogit._gaussian import belief as beliefs
+from jlogit._gaussian import layout
+from jlogit._gaussian.belief import Belief
+from jlogit.online import _scores, _stream
 
 # Stale sites that move the mean by under half a posterior standard deviation are left alone.
 _LEAST_ERROR = 0.25
@@ -24,8 +26,9 @@ _LEAST_ERROR = 0.25
 
 def scores(belief: Belief, rows: Rows) -> Array:
     """The rows' scores at the belief's mean."""
-    loc, width = by_feature(belief.loc, belief.num_classes), num_features(belief)
-    return matmul(rows.x, loc[:width]) + loc[width:].sum(0, keepdims=True) + rows.offset
+    return beliefs.linear_scores(belief, rows.x, belief.loc) + belief.likelihood.lift(
+        rows.offset, 1
+    )
 
 
 def added(
@@ -50,11 +53,11 @@ def added(
             return old.at[taken].set(new.astype(old.dtype), mode="drop")
 
         weight = sample.weight.at[slots].set(totals, mode="drop")
-        sample = dataclasses.replace(_rows.per_row(put, sample, rows), weight=weight)
+        sample = dataclasses.replace(sample.per_row(put, rows), weight=weight)
         return (sample, put(anchors, scores(belief, rows)), count + ends[-1]), None
 
     # No two rows of a batch share a slot.
-    return _rows.in_batches(add, (sample, anchors, count), rows, size)[0]
+    return _stream.in_batches(add, (sample, anchors, count), rows, size)[0]
 
 
 def is_stale(
@@ -66,19 +69,19 @@ def is_stale(
     on what the sites miss of the gradient, which has no noise from the labels.
     """
 
-    def slopes(at: Array) -> Array:
-        return jax.vmap(partial(_scores.slope, belief))(at, sample)
+    def gradients(at: Array) -> Array:
+        return jax.vmap(partial(_scores.gradient, belief))(at, sample)
 
     now = scores(belief, sample)
-    at_anchors, changes = jax.jvp(slopes, (anchors,), (now - anchors,))
-    missed = (slopes(now) - at_anchors - changes).reshape(len(now), -1)
+    at_anchors, changes = jax.jvp(gradients, (anchors,), (now - anchors,))
+    missed = (gradients(now) - at_anchors - changes).reshape(len(now), -1)
     gradient = matmul(missed.T, sample.x).T
     if belief.fit_intercept:
         gradient = jnp.concatenate([gradient, missed.sum(0, keepdims=True)])
-    error = (matmul(gradient.ravel(), belief.root) ** 2).sum()
+    error = (matmul(layout.by_weight(belief.likelihood, gradient), belief.root) ** 2).sum()
 
     # A sample of m rows out of n errs by n / m - 1 for each weight that the data can tell.
-    num_told = len(gradient) * ((belief.num_classes or 2) - 1)
+    num_told = len(belief.loc) - len(gradient) * belief.likelihood.ignores_shift
     total = jnp.maximum(sample.weight.sum(), jnp.finfo(error.dtype).tiny)
     typical_weight = (sample.weight / total * sample.weight).sum()
     unsampled = 1 - len(now) / jnp.maximum(count, 1).astype(error.dtype)

@@ -11,14 +11,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import links
+from jlogit import likelihoods
 from jlogit._core import control
 from jlogit._core.arrays import accumulate, root_of
 from jlogit._core.control import anywhere
-from jlogit.bayes._belief import whiten
-from jlogit.online import _filter, _rows, _sites
+from jlogit._data import Rows
+from jlogit._gaussian.belief import whiten
+from jlogit._quadrature import line
+from jlogit.online import _filter, _stream
 from jlogit.online._filter import Filtered
-from jlogit.online._rows import Rows
 
 _BATCH = 32
 # Below this margin, the logit's slope and curvature have reached their limits.
@@ -28,9 +29,9 @@ _LOWEST = -20.0
 def filter_rows(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, Array]]:
     """`_filter.step` on each row in turn."""
     belief = state.belief
-    if belief.num_classes is not None or belief.link is not links.logit or len(rows.y) < _BATCH:
-        return _rows.scan(_filter.step, state, rows)
-    return _rows.in_batches(_filter_batch, state, rows, _BATCH)
+    if belief.likelihood != likelihoods.Bernoulli() or len(rows.y) < _BATCH:
+        return _stream.scan(_filter.step, state, rows)
+    return _stream.in_batches(_filter_batch, state, rows, _BATCH)
 
 
 def _filter_batch(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, Array]]:
@@ -41,7 +42,7 @@ def _filter_batch(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, A
     signs = (2 * rows.y - 1) * rows.weight
     return control.cond(
         anywhere(~is_settled & (rows.weight > 0)),
-        lambda: _rows.scan(_filter.step, state, rows),
+        lambda: _stream.scan(_filter.step, state, rows),
         lambda: _filter_settled(state, signs, jnp.column_stack([loadings, means])),
     )
 
@@ -57,10 +58,11 @@ def _filter_settled(
     # Summed apart from the root, changes below its last bit are not lost.
     base = jnp.pad(belief.root.T, ((0, 1), (count, 0)))
     is_mean = np.arange(len(table)) == len(table) - 1
-    nodes, masses = (np.tile(part, (3, 1)).astype(table.dtype) for part in _sites.HERMITE)
+    nodes, masses = (np.tile(part, (3, 1)).astype(table.dtype) for part in line.HERMITE)
     powers = np.arange(3)[:, None]
 
-    # XLA gives a kernel of its own to each root or quotient that is broadcast. So none is.
+    # XLA spends a kernel on each root or quotient of scalars that is then broadcast, so they are
+    # taken of whole vectors here.
     def step(turn: Array, table: Array) -> Array:
         own = lax.dynamic_index_in_dim(table, turn, 1, False, allow_negative_indices=False)
         covariances = ((base + table) * jnp.where(is_mean, 0, own)[:, None]).sum(0)
@@ -73,10 +75,10 @@ def _filter_settled(
         # The means of p, p q and p q², where p = 1 - q is the label's probability.
         terms = p * jnp.where(powers > 0, odds * p, 1) * jnp.where(powers > 1, odds * p, 1)
         mass, first, second = (masses * terms).sum(1)
-        # The site's slope is first / mass, and its curvature is bend / mass².
-        bend = first * (mass + first) - 2 * second * mass
-        scale = jnp.where(is_mean, 1, mass + jnp.sqrt(mass**2 - bend * variance * ~is_mean))
-        change = jnp.where(is_mean, first, -bend * own) / (mass * scale)
+        # The site's slope is first / mass, and its curvature is numerator / mass².
+        numerator = first * (mass + first) - 2 * second * mass
+        scale = jnp.where(is_mean, 1, mass + jnp.sqrt(mass**2 - numerator * variance * ~is_mean))
+        change = jnp.where(is_mean, first, -numerator * own) / (mass * scale)
         return table + change[:, None] * jnp.where(
             jnp.arange(table.shape[1]) > turn, covariances, 0
         )
@@ -86,4 +88,4 @@ def _filter_settled(
     learned = Filtered(
         dataclasses.replace(belief, loc=loc, root=belief.root + changes[:-1].T), excess
     )
-    return learned, (signs * forecasts[-1], (forecasts[:-1] ** 2).sum(0))
+    return learned, (signs * forecasts[-1], root_of((forecasts[:-1] ** 2).sum(0)))

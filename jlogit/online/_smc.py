@@ -1,7 +1,7 @@
 """Sequential Monte Carlo: a cloud of weighted models that tends to exact Bayes as it grows."""
 
 import dataclasses
-import operator
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,18 +11,18 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
-from jlogit import _log_probs
-from jlogit._core import control
+from jlogit._core import checks, control
 from jlogit._core.arrays import einsum, matmul, weighted
 from jlogit._core.control import select
 from jlogit._core.records import record, static
-from jlogit.bayes._belief import Belief, whiten
-from jlogit.bayes._quadrature import over_rows
-from jlogit.online import _refit, _rows, _scores
+from jlogit._core.softmax import log_softmax
+from jlogit._data import Rows
+from jlogit._gaussian.belief import Belief, whiten
+from jlogit._matrix import map_rows
+from jlogit.online import _refit, _scores
 from jlogit.online._drift import square
-from jlogit.online._learner import Learner, check_full
+from jlogit.online._learner import Learner, LearnerState, check_full
 from jlogit.online._report import Flags
-from jlogit.online._rows import Rows
 
 _MAX_PARTICLES = 1 << 20
 _PARTICLES_PER_WEIGHT = 8
@@ -55,7 +55,7 @@ class Cloud:
 
 
 @record
-class SMCState:
+class SMCState(LearnerState):
     """The state of `smc`.
 
     Attributes:
@@ -80,9 +80,10 @@ class SMC(Learner[SMCState]):
 
     def _start(self, key: Array, prior: Belief) -> SMCState:
         check_full("smc", prior)
+        prior.likelihood.need_outcomes("online.smc")
         count, size = self.num_particles, len(prior.loc)
         # A move holds each particle's weights and its scores for a piece of the history.
-        most = _refit.MAX_STORED // (size + _ROWS_AT_ONCE * (prior.num_classes or 1))
+        most = _refit.MAX_STORED // (size + _ROWS_AT_ONCE * math.prod(prior.likelihood.score_shape))
         if most < _PARTICLES_PER_WEIGHT * size:
             raise ValueError(
                 f"the particles for {size:,} weights are past the limit of 2**28 stored numbers; "
@@ -114,8 +115,8 @@ class SMC(Learner[SMCState]):
             scores = _particle_scores(state.prior, state.cloud.particles, x, offset)
             return _forecast(state.prior, state.cloud, scores)
 
-        cost = len(state.cloud.particles) * (state.prior.num_classes or 2)
-        return _predictive(state, *over_rows(forecast, rows.x, rows.offset, cost=cost))
+        cost = len(state.cloud.particles) * (state.prior.likelihood.num_outcomes or 1)
+        return _predictive(state, *map_rows(forecast, rows.x, rows.offset, cost=cost))
 
     def _learn(self, state: SMCState, rows: Rows, batch_size: int) -> tuple[SMCState, Array, Flags]:
         prior = state.prior
@@ -126,7 +127,7 @@ class SMC(Learner[SMCState]):
             forecast = _forecast(prior, cloud, scores)
             is_learned = (row.weight > 0) & jnp.isfinite(forecast[1].sum() + forecast[2].sum())
             history, count = _refit.appended(history, before, row, is_learned)
-            row = _rows.masked(row, is_learned)
+            row = row.masked(is_learned)
             rare, is_rare = _rare_outcome(prior, cloud, scores, row)
             moved, log_rare, converged = _weigh_and_absorb(
                 cloud, prior, history, row, before, rare, is_rare
@@ -147,19 +148,17 @@ def _particle_scores(prior: Belief, particles: Array, x: Array, offset: Array) -
 
 
 def _forecast(prior: Belief, cloud: Cloud, scores: Array) -> tuple[Array, Array, Array]:
-    """One row's log-probabilities by the particles, and the mean and spread of its scores."""
+    """One row's log-probabilities by the particles, and the mean and scale of its scores."""
     log_probs = jax.nn.logsumexp(cloud.log_weights[:, None] + _scores.log_probs(prior, scores), 0)
     weights = jnp.exp(cloud.log_weights)
     mean = (weights * scores.T).sum(-1)
-    return log_probs, mean, _scores.spread(prior, jnp.sqrt(weights) * (scores - mean).T)
+    return log_probs, mean, prior.likelihood.scale_of(jnp.sqrt(weights) * (scores - mean).T)
 
 
-def _predictive(state: SMCState, log_probs: Array, means: Array, spreads: Array) -> Array:
+def _predictive(state: SMCState, log_probs: Array, means: Array, scales: Array) -> Array:
     """The cloud's Gaussian counts as one more particle, for outcomes that no particle foresees."""
-    tails = _scores.log_predictive(state.prior, means, spreads)
-    return _log_probs.log_softmax(
-        jnp.logaddexp(log_probs, tails - np.log(len(state.cloud.particles)).item())
-    )
+    tails = _scores.log_predictive(state.prior, means, scales)
+    return log_softmax(jnp.logaddexp(log_probs, tails - np.log(len(state.cloud.particles)).item()))
 
 
 def _log_likelihood(
@@ -178,10 +177,7 @@ def _rare_outcome(prior: Belief, cloud: Cloud, scores: Array, row: Rows) -> tupl
     """The row's outcome that the fewest particles foresee, and whether they are too few."""
     joint = cloud.log_weights[None, :] + _scores.log_probs(prior, scores).T
     count = len(cloud.particles)
-    if prior.num_classes is None:
-        is_seen = jnp.stack([row.y < 1, row.y > 0])
-    else:
-        is_seen = jnp.arange(prior.num_classes) == row.y
+    is_seen = prior.likelihood.shares(row.y) > 0
     shares = jnp.where(is_seen, jnp.nan_to_num(_effective_share(joint)), 1)
     is_rare = (shares.min() < min(_ENOUGH_PARTICLES / count, _RARE_SHARE)) & (row.weight > 0)
     return shares.argmin(), is_rare
@@ -190,7 +186,7 @@ def _rare_outcome(prior: Belief, cloud: Cloud, scores: Array, row: Rows) -> tupl
 def _corrected(log_probs: Array, rare: Array, is_rare: Array, log_rare: Array) -> Array:
     """One row's log-probabilities, with a better estimate for its rare outcome."""
     is_replaced = is_rare & (jnp.arange(len(log_probs)) == rare)
-    return _log_probs.log_softmax(jnp.where(is_replaced, log_rare, log_probs))
+    return log_softmax(jnp.where(is_replaced, log_rare, log_probs))
 
 
 def _weigh_and_absorb(
@@ -283,8 +279,8 @@ def _log_history(prior: Belief, particles: Array, history: Rows, count: Array) -
 
     def add(piece: Array, total: Array) -> Array:
         slots = _ROWS_AT_ONCE * piece + jnp.arange(_ROWS_AT_ONCE)
-        rows = _rows.per_row(lambda values: jnp.take(values, slots, 0, mode="clip"), history)
-        return total + _log_likelihood(prior, particles, _rows.masked(rows, slots < count)).sum(1)
+        rows = history.per_row(lambda values: jnp.take(values, slots, 0, mode="clip"))
+        return total + _log_likelihood(prior, particles, rows.masked(slots < count)).sum(1)
 
     return control.fori_loop(0, -(-count // _ROWS_AT_ONCE), add, jnp.zeros_like(particles[:, 0]))
 
@@ -346,6 +342,5 @@ def smc(*, capacity: int, num_particles: int = 4096) -> SMC:
             those rows are marked in ``info.buffer_full`` and warn.
         num_particles: The error of the summed loss falls with its square root.
     """
-    if not 2 <= operator.index(num_particles) <= _MAX_PARTICLES:
-        raise ValueError(f"num_particles is {num_particles}; give 2 to {_MAX_PARTICLES:,}.")
-    return SMC(_refit.checked_capacity(capacity), operator.index(num_particles))
+    count = checks.count("num_particles", num_particles, 2, _MAX_PARTICLES)
+    return SMC(checks.count("capacity", capacity, 1, _refit.MAX_CAPACITY), count)

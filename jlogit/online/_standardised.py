@@ -15,9 +15,9 @@ from jaxtyping import Array, Float
 
 from jlogit._core.arrays import root_of
 from jlogit._core.derivatives import ratio
-from jlogit.bayes._belief import Belief, num_features
-from jlogit.online import _rows, _scores
-from jlogit.online._rows import Rows
+from jlogit._data import Rows
+from jlogit._gaussian.belief import Belief, num_features
+from jlogit.online import _scores, _stream
 
 # An entry counts as at most this many scales from its column's mean (winsorising), so that one
 # outlier does not flatten the column.
@@ -80,9 +80,9 @@ def descend(
             is_entry = jnp.broadcast_to((values != 0)[:, None], loc.shape)
             return totals + jnp.stack([values[:, None] * loc, is_entry.astype(loc.dtype)]).sum(1)
 
-        scores, length = _rows.fold(add, jnp.zeros((2, len(shift)), shift.dtype), row, belief)
+        scores, length = _stream.fold(add, jnp.zeros((2, len(shift)), shift.dtype), row, belief)
         scores = (scores - shift).reshape(row.offset.shape) + row.offset
-        slope = _scores.slope(belief, scores, row)
+        slope = _scores.gradient(belief, scores, row)
         is_sound = jnp.isfinite(scores + slope**2).all()
         is_learned = is_sound & (row.weight > 0)
         slope = jnp.where(is_learned, slope, 0)
@@ -102,11 +102,11 @@ def descend(
             table = table.at[columns].set(jnp.stack(new, 1), mode="drop")
             return table, shift + (new.shift - old.shift).sum(0)
 
-        table, shift = _rows.fold(write, (table, shift), row, belief)
+        table, shift = _stream.fold(write, (table, shift), row, belief)
         return (table, shift, num_rows), jnp.where(is_sound, scores, jnp.nan)
 
     shift = _read(table, slice(None)).shift.sum(0)
-    (table, _, num_rows), scores = _rows.scan(step, (table, shift, num_rows), rows)
+    (table, _, num_rows), scores = _stream.scan(step, (table, shift, num_rows), rows)
     columns = _read(table, slice(None))
     loc = columns.loc.at[num_features(belief) :].add(-columns.shift.sum(0, keepdims=True))
     # Halving all counts keeps each column's share of the rows.

@@ -1,7 +1,6 @@
 """Sequential variational inference with a window of recent rows."""
 
 import dataclasses
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,17 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit._core import control
+from jlogit._core import checks, control
 from jlogit._core.arrays import AnyArray
 from jlogit._core.control import replace_where, select
 from jlogit._core.records import record, static
-from jlogit.bayes import Belief, _svi, _variational
-from jlogit.bayes._evidence import Guide
-from jlogit.online import _filter, _refit, _reservoir, _rows, _scores, _settled
-from jlogit.online._learner import Learner, check_full
+from jlogit._data import Rows
+from jlogit._gaussian import Belief, full, variational
+from jlogit._gaussian.evidence import Guide, evidence_of
+from jlogit.online import _filter, _refit, _reservoir, _scores, _settled, _stream
+from jlogit.online._learner import Learner, LearnerState, check_full
 from jlogit.online._report import Flags
-from jlogit.online._rows import Rows
-from jlogit.regression import _inputs
 
 _MAX_WINDOW = 1_000_000
 # A refit is due once this share of the window is new.
@@ -29,7 +27,7 @@ _WINDOWS_IN_SAMPLE = 8
 
 
 @record
-class SVIState:
+class SVIState(LearnerState):
     """The state of `svi`. Its size does not depend on the rows seen.
 
     Attributes:
@@ -73,24 +71,32 @@ class SVI(Learner[SVIState]):
         check_full("svi", prior)
         most = _refit.most_rows(prior) // (1 + _WINDOWS_IN_SAMPLE)
         _refit.check_room("window", self.window, most, prior)
-        zero, sample = jnp.int32(0), _rows.empty(prior, _WINDOWS_IN_SAMPLE * self.window)
-        state = SVIState(_filter.aligned(prior), prior, _rows.empty(prior, self.window), zero)
+        zero, sample = jnp.int32(0), _stream.empty(prior, _WINDOWS_IN_SAMPLE * self.window)
+        state = SVIState(_filter.aligned(prior), prior, _stream.empty(prior, self.window), zero)
         if not self.window:
             return state
         return dataclasses.replace(
-            state, prior=prior, sample=sample, anchors=sample.offset, num_left=zero
+            state,
+            prior=prior,
+            sample=sample,
+            anchors=prior.likelihood.lift(sample.offset, 1),
+            num_left=zero,
         )
 
     def _learns_in_batches(self) -> bool:
         return True
 
     def _learn(self, state: SVIState, rows: Rows, batch_size: int) -> tuple[SVIState, Array, Flags]:
-        state, (moments, converged) = _rows.in_batches(self._learn_batch, state, rows, batch_size)
-        return state, _scores.log_predictive(state.belief, *moments), {"unconverged": ~converged}
+        state, (moments, converged) = _stream.in_batches(self._learn_batch, state, rows, batch_size)
+        return (
+            state,
+            _scores.log_predictive(state.belief, *moments, rows.y),
+            {"unconverged": ~converged},
+        )
 
     def _learn_batch(self, state: SVIState, rows: Rows) -> tuple[SVIState, Any]:
         filtered, moments = _settled.filter_rows(_filter.start(state.belief), rows)
-        rows = _rows.masked(rows, ~jax.vmap(lambda mean: jnp.isnan(mean).any())(moments[0]))
+        rows = rows.masked(~jax.vmap(lambda mean: jnp.isnan(mean).any())(moments[0]))
         # Padding goes last, so that it takes no slot in the window.
         order = jnp.argsort(rows.weight == 0, stable=True)
         joined = jax.tree.map(lambda a, b: jnp.concatenate([a, b[order]]), state.window, rows)
@@ -110,7 +116,7 @@ class SVI(Learner[SVIState]):
         state = dataclasses.replace(state, belief=filtered.belief, window=joined, num_new=num_new)
         start = _Refitting(state, is_due, jnp.bool_(True))
         state, _, converged = control.while_loop(lambda due: due.is_due, refitted, start)
-        window = _rows.per_row(lambda v: lax.dynamic_slice_in_dim(v, count, size), state.window)
+        window = state.window.per_row(lambda v: lax.dynamic_slice_in_dim(v, count, size))
         return dataclasses.replace(state, window=window), (moments, jnp.full(len(order), converged))
 
     def _refit(
@@ -127,13 +133,13 @@ class SVI(Learner[SVIState]):
             (guide.belief(base), absorbed, num_leaving), converged, fallback
         )
         is_gone = jnp.arange(len(rows.y)) < num_gone
-        window = _rows.masked(rows, ~is_gone)
+        window = rows.masked(~is_gone)
         state = dataclasses.replace(state, belief=belief, base=base, window=window)
         if state.sample is None or state.anchors is None or state.num_left is None:
             return state, converged
 
         sample, anchors, num_left = _reservoir.added(
-            state.sample, state.anchors, state.num_left, _rows.masked(rows, is_gone), belief
+            state.sample, state.anchors, state.num_left, rows.masked(is_gone), belief
         )
         state = dataclasses.replace(state, sample=sample, anchors=anchors, num_left=num_left)
         (belief, base, anchors), is_rebuilt = replace_where(
@@ -148,7 +154,7 @@ class SVI(Learner[SVIState]):
         """The belief, base and anchors afresh, with the sample for the older rows; convergence."""
         prior, sample = state.prior, state.sample
         assert prior is not None and sample is not None
-        rows = _rows.per_row(lambda *parts: jnp.concatenate(parts), sample, state.window)
+        rows = sample.per_row(lambda *parts: jnp.concatenate(parts), state.window)
         guide, converged = _refit.fit(prior, rows, state.belief, self.tol, self.max_steps)
         belief = guide.belief(prior)
         rebuilt = belief, _absorbed(prior, sample, guide), _reservoir.scores(belief, sample)
@@ -157,7 +163,7 @@ class SVI(Learner[SVIState]):
 
 def _absorbed(prior: Belief, rows: Rows, guide: Guide) -> Belief:
     """`prior` times the rows' Gaussian sites around `guide`."""
-    return _variational.absorb(_refit.evidence(prior, rows), guide).belief(prior)
+    return full.absorb(evidence_of(prior, rows), guide).belief(prior)
 
 
 def svi(*, window: int = 512, tol: float | None = None, max_steps: int | None = None) -> SVI:
@@ -176,6 +182,7 @@ def svi(*, window: int = 512, tol: float | None = None, max_steps: int | None = 
         tol: As in `bayes.svi`.
         max_steps: As in `bayes.svi`.
     """
-    if not 0 <= operator.index(window) <= _MAX_WINDOW:
-        raise ValueError(f"window is {window}; give a number of rows from 0 to {_MAX_WINDOW:,}.")
-    return SVI(*_inputs.stopping(tol, max_steps, _svi.MAX_STEPS), operator.index(window))
+    return SVI(
+        *checks.stopping(tol, max_steps, variational.MAX_STEPS),
+        checks.count("window", window, 0, _MAX_WINDOW),
+    )

@@ -1,10 +1,10 @@
-"""Binary and softmax regression. The top-level package exports the same names."""
+"""Point estimates of row models. The top-level package exports the same names."""
 
 from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._matrix import Sparse, as_sparse
 from jlogit.regression._cross_validate import CrossValidation, cross_validate
 from jlogit.regression._fit import fit
-from jlogit.regression._model import Logistic
+from jlogit.regression._model import Logistic, check_model_values, checked_model, checked_start
 from jlogit.regression._path import fit_path
 from jlogit.regression._predict import (
     log_likelihood,

@@ -1,11 +1,12 @@
 """The covariance of an estimate, on the host in float64.
 
-Work happens on centred and scaled columns. Parameters are laid out output by output, the
+Work happens on centred and scaled columns. Parameters are laid out score by score, the
 intercept first. A softmax model keeps all its classes, so that penalties apply as they did in the
 fit; the shift that the classes share is one more direction that the data does not identify.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def scale_rows(matrix: Matrix, factors: np.ndarray) -> Matrix:
     return factors[:, None] * matrix
 
 
-class Design:
+class Columns:
     """The columns ``(x - centre) / scale``, after a column of ones."""
 
     def __init__(self, x: Matrix, importance: np.ndarray, fit_intercept: bool) -> None:
@@ -56,18 +57,22 @@ class Design:
             self.z = np.hstack([ones, (x - self.centre) / self.scale])
 
     def to_raw(self) -> np.ndarray:
-        """The map from one output's parameters to its raw intercept and coefficients."""
+        """The map from one score's parameters to its raw intercept and coefficients."""
         matrix = np.diag(np.append(1, 1 / self.scale))
         matrix[0, 1:] = -self.centre / self.scale
         return matrix
 
-    def gram(self, weights: Any, outputs: int) -> np.ndarray:
+    def gram(self, weights: Callable[[int], np.ndarray], terms: Terms) -> np.ndarray:
         """The symmetric matrix whose block (k, m) is ``z.T @ diag(weights(k)[:, m]) @ z``."""
-        size = self.z.shape[1]
-        blocks = np.empty((outputs, size, outputs, size))
+        size, outputs = self.z.shape[1], terms.width
+        blocks = np.zeros((outputs, size, outputs, size))
         for k in range(outputs):
             factors = weights(k)
             for m in range(k + 1):
+                if m < terms.likelihood.num_shared:
+                    # A shared score has only its constant.
+                    blocks[k, :, m, 0] = blocks[m, 0, k] = self.z.T @ factors[:, m]
+                    continue
                 block = dense(self.z.T @ scale_rows(self.z, factors[:, m]))
                 blocks[k, :, m], blocks[m, :, k] = block, block.T
         return blocks.reshape(outputs * size, -1)
@@ -88,12 +93,12 @@ class Information:
 
     def __init__(self, x: Matrix, weight: np.ndarray, terms: Terms, parameters: Parameters) -> None:
         self._weight, self._terms = weight, terms
-        self._outputs = outputs = len(parameters.free)
+        outputs, own = terms.width, range(terms.likelihood.num_shared, terms.width)
         self._free = free = np.flatnonzero(parameters.free)
-        importance = weight * sum(abs(terms.curvature(k)[:, k]) for k in range(outputs))
+        importance = weight * sum(abs(terms.curvature(k)[:, k]) for k in own)
         self.importance = importance
-        self.design = design = Design(x, importance, parameters.fit_intercept)
-        matrix = design.gram(lambda k: weight[:, None] * terms.curvature(k), outputs)
+        self.design = design = Columns(x, importance, parameters.fit_intercept)
+        matrix = design.gram(lambda k: weight[:, None] * terms.curvature(k), terms)
 
         diagonal = abs(matrix.diagonal()).reshape(outputs, -1)
         uncentred = diagonal + diagonal[:, :1] * np.append(0, design.centre / design.scale) ** 2
@@ -133,7 +138,7 @@ class Information:
         """
         gradient, factor = self._terms.gradient, self._weight ** (2 if is_sampled else 1)
         return self.design.gram(
-            lambda k: (factor * gradient[:, k])[:, None] * gradient, self._outputs
+            lambda k: (factor * gradient[:, k])[:, None] * gradient, self._terms
         )
 
     def cluster_meat(self, groups: np.ndarray) -> np.ndarray:

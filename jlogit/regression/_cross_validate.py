@@ -1,7 +1,6 @@
 """Choosing penalties by held-out loss."""
 
 import dataclasses
-import warnings
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit import _labels, links
+from jlogit import likelihoods, links
 from jlogit._core import control, devices
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
 from jlogit._core.control import select
 from jlogit._core.records import record
-from jlogit._core.status import ConvergenceWarning, Status
-from jlogit._matrix import Matrix, MatrixLike
+from jlogit._core.status import Result, Status, has_failed, warn
+from jlogit._matrix import MatrixLike
+from jlogit.likelihoods import Likelihood
 from jlogit.regression import _fit, _folds, _path
 from jlogit.regression._estimate import Task
 from jlogit.regression._predict import weighted_loss
@@ -25,7 +25,7 @@ from jlogit.regression._result import Fit
 
 
 @record
-class CrossValidation:
+class CrossValidation(Result):
     """Held-out losses for each fold and pair of penalties.
 
     Attributes:
@@ -43,9 +43,20 @@ class CrossValidation:
     held_out_weight: Float[Array, " folds"]
     status: Int[Array, "folds fits"]
 
-    @property
-    def converged(self) -> Bool[Array, "folds fits"]:
-        return self.status == Status.CONVERGED.value
+    def explain(self) -> str:
+        """How the fits ended, in words."""
+        status, counted = np.asarray(self.status), np.asarray(self.counted)
+        if not status.any():
+            return f"all {status.size} fits converged."
+        fold, index = np.argwhere(status)[0]
+        return (
+            f"{np.count_nonzero(status)} of {status.size} fits failed, the first in fold {fold} at "
+            f"penalty {index} with status {self._explain(Status(status[fold, index]))}. The choice "
+            f"rests on {counted.any(0).sum()} penalties in {counted.any(1).sum()} folds."
+        )
+
+    def _explain(self, status: Status) -> str:
+        return status.name
 
     @property
     def counted(self) -> Bool[Array, "folds fits"]:
@@ -105,6 +116,7 @@ def cross_validate(
     l1: ArrayLike | str | None = None,
     l2: ArrayLike | str | None = None,
     num_penalties: int = 30,
+    likelihood: Likelihood | None = None,
     num_classes: int | None = None,
     link: links.Link = links.logit,
     sample_weight: ArrayLike | None = None,
@@ -124,33 +136,23 @@ def cross_validate(
     The other arguments are those of `fit_path`. The folds must be known outside any trace.
     A fit that fails gives a warning, and has no part in the choice of penalties.
     """
-    x = _fit.checked_matrix(x, num_classes)
-    task = _fit.make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept)
+    likelihood = likelihoods.resolve(likelihood, link, num_classes)
+    task, raw = _fit.make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
     l2s, l1s = _path.grid(task, l1, l2, num_penalties)
     devices.require_local(task, "cross_validate draws its folds on one host; use fit_path.")
-    train, test = _folds.memberships(folds, task.y, groups)
+    train, test = _folds.memberships(folds, task.rows.y, task.rows.weight, groups)
     result = _validate(
         task, train, test, l2s, l1s, *_fit.solver_options(task, solver, tol, max_steps)
     )
-    if is_traced(result.status):
-        return result
-    status = np.asarray(result.status)
-    if not is_traced(result):
-        _check_folds(x, task, train, status, (l2s, l1s), (l2, l1))
-    if status.any():
-        (fold, index), counted = np.argwhere(status)[0], np.asarray(result.counted)
-        warnings.warn(
-            f"{np.count_nonzero(status)} of {status.size} fits failed, the first in fold {fold} at "
-            f"penalty {index} with status {Status(status[fold, index]).name}. The choice rests on "
-            f"{counted.any(0).sum()} penalties in {counted.any(1).sum()} folds.",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
+    if has_failed(result):
+        if not is_traced(result):
+            _check_folds(raw, task, train, np.asarray(result.status), (l2s, l1s), (l2, l1))
+        warn(result.explain())
     return result
 
 
 def _check_folds(
-    x: Matrix,
+    x: MatrixLike,
     task: Task,
     train: np.ndarray,
     status: np.ndarray,
@@ -169,7 +171,13 @@ def _check_folds(
 
 
 def _weighted(task: Task, counts: AnyArray) -> Task:
-    return dataclasses.replace(task, weight=counts if task.weight is None else counts * task.weight)
+    weight = counts if task.rows.weight is None else counts * task.rows.weight
+    return dataclasses.replace(task, rows=dataclasses.replace(task.rows, weight=weight))
+
+
+def _harmless(leaf: Array) -> Array:
+    """Finite parameters that, as thresholds, rise."""
+    return jnp.arange(leaf.size, dtype=leaf.dtype).reshape(leaf.shape) * jnp.finfo(leaf.dtype).eps
 
 
 @partial(control.jit, static_argnames="solver")
@@ -184,22 +192,24 @@ def _validate(
     max_steps: AnyArray,
     solver: str,
 ) -> CrossValidation:
+    task = dataclasses.replace(task, rows=task.rows.with_tame_padding())
+
     def one(counts: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         # A fold is a choice of weights, so every fold has the same shapes.
         trained, held = (_weighted(task, part.astype(task.origin.dtype)) for part in counts)
         fits = _path.follow(trained, l2, l1, tol, max_steps, solver)
-        if task.num_classes is not None and task.fit_intercept:
+        if task.likelihood.coef_shape and task.fit_intercept:
             # Such a class's probability tends to zero whatever the penalty.
-            labels = _labels.class_indices(task.y, task.num_classes)
+            labels = task.likelihood.encode(task.rows.y, task.origin.dtype)
             is_unseen = fits.empty_classes[0][labels] & (labels >= 0)
             held = _weighted(held, ~is_unseen)
-        total = jnp.asarray(held.weight).sum()
+        total = jnp.asarray(held.rows.weight).sum()
 
         def mean_loss(fit: Fit) -> Array:
             # A NaN that is only masked afterwards would still spoil the other fits' gradients.
             is_valid = fit.status != Status.INVALID_INPUT
-            model = select(is_valid, fit.model, jax.tree.map(jnp.zeros_like, fit.model))
-            loss = weighted_loss(model, held.x, held.origin, held.y, held.weight, held.offset)
+            model = select(is_valid, fit.model, jax.tree.map(_harmless, fit.model))
+            loss = weighted_loss(model, held.rows, held.origin)
             return jnp.where(is_valid & (total > 0), loss / jnp.where(total > 0, total, 1), jnp.nan)
 
         return lax.map(mean_loss, fits), total, fits.status

@@ -6,11 +6,10 @@ that class. The solver is given that limit, so it ends at an optimum, which has 
 
 import dataclasses
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jlogit._core.arrays import AnyArray
+from jlogit._core.backend import stop_gradient, xp
 from jlogit._core.control import replace_where
 from jlogit._solvers.problem import Problem
 
@@ -26,23 +25,23 @@ def rule_out(problem: Problem, totals: Float[Array, " classes"]) -> Problem:
     is_empty = (totals == 0)[:, None]
     offset = problem.offset
     if offset is None:
-        offset = jnp.zeros((len(totals), problem.design.shape[0]), totals.dtype)
+        offset = xp.zeros((len(totals), problem.design.shape[0]), totals.dtype)
     return dataclasses.replace(
         problem,
-        offset=jnp.where(is_empty, -jnp.inf, offset),
+        offset=xp.where(is_empty, -xp.inf, offset),
         l2=problem.l2 + is_empty * totals.mean(),
     )
 
 
 def centred(values: Float[Array, " classes *columns"], is_empty: Flags) -> Array:
     """Zero for the empty classes, and for the others `values` less their mean."""
-    has_rows = ~jnp.expand_dims(is_empty, range(1, values.ndim))
-    return jnp.where(has_rows, values - values.mean(0, where=has_rows, keepdims=True), 0)
+    has_rows = ~xp.expand_dims(is_empty, tuple(range(1, values.ndim)))
+    return xp.where(has_rows, values - values.mean(0, where=has_rows, keepdims=True), 0)
 
 
 def without(problem: Problem, params: Params, is_empty: Flags) -> Params:
     """A model's `params` as a start for the result of `rule_out`."""
-    return jnp.where(problem.is_tied | is_empty[:, None], centred(params, is_empty), params)
+    return xp.where(problem.is_tied | is_empty[:, None], centred(params, is_empty), params)
 
 
 def restored(problem: Problem, params: Params, is_empty: Flags, offset: AnyArray | None) -> Params:
@@ -52,12 +51,12 @@ def restored(problem: Problem, params: Params, is_empty: Flags, offset: AnyArray
     """
 
     def intercepts() -> Array:
-        best = problem.scores(lax.stop_gradient(params)).max(0)
-        own = jnp.asarray(0 if offset is None else lax.stop_gradient(offset), best.dtype)
-        gaps = best[:, None] - jnp.broadcast_to(own, (len(best), len(params)))
-        least = gaps.min(0, where=(problem.loss.weight > 0)[:, None], initial=jnp.inf)
-        return least + jnp.log(jnp.finfo(best.dtype).eps)
+        best = problem.scores(stop_gradient(params)).max(0)
+        own = xp.asarray(0 if offset is None else stop_gradient(offset), best.dtype)
+        gaps = best[:, None] - xp.broadcast_to(own, (len(best), len(params)))
+        least = gaps.min(0, where=(problem.loss.weight > 0)[:, None], initial=xp.inf)
+        return least + xp.log(xp.finfo(best.dtype).eps)
 
-    zeros = jnp.zeros_like(params)
-    far = zeros.at[:, -1].set(replace_where(is_empty.any(), intercepts, zeros[:, -1]))
-    return jnp.where(is_empty[:, None], far, params)
+    far = replace_where(is_empty.any(), intercepts, xp.zeros_like(params[:, -1]))
+    far = xp.pad(far[:, None], ((0, 0), (params.shape[1] - 1, 0)))
+    return xp.where(is_empty[:, None], far, params)

@@ -1,9 +1,10 @@
 """Firth's estimate for a binary model: the mode under Jeffreys' prior, finite under separation.
 
-It minimises the objective less half the log-determinant of the Fisher information.
+It minimises the objective less half the log-determinant of the Fisher information (Firth, 1993).
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,55 +14,54 @@ from jaxtyping import Array
 
 from jlogit._core import control
 from jlogit._core.arrays import matmul
-from jlogit._core.derivatives import derivative
 from jlogit._core.status import Status
 from jlogit._matrix import Design
 from jlogit._solvers.implicit import for_autodiff, stationary
 from jlogit._solvers.preconditioners import damped_cholesky
 from jlogit._solvers.problem import Problem
-from jlogit._solvers.progress import Solution
-from jlogit.links import Link
+from jlogit._solvers.progress import Solution, movement
 
 MAX_PARAMS = 1000
 _CHUNK = 32
+# The step size's growth, and the most that a step may move a score, relative to one plus its size.
+_GROWTH, _MAX_MOVE = 1.5, 0.9
+# Rounding can keep an ill-conditioned fit above its target, which so eases after many steps.
+_PATIENCE, _EASING = 60, 30
 
 
-def solve(
-    problem: Problem, link: Link, start: Array, tol: Array | None, max_steps: Array
-) -> Solution:
+class _State(NamedTuple):
+    params: Array
+    last_step: Array
+    step_size: Array
+    move: Array
+    count: Array
+
+
+def solve(problem: Problem, start: Array, tol: Array | None, max_steps: Array) -> Solution:
     """Fisher scoring, with derivatives from the optimality condition. `value` omits the prior."""
     problem = for_autodiff(problem)
     fixed = lax.stop_gradient(problem)
     eps = float(jnp.finfo(start.dtype).eps)
     target = 100 * eps if tol is None else jnp.maximum(tol / 10, 100 * eps)
 
-    def iterate(carry: tuple) -> tuple:
-        params, last_step, rate, _, count = carry
-        gradient, scores, stiffness = _gradient(fixed, link, params)
-        whitener = _whitener(_gram(fixed.design, stiffness) + jnp.diag(fixed.l2))
+    def iterate(s: _State) -> _State:
+        gradient, scores, row_weights = _gradient(fixed, s.params)
+        whitener = _whitener(_gram(fixed.design, row_weights) + jnp.diag(fixed.l2))
         step = -matmul(matmul(whitener, gradient), whitener)
-        change = jnp.where(fixed.loss.weight > 0, fixed.design.matvec(step), 0)
-        move = jnp.where(
-            jnp.isnan(step.sum()), jnp.nan, (jnp.abs(change) / (1 + jnp.abs(scores))).max()
-        )
+        move = movement(fixed, scores, fixed.design.matvec(step))[1]
+        move = jnp.where(jnp.isnan(step.sum()), jnp.nan, move)
         # Scoring has no line search: shorten steps that turn back or that move scores far.
-        rate = jnp.where(
-            (gradient * last_step).sum() > -0.5 * (gradient * step).sum(),
-            rate / 2,
-            jnp.minimum(1.5 * rate, 1),
-        )
-        step *= rate * jnp.minimum(1, 0.9 / move)
-        return params + step, step, rate, move, count + 1
+        turns_back = (gradient * s.last_step).sum() > -0.5 * (gradient * step).sum()
+        size = jnp.where(turns_back, s.step_size / 2, jnp.minimum(_GROWTH * s.step_size, 1))
+        step *= size * jnp.minimum(1, _MAX_MOVE / move)
+        return _State(s.params + step, step, size, move, s.count + 1)
 
-    def goes_on(carry: tuple) -> Array:
-        *_, move, count = carry
-        # Rounding can keep an ill-conditioned fit above the target, so that eases with time.
-        return (move > _eased(target, count)) & (count < max_steps)
+    def goes_on(s: _State) -> Array:
+        return (s.move > _eased(target, s.count)) & (s.count < max_steps)
 
     one = jnp.ones((), start.dtype)
-    params, _, _, move, count = control.while_loop(
-        goes_on, iterate, (start, jnp.zeros_like(start), one, one * jnp.inf, jnp.int32(0))
-    )
+    first = _State(start, jnp.zeros_like(start), one, one * jnp.inf, jnp.int32(0))
+    params, _, _, move, count = control.while_loop(goes_on, iterate, first)
     status = jnp.select(
         [jnp.isnan(move), move <= _eased(target, count)],
         [Status.INVALID_INPUT, Status.CONVERGED],
@@ -70,8 +70,8 @@ def solve(
 
     # The value without the prior is not stationary, so its derivatives pass through `params`.
     params, _ = stationary(
-        lambda problem, params: (_gradient(problem, link, params)[0], jnp.zeros_like(params[0])),
-        partial(_solve_hessian, link),
+        lambda problem, params: (_gradient(problem, params)[0], jnp.zeros_like(params[0])),
+        _solve_hessian,
         problem,
         params,
         jnp.zeros_like(params[0]),
@@ -82,12 +82,12 @@ def solve(
     return Solution(params, value, status, count, zeros, zeros)
 
 
-def _solve_hessian(link: Link, problem: Problem, params: Array, rhs: Array, ok: Array) -> Array:
+def _solve_hessian(problem: Problem, params: Array, rhs: Array, ok: Array) -> Array:
     """NaN off an optimum. Redundant columns share the result, as they share the estimate."""
     # Inside `shard_map` a tangent must vary as its primal does, which `ones_like` keeps.
     identity = jnp.diag(jnp.ones_like(params))
     hessian = lax.map(
-        lambda e: jax.jvp(lambda p: _gradient(problem, link, p)[0], (params,), (e,))[1], identity
+        lambda e: jax.jvp(lambda p: _gradient(problem, p)[0], (params,), (e,))[1], identity
     )
     fixed = lax.stop_gradient(hessian)
     scale = jnp.where(jnp.diag(fixed) == 0, 0, lax.rsqrt(jnp.abs(jnp.diag(fixed))))
@@ -101,15 +101,15 @@ def _solve_hessian(link: Link, problem: Problem, params: Array, rhs: Array, ok: 
 
 
 def _eased(target: Array | float, count: Array) -> Array:
-    return target * jnp.where(count < 60, 1, 30)
+    return target * jnp.where(count < _PATIENCE, 1, _EASING)
 
 
-def _gradient(problem: Problem, link: Link, params: Array) -> tuple[Array, Array, Array]:
+def _gradient(problem: Problem, params: Array) -> tuple[Array, Array, Array]:
     """The gradient, the scores, and row weights whose Gram matrix approximates the Hessian."""
     scores, design = problem.scores(params), problem.design
 
     def information(s: Array) -> Array:
-        value = -derivative(link.log_cdf)(s) * derivative(link.log_sf)(s)
+        value = -jnp.multiply(*problem.loss.likelihood.link.derivatives(1, s))
         return jnp.where(jnp.isfinite(value), value, 0)
 
     unit, slope = jax.jvp(information, (scores,), (jnp.ones_like(scores),))

@@ -1,24 +1,28 @@
 """`fit`: argument checks before the traced estimate, and errors or warnings after it."""
 
-import warnings
+import dataclasses
+import math
 
 import jax
 import numpy as np
 
-from jlogit import _labels, links
+from jlogit import _data, likelihoods, links
+from jlogit._core import checks, status
 from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced
-from jlogit._core.status import ConvergenceWarning, Status
-from jlogit._matrix import Matrix, MatrixLike, Sparse, as_sparse, is_sparse, placed
-from jlogit.regression import _firth, _inputs
+from jlogit._core.status import Status
+from jlogit._data import frames
+from jlogit._matrix import MatrixLike, Sparse, is_sparse, placed
+from jlogit.likelihoods import Likelihood
+from jlogit.regression import _firth
 from jlogit.regression._estimate import Task, estimate
-from jlogit.regression._model import Logistic
+from jlogit.regression._model import Logistic, check_model_values, checked_start
 from jlogit.regression._result import Fit, advice
 
 _SOLVERS = ("auto", "newton", "cg")
 # A solver holds some twenty arrays of this size: over 40 GB in float32.
 _MAX_COEFFICIENTS = 2**29
 _MAX_SCORES = 2**32
-_MAX_STEPS = 500
+MAX_STEPS = 500
 MAX_HESSIAN_PARAMS = 20_000
 
 
@@ -26,6 +30,7 @@ def fit(
     x: MatrixLike,
     y: ArrayLike,
     *,
+    likelihood: Likelihood | None = None,
     num_classes: int | None = None,
     l2: ArrayLike = 0.0,
     l1: ArrayLike | None = None,
@@ -39,25 +44,26 @@ def fit(
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> Fit:
-    """Fit a binary or softmax model.
+    """Fit a binary, softmax or ordinal model, or one with your own likelihood.
 
     Minimises ``sum_i sample_weight_i * nll_i + l2/2 * |coef|^2 + l1 * |coef|_1``; the intercept
     is not penalised. Columns need no scaling. The call works under `jit` and `vmap`, and the
     result can be differentiated with respect to the data and the penalties.
 
     Args:
-        x: Shape ``(rows, features)``: dense, SciPy sparse, BCOO or from `as_sparse`. Its dtype
-            sets the precision.
+        x: Shape ``(rows, features)``: dense, a frame, SciPy sparse, BCOO or from `as_sparse`.
+            Its dtype sets the precision.
         y: For a binary model bool, 0/1, -1/+1 or proportions; else class indices.
+        likelihood: One from `jlogit.likelihoods`, in place of `num_classes` and `link`. Static.
         num_classes: The number of softmax classes. None means binary. Static.
         l2: One over the variance of a Gaussian prior, or 1/C in scikit-learn. One number, or one
             per feature.
         l1: One over the scale of a Laplace prior, likewise. It makes coefficients exactly zero.
             Whether it is None is static.
         link: For binary models. Static.
-        sample_weight: Non-negative; a weight of 2 counts a row twice.
+        sample_weight: Non-negative; 2 counts a row twice, and 0 ignores it whatever it holds.
         offset: Added to the scores: shape ``(rows,)``, or ``(rows, classes)`` for softmax.
-        fit_intercept: If false, the intercept is zero. Static.
+        fit_intercept: If false, the intercept is zero, as it always is beside thresholds. Static.
         firth: Add Firth's penalty, minus half the log-determinant of the Fisher information,
             which keeps a binary estimate finite on separated data. Static.
         init: A model to start from. It is passed over if predicting the class frequencies is
@@ -80,56 +86,47 @@ def fit(
         >>> bool(result.converged), round(float(result.model.coef[0]), 4)
         (True, 2.1972)
     """
-    x = checked_matrix(x, num_classes)
-    task = make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept, firth)
-    l2 = _inputs.penalty("l2", l2, x.shape[1])
-    l1 = None if l1 is None else _inputs.penalty("l1", l1, x.shape[1])
-    if firth:
-        _check_firth(task, l1)
+    likelihood = likelihoods.resolve(likelihood, link, num_classes)
+    task, raw = make_task(likelihood, x, y, sample_weight, offset, fit_intercept, firth)
+    l2 = checks.per_feature("l2", l2, task.num_features)
+    l1 = None if l1 is None else checks.per_feature("l1", l1, task.num_features)
+    obstacle = _obstacle_to_firth(task, l1)
+    if firth and obstacle:
+        raise ValueError(obstacle)
     if init is not None:
-        init = _inputs.init(init, x.shape[1], task.num_classes)
+        init = checked_start("init", init, task.num_features, likelihood)
+        frames.agreed(init.feature_names, x, "init")
     result = estimate(task, l2, l1, init, *solver_options(task, solver, tol, max_steps))
+    result = frames.attached(result, frames.names(x))
 
-    if not is_traced(result.status):
-        status = int(result.status)
-        if status == Status.INVALID_INPUT and not is_traced(result):
-            raise_cause(x, task, l2, l1, init)
-        if status != Status.CONVERGED:
-            takes_firth = num_classes is None and l1 is None and x.shape[1] <= _firth.MAX_PARAMS
-            warnings.warn(advice(result, takes_firth=takes_firth), ConvergenceWarning, stacklevel=2)
+    if status.has_failed(result):
+        if int(result.status) == Status.INVALID_INPUT and not is_traced(result):
+            raise_cause(raw, task, l2, l1, init)
+        status.warn(advice(result, takes_firth=not obstacle))
     return result
 
 
-def checked_matrix(x: MatrixLike, num_classes: int | None) -> Matrix:
-    """`x` as a matrix of rows. A fit that is too large is refused before `x` is converted."""
-    x = x if is_sparse(x) else _inputs.table(x)
-    if len(x.shape) == 2:
-        _check_size(x.shape, _labels.checked_num_classes(num_classes) or 1)
-    return as_sparse(x) if is_sparse(x) else x
-
-
 def make_task(
-    x: Matrix,
+    likelihood: Likelihood,
+    x: MatrixLike,
     y: ArrayLike,
-    num_classes: int | None,
-    link: links.Link,
     sample_weight: ArrayLike | None,
     offset: ArrayLike | None,
     fit_intercept: bool,
     firth: bool = False,
-) -> Task:
-    rows = x.shape[:1]
-    if rows == (0,) or (x.shape[1] == 0 and not fit_intercept):
+) -> tuple[Task, MatrixLike]:
+    """The task, and the features as they were read, in which to look for a bad value."""
+    # A fit that is too large is refused before a sparse matrix is converted.
+    x = x if is_sparse(x) else _data.table(x)
+    if len(x.shape) == 2:
+        _check_size(x.shape, math.prod(likelihood.score_shape))
+    rows = _data.read(likelihood, x, y, sample_weight, offset)
+    fit_intercept = bool(fit_intercept) or likelihood.has_thresholds
+    if x.shape[0] == 0 or (x.shape[1] == 0 and not fit_intercept):
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
-    num_classes = _labels.checked_num_classes(num_classes)
-    y, weight = _inputs.labels(y, rows), _inputs.weights(sample_weight, rows)
-    offset, link = _inputs.offsets(offset, rows, num_classes), _inputs.link(link, num_classes)
-    is_known = isinstance(x, np.ndarray) and weight is not None and not is_traced(weight)
-    counted = np.asarray(weight) > 0 if is_known else None
-    moved, origin = placed(x, float_dtype(x), centre=fit_intercept, counted=counted)
-    return Task(
-        moved, origin, y, weight, offset, num_classes, link, bool(fit_intercept), bool(firth)
-    )
+    moved, origin = placed(rows.x, float_dtype(rows.x), centre=fit_intercept, weight=rows.weight)
+    task = Task(dataclasses.replace(rows, x=moved), origin, likelihood, fit_intercept, bool(firth))
+    return task, rows.x
 
 
 def _check_size(shape: tuple[int, ...], classes: int) -> None:
@@ -147,48 +144,47 @@ def _check_size(shape: tuple[int, ...], classes: int) -> None:
         )
 
 
-def _check_firth(task: Task, l1: AnyArray | None) -> None:
-    if task.num_classes is not None or l1 is not None:
-        raise ValueError(
+def _obstacle_to_firth(task: Task, l1: AnyArray | None) -> str | None:
+    if not isinstance(task.likelihood, likelihoods.Bernoulli) or l1 is not None:
+        return (
             "firth=True is for binary models without l1; leave it out. A positive l1 or l2 also "
             "keeps the estimate finite."
         )
-    if task.x.shape[1] > _firth.MAX_PARAMS:
-        raise ValueError(
-            f"firth=True on {task.x.shape[1]:,} features is past the limit of "
+    if task.num_features > _firth.MAX_PARAMS:
+        return (
+            f"firth=True on {task.num_features:,} features is past the limit of "
             f"{_firth.MAX_PARAMS:,}; use l2 instead."
         )
+    return None
 
 
 def solver_options(
     task: Task, solver: str, tol: float | None, max_steps: int | None
 ) -> tuple[AnyArray | None, AnyArray, str]:
-    if solver not in _SOLVERS:
-        raise ValueError(f"solver is {solver!r}; choose one of {', '.join(map(repr, _SOLVERS))}.")
-    size = (task.x.shape[1] + task.fit_intercept) * (task.num_classes or 1)
-    if solver == "newton" and size > MAX_HESSIAN_PARAMS:
+    checks.choice("solver", solver, _SOLVERS)
+    x, likelihood = task.rows.x, task.likelihood
+    size = (task.num_features + task.fit_intercept) * math.prod(likelihood.coef_shape)
+    if solver == "newton" and (size := size + likelihood.num_shared) > MAX_HESSIAN_PARAMS:
         raise ValueError(
             f"solver='newton' would form a Hessian of {size:,} parameters, past the limit of "
             f"{MAX_HESSIAN_PARAMS:,}; use solver='cg' or 'auto'."
         )
-    if solver == "newton" and isinstance(task.x, Sparse) and task.x.entries is None:
+    if solver == "newton" and isinstance(x, Sparse) and x.entries is None:
         # A wide sparse matrix has no Hessian to factor, and both solvers reach the same optimum.
         solver = "cg"
-    return *_inputs.stopping(tol, max_steps, _MAX_STEPS), solver
+    return *checks.stopping(tol, max_steps, MAX_STEPS), solver
 
 
 def raise_cause(
-    x: Matrix, task: Task, l2: AnyArray | None, l1: AnyArray | None, init: Logistic | None
+    x: MatrixLike, task: Task, l2: AnyArray | None, l1: AnyArray | None, init: Logistic | None
 ) -> None:
     """Find the value behind `Status.INVALID_INPUT`. Searching only then keeps good calls fast."""
     dtype = task.origin.dtype
-    _inputs.check_rows(x, task.y, task.weight, task.num_classes, dtype)
-    _inputs.check_finite("offset", task.offset, dtype)
-    _inputs.check_non_negative("l2", l2, dtype)
-    _inputs.check_non_negative("l1", l1, dtype)
+    dataclasses.replace(task.rows, x=x).raise_cause(task.likelihood, dtype)
+    checks.non_negative("l2", l2, dtype)
+    checks.non_negative("l1", l1, dtype)
     if init is not None:
-        _inputs.check_finite("init.coef", init.coef, dtype)
-        _inputs.check_finite("init.intercept", init.intercept, dtype)
+        check_model_values("init", init, dtype)
     if (cause := missing_classes(task)) is not None:
         raise ValueError(cause)
     raise ValueError(f"the gradient overflows {dtype}; rescale x, offset or sample_weight.")
@@ -196,11 +192,28 @@ def raise_cause(
 
 def missing_classes(task: Task) -> str | None:
     """Why a concrete task has too few classes to be fitted, if it has."""
-    labels = np.asarray(task.y)
-    seen = np.unique(labels if task.weight is None else labels[np.asarray(task.weight) > 0])
+    labels, weight = np.asarray(task.rows.y), task.rows.weight
+    seen = np.unique(labels if weight is None else labels[np.asarray(weight) > 0])
+    where = "" if weight is None else " among the rows of positive weight"
+    return too_few_classes(task.likelihood, seen, task.fit_intercept, where)
+
+
+def too_few_classes(
+    likelihood: Likelihood, seen: np.ndarray, fit_intercept: bool, where: str = ""
+) -> str | None:
+    """Why the distinct labels `seen` are too few, if they are."""
     if len(seen) == 0:
         return "every sample_weight is zero, so there is nothing to fit."
-    if len(seen) > 1 or not task.fit_intercept or 0 < seen[0] < 1:
+    if len(seen) >= likelihood.fewest_classes(fit_intercept) or 0 < seen[0] < 1:
         return None
-    where = "" if task.weight is None else " among the rows of positive weight"
-    return f"y holds only one class, {seen[0]}{where}; {_inputs.NEEDS_TWO_CLASSES}"
+    if likelihood.has_thresholds:
+        empty = np.setdiff1d(np.arange(likelihood.num_classes), seen).tolist()
+        return (
+            f"y has no rows of level {', '.join(map(str, empty[:12]))}{where}, so the thresholds "
+            "around such a level have no estimate. Number only the levels that have rows, as "
+            "np.unique(y, return_inverse=True) does, and lower num_classes to match."
+        )
+    return (
+        f"y holds only one class, {seen[0]}{where}; a fit with an intercept needs at least two. "
+        "For differences within matched pairs, pass fit_intercept=False."
+    )

@@ -13,7 +13,9 @@ from jlogit._core.arrays import AnyArray, is_traced
 _MAX_CELLS = 10**9
 
 
-def memberships(folds: Any, y: AnyArray, groups: Any) -> tuple[np.ndarray, np.ndarray]:
+def memberships(
+    folds: Any, y: AnyArray, weight: AnyArray | None, groups: Any
+) -> tuple[np.ndarray, np.ndarray]:
     """How often each row is trained on, and held out, in each fold: two (folds, rows) arrays."""
     rows, is_count = len(y), isinstance(folds, int | np.integer)
     folds = list(folds) if isinstance(folds, Iterator) else folds
@@ -21,11 +23,14 @@ def memberships(folds: Any, y: AnyArray, groups: Any) -> tuple[np.ndarray, np.nd
     if traced_folds or isinstance(groups, Tracer) or (is_count and groups is None and is_traced(y)):
         raise ValueError("the folds depend on traced values; compute each row's fold outside jit.")
     if isinstance(folds, int | np.integer):
-        folds = (
-            _stratified(np.asarray(y), int(folds))
-            if groups is None
-            else _grouped(groups, rows, int(folds))
-        )
+        # Rows of weight 0 are in no fold, so they cannot change where the others go.
+        is_known = weight is not None and not is_traced(weight) and np.any(weight)
+        kept = np.flatnonzero(weight) if is_known else np.arange(rows)
+        count, folds = int(folds), np.full(rows, -1)
+        if groups is None:
+            folds[kept] = _stratified(np.asarray(y)[kept], count)
+        else:
+            folds[kept] = _grouped(group_indices(groups, rows, kept), count)
     elif groups is not None:
         raise ValueError("groups is for a number of folds; these folds are already given.")
     if not hasattr(folds, "__iter__"):
@@ -76,13 +81,25 @@ def _stratified(y: np.ndarray, count: int) -> np.ndarray:
     return ids
 
 
-def _grouped(groups: Any, rows: int, count: int) -> np.ndarray:
-    """Each group, the largest first, joins the fold with the fewest rows."""
-    if np.shape(groups) != (rows,):
+def group_indices(groups: Any, rows: int, kept: np.ndarray) -> np.ndarray:
+    """The groups of the `kept` rows, numbered from 0."""
+    groups = np.asarray(groups)
+    if groups.shape != (rows,):
         raise ValueError(
-            f"groups has shape {np.shape(groups)}; give one label for each of the {rows} rows."
+            f"groups has shape {groups.shape}; give one label for each of the {rows} rows."
         )
-    _, members, sizes = np.unique(np.asarray(groups), return_inverse=True, return_counts=True)
+    try:
+        labels, indices = np.unique(groups[kept], return_inverse=True)
+    except TypeError:
+        raise ValueError("groups mixes types or has missing values; label every row.") from None
+    if (labels != labels).any():
+        raise ValueError("groups has missing values; label every row.")
+    return indices
+
+
+def _grouped(members: np.ndarray, count: int) -> np.ndarray:
+    """Each group, the largest first, joins the fold with the fewest rows."""
+    sizes = np.bincount(members)
     _check_count(count, len(sizes), "groups")
     loads, ids = [(0, fold) for fold in range(count)], np.empty(len(sizes), np.int32)
     for group in np.argsort(-sizes, kind="stable"):

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 import scipy  # Its subpackages are slow to load, and this way load on first use.
 
-from jlogit.regression._covariance import RANK_TOLERANCE, Design, Matrix, dense, scale_rows
+from jlogit.regression._covariance import RANK_TOLERANCE, Columns, Matrix, dense, scale_rows
 
 # From this leverage on, the sandwich sees about a tenth or less of a direction's variance.
 _HIGH = 0.9
@@ -26,7 +26,7 @@ _BLOCK_ENTRIES = 1 << 20
 
 
 def rests_on_one_cluster(
-    design: Design,
+    design: Columns,
     importance: np.ndarray,
     free: np.ndarray,
     groups: np.ndarray | None,

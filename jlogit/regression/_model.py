@@ -1,26 +1,34 @@
-"""The logistic model."""
+"""The model of a row: coefficients, an intercept or thresholds, and a likelihood."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import links
-from jlogit._core.records import record, static
+from jlogit import likelihoods, links
+from jlogit._core import checks
+from jlogit._core.arrays import as_array, is_traced
+from jlogit._core.records import annotation, record, static
+from jlogit.likelihoods import Likelihood
 
-_FROM_COEF: Any = -1
+_FROM_SHAPES: Any = object()
 
 
 @record
 class Logistic:
-    """A binary or softmax model whose scores are ``x @ coef + intercept``.
+    """A model whose scores are ``x @ coef + intercept``.
+
+    `link` and `num_classes` are shorthand for the likelihood, as in `fit`. If none of the three is
+    given, the shapes of `coef` and `thresholds` decide.
 
     Attributes:
-        coef: Shape ``(features,)`` for a binary model, ``(features, classes)`` for softmax.
-        intercept: Shape ``()`` or ``(classes,)``.
-        link: Turns a binary model's score into a probability. Static.
-        num_classes: None for a binary model. Static, so a stack of models from `vmap` keeps its
-            kind. If left out, it is read once from `coef`.
+        coef: Shape ``(features,)``, or ``(features, classes)`` for softmax.
+        intercept: Shape ``()`` or ``(classes,)``. It is zero in a fitted ordinal model.
+        thresholds: An ordinal model's, rising: ``P(y <= k) = F(thresholds[k] - score)``.
+        likelihood: Static, so a stack of models from `vmap` keeps its kind.
+        feature_names: The columns of the frame that was fitted. A frame with other columns is then
+            refused. Transformations such as `jit` drop the names, and `save` keeps them.
 
     Examples:
         >>> Logistic(np.zeros((4, 3)), np.zeros(3)).num_classes
@@ -29,15 +37,85 @@ class Logistic:
 
     coef: Float[Array, " features *classes"]
     intercept: Float[Array, " *classes"]
-    link: links.Link = static(links.logit, kw_only=True)
-    num_classes: int | None = static(_FROM_COEF, kw_only=True)
+    thresholds: Float[Array, " classes-1"] | None
+    likelihood: Likelihood = static()
+    feature_names: tuple[str, ...] | None = annotation()
 
-    def __post_init__(self) -> None:
-        if self.num_classes == _FROM_COEF:
-            shape = np.shape(self.coef)
-            object.__setattr__(self, "num_classes", shape[1] if len(shape) == 2 else None)
+    def __init__(
+        self,
+        coef: Any,
+        intercept: Any,
+        thresholds: Any = None,
+        *,
+        likelihood: Likelihood | None = None,
+        link: links.Link = links.logit,
+        num_classes: int | None = _FROM_SHAPES,
+        feature_names: tuple[str, ...] | None = None,
+    ) -> None:
+        if likelihood is None and thresholds is not None:
+            likelihood = likelihoods.Ordinal(np.shape(thresholds)[-1] + 1, link)
+        if num_classes is _FROM_SHAPES:
+            shape = np.shape(coef) if likelihood is None else ()
+            num_classes = shape[1] if len(shape) == 2 else None
+        vars(self).update(
+            coef=coef,
+            intercept=intercept,
+            thresholds=thresholds,
+            likelihood=likelihoods.resolve(likelihood, link, num_classes),
+            feature_names=feature_names,
+        )
+
+    @property
+    def link(self) -> links.Link:
+        return self.likelihood.link
+
+    @property
+    def num_classes(self) -> int | None:
+        """None for a binary model."""
+        return self.likelihood.num_classes
 
 
-def class_shape(num_classes: int | None) -> tuple[int, ...]:
-    """The shape of one row's scores."""
-    return () if num_classes is None else (num_classes,)
+def checked_model(name: str, value: Any, num_features: int) -> Logistic:
+    """`value` as one model of arrays that fits rows of `num_features`."""
+    if not isinstance(value, Logistic):
+        raise ValueError(
+            f"{name} is a {type(value).__name__}, not a Logistic; from a fit, pass fit.model."
+        )
+    coef, intercept = as_array("coef", value.coef), as_array("intercept", value.intercept)
+    likelihood, classes = value.likelihood, value.likelihood.coef_shape
+    if coef.ndim != 1 + len(classes) or coef.shape[1:] != classes or intercept.shape != classes:
+        raise ValueError(
+            f"{name} has coef {coef.shape} and intercept {intercept.shape}, expected "
+            f"{(num_features, *classes)} and {classes}; for a stack of models use vmap."
+        )
+    if len(coef) != num_features:
+        raise ValueError(f"x has {num_features} features but {name} has {len(coef)}.")
+    thresholds = None if value.thresholds is None else as_array("thresholds", value.thresholds)
+    shape = likelihood.score_shape if likelihood.has_thresholds else None
+    if (found := getattr(thresholds, "shape", None)) != shape:
+        raise ValueError(f"{name} has thresholds of shape {found}, but {likelihood} takes {shape}.")
+    return dataclasses.replace(value, coef=coef, intercept=intercept, thresholds=thresholds)
+
+
+def checked_start(name: str, value: Any, num_features: int, likelihood: Likelihood) -> Logistic:
+    """`checked_model` for one whose parameters must suit `likelihood`, under whatever link."""
+    model = checked_model(name, value, num_features)
+    own = model.likelihood
+    if (own.coef_shape, own.score_shape) != (likelihood.coef_shape, likelihood.score_shape):
+        raise ValueError(
+            f"{name} is a model for {own}, and this one is for {likelihood}; give both the same "
+            "num_classes or likelihood."
+        )
+    return dataclasses.replace(model, likelihood=likelihood)
+
+
+def check_model_values(name: str, model: Logistic, dtype: np.dtype) -> None:
+    for field in "coef", "intercept", "thresholds":
+        checks.finite(f"{name}.{field}", getattr(model, field), dtype)
+    check_thresholds(name, model)
+
+
+def check_thresholds(name: str, model: Logistic) -> None:
+    thresholds = model.thresholds
+    if thresholds is not None and not is_traced(thresholds) and (np.diff(thresholds) < 0).any():
+        raise ValueError(f"{name}.thresholds is {thresholds}; they must rise.")

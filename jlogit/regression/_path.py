@@ -1,8 +1,7 @@
 """Fits along a sequence of penalties, each started from the one before."""
 
 import dataclasses
-import operator
-import warnings
+import math
 from functools import partial
 from typing import Any
 
@@ -12,15 +11,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import links
-from jlogit._core import control, devices
+from jlogit import likelihoods, links
+from jlogit._core import checks, control, devices, status
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
 from jlogit._core.control import select
-from jlogit._core.status import ConvergenceWarning, Status
-from jlogit._matrix import Matrix, MatrixLike
-from jlogit.regression import _fit, _inputs
+from jlogit._core.status import Status
+from jlogit._data import frames
+from jlogit._matrix import MatrixLike
+from jlogit.likelihoods import Likelihood
+from jlogit.regression import _fit
 from jlogit.regression._estimate import Task, estimate, penalty_scales
-from jlogit.regression._model import Logistic, class_shape
+from jlogit.regression._model import Logistic
 from jlogit.regression._result import Fit, advice
 
 Penalties = tuple[AnyArray, AnyArray | None]
@@ -35,6 +36,7 @@ def fit_path(
     l1: ArrayLike | str | None = None,
     l2: ArrayLike | str | None = None,
     num_penalties: int = 30,
+    likelihood: Likelihood | None = None,
     num_classes: int | None = None,
     link: links.Link = links.logit,
     sample_weight: ArrayLike | None = None,
@@ -57,25 +59,21 @@ def fit_path(
         A stack of fits, whose ``l1`` and ``l2`` hold the penalties. Strong ones first is fastest.
         The other arguments are those of `fit`.
     """
-    x = _fit.checked_matrix(x, num_classes)
-    task = _fit.make_task(x, y, num_classes, link, sample_weight, offset, fit_intercept)
+    likelihood = likelihoods.resolve(likelihood, link, num_classes)
+    task, raw = _fit.make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
     l2s, l1s = grid(task, l1, l2, num_penalties)
     fits = follow(task, l2s, l1s, *_fit.solver_options(task, solver, tol, max_steps))
-    if not is_traced(fits.status):
+    if status.has_failed(fits):
         if (np.asarray(fits.status) == Status.INVALID_INPUT).any() and not is_traced(fits):
-            raise_cause(x, task, (l2s, l1s), (l2, l1))
-        failed = np.flatnonzero(~np.asarray(fits.converged))
-        if len(failed):
-            first = jax.tree.map(lambda leaf: leaf[failed[0]], lax.stop_gradient(fits))
-            warnings.warn(
-                f"{len(failed)} of {len(l2s)} fits failed; number {failed[0]}: {advice(first)}",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
-    return fits
+            raise_cause(raw, task, (l2s, l1s), (l2, l1))
+        failed = np.flatnonzero(fits.status)
+        first = jax.tree.map(lambda leaf: leaf[failed[0]], lax.stop_gradient(fits))
+        cause = advice(frames.attached(first, frames.names(x)))
+        status.warn(f"{len(failed)} of {len(l2s)} fits failed; number {failed[0]}: {cause}")
+    return frames.attached(fits, frames.names(x))
 
 
-def raise_cause(x: Matrix, task: Task, penalties: Penalties, given: tuple[Any, Any]) -> None:
+def raise_cause(x: MatrixLike, task: Task, penalties: Penalties, given: tuple[Any, Any]) -> None:
     # An automatic grid is NaN when the data is bad, and then it is not the cause.
     l2, l1 = (
         None if isinstance(g, str | None) else p for p, g in zip(penalties, given, strict=True)
@@ -87,8 +85,7 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
     """The penalties with one leading axis of fits, and then none or one of features."""
     if l2 is None:
         l2 = "auto" if l1 is None else 0.0
-    if operator.index(count) < 1:
-        raise ValueError(f"num_penalties is {count}; give an integer of at least 1.")
+    count = checks.count("num_penalties", count)
     found: dict[str, AnyArray] = {}
     for name, value in (("l2", l2), ("l1", l1)):
         if isinstance(value, str):
@@ -96,8 +93,8 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
                 raise ValueError(f"{name} is {value!r}; give numbers or 'auto'.")
             found[name] = _automatic(task, name, count)
         elif value is not None:
-            array = _inputs.real(name, value)
-            if array.size == 0 or array.shape[1:] not in ((), task.x.shape[1:]):
+            array = checks.real(name, value)
+            if array.size == 0 or array.shape[1:] not in ((), (task.num_features,)):
                 raise ValueError(
                     f"{name} has shape {array.shape}; expected (fits,) or (fits, features)."
                 )
@@ -107,9 +104,9 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
         raise ValueError(
             f"l1 has {len(found['l1'])} values and l2 {len(found['l2'])}; they must broadcast."
         )
-    if size * task.x.shape[1] * (task.num_classes or 1) > _MAX_COEFFICIENTS:
+    if size * task.num_features * math.prod(task.likelihood.coef_shape) > _MAX_COEFFICIENTS:
         raise ValueError(
-            f"{size:,} fits of {task.x.shape[1]:,} features are past the limit of "
+            f"{size:,} fits of {task.num_features:,} features are past the limit of "
             f"{_MAX_COEFFICIENTS:,} coefficients in all; use fewer penalties, or loop over "
             "jlogit.fit with init."
         )
@@ -120,10 +117,10 @@ def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
 @partial(control.jit, static_argnames=["name", "count"])
 @devices.reduces_rows
 def _automatic(task: Task, name: str, count: int) -> Array:
-    slopes, curvatures = lax.stop_gradient(penalty_scales(task))
+    gradients, curvatures = lax.stop_gradient(penalty_scales(task))
     if name == "l1":
         # A little above the threshold, so that rounding cannot release a coefficient.
-        high = 1.001 * slopes.max(initial=0)
+        high = 1.001 * gradients.max(initial=0)
         low = 1e-3 * high
     else:
         is_varying = curvatures > 0
@@ -154,9 +151,10 @@ def follow(
         model = jax.tree.map(jnp.nan_to_num, lax.stop_gradient(fit.model))
         return (select(fit.converged, last, model), model), fit
 
-    classes, dtype = class_shape(task.num_classes), task.origin.dtype
-    zero = Logistic(jnp.zeros((task.x.shape[1], *classes), dtype), jnp.zeros(classes, dtype))
-    zero = dataclasses.replace(zero, link=task.link)
+    likelihood, dtype = task.likelihood, task.origin.dtype
+    coef = jnp.zeros((task.num_features, *likelihood.coef_shape), dtype)
+    constants = likelihood.from_constants(jnp.zeros(likelihood.score_shape, dtype))
+    zero = Logistic(coef, *constants, likelihood=likelihood)
     return control.scan(step, (zero, zero), ((l2, l1), _strides(l2, l1).astype(dtype)))[1]
 
 

@@ -7,14 +7,15 @@ infinite entry raises `ValueError`; under a trace its result is NaN, or -1 from 
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jlogit import _labels, _log_probs
-from jlogit._core import control, devices
+from jlogit import _data
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
@@ -23,10 +24,9 @@ from jlogit._core.arrays import (
     is_traced,
     weighted,
 )
-from jlogit._core.records import record
-from jlogit._matrix import MatrixLike, Sparse, as_sparse, is_sparse, placed, product, split_product
-from jlogit.regression import _inputs
-from jlogit.regression._model import Logistic
+from jlogit._data import Rows, frames
+from jlogit._matrix import MatrixLike, placed, placed_times
+from jlogit.regression._model import Logistic, check_thresholds, checked_model
 
 
 def scores(
@@ -87,62 +87,62 @@ def objective(
     return _call(_objective, model, x, offset, y=y, weight=sample_weight, l2=l2, l1=l1)
 
 
-@record
-class _Extras:
-    """The arguments that only some of the calls take."""
-
-    y: AnyArray | None
-    weight: AnyArray | None
-    l2: AnyArray | None
-    l1: AnyArray | None
+class _Penalty(NamedTuple):
+    l2: AnyArray | None = None
+    l1: AnyArray | None = None
 
 
-_Head = Callable[[Logistic, Array, _Extras], Array]
+# What a call makes of the scores, which come first as a likelihood takes them.
+_Head = Callable[[Logistic, Array, Rows, _Penalty], Array]
 
 
-def _scores(model: Logistic, scores: Array, given: _Extras) -> Array:
-    return scores
+def _scores(model: Logistic, scores: Array, *_: Any) -> Array:
+    likelihood = model.likelihood
+    return jnp.moveaxis(scores, 0, -1) if likelihood.coef_shape else likelihood.lower(scores)
 
 
-def _log_proba(model: Logistic, scores: Array, given: _Extras) -> Array:
-    return (
-        model.link.log_cdf(scores) if model.num_classes is None else _log_probs.log_softmax(scores)
-    )
+def _log_proba(model: Logistic, scores: Array, *_: Any) -> Array:
+    model.likelihood.need_outcomes("predict_proba or predict_log_proba")
+    return model.likelihood.reported(model.likelihood.log_probs(scores))
 
 
-def _proba(model: Logistic, scores: Array, given: _Extras) -> Array:
-    return jnp.exp(_log_proba(model, scores, given))
+def _proba(model: Logistic, scores: Array, *_: Any) -> Array:
+    return jnp.exp(_log_proba(model, scores))
 
 
-def _most_probable(model: Logistic, scores: Array, given: _Extras) -> Array:
-    if model.num_classes is None:
-        best = scores > model.link(jnp.asarray(0.5, scores.dtype))
-        return jnp.where(jnp.isnan(scores), -1, best.astype(jnp.int32))
-    is_defined = (scores > -jnp.inf).any(-1) & ~jnp.isnan(scores).any(-1)
-    return jnp.where(is_defined, scores.argmax(-1).astype(jnp.int32), -1)
+def _most_probable(model: Logistic, scores: Array, *_: Any) -> Array:
+    likelihood = model.likelihood
+    likelihood.need_outcomes("predict")
+    is_nan = jnp.isnan(likelihood.log_probs(scores) if likelihood.has_thresholds else scores)
+    if likelihood.score_shape:
+        is_nan = is_nan.any(0) | (likelihood.ignores_shift & (scores == -jnp.inf).all(0))
+    return jnp.where(is_nan, -1, likelihood.most_probable(scores).astype(jnp.int32))
 
 
-def _log_likelihood(model: Logistic, scores: Array, given: _Extras) -> Array:
-    assert given.y is not None
-    if model.num_classes is None:
-        y = _labels.proportions(given.y, scores.dtype, given.weight)
-        return _log_probs.bernoulli(model.link, 0, scores, y)
-    return _log_probs.categorical(scores, _labels.class_indices(given.y, model.num_classes))
+def _log_likelihood(model: Logistic, scores: Array, rows: Rows, _: Any) -> Array:
+    return model.likelihood.log_prob(scores, model.likelihood.encode(rows.y, scores.dtype))
 
 
-def _objective(model: Logistic, scores: Array, given: _Extras) -> Array:
+def _objective(model: Logistic, scores: Array, rows: Rows, penalty: _Penalty) -> Array:
     def checked(values: AnyArray) -> Array:
         array = jnp.asarray(values, scores.dtype)
         return jnp.where((array >= 0) & (array < jnp.inf), array, jnp.nan)
 
-    losses = -_log_likelihood(model, scores, given)
-    total = (losses if given.weight is None else weighted(checked(given.weight), losses)).sum()
+    likelihood, weight = model.likelihood, rows.weight
+    y = likelihood.encode(rows.y, scores.dtype, weight)
+    if weight is None:
+        total = -likelihood.log_prob(scores, y).sum()
+    else:
+        # Masking only the losses would leave their derivatives NaN.
+        y = jnp.where((weight != 0) | likelihood.is_label(y), y, 0)
+        scores = jnp.where((weight != 0) | jnp.isfinite(scores), scores, 0)
+        total = -weighted(checked(weight), likelihood.log_prob(scores, y)).sum()
     coef = model.coef.T
-    if given.l2 is not None:
-        total += 0.5 * jnp.sum(checked(given.l2) * coef**2)
-    if given.l1 is not None:
+    if penalty.l2 is not None:
+        total += 0.5 * jnp.sum(checked(penalty.l2) * coef**2)
+    if penalty.l1 is not None:
         # The sign makes zero a stationary point of the penalty; JAX's abs has slope 1 there.
-        total += jnp.sum(checked(given.l1) * jnp.sign(coef) * coef)
+        total += jnp.sum(checked(penalty.l1) * jnp.sign(coef) * coef)
     return total
 
 
@@ -157,24 +157,27 @@ def _call(
     l2: ArrayLike | None = None,
     l1: ArrayLike | None = None,
 ) -> Array:
-    x = as_sparse(x) if is_sparse(x) else _inputs.rows(x)
-    rows, num_features = x.shape[:-1], x.shape[-1]
-    model = _inputs.model("model", model, num_features)
-    offset = _inputs.offsets(offset, rows, model.num_classes)
-    given = _Extras(
-        _inputs.labels(y, rows) if head in (_log_likelihood, _objective) else None,
-        _inputs.weights(weight, rows),
-        None if l2 is None else _inputs.penalty("l2", l2, num_features),
-        None if l1 is None else _inputs.penalty("l1", l1, num_features),
+    frames.agreed(getattr(model, "feature_names", None), x, "the model")
+    x = _data.matrix(x, weight, any_rank=True)
+    model = checked_model("model", model, x.shape[-1])
+    has_labels = head in (_log_likelihood, _objective)
+    rows = _data.read(model.likelihood, x, y, weight, offset, any_rank=True, has_labels=has_labels)
+    penalty = _Penalty(
+        None if l2 is None else checks.per_feature("l2", l2, x.shape[-1]),
+        None if l1 is None else checks.per_feature("l1", l1, x.shape[-1]),
     )
     dtype = float_dtype(x, model.coef)
-    result, is_bad = _evaluate(head, model, *placed(x, dtype, centre=True), offset, given)
-    if not is_traced(result, model, x, offset, given) and is_bad:
-        _inputs.check_rows(x, given.y, given.weight, model.num_classes, dtype)
-        _inputs.check_non_negative("l2", given.l2, dtype)
-        _inputs.check_non_negative("l1", given.l1, dtype)
-        _inputs.check_finite("model.coef", model.coef, dtype)
-        for name, values in (("model.intercept", model.intercept), ("offset", offset)):
+    moved, origin = placed(x, dtype, centre=True, weight=rows.weight)
+    result, is_bad = _evaluate(head, model, dataclasses.replace(rows, x=moved), origin, penalty)
+    if not is_traced(result, model, rows, penalty) and is_bad:
+        # Here an offset may be infinite.
+        dataclasses.replace(rows, offset=None).raise_cause(model.likelihood, dtype)
+        checks.non_negative("l2", penalty.l2, dtype)
+        checks.non_negative("l1", penalty.l1, dtype)
+        checks.finite("model.coef", model.coef, dtype)
+        checks.finite("model.thresholds", model.thresholds, dtype)
+        check_thresholds("model", model)
+        for name, values in (("model.intercept", model.intercept), ("offset", rows.offset)):
             if values is not None and np.isnan(values).any():
                 raise ValueError(f"{describe_first(name, values, np.isnan(values))}.")
         raise ValueError(
@@ -184,27 +187,27 @@ def _call(
     return result
 
 
-def weighted_loss(model: Logistic, x: Any, origin: Any, y: Any, weight: Any, offset: Any) -> Array:
-    """The unpenalised objective of checked data whose raw rows are ``x + origin``."""
-    return _evaluate(_objective, model, x, origin, offset, _Extras(y, weight, None, None))[0]
+def weighted_loss(model: Logistic, rows: Rows, origin: AnyArray) -> Array:
+    """The unpenalised objective of tame rows whose raw features are ``rows.x + origin``."""
+    return _apply(_objective, model, rows, origin, _Penalty())
 
 
 @partial(control.jit, static_argnames="head")
 @devices.maps_rows
 def _evaluate(
-    head: _Head,
-    model: Logistic,
-    x: Array | Sparse,
-    origin: Array,
-    offset: Array | None,
-    given: _Extras,
+    head: _Head, model: Logistic, rows: Rows, origin: Array, penalty: _Penalty
 ) -> tuple[Array, Array]:
-    dtype = origin.dtype
-    coef, intercept = model.coef.astype(dtype), model.intercept.astype(dtype)
-    linear = x.by_rows.times(coef) if isinstance(x, Sparse) else product(x.astype(dtype), coef)
-    leading, rest = split_product(origin, coef)
-    scores = linear + jnp.where(jnp.isfinite(linear), (intercept + leading) + rest, jnp.nan)
-    if offset is not None:
-        scores += offset.astype(dtype)
-    result = head(dataclasses.replace(model, coef=coef), scores, given)
+    result = _apply(head, model, rows.with_tame_padding(), origin, penalty)
     return result, (result < 0 if head is _most_probable else jnp.isnan(result)).any()
+
+
+def _apply(head: _Head, model: Logistic, rows: Rows, origin: Any, penalty: _Penalty) -> Array:
+    model = jax.tree.map(lambda leaf: leaf.astype(origin.dtype), model)
+    likelihood, thresholds = model.likelihood, model.thresholds
+    if head is _scores and thresholds is not None:
+        thresholds = jnp.zeros_like(thresholds)
+    constants = likelihood.constants(model.intercept, thresholds)
+    linear = placed_times(rows.x, origin, model.coef, likelihood.lower(constants))
+    if rows.offset is not None:
+        linear += rows.offset.astype(origin.dtype)
+    return head(model, likelihood.scores(linear, constants), rows, penalty)

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jlogit._core.arrays import ArrayLike, as_indices, float_dtype, is_traced
-from jlogit.regression import _inputs
-from jlogit.regression._model import Logistic
+from jlogit.regression._model import Logistic, checked_model
 
 
 def with_reference_class(model: Logistic, k: ArrayLike) -> Logistic:
@@ -48,13 +47,13 @@ def without_reference_class(model: Logistic) -> Logistic:
 
 
 def _softmax(model: Logistic) -> Logistic:
-    if isinstance(model, Logistic) and model.num_classes is None:
+    if isinstance(model, Logistic) and not model.likelihood.ignores_shift:
         raise ValueError(
-            "model is binary, so its negative class is already the reference; only a softmax "
-            "model has a choice."
+            f"model is for {model.likelihood}, and only a softmax model has a choice of reference "
+            "class. A binary one's is its negative class."
         )
     shape = jnp.shape(model.coef) if isinstance(model, Logistic) else ()
-    return _inputs.model("model", model, shape[-2] if len(shape) > 1 else 0)
+    return checked_model("model", model, shape[-2] if len(shape) > 1 else 0)
 
 
 def _shifted(model: Logistic, shift: Callable[[Array], Array]) -> Logistic:

@@ -5,13 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jlogit._core.backend import xp
 from jlogit._core.records import record, static
-from jlogit._core.status import Status
+from jlogit._core.status import BAD_VALUE, Result, Status
 from jlogit.regression._model import Logistic
+
+# The most that rounding the raw coefficients may shift the scores of a converged fit.
+_MAX_ROUNDING = 0.1
+# A feature that moves the scores less than this share of the most that one does is not named.
+_LEAST_PART = 1e-2
 
 
 @record
-class Fit:
+class Fit(Result):
     """The result of `fit`. Under `vmap` every field gains the batch axis.
 
     Attributes:
@@ -23,6 +29,7 @@ class Fit:
         empty_classes: The classes without a row of positive weight.
         l2: The L2 strength of each feature.
         l1: The L1 strength of each feature, or None.
+        fit_intercept: Whether an intercept, or an ordinal model's thresholds, were fitted.
     """
 
     model: Logistic
@@ -36,16 +43,15 @@ class Fit:
     fit_intercept: bool = static()
     firth: bool = static()
 
-    @property
-    def converged(self) -> Bool[Array, ""]:
-        return self.status == Status.CONVERGED.value
-
     def explain(self, feature_names: Sequence[str] | None = None) -> str:
         """One concrete fit's status in words, with a remedy that suits any call or estimator."""
-        if np.ndim(self.status):
-            raise ValueError("this is a stack of fits; pick one with jax.tree.map first.")
+        return self._explain(
+            self._one_status(), self.model.feature_names if feature_names is None else feature_names
+        )
+
+    def _explain(self, status: Status, feature_names: Sequence[str] | None = None) -> str:
         steps = int(self.num_steps)
-        match Status(int(self.status)):
+        match status:
             case Status.CONVERGED:
                 return f"converged in {steps} steps."
             case Status.MAX_STEPS:
@@ -59,6 +65,8 @@ class Fit:
                     "nearly collinear columns or strengthen the penalty."
                 )
             case Status.SEPARATED:
+                if not np.any(self.separating_features):
+                    return "no finite estimate exists: the intercept grows without limit; check y."
                 columns = _listed("column", "columns", self.separating_features, feature_names)
                 return (
                     f"no finite estimate exists: the classes are separated along {columns}, so "
@@ -83,8 +91,31 @@ class Fit:
                     "ones, such as a code for missing data, and rounding hides the other rows. "
                     "Replace or clip those values, or take logarithms."
                 )
-            case Status.INVALID_INPUT:
-                return "the input holds a bad value; the call names it outside jit and vmap."
+            case _:
+                return BAD_VALUE
+
+
+def final_status(
+    solved: Array, *, lacks_class: Array, has_outliers: Array, rounding: Array
+) -> Array:
+    """A fit's status, from the solver's and from what else was found."""
+    is_unfinished = (solved == Status.MAX_STEPS) | (solved == Status.STALLED)
+    return xp.select(
+        [
+            solved == Status.INVALID_INPUT,
+            lacks_class & ~is_unfinished,
+            has_outliers,
+            (solved == Status.CONVERGED) & (rounding > _MAX_ROUNDING),
+        ],
+        [Status.INVALID_INPUT, Status.EMPTY_CLASS, Status.OUTLIERS, Status.IMPRECISE],
+        solved,
+    ).astype(np.int32)
+
+
+def separating(moves: Float[Array, "*classes features"]) -> Bool[Array, " features"]:
+    """The features that take part in a direction of separation that `moves` the scores so far."""
+    sizes = xp.abs(xp.atleast_2d(moves)).max(0)
+    return sizes > _LEAST_PART * sizes.max(initial=0)
 
 
 def advice(fit: Fit, *, takes_firth: bool = False) -> str:

@@ -1,153 +1,103 @@
-"""Each row's log-likelihood and its derivatives in the scores, on the host in float64.
+"""Each row's log-likelihood and its derivatives in the scores, as a summary needs them.
 
-Scores have shape ``(rows, outputs)``: one output for a binary model, else one per class.
+This runs on the host in float64. Arrays here have the shape ``(rows, scores)``.
 """
 
+import functools
 from collections.abc import Callable
-from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import scipy  # Its subpackages are slow to load, and this way load on first use.
 
-from jlogit import _log_probs
-from jlogit._core import control
-from jlogit.links import Link, logit
+from jlogit.likelihoods import Likelihood
 
 
-@partial(control.jit, static_argnames="link")
-def _link_derivatives(scores: np.ndarray, y: np.ndarray, link: Link) -> jax.Array:
-    labels = (y, jnp.ones_like(y), jnp.zeros_like(y))
-    return jnp.array(
-        [[_log_probs.bernoulli(link, order, scores, t) for order in range(3)] for t in labels]
-    )
+class Terms:
+    """The terms at `scores`. Outcomes less likely than `floor` count as impossible in derivatives.
 
-
-class BinaryTerms:
-    """Outcomes less likely than `floor` count as impossible in the derivatives."""
+    Args:
+        expected: Whether `curvature` is averaged over the labels, as Fisher's information is.
+    """
 
     def __init__(
-        self, scores: np.ndarray, y: np.ndarray, link: Link, expected: bool, floor: float
+        self,
+        likelihood: Likelihood,
+        scores: np.ndarray,
+        y: np.ndarray,
+        *,
+        expected: bool = False,
+        floor: float = 0.0,
     ) -> None:
-        with jax.enable_x64():
-            seen, positive, negative = np.asarray(_link_derivatives(scores[:, 0], y, link))
-        settled = np.exp(seen[0]) > 1 - floor
-        cdf = np.exp(positive[0])
+        self.likelihood, self.floor, self.width = likelihood, floor, scores.shape[1]
+        self._is_expected = expected and not likelihood.is_canonical
+        self._scores, self._y = self._own(scores), y
+        self.log_likelihood = np.asarray(likelihood.log_prob(self._scores, y))
+        self._scores, self._is_open = self._limit(self._scores, y)
+        self.gradient = self._columns(likelihood.gradient(self._scores, y))
+        self._curvature = likelihood.curvature(self._scores, y, np.ones(len(y)))
+
+    def _own(self, scores: np.ndarray) -> np.ndarray:
+        """Scores in the likelihood's layout."""
+        return np.ascontiguousarray(scores.T).reshape(*self.likelihood.score_shape, -1)
+
+    def _limit(self, scores: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray | bool]:
+        """The scores that a diverging fit tends to, and the rows that still have derivatives."""
+        likelihood = self.likelihood
+        if not self.floor:
+            return scores, True
+        if likelihood.num_outcomes is None:
+            is_flat = abs(likelihood.curvature(scores, y, np.ones(len(y)))) < self.floor
+            return scores, ~(is_flat & (abs(likelihood.gradient(scores, y)) < self.floor))
+        log_probs = likelihood.log_probs(scores)
+        if likelihood.ignores_shift:
+            is_unlikely = (log_probs < np.log(self.floor)) & ~likelihood.shares(y)
+            return np.where(is_unlikely, -np.inf, scores), True
+        return scores, np.exp(likelihood.pick(log_probs, y)) <= 1 - self.floor
+
+    def _columns(self, values: np.ndarray, is_open: np.ndarray | bool | None = None) -> np.ndarray:
         # Zero times infinity arises only where a probability underflows, and its limit is zero.
-        with np.errstate(invalid="ignore", over="ignore"):
-            density, bend = cdf * positive[1], cdf * (positive[2] + positive[1] ** 2)
-            curvature = -positive[1] * negative[1] if expected else -seen[2]
-        self._density, self._bend, self._curvature = (
-            np.where(settled | np.isnan(values), 0, values) for values in (density, bend, curvature)
-        )
-        self.log_likelihood = seen[0]
-        self.gradient = np.where(settled, 0, seen[1])[:, None]
+        is_kept = (self._is_open if is_open is None else is_open) & ~np.isnan(values)
+        return np.where(is_kept, values, 0).reshape(self.width, -1).T
 
-    def curvature(self, k: int) -> np.ndarray:
-        """Minus the log-likelihood's second derivative in score `k` and each score."""
-        return self._curvature[:, None]
+    def _unit(self, m: int) -> np.ndarray:
+        return self._own(np.eye(1, self.width, m))
 
-    def slope(self, k: int) -> np.ndarray:
-        """The derivative of probability `k` in each score."""
-        return self._density[:, None]
+    @functools.cached_property
+    def _outcomes(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each outcome's probability, and the gradient of its logarithm."""
+        probs = np.exp(self.likelihood.log_probs(self._scores))
+        labels = (np.full_like(self._y, k) for k in range(len(probs)))
+        gradients = (self._columns(self.likelihood.gradient(self._scores, y)) for y in labels)
+        return list(zip(probs[..., None], gradients, strict=True))
 
-    def bend(self, k: int, m: int) -> np.ndarray:
-        """The derivative of `slope` in score `m`."""
-        return self._bend[:, None]
+    def curvature(self, m: int) -> np.ndarray:
+        """Minus the log-likelihood's second derivative in score `m` and each score."""
+        if not self._is_expected:
+            return self._columns(self.likelihood.hessian_product(self._curvature, self._unit(m)))
+        terms = (np.where(p > 0, p * g[:, [m]] * g, 0) for p, g in self._outcomes)
+        return functools.reduce(np.add, terms)
 
+    def probability(self, k: int) -> tuple[np.ndarray, Callable[[int], np.ndarray]]:
+        """The gradient of outcome `k`'s probability, and a function for each row of its Hessian."""
+        likelihood, y = self.likelihood, np.full_like(self._y, k)
+        prob = np.exp(likelihood.log_prob(self._scores, y))
+        gradient = likelihood.gradient(self._scores, y)
+        curvature = likelihood.curvature(self._scores, y, prob)
+        slope = np.where(prob > 0, prob * gradient, 0)
 
-class SoftmaxTerms:
-    """As `BinaryTerms`. Observed and expected curvature are the same here."""
+        def hessian_row(m: int) -> np.ndarray:
+            own = gradient.reshape(self.width, -1)[m] * slope
+            return self._columns(own - likelihood.hessian_product(curvature, self._unit(m)))
 
-    def __init__(self, scores: np.ndarray, y: np.ndarray, floor: float) -> None:
-        log_probs = scipy.special.log_softmax(scores, axis=1)
-        is_label = y[:, None] == np.arange(scores.shape[1])
-        probs = np.exp(log_probs)
-        probs[(probs < floor) & ~is_label] = 0
-        self.probs = probs / probs.sum(1, keepdims=True)
-        self.log_likelihood = log_probs[is_label]
-        self.gradient = is_label - self.probs
+        return self._columns(slope), hessian_row
 
-    def curvature(self, k: int) -> np.ndarray:
-        values = -self.probs[:, [k]] * self.probs
-        # Summing the other classes keeps 1 - p accurate when p is nearly 1.
-        values[:, k] = 0
-        values[:, k] = -values.sum(1)
-        return values
-
-    slope = curvature
-
-    def bend(self, k: int, m: int) -> np.ndarray:
-        p = self.probs
-        both = p[:, k] * p[:, m]
-        change = p[:, k] * (k == m) - both
-        values = p * (both - change)[:, None]
-        values[:, k] += change
-        values[:, m] -= both
-        return values
-
-
-Terms = BinaryTerms | SoftmaxTerms
-
-
-def row_terms(
-    scores: np.ndarray, y: np.ndarray, link: Link, *, expected: bool = False, floor: float = 0.0
-) -> Terms:
-    if scores.shape[1] == 1:
-        return BinaryTerms(scores, y, link, expected, floor)
-    return SoftmaxTerms(scores, y, floor)
-
-
-# The probabilities, and a function like `BinaryTerms.slope`.
-Response = tuple[np.ndarray, Callable[[int], np.ndarray]]
-
-
-@partial(control.jit, static_argnames="link")
-def _cdf_and_density(scores: np.ndarray, link: Link) -> tuple[jax.Array, jax.Array]:
-    return jax.jvp(link.inverse, (scores,), (jnp.ones_like(scores),))
-
-
-def response(scores: np.ndarray, link: Link, floor: float) -> Response:
-    """The part of `row_terms` that needs no labels, at a fraction of the cost."""
-    if scores.shape[1] > 1:
-        terms = SoftmaxTerms(scores, scores.argmax(1), floor)
-        return terms.probs, terms.slope
-    if link is logit:
-        # Several times as fast, which counts with a call for each of thousands of dummies.
-        cdf = scipy.special.expit(scores)
-        density = cdf * (1 - cdf)
-    else:
-        with jax.enable_x64():
-            cdf, density = map(np.asarray, _cdf_and_density(scores, link))
-    density = np.where((cdf <= floor) | (cdf >= 1 - floor), 0, density)
-    return cdf, lambda _: density
-
-
-def null_log_likelihood(
-    y: np.ndarray, weight: np.ndarray, offset: np.ndarray, link: Link, fit_intercept: bool
-) -> float:
-    """The best log-likelihood that the offset and an intercept, if there is one, can reach."""
-    outputs = offset.shape[1]
-    if fit_intercept and not offset.any():
-        totals = [weight @ y, weight @ (1 - y)] if outputs == 1 else np.bincount(y, weight)
-        return float(scipy.special.xlogy(totals, totals / weight.sum()).sum())
-
-    def evaluate(intercept: np.ndarray) -> tuple[float, Terms]:
-        terms = row_terms(offset + intercept, y, link, expected=True)
-        return float(weight @ terms.log_likelihood), terms
-
-    if not fit_intercept:
-        return evaluate(np.zeros(outputs))[0]
-    intercept = -np.average(offset, axis=0, weights=weight)
-    value, terms = evaluate(intercept)
-    for _ in range(100):
-        gradient = weight @ terms.gradient
-        information = np.array([weight @ terms.curvature(k) for k in range(outputs)])
-        step = np.linalg.lstsq(information, gradient, rcond=1e-12)[0]
-        if not gradient @ step > 1e-13 * abs(value):
-            break
-        while (trial := evaluate(intercept + step))[0] < value:
-            step /= 2
-        intercept, (value, terms) = intercept + step, trial
-    return value
+    def response(self, scores: np.ndarray) -> tuple[np.ndarray, Callable[[int], np.ndarray]]:
+        """The outcomes' probabilities at other `scores`, and a function for each one's gradient."""
+        own, is_open = self._own(scores), True
+        if self.floor:
+            own, is_open = self._limit(
+                own, self.likelihood.most_probable(own).astype(self._y.dtype)
+            )
+        probs, gradient = self.likelihood.response(own)
+        if not self.floor and self.likelihood.is_canonical:
+            return probs.T, lambda k: gradient(k).reshape(self.width, -1).T
+        return probs.T, lambda k: self._columns(gradient(k), is_open)

@@ -1,6 +1,7 @@
 """What `summary` returns, and how it prints as text and as HTML."""
 
 import html
+import itertools
 import textwrap
 from collections.abc import Sequence
 
@@ -22,8 +23,8 @@ Block = list[list[str]]
 class MarginalEffects:
     """The change in probability per unit of each feature, averaged over the rows.
 
-    Each array is shaped like ``coef``; a softmax model has a column for every class. Standard
-    errors come from the delta method.
+    Each array is shaped like ``coef``; a softmax or ordinal model has a column for every class.
+    Standard errors come from the delta method.
 
     Attributes:
         discrete: For each feature, whether it holds only 0 and 1. Its effect is then the change
@@ -83,6 +84,7 @@ class Summary:
         lower, upper: The ends of the confidence interval of coverage `level`.
         odds_ratio: ``exp(estimate)``, or None unless the link is logit.
         covariance: Of the parameters in `parameter_names`, which is the order of the table.
+        marginal_effects: None for your own likelihood, whose deviances are NaN.
         log_likelihood: Weighted and summed, without the penalty or binomial coefficients.
             Sampling weights are first scaled to a mean of 1, for the deviances too.
         deviance: Twice the log-likelihood's distance from that of the saturated model.
@@ -103,7 +105,7 @@ class Summary:
     upper: Logistic
     odds_ratio: Logistic | None
     covariance: Float[np.ndarray, "parameters parameters"]
-    marginal_effects: MarginalEffects
+    marginal_effects: MarginalEffects | None
     log_likelihood: float
     deviance: float
     null_deviance: float
@@ -126,7 +128,7 @@ class Summary:
     @property
     def parameter_names(self) -> tuple[str, ...]:
         """The rows of the table; for softmax each is ``"class: feature"``."""
-        if self.estimate.num_classes is None:
+        if not self.estimate.likelihood.coef_shape:
             return self._row_names()
         return tuple(
             f"{label}: {name}"
@@ -136,7 +138,10 @@ class Summary:
         )
 
     def _row_names(self) -> tuple[str, ...]:
-        return ("intercept",) * self.fit_intercept + self.feature_names
+        if self.estimate.thresholds is None:
+            return ("intercept",) * self.fit_intercept + self.feature_names
+        cuts = (f"{below}|{above}" for below, above in itertools.pairwise(self.class_names))
+        return (*cuts, *self.feature_names)
 
     def __repr__(self) -> str:
         return _as_text(self._header(), self._blocks(), self.notes)
@@ -145,18 +150,19 @@ class Summary:
         return _as_html(self._header(), self._blocks(), self.notes)
 
     def _blocks(self) -> list[Block]:
-        is_binary, reference = self.estimate.num_classes is None, self.reference_class
+        is_single, reference = not self.estimate.likelihood.coef_shape, self.reference_class
         fields = (self.estimate, self.std_err, self.z, self.p_value, self.lower, self.upper)
-        values = np.stack([np.concatenate([f.intercept[None], f.coef]) for f in fields], -1)
-        values = values.reshape(len(values), -1, len(fields))[int(not self.fit_intercept) :]
+        constants = [f.intercept[None] if f.thresholds is None else f.thresholds for f in fields]
+        values = np.concatenate([np.stack(constants, -1), np.stack([f.coef for f in fields], -1)])
+        values = values.reshape(len(values), -1, len(fields))[-len(self._row_names()) :]
         headings = _headings("estimate", self.level)
         if self.odds_ratio is not None:
             headings += ["odds ratio", *headings[-2:]]
             with np.errstate(over="ignore"):
                 values = np.concatenate([values, np.exp(values[..., [0, 4, 5]])], -1)
         blocks, marks = [], iter(self.marks)
-        for k in [0] if is_binary else np.delete(range(len(self.class_names)), reference):
-            title = "" if is_binary else f"{self.class_names[k]} vs {self.class_names[reference]}"
+        for k in [0] if is_single else np.delete(range(len(self.class_names)), reference):
+            title = "" if is_single else f"{self.class_names[k]} vs {self.class_names[reference]}"
             rows = [[title, *headings, ""]]
             for j, name in enumerate(self._row_names()):
                 rows.append([name, *_cells(values[j, k]), next(marks)])
@@ -164,12 +170,7 @@ class Summary:
         return blocks
 
     def _header(self) -> list[str]:
-        if self.estimate.num_classes is None:
-            model = f"Binary regression, {self.estimate.link.name} link"
-            model += f", positive class: {self.class_names[1]}"
-        else:
-            model = f"Softmax regression (multinomial logit), {len(self.class_names)} classes"
-            model += f", reference class: {self.class_names[self.reference_class]}"
+        model = self.estimate.likelihood.title(self.class_names, self.reference_class)
         kind = {
             "model": "model-based",
             "robust": "robust (sandwich, HC0)",

@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Int
 from jlogit._core import control
 from jlogit._core.arrays import AnyArray, as_array
 from jlogit._core.records import record, static
-from jlogit._matrix import Sparse, to_scipy
 from jlogit._matrix.layout import Stacked
+from jlogit._matrix.sparse import Sparse, to_scipy
 
 Carry = TypeVar("Carry")
 
@@ -23,6 +23,16 @@ class Entries:
     columns: AnyArray
     values: AnyArray
 
+    def checked(
+        self, spans: AnyArray, dtype: np.dtype
+    ) -> tuple[Int[Array, "rows 2"], "Entries", Bool[Array, " rows"]]:
+        """The spans and the entries in `dtype`, and which rows have finite squares."""
+        ends, values = jnp.asarray(spans, jnp.int32), jnp.asarray(self.values, dtype)
+        is_bad = ~jnp.isfinite(values**2)
+        num_bad = jnp.cumulative_sum(is_bad, dtype=jnp.int32, include_initial=True)
+        entries = Entries(jnp.asarray(self.columns, jnp.int32), values)
+        return ends, entries, num_bad[ends[:, 0]] == num_bad[ends[:, 1]]
+
 
 @record
 class Compressed:
@@ -33,7 +43,7 @@ class Compressed:
     shape: tuple[int, int] = static()
 
 
-def compressed(matrix: Any) -> Compressed | Sparse:
+def of_host(matrix: Any) -> Compressed | Sparse:
     """A sparse matrix as a pytree. Unlike `as_sparse` this lets a NaN pass, to be reported."""
     if isinstance(matrix, Sparse):
         return matrix
@@ -51,7 +61,7 @@ def compressed(matrix: Any) -> Compressed | Sparse:
     return Compressed(ends, entries, (int(rows.shape[0]), int(rows.shape[1])))
 
 
-def of(matrix: Sparse) -> Compressed:
+def of_sparse(matrix: Sparse) -> Compressed:
     """The rows of an `as_sparse` matrix, which may be traced."""
     if isinstance(matrix.by_rows, Stacked):
         raise ValueError(
@@ -63,16 +73,6 @@ def of(matrix: Sparse) -> Compressed:
     return Compressed(jnp.column_stack([starts, ends]), Entries(*entries), matrix.shape)
 
 
-def spans(
-    matrix: Compressed, dtype: np.dtype
-) -> tuple[Int[Array, "rows 2"], Entries, Bool[Array, " rows"]]:
-    """The matrix's spans and entries in `dtype`, and which rows have finite squares."""
-    ends, values = jnp.asarray(matrix.spans, jnp.int32), jnp.asarray(matrix.entries.values, dtype)
-    num_bad = jnp.cumulative_sum(~jnp.isfinite(values**2), dtype=jnp.int32, include_initial=True)
-    entries = Entries(jnp.asarray(matrix.entries.columns, jnp.int32), values)
-    return ends, entries, num_bad[ends[:, 0]] == num_bad[ends[:, 1]]
-
-
 def fold(
     function: Callable[[Carry, Array, Array], Carry],
     carry: Carry,
@@ -81,7 +81,7 @@ def fold(
     num_features: int,
     has_intercept: bool,
 ) -> Carry:
-    """See `_rows.fold`."""
+    """Fold ``function(carry, columns, values)`` over pieces of one row and its intercept's 1."""
 
     def visit(piece: Array, carry: Carry) -> Carry:
         slots = span[0] + _PIECE * piece + jnp.arange(_PIECE, dtype=jnp.int32)

@@ -1,7 +1,6 @@
-"""A stream's rows: reading them, setting bad ones aside, and looping over them."""
+"""A stream's rows: reading them one at a time or in batches, and looping over them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,15 +10,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from jlogit import _labels
+from jlogit import _data
 from jlogit._core import control
 from jlogit._core.arrays import AnyArray, as_array
-from jlogit._core.records import record
-from jlogit._matrix import Sparse, is_sparse
-from jlogit.bayes._belief import Belief, num_features
-from jlogit.online import _sparse
-from jlogit.online._sparse import Compressed, Entries
-from jlogit.regression import _inputs
+from jlogit._data import Rows, frames
+from jlogit._gaussian.belief import Belief, num_features
+from jlogit._matrix import (
+    Sparse,
+    compressed,
+    is_sparse,
+)
+from jlogit._matrix.compressed import Compressed
 
 Carry = TypeVar("Carry")
 
@@ -27,42 +28,30 @@ Carry = TypeVar("Carry")
 _MAX_DENSE = 2**30
 
 
-@record
-class Rows:
-    """Finite rows of one float dtype.
-
-    Attributes:
-        x: The features or, if there are `entries`, each row's first and past-the-last entry.
-        y: The share of positives, or the class index.
-        weight: Zero for padding. A stream without weights has the integers 0 and 1, which spares
-            compiling the rule for heavy rows.
-    """
-
-    x: Array
-    y: Array
-    weight: Array
-    offset: Array
-    entries: Entries | None = None
-
-
 def features(x: Any) -> Any:
     """`x` in a form that can enter a jitted call."""
     if type(x) is np.ndarray or not is_sparse(x):
         return numbers("x", x)
     # A call passes over all weights anyway, so a lone row loses nothing by being dense.
-    return numbers("x", x.todense()) if len(x.shape) == 1 else _sparse.compressed(x)
+    return numbers("x", x.todense()) if len(x.shape) == 1 else compressed.of_host(x)
 
 
 def numbers(name: str, value: Any) -> Any:
-    """`value` as an array or None. Host integers become floats, as JAX would wrap large ones."""
+    """`value` as an array or None.
+
+    A host array is copied, since an update returns before the device has read it. Its integers
+    become floats, as JAX would wrap large ones.
+    """
     if value is None:
         return None
     if type(value) in (int, float, bool):
         return np.array(value, np.float64)
     if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
+        frames.refuse_categories(value)
         value = as_array(name, value)
-    is_integer = type(value) is np.ndarray and value.dtype.kind != "f"
-    return value.astype(np.float64) if is_integer else value
+    if type(value) is not np.ndarray:
+        return value
+    return value.copy() if value.dtype.kind == "f" else value.astype(np.float64)
 
 
 def is_one_row(x: Any, y: AnyArray) -> bool:
@@ -78,69 +67,24 @@ def as_batch(x: Any, y: AnyArray, weight: Any, offset: Any) -> tuple[Any, Any, A
     return x[None] if len(x.shape) == 1 else x, y, weight, offset
 
 
-def cleaned(
-    belief: Belief, x: Any, y: AnyArray | None, weight: AnyArray | None, offset: AnyArray | None
-) -> tuple[Rows, Bool[Array, " rows"]]:
-    """The rows with bad ones turned into padding, and which those were. Bad shapes raise."""
-    rows, faults = read(belief, x, y, weight, offset)
-    is_bad, counts = functools.reduce(jnp.logical_or, faults.values()), rows.weight != 0
-    return masked(rows, counts & ~is_bad), counts & is_bad
-
-
-def read(
-    belief: Belief, x: Any, y: AnyArray | None, weight: AnyArray | None, offset: AnyArray | None
-) -> tuple[Rows, dict[str, Bool[Array, " rows"]]]:
-    """The rows, bad ones too, and for each argument's name the rows in which it is bad."""
-    dtype, entries = belief.loc.dtype, None
-    x = _sparse.of(x) if isinstance(x, Sparse) else x
-    count, width = x.shape if isinstance(x, Compressed) else _inputs.table(x).shape
-    if width != num_features(belief):
-        raise ValueError(f"x has {width} features but the prior has {num_features(belief)}.")
-    # A row whose squares overflow has a score of infinite variance.
-    if isinstance(x, Compressed):
-        x, entries, is_finite = _sparse.spans(x, dtype)
-    else:
-        x = jnp.asarray(x, dtype)
-        is_finite = jnp.isfinite((x**2).sum(1))
-
-    weight, offset = (
-        _inputs.weights(weight, (count,)),
-        _inputs.offsets(offset, (count,), belief.num_classes),
+def read(belief: Belief, x: Any, y: Any, weight: Any, offset: Any) -> Rows:
+    """The arguments as `Rows`, with a sparse matrix as spans of entries. Bad shapes raise."""
+    x = compressed.of_sparse(x) if isinstance(x, Sparse) else x
+    x, entries, width = (
+        (x.spans, x.entries, x.shape[1]) if isinstance(x, Compressed) else (x, None, None)
     )
-    weight = jnp.ones(count, dtype) if weight is None else jnp.asarray(weight, dtype)
-    shape = (count,) if belief.num_classes is None else (count, belief.num_classes)
-    offset = jnp.full(shape, 0 if offset is None else offset, dtype)
-
-    labels = jnp.zeros(count) if y is None else jnp.asarray(_inputs.labels(y, (count,)))
-    if belief.num_classes is None:
-        # Each label is read alone, so that its meaning does not depend on the rest of its batch.
-        labels = jnp.where(labels == -1, 0, labels.astype(dtype))
-        is_label = (labels >= 0) & (labels <= 1)
-    else:
-        labels = _labels.class_indices(labels, belief.num_classes)
-        is_label = labels >= 0
-
-    return Rows(x, labels, weight, offset, entries), {
-        "x": ~is_finite,
-        "y": ~is_label,
-        "sample_weight": ~(jnp.isfinite(weight) & (weight >= 0)),
-        "offset": ~jnp.isfinite(offset).all(tuple(range(1, offset.ndim))),
-    }
+    rows = _data.read(belief.likelihood, x, y, weight, offset, has_labels=y is not None)
+    if (width := rows.x.shape[1] if width is None else width) != num_features(belief):
+        raise ValueError(f"x has {width} features but the prior has {num_features(belief)}.")
+    return dataclasses.replace(rows, entries=entries)
 
 
-def per_row(function: Callable[..., Array], rows: Rows, *others: Rows) -> Rows:
-    """Apply `function` to each array that has one entry per row."""
-    bare = [dataclasses.replace(part, entries=None) for part in (rows, *others)]
-    return dataclasses.replace(jax.tree.map(function, *bare), entries=rows.entries)
-
-
-def masked(rows: Rows, is_kept: Array) -> Rows:
-    """`rows` with all that are not kept turned into padding."""
-
-    def mask(values: Array) -> Array:
-        return jnp.where(jnp.expand_dims(is_kept, range(is_kept.ndim, values.ndim)), values, 0)
-
-    return per_row(mask, rows)
+def cleaned(
+    belief: Belief, x: Any, y: Any, weight: Any, offset: Any
+) -> tuple[Rows, Bool[Array, " rows"]]:
+    """`Rows.cleaned`. Each label is read alone, so its meaning does not depend on its batch."""
+    rows = read(belief, x, y, weight, offset)
+    return rows.cleaned(belief.likelihood, belief.loc.dtype, alone=True)
 
 
 def empty(belief: Belief, count: int) -> Rows:
@@ -174,7 +118,7 @@ def in_batches(
         return jnp.pad(values, padding).reshape(num_batches, size, *values.shape[1:])
 
     if isinstance(rows, Rows):
-        carry, outputs = scan(step, carry, per_row(batched, rows))
+        carry, outputs = scan(step, carry, rows.per_row(batched))
     else:
         carry, outputs = control.scan(step, carry, jax.tree.map(batched, rows))
     return carry, jax.tree.map(lambda values: lax.collapse(values, 0, 2)[:count], outputs)
@@ -189,7 +133,7 @@ def fold(
     column out of range.
     """
     if row.entries is not None:
-        return _sparse.fold(
+        return compressed.fold(
             function, carry, row.x, row.entries, num_features(belief), belief.fit_intercept
         )
     return function(carry, slice(None), jnp.append(row.x, 1) if belief.fit_intercept else row.x)

@@ -9,16 +9,16 @@ from jax import lax
 from jax.scipy import special, stats
 from jaxtyping import Array, Float
 
-from jlogit import _log_probs
 from jlogit._core.arrays import matmul, standard_deviation
 from jlogit._core.control import select
 from jlogit._core.derivatives import derivative
 from jlogit._core.records import record, static
-from jlogit._matrix import take_rows
-from jlogit.bayes import _belief, _cubature, _design, _quadrature
-from jlogit.bayes._belief import Belief
-from jlogit.bayes._priors import ShrinkagePrior, num_coefficients
-from jlogit.links import Link
+from jlogit._data import Rows
+from jlogit._gaussian import layout
+from jlogit._gaussian.belief import Belief, whiten
+from jlogit._matrix import as_dense, map_rows, take_rows, times
+from jlogit._quadrature import cubature, line
+from jlogit.likelihoods import Likelihood, OneScore, SeveralScores
 
 # A shift of a guide's mean and a triangular change of its root, in its own coordinates.
 Change = tuple[Array, Array]
@@ -41,26 +41,31 @@ class Tails:
 
 @record
 class Evidence:
-    """Rows whose scores are `centres` plus a linear function of ``u``.
+    """Rows whose latent scores are `centres` plus a linear function of ``u``.
 
     Attributes:
-        loadings: If `root` is None, that function's matrix. Otherwise the rows of x.
+        loadings: That function's matrix, for a full covariance and one score. Otherwise the rows
+            of x, and there is a `root`.
         root: What ``u`` adds to the weights: their standard deviations if `is_diagonal`, else
-            ``(features + intercept, classes - 1, weights)`` for softmax contrasts. A first axis
-            of length one lets it be sliced along with the rows.
+            ``(features + intercept, contrasts, weights)``.
         tails: None if the prior is Gaussian.
-        num_nodes: On how many a full covariance integrates a softmax row.
+        num_nodes: On how many a full covariance integrates a row of several scores.
     """
 
-    centres: Float[Array, " rows *classes"]
+    centres: Float[Array, " rows *scores"]
     loadings: Float[Array, "rows columns"]
-    y: Float[Array, " rows *classes"]
+    y: Array
     weight: Float[Array, " rows"]
-    link: Link = static()
+    likelihood: Likelihood = static()
     root: Array | None = None
     tails: Tails | None = None
     is_diagonal: bool = static(False)
-    num_nodes: int = static(_cubature.FIT_NODES)
+    num_nodes: int = static(cubature.FIT_NODES)
+
+    @property
+    def several(self) -> SeveralScores:
+        assert isinstance(self.likelihood, SeveralScores)
+        return self.likelihood
 
     def per_row(self) -> dict[str, Array]:
         return {name: getattr(self, name) for name in ("centres", "loadings", "y", "weight")}
@@ -72,21 +77,22 @@ class Evidence:
 
     def scores(self, u: Array) -> Array:
         if self.root is None:
-            return self.centres + _design.times(self.loadings, u)
-        root = self.root[0]
+            return self.centres + times(self.loadings, u)
         if self.is_diagonal:
-            return self.centres + _design.times(self.loadings, root * u.reshape(root.shape))
-        contrasts = _design.times(self.loadings, matmul(root, u))
-        return self.centres + _cubature.with_reference(contrasts, axis=1)
+            weights = layout.by_score(self.likelihood, self.root * u)
+            return self.centres + times(self.loadings, weights)
+        contrasts = times(self.loadings, matmul(self.root, u))
+        return self.centres + self.likelihood.with_reference(contrasts, axis=1)
 
-    def binary_terms(self, orders: int, means: Array, sds: Array | None) -> list[Array]:
+    def one_score_terms(self, orders: int, means: Array, sds: Array | None) -> list[Array]:
         """Each row's mean log-likelihood and its derivatives; without `sds`, those at the means."""
+        assert isinstance(self.likelihood, OneScore)
         # Nothing holds back the score of a row of weight zero, so its terms could overflow.
         means, sds = jax.tree.map(lambda v: jnp.where(self.weight > 0, v, 0), (means, sds))
         if sds is None:
-            return [_log_probs.bernoulli(self.link, k, means, self.y) for k in range(orders)]
-        expected = partial(_quadrature.expected_log_likelihood, self.link, orders)
-        return _quadrature.over_rows(expected, means, sds, self.y)
+            return [self.likelihood.derivative(k, means, self.y) for k in range(orders)]
+        expected = partial(self.likelihood.expected, orders)
+        return map_rows(expected, means, sds, self.y, cost=line.NODES)
 
 
 @record
@@ -153,10 +159,10 @@ def rotation_of(prior: Belief) -> Float[Array, "weights weights"] | None:
     Data say nothing about a shift of all softmax classes. Those directions get the last axes to
     themselves, or in float32 their width would drown the contrasts of a column of large values.
     """
-    if prior.num_classes is None or prior.is_diagonal:
+    if not prior.likelihood.ignores_shift or prior.is_diagonal:
         return None
-    root = _belief.by_feature(lax.stop_gradient(prior.root), prior.num_classes)
-    contrasts = (root[:, 1:] - root[:, :1]).reshape(-1, len(prior.loc))
+    root = layout.by_score(prior.likelihood, lax.stop_gradient(prior.root))
+    contrasts = prior.likelihood.contrasts(root, 1).reshape(-1, len(prior.loc))
     return jnp.linalg.qr(contrasts.T, mode="complete")[0]
 
 
@@ -165,59 +171,55 @@ def axes(prior: Belief) -> Array:
     rotation = rotation_of(prior)
     if rotation is None:
         return prior.root
-    size, rotated = (
-        len(rotation),
-        _belief.by_feature(matmul(prior.root, rotation), prior.num_classes),
-    )
+    size, rotated = len(rotation), layout.by_score(prior.likelihood, matmul(prior.root, rotation))
     # Along the last axes the classes differ only by rounding.
     exact = jnp.where(jnp.arange(size) < size - len(rotated), rotated, rotated[:, :1])
     return (lax.stop_gradient(exact) + (rotated - lax.stop_gradient(rotated))).reshape(size, size)
 
 
-def evidence_of(prior: Belief, x: Array, y: Array, weight: Array, offset: Array) -> Evidence:
-    classes = prior.num_classes
+def evidence_of(prior: Belief, rows: Rows) -> Evidence:
+    """Cleaned rows, in the coordinates where `prior` is standard normal."""
+    likelihood, labels = prior.likelihood, (rows.y, rows.weight)
+    x = rows.x if prior.is_diagonal else as_dense(rows.x, prior.loc.dtype)
+    if not (prior.is_diagonal or likelihood.score_shape):
+        return Evidence(*whiten(prior, x, rows.offset), *labels, likelihood)
+    centres = times(x, layout.by_score(likelihood, prior.loc)) + likelihood.lift(rows.offset, 1)
+    root = axes(prior)
     if not prior.is_diagonal:
-        x = _design.dense(x, prior.loc.dtype)
-        if classes is None:
-            return Evidence(*_belief.whiten(prior, x, offset), y, weight, prior.link)
-    centres = _design.times(x, _belief.by_feature(prior.loc, classes)) + offset
-    root = _belief.by_feature(axes(prior), classes)
-    if not prior.is_diagonal:
-        root = root[:, 1:] - root[:, :1]
-    return Evidence(centres, x, y, weight, prior.link, root[None], None, prior.is_diagonal)
-
-
-def with_tails(evidence: Evidence, prior: ShrinkagePrior) -> Evidence:
-    """`evidence` under `prior`, in place of the normal prior with the same scales."""
-    tails = Tails(rotation_of(prior.base), prior.df, num_coefficients(prior.base))
-    return dataclasses.replace(evidence, tails=tails)
+        root = likelihood.contrasts(layout.by_score(likelihood, root), 1)
+    return Evidence(centres, x, *labels, likelihood, root, is_diagonal=prior.is_diagonal)
 
 
 def prior_terms(
     tails: Tails | None, guide: Guide, at_mean: bool
 ) -> tuple[Array, Array, Array, Array]:
-    """The prior's part of the objective, and the loadings, slopes and bends of its factors."""
+    """The prior's part of the objective, and its factors' loadings and first two derivatives."""
     loc, root = guide.loc, guide.root
     if tails is None:
         # Subtracted entry by entry, or millions of untouched weights would drown the rest.
-        spread = 0 if at_mean else (unit_like(root) - root**2).sum() / 2 + guide.log_det
-        return spread - (loc**2).sum() / 2, root, -loc, -jnp.ones_like(loc)
+        width = 0 if at_mean else (unit_like(root) - root**2).sum() / 2 + guide.log_det
+        return width - (loc**2).sum() / 2, root, -loc, -jnp.ones_like(loc)
     if tails.basis is not None:
         loc, root = matmul(tails.basis, loc), matmul(tails.basis, root)
     sds = root if root.ndim == 1 else standard_deviation(root)
     if tails.df is None:
-        slopes, bends = -special.erf(loc / sds / 2**0.5), -2 * stats.norm.pdf(loc / sds) / sds
-        values = slopes * loc + bends * sds**2 - jnp.log(2.0)
+        gradients, hessians = -special.erf(loc / sds / 2**0.5), -2 * stats.norm.pdf(loc / sds) / sds
+        values = gradients * loc + hessians * sds**2 - jnp.log(2.0)
     else:
         df = tails.df
 
         def log_density(order: int, u: Array) -> Array:
             return derivative(lambda u: stats.t.logpdf(u, df), order)(u)
 
-        expected = partial(_quadrature.expectations, log_density, 3)
-        values, slopes, bends = jax.vmap(expected)(loc, sds)
+        expected = partial(line.expectations, log_density, 3)
+        values, gradients, hessians = jax.vmap(expected)(loc, sds)
     normal = stats.norm.logpdf(loc) - sds**2 / 2, -loc, -jnp.ones_like(loc)
-    values, slopes, bends = select(
-        jnp.arange(len(loc)) < tails.count, (values, slopes, bends), normal
+    values, gradients, hessians = select(
+        jnp.arange(len(loc)) < tails.count, (values, gradients, hessians), normal
     )
-    return (values + jnp.log(2 * jnp.pi * jnp.e) / 2).sum() + guide.log_det, root, slopes, bends
+    return (
+        (values + jnp.log(2 * jnp.pi * jnp.e) / 2).sum() + guide.log_det,
+        root,
+        gradients,
+        hessians,
+    )

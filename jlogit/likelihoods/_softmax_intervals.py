@@ -1,7 +1,7 @@
 """Quantiles of a softmax model's probabilities under jointly normal scores.
 
 A class's log-odds are its score less the log-sum-exp of the others. Given the differences among
-those others they are exactly normal, so only the differences need the nodes of `_cubature`
+those others they are exactly normal, so only the differences need the nodes of `cubature`
 (conditional Monte Carlo). That is several times as accurate as a quantile of the nodes themselves.
 """
 
@@ -14,20 +14,20 @@ from jaxtyping import Array, Float
 
 from jlogit._core import control
 from jlogit._core.arrays import matmul
-from jlogit.bayes import _cubature
+from jlogit._quadrature import cubature
 
 # The first bracket is about 7 standard deviations wide, and the last a two-thousandth of one.
 _BISECTIONS = 14
 
 
 def central(
-    means: Float[Array, " classes"], spread: Array, tail: Array
+    mean: Float[Array, " classes"], scale: Array, tail: Array
 ) -> tuple[Float[Array, " classes"], Float[Array, " classes"]]:
     """For each class, the probabilities that have the mass `tail` below them and above them."""
-    nodes = _cubature.even_nodes(spread.shape[-1], _cubature.PREDICTION_NODES)
-    nodes = jnp.asarray(nodes, means.dtype)
-    sds, noise = _own_noise(spread, nodes)
-    centres = _log_odds(_cubature.scores_at(means, spread, nodes)) - noise
+    nodes = cubature.even_nodes(scale.shape[-1], cubature.PREDICTION_NODES)
+    nodes = jnp.asarray(nodes, mean.dtype)
+    sds, noise = _own_noise(scale, nodes)
+    centres = _log_odds(cubature.scores_at(mean, scale, nodes)) - noise
     lower, upper = jax.vmap(_quantiles, (0, None, None))(jnp.stack([centres, -centres]), sds, tail)
     return jax.nn.sigmoid(lower), jax.nn.sigmoid(-upper)
 
@@ -42,15 +42,15 @@ def _log_odds(scores: Float[Array, "classes nodes"]) -> Float[Array, "classes no
     return scores - jnp.where(is_top, below_top, rest)
 
 
-def _own_noise(spread: Array, nodes: Array) -> tuple[Array, Float[Array, "classes nodes"]]:
+def _own_noise(scale: Array, nodes: Array) -> tuple[Array, Float[Array, "classes nodes"]]:
     """The part of each score that is independent of the other scores' differences.
 
     Returns its standard deviation and its value at each node.
     """
-    if spread.ndim == 1:
-        return spread, spread[:, None] * nodes
-    unit = jnp.eye(spread.shape[1], dtype=spread.dtype)
-    inverse = solve_triangular(spread[1:], unit, lower=True)
+    if scale.ndim == 1:
+        return scale, scale[:, None] * nodes
+    unit = jnp.eye(scale.shape[1], dtype=scale.dtype)
+    inverse = solve_triangular(scale[1:], unit, lower=True)
     # Moving the nodes along row k of this changes the contrasts as a rise of 1 in score k does.
     directions = jnp.concatenate([-inverse.sum(1, keepdims=True), inverse], 1).T
     variances = 1 / (directions**2).sum(1)
@@ -70,9 +70,9 @@ def _quantiles(centres: Float[Array, "classes nodes"], sds: Array, tail: Array) 
         is_low = ndtr(standardised(middle)).mean(1) < share
         return jnp.where(is_low, middle, bracket[0]), jnp.where(is_low, bracket[1], middle)
 
-    reach = widths * ndtri(share)
+    shift = widths * ndtri(share)
     low, high = control.fori_loop(
-        0, _BISECTIONS, bisect, (fixed.min(1) + reach, fixed.max(1) + reach)
+        0, _BISECTIONS, bisect, (fixed.min(1) + shift, fixed.max(1) + shift)
     )
     found = (low + high) / 2
     # By the implicit function theorem, the quantile moves with the normals that are dense there.

@@ -1,4 +1,4 @@
-"""Gaussian approximations of a posterior, by natural-gradient steps.
+"""Gaussian approximations of a posterior, by natural-gradient steps (Khan and Lin, 2017).
 
 One climb finds either the maximum of the evidence lower bound (ELBO) or, with the likelihood
 taken at the mean and not averaged, the mode and its curvature.
@@ -19,18 +19,21 @@ from jlogit._core import control, devices
 from jlogit._core.arrays import AnyArray
 from jlogit._core.control import select
 from jlogit._core.records import record
-from jlogit.bayes import _diagonal, _full, _newton
-from jlogit.bayes._belief import Belief
-from jlogit.bayes._evidence import Change, Evidence, Guide, Point, axes, compose, unit_like
+from jlogit._gaussian import Belief, diagonal, full, newton
+from jlogit._gaussian.evidence import Change, Evidence, Guide, Point, axes, compose, unit_like
+from jlogit._solvers.implicit import stationary
 
+MAX_STEPS = 500
 # Ordinary data need fewer steps than this, and momentum would only disturb them.
 _PLAIN_STEPS = 12
 # Past this many, Newton's steps are worth their cost, which is that of dozens of these.
 NATURAL_STEPS = 150
+# Factors on the step size: after a good step on the ELBO or toward the mode, and after a poor one.
+_GROWTH, _AFTER_OVERSHOOT, _AFTER_REJECTION = {False: 1.25, True: 2}, 0.8, 0.4
 
 
 def _family(evidence: Evidence) -> ModuleType:
-    return _diagonal if evidence.is_diagonal else _full
+    return diagonal if evidence.is_diagonal else full
 
 
 def cautious(evidence: Evidence) -> Guide:
@@ -47,11 +50,6 @@ def guide_of(belief: Belief, prior: Belief) -> Guide:
     return Guide(both[:, 0], both[:, 1:], jnp.linalg.slogdet(both[:, 1:])[1])
 
 
-def absorb(evidence: Evidence, guide: Guide) -> Guide:
-    """The prior times a Gaussian stand-in for the likelihood that is accurate around `guide`."""
-    return _family(evidence).absorb(evidence, guide)
-
-
 def maximise(
     evidence: Evidence, guess: Guide | None, *, tol: AnyArray | None, max_steps: AnyArray
 ) -> tuple[Guide, Array, Array, Array]:
@@ -66,7 +64,7 @@ def maximise_thoroughly(
     """`maximise`, finished by Newton's method if it is slow. It takes longer to compile."""
     found = climb(evidence, guess, tol, jnp.minimum(max_steps, NATURAL_STEPS), at_mean=False)
     evaluate = partial(_family(evidence).evaluate, lax.stop_gradient(evidence), at_mean=False)
-    point, converged, steps = _newton.finish(evaluate, *found, tol=tol, max_steps=max_steps)
+    point, converged, steps = newton.finish(evaluate, *found, tol=tol, max_steps=max_steps)
     return *_differentiable(evidence, point.guide, point.value), converged, steps
 
 
@@ -77,14 +75,14 @@ def find_mode(
     family = _family(evidence)
     point, converged, steps = climb(evidence, None, tol, max_steps, at_mean=True)
 
-    def newton(carry: tuple[Guide, Array], _: None) -> tuple[tuple[Guide, Array], None]:
+    def newton_step(carry: tuple[Guide, Array], _: None) -> tuple[tuple[Guide, Array], None]:
         point = family.evaluate(evidence, carry[0], True)
         return (point.guide.moved(*family.natural_step(point, 1.0)), point.value), None
 
     # Newton steps from the optimum go nowhere but carry its derivatives: two make those of the
     # mode right to third order, and one more those of the curvature.
     found = point.guide, point.value
-    guide, value = select(converged, control.scan(newton, found, length=3)[0], found)
+    guide, value = select(converged, control.scan(newton_step, found, length=3)[0], found)
     return guide, value + guide.log_det, converged, steps
 
 
@@ -114,7 +112,7 @@ class _Climb:
     """The best point so far, the `last` step to it, and how many in a row were accepted."""
 
     point: Point
-    rate: Array
+    step_size: Array
     count: Array
     last: Change
     streak: Array
@@ -146,13 +144,13 @@ def climb(
         # Rounding the mean by its last bit leaves a residual that grows with the data.
         floor = 64 * eps**2 * jnp.abs(state.point.value) * len(unit)
         # Nearly collinear columns leave more, which shows in that no step helps.
-        floor += jnp.where(state.rate < 1e-3, 1e4 * eps, 0)
+        floor += jnp.where(state.step_size < 1e-3, 1e4 * eps, 0)
         return (state.point.residual <= target + floor) & jnp.isfinite(state.point.value)
 
     def step(state: _Climb) -> _Climb:
-        point, rate, count = state.point, state.rate, state.count
+        point, rate, count = state.point, state.step_size, state.count
         shift, factor = family.natural_step(point, rate)
-        # On separable rows the mean and the width must grow together, along a narrow ridge.
+        # On separable rows the mean and the width must grow together, which takes momentum.
         momentum = state.streak / (state.streak + 2)
         change = shift + momentum * state.last[0], factor + momentum * (state.last[1] - unit)
         first = select(count == -1, starts[-1], start)
@@ -168,18 +166,20 @@ def climb(
         # A gradient that turns back means that the step overshot, which Newton's can afford.
         goes_forward = at_mean | ((trial.gradient * point.direction).sum() >= 0)
         is_steady = (count < 0) | (is_accepted & goes_forward)
-        faster = jnp.minimum((2 if at_mean else 1.25) * rate, 1)
+        faster = jnp.minimum(_GROWTH[at_mean] * rate, 1)
         has_momentum = is_accepted & (count >= _PLAIN_STEPS) & (not at_mean)
         return _Climb(
             select(is_accepted, trial, point),
-            jnp.where(is_steady, faster, jnp.where(is_accepted, 0.8, 0.4) * rate),
+            jnp.where(
+                is_steady, faster, jnp.where(is_accepted, _AFTER_OVERSHOOT, _AFTER_REJECTION) * rate
+            ),
             count + 1,
             select(has_momentum, change, at_rest),
             jnp.where(has_momentum, state.streak + 1, 0),
         )
 
     def goes_on(state: _Climb) -> Array:
-        is_hopeless = jnp.isnan(state.point.value) | (state.rate < 1e-30)
+        is_hopeless = jnp.isnan(state.point.value) | (state.step_size < 1e-30)
         return ~is_converged(state) & ~is_hopeless & (state.count < max_steps)
 
     # The first trips evaluate the starts, which saves compiling the evaluation again.
@@ -196,23 +196,29 @@ def _triangle(factor: Array) -> Array:
     return factor if factor.ndim == 1 else jnp.tril(factor)
 
 
-def _conditions(evidence: Evidence, guide: Guide) -> Callable[[Change], tuple[Array, Change]]:
-    """The ELBO and its gradient, as a function of a change to `guide`."""
+def _elbo_and_gradient(evidence: Evidence, guide: Guide, change: Change) -> tuple[Array, Change]:
+    """As a function of a change to `guide`."""
 
     def elbo(change: Change) -> Array:
         factor = unit_like(guide.root) + _triangle(change[1])
         return _family(evidence).elbo(evidence, guide.moved(change[0], factor))
 
-    return jax.value_and_grad(elbo)
+    return jax.value_and_grad(elbo)(change)
 
 
 def _no_change(guide: Guide) -> Change:
     return jnp.zeros_like(guide.loc), jnp.zeros_like(guide.root)
 
 
-def _response(evidence: Evidence, guide: Guide, push: Change) -> Guide:
-    """How far the optimum `guide` moves if `push` is added to the ELBO's gradient."""
-    _, hessian = jax.linearize(lambda c: _conditions(evidence, guide)(c)[1], _no_change(guide))
+def _conditions(evidence: Evidence, guide: Guide) -> tuple[Change, Array]:
+    return _elbo_and_gradient(evidence, guide, _no_change(guide))[::-1]
+
+
+def _solve_hessian(evidence: Evidence, guide: Guide, gradient: Change, _: Array) -> Guide:
+    """`gradient` divided by the ELBO's Hessian, as a tangent of `guide`."""
+    _, hessian = jax.linearize(
+        lambda change: _elbo_and_gradient(evidence, guide, change)[1], _no_change(guide)
+    )
 
     def multiply(change: Change) -> Change:
         shift, factor = hessian(change)
@@ -222,38 +228,11 @@ def _response(evidence: Evidence, guide: Guide, push: Change) -> Guide:
     def solve(multiply: Callable[[Change], Change], rhs: Change) -> Change:
         return cg(multiply, rhs, tol=float(jnp.finfo(guide.loc.dtype).eps) ** 0.75)[0]
 
-    shift, factor = cast(Change, lax.custom_linear_solve(multiply, push, solve, symmetric=True))
+    shift, factor = cast(Change, lax.custom_linear_solve(multiply, gradient, solve, symmetric=True))
     stretch = factor.sum() if factor.ndim == 1 else jnp.trace(factor)
-    return Guide(compose(guide.root, shift), compose(guide.root, _triangle(factor)), stretch)
+    return Guide(-compose(guide.root, shift), -compose(guide.root, _triangle(factor)), -stretch)
 
 
-@jax.custom_jvp
 def _differentiable(evidence: Evidence, guide: Guide, elbo: Array) -> tuple[Guide, Array]:
     """The optimum as a function of `evidence`, through its optimality condition."""
-    return guide, elbo
-
-
-@jax.custom_jvp
-def _differentiable_again(evidence: Evidence, guide: Guide, elbo: Array) -> tuple[Guide, Array]:
-    """`_differentiable`, for use in its own rule.
-
-    Linearising a `scan` replaces a custom function by its body. This body, a Newton step of
-    length zero, then still has the right first derivative, and so the optimum the right second.
-    """
-    conditions = _conditions(evidence, guide)(_no_change(guide))
-    gain, push = jax.tree.map(lambda leaf: leaf - lax.stop_gradient(leaf), conditions)
-    step = _response(lax.stop_gradient(evidence), guide, push)
-    return jax.tree.map(jnp.add, guide, step), elbo + gain
-
-
-@control.default_promotion
-def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    guide, elbo = _differentiable_again(*primals)
-    _, (gain, push) = jax.jvp(
-        lambda evidence: _conditions(evidence, guide)(_no_change(guide)), primals[:1], tangents[:1]
-    )
-    return (guide, elbo), (_response(primals[0], guide, push), gain)
-
-
-_differentiable.defjvp(_differentiable_jvp)
-_differentiable_again.defjvp(_differentiable_jvp)
+    return stationary(_conditions, _solve_hessian, evidence, guide, elbo, jnp.bool_(True))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import _labels, _log_probs, links
+from jlogit import links
 from jlogit._core import control
 from jlogit._core.arrays import (
     AnyArray,
@@ -17,8 +17,9 @@ from jlogit._core.arrays import (
     float_dtype,
     is_traced,
 )
-
-__all__ = ["bernoulli_log_prob", "categorical_log_prob"]
+from jlogit.likelihoods._base import Likelihood
+from jlogit.likelihoods._bernoulli import Bernoulli
+from jlogit.likelihoods._categorical import Categorical
 
 
 def bernoulli_log_prob(
@@ -40,10 +41,7 @@ def bernoulli_log_prob(
     """
     scores, y = as_array("scores", scores), as_indices("y", y)
     _check_shapes(scores.shape, y.shape)
-    log_probs, has_nan = _bernoulli(scores, y, link)
-    if not is_traced(log_probs) and has_nan:
-        _raise_cause(scores, y, None)
-    return log_probs
+    return _checked(Bernoulli(link), scores, y)
 
 
 def categorical_log_prob(scores: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
@@ -69,26 +67,32 @@ def categorical_log_prob(scores: ArrayLike, y: ArrayLike) -> Float[Array, "..."]
             "class index per example, (...)."
         )
     _check_shapes(scores.shape[:-1], y.shape)
-    log_probs, has_nan = _categorical(scores, y)
+    return _checked(Categorical(scores.shape[-1]), scores, y)
+
+
+def _checked(likelihood: Likelihood, scores: AnyArray, y: AnyArray) -> Array:
+    log_probs, has_nan = _log_prob(likelihood, scores, y)
     if not is_traced(log_probs) and has_nan:
-        _raise_cause(scores, y, scores.shape[-1])
+        likelihood.check_labels(y)
+        if np.isnan(scores).any():
+            found = describe_first("scores", scores, np.isnan(scores))
+            raise ValueError(f"{found}; remove the NaN.")
+        if likelihood.score_shape:
+            raise ValueError(
+                "all scores of an example are -inf; leave at least one class possible."
+            )
     return log_probs
 
 
-@partial(control.jit, static_argnames="link")
-def _bernoulli(scores: AnyArray, y: AnyArray, link: links.Link) -> tuple[Array, Array]:
+@partial(control.jit, static_argnames="likelihood")
+def _log_prob(likelihood: Likelihood, scores: AnyArray, y: AnyArray) -> tuple[Array, Array]:
     dtype = float_dtype(scores)
-    values = _log_probs.bernoulli(
-        link, 0, jnp.asarray(scores, dtype), _labels.proportions(y, dtype)
-    )
-    return values, jnp.isnan(values).any()
-
-
-@control.jit
-def _categorical(scores: AnyArray, y: AnyArray) -> tuple[Array, Array]:
-    labels = _labels.class_indices(y, scores.shape[-1])
-    values = _log_probs.categorical(jnp.asarray(scores, float_dtype(scores)), labels)
-    return values, jnp.isnan(values).any()
+    values, labels = jnp.asarray(scores, dtype), likelihood.encode(y, dtype)
+    if likelihood.score_shape:
+        shape = (*np.broadcast_shapes(scores.shape[:-1], y.shape), *likelihood.score_shape)
+        values = jnp.moveaxis(jnp.broadcast_to(values, shape), -1, 0)
+    log_probs = likelihood.log_prob(values, labels)
+    return log_probs, jnp.isnan(log_probs).any()
 
 
 def _check_shapes(examples: tuple[int, ...], labels: tuple[int, ...]) -> None:
@@ -102,11 +106,3 @@ def _check_shapes(examples: tuple[int, ...], labels: tuple[int, ...]) -> None:
             f"y has shape {labels} but the scores cover examples of shape {examples}; give one "
             "label per example."
         )
-
-
-def _raise_cause(scores: AnyArray, y: AnyArray, num_classes: int | None) -> None:
-    _labels.check_labels(y, num_classes)
-    if np.isnan(scores).any():
-        raise ValueError(f"{describe_first('scores', scores, np.isnan(scores))}; remove the NaN.")
-    if num_classes is not None:
-        raise ValueError("all scores of an example are -inf; leave at least one class possible.")

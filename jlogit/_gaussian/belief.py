@@ -1,0 +1,284 @@
+"""A Gaussian belief about a row model's weights."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jlogit import links
+from jlogit._core import checks, control
+from jlogit._core.arrays import float_dtype, is_traced, matmul, root_of
+from jlogit._core.records import annotation, record, static
+from jlogit._gaussian import layout
+from jlogit._matrix import product
+from jlogit.likelihoods import Bernoulli, Likelihood
+from jlogit.regression import Logistic
+
+MAX_WEIGHTS = 20_000
+
+
+@record
+class Belief:
+    """``weights ~ N(loc, root @ root.T)``, where the weights are `coef` and then the intercept.
+
+    It serves as prior and as posterior. Build one with `normal_prior`. A softmax model's weights
+    are its ``(features + intercept, classes)`` matrix, row by row. An ordinal model's are `coef`,
+    the first threshold and the logs of the gaps between thresholds.
+
+    Attributes:
+        loc: The mean.
+        root: A square root of the covariance, not necessarily triangular. Unlike the covariance
+            it stays accurate in float32 over long streams. If `is_diagonal`, it is the vector of
+            standard deviations.
+        origin: If given, `root` is for the weights of the columns less this row, while `loc` is
+            still for the columns as given. A diagonal posterior that was fitted on centred
+            columns keeps in this way how its intercept depends on its coefficients.
+        feature_names: As in `Logistic`.
+    """
+
+    loc: Float[Array, " weights"]
+    root: Float[Array, "weights weights"] | Float[Array, " weights"]
+    likelihood: Likelihood = static(Bernoulli(), kw_only=True)
+    fit_intercept: bool = static(True, kw_only=True)
+    is_diagonal: bool = static(False, kw_only=True)
+    origin: Float[Array, " features"] | None = dataclasses.field(default=None, kw_only=True)
+    feature_names: tuple[str, ...] | None = annotation()
+
+    @property
+    def link(self) -> links.Link:
+        return self.likelihood.link
+
+    @property
+    def num_classes(self) -> int | None:
+        return self.likelihood.num_classes
+
+    @property
+    def mean(self) -> Logistic:
+        """The mean of each weight. To predict, use `bayes.predict_proba` and not this model."""
+        return _summary(self, self.loc, 0)
+
+    @property
+    def std(self) -> Logistic:
+        """The standard deviation of each weight."""
+        return _summary(self, marginal_sds(self), 1)
+
+    @property
+    def covariance(self) -> Float[Array, "weights weights"]:
+        if self.is_diagonal:
+            check_size(self.root.shape[-1], "use .std")
+        if self.is_diagonal and self.origin is None:
+            return _diagonal_matrix(self.root**2)
+        root = with_full_root(self).root
+        return matmul(root, jnp.swapaxes(root, -1, -2))
+
+
+def check_size(size: int, remedy: str) -> None:
+    if size > MAX_WEIGHTS:
+        raise ValueError(
+            f"a full covariance of {size:,} weights is past the limit of {MAX_WEIGHTS:,}; {remedy}."
+        )
+
+
+def num_features(belief: Belief) -> int:
+    num_constants = belief.fit_intercept * math.prod(belief.likelihood.score_shape)
+    return (np.shape(belief.loc)[-1] - num_constants) // math.prod(belief.likelihood.coef_shape)
+
+
+def num_coefficients(belief: Belief) -> int:
+    return num_features(belief) * math.prod(belief.likelihood.coef_shape)
+
+
+def per_weight(belief: Belief, factors: Float[Array, " features"]) -> Float[Array, " weights"]:
+    """Each feature's factor for its coefficients, and 1 for the other weights."""
+    factors = jnp.repeat(factors, math.prod(belief.likelihood.coef_shape))
+    return jnp.pad(factors, (0, len(belief.loc) - len(factors)), constant_values=1)
+
+
+def marginal_sds(belief: Belief) -> Array:
+    if not belief.is_diagonal:
+        return jnp.linalg.norm(with_full_root(belief).root, axis=-1)
+    if belief.origin is None:
+        return jnp.abs(belief.root)
+    squares = belief.root**2, -(belief.origin**2)
+    return jnp.sqrt(layout.uncentred(belief.likelihood, *squares, signed=False))
+
+
+def _summary(belief: Belief, values: Array, moment: int) -> Logistic:
+    """A `moment` of each weight as a model. Thresholds are not weights, and get their own."""
+    model = to_model(belief, values)
+    if model.thresholds is None:
+        return model
+    return dataclasses.replace(model, thresholds=_threshold_moments(belief)[moment])
+
+
+@control.default_promotion
+def _threshold_moments(belief: Belief) -> tuple[Array, Array]:
+    """Their means and standard deviations: they are sums of one normal and of log-normal gaps."""
+    count = num_coefficients(belief)
+    if belief.is_diagonal:
+        covariance = _diagonal_matrix(marginal_sds(belief)[..., count:] ** 2)
+    else:
+        root = with_full_root(belief).root[..., count:, :]
+        covariance = matmul(root, jnp.swapaxes(root, -1, -2))
+    loc, is_gap = belief.loc[..., count:], jnp.arange(covariance.shape[-1]) > 0
+    exponents = loc + jnp.diagonal(covariance, 0, -2, -1) / 2
+    factors = jnp.exp(jnp.where(is_gap, exponents, 0))
+    are_gaps = is_gap[:, None] & is_gap
+    covariance = jnp.where(are_gaps, jnp.expm1(covariance * are_gaps), covariance)
+    sums = (factors[..., None] * covariance * factors[..., None, :]).cumsum(-1).cumsum(-2)
+    return jnp.where(is_gap, factors, loc).cumsum(-1), root_of(jnp.diagonal(sums, 0, -2, -1))
+
+
+def _diagonal_matrix(values: Array) -> Array:
+    values = jnp.asarray(values)
+    unit = jnp.eye(values.shape[-1], dtype=values.dtype)
+    return values[..., None] * jnp.broadcast_to(unit, (*values.shape, len(unit)))
+
+
+def with_full_root(belief: Belief) -> Belief:
+    """The same Gaussian, with a matrix for its root and no origin."""
+    root = _diagonal_matrix(belief.root) if belief.is_diagonal else belief.root
+    if belief.origin is not None:
+        columns, origin = jnp.swapaxes(root, -1, -2), belief.origin[..., None, :]
+        root = jnp.swapaxes(layout.uncentred(belief.likelihood, columns, origin), -1, -2)
+    return dataclasses.replace(belief, root=root, is_diagonal=False, origin=None)
+
+
+def without_origin(belief: Belief) -> Belief:
+    """`belief` in its own form but with no origin, for a learner that knows of none.
+
+    A diagonal one becomes its mean-field approximation, which keeps each weight's precision.
+    """
+    if belief.origin is None:
+        return belief
+    if not belief.is_diagonal:
+        return with_full_root(belief)
+    likelihood = belief.likelihood
+    sds = layout.by_score(likelihood, belief.root, signed=False)
+    ratios = belief.origin.reshape(-1, *[1] * (sds.ndim - 1)) * sds[:-1] / sds[-1:]
+    sds = jnp.concatenate([sds[:-1] / jnp.hypot(1, jnp.nan_to_num(ratios)), sds[-1:]])
+    root = layout.by_weight(likelihood, sds, signed=False)
+    return dataclasses.replace(belief, root=root, origin=None)
+
+
+def centred(belief: Belief, origin: Array) -> Belief:
+    """A belief whose root is for the weights of ``x - origin``, with its mean for them too."""
+    loc = layout.uncentred(belief.likelihood, belief.loc, -origin)
+    return dataclasses.replace(belief, loc=loc, origin=None)
+
+
+def uncentred(belief: Belief, origin: Any) -> Belief:
+    """A belief about the weights of ``x - origin``, as one about those of `x`."""
+    if origin is None:
+        return belief
+    loc = layout.uncentred(belief.likelihood, belief.loc, origin)
+    belief = dataclasses.replace(belief, loc=loc, origin=origin)
+    return belief if belief.is_diagonal else with_full_root(belief)
+
+
+def colour(belief: Belief, noise: Array) -> Array:
+    """The weights that standard normal `noise`, of shape ``(..., weights)``, stands for."""
+    if belief.is_diagonal:
+        change = noise * jnp.broadcast_to(belief.root, noise.shape)
+    else:
+        change = matmul(noise, belief.root.T)
+    if belief.origin is not None:
+        change = layout.uncentred(belief.likelihood, change, belief.origin)
+    return jnp.broadcast_to(belief.loc, change.shape) + change
+
+
+def to_model(belief: Belief, weights: Array) -> Logistic:
+    """The models of weights ``(..., weights)``."""
+    likelihood, stack = belief.likelihood, weights.shape[:-1]
+    coef, rest = jnp.split(weights, [num_coefficients(belief)], axis=-1)
+    constants = jnp.zeros((*stack, *likelihood.score_shape), weights.dtype)
+    if belief.fit_intercept:
+        latent = likelihood.to_scores(jnp.moveaxis(rest, -1, 0))
+        constants = layout.scores_last(likelihood, likelihood.constrain(latent))
+    return Logistic(
+        coef.reshape(*stack, num_features(belief), *likelihood.coef_shape),
+        *likelihood.from_constants(constants),
+        likelihood=likelihood,
+        feature_names=belief.feature_names,
+    )
+
+
+def to_weights(model: Logistic, fit_intercept: bool, dtype: np.dtype) -> Array:
+    """The inverse of `to_model`, for one model."""
+    model, likelihood = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), model), model.likelihood
+    latent = likelihood.unconstrain(likelihood.constants(model.intercept, model.thresholds))
+    return jnp.concatenate([model.coef.ravel(), *[likelihood.to_weights(latent)] * fit_intercept])
+
+
+def linear_scores(belief: Belief, x: Array, values: Array) -> Array:
+    """Dense rows' latent scores ``(..., *scores, *more)`` under weights ``(weights, *more)``."""
+    likelihood, d, count = belief.likelihood, x.shape[-1], num_coefficients(belief)
+    shape = (*likelihood.coef_shape, *values.shape[1:])
+    coef = values[:count].reshape(d, *[math.prod(shape)] * bool(shape))
+    linear = product(x, coef).reshape((*x.shape[:-1], *shape))
+    linear = likelihood.lift(linear, x.ndim - 1)
+    return linear + likelihood.to_scores(values[count:]) if belief.fit_intercept else linear
+
+
+def whiten(belief: Belief, x: Array, offset: Array | None) -> tuple[Array, Array]:
+    """Latent scores as ``centres + loadings @ u``, where ``u`` is standard normal under `belief`.
+
+    That has a full covariance. For dense rows ``(..., features)`` the shapes are ``(..., *scores)``
+    and ``(..., *scores, weights)``. A shift that the likelihood ignores is left out of the
+    loadings, since its variance stays large and would swamp the rest.
+    """
+    likelihood, x, root = belief.likelihood, x.astype(belief.loc.dtype), belief.root
+    if likelihood.ignores_shift:
+        table = layout.by_score(likelihood, root)
+        root = (table - table[:, :1]).reshape(root.shape)
+    centres = linear_scores(belief, x, belief.loc)
+    if offset is not None:
+        centres += likelihood.lift(offset.astype(x.dtype), x.ndim - 1)
+    return centres, linear_scores(belief, x, root)
+
+
+def checked(name: str, belief: Any, width: int | None = None) -> Belief:
+    """`belief`, if it is one belief and fits rows of `width` features."""
+    if not isinstance(belief, Belief):
+        raise ValueError(
+            f"{name} is a {type(belief).__name__}, not a bayes.Belief; use bayes.normal_prior or "
+            "the posterior of a result of bayes.svi or bayes.laplace."
+        )
+    for part in belief.loc, belief.root:
+        if not jnp.issubdtype(getattr(part, "dtype", int), jnp.floating):
+            raise ValueError(f"{name}.loc and .root must be arrays of floats, not lists or ints.")
+    shape = np.shape(belief.loc)
+    if len(shape) != 1 or np.shape(belief.root) != shape * (1 if belief.is_diagonal else 2):
+        raise ValueError(
+            f"{name} has loc {shape} and root {np.shape(belief.root)}, expected (weights,) and "
+            f"(weights,{'' if belief.is_diagonal else ' weights'}); for a stack of beliefs use "
+            "vmap."
+        )
+    belief.likelihood.check()
+    if shape[0] % math.prod(belief.likelihood.coef_shape) or num_features(belief) < 0:
+        raise ValueError(f"{name} has {shape[0]} weights for {belief.num_classes} classes.")
+    if belief.origin is not None and (
+        np.shape(belief.origin) != (num_features(belief),) or not belief.fit_intercept
+    ):
+        raise ValueError(
+            f"{name}.origin has shape {np.shape(belief.origin)}; give None, or for a model with "
+            f"an intercept one number for each of its {num_features(belief)} features."
+        )
+    if width is not None and width != num_features(belief):
+        raise ValueError(f"x has {width} features but {name} has {num_features(belief)}.")
+    if not isinstance(belief.loc, jax.Array):
+        dtype = float_dtype(np.asarray(belief.loc))
+        arrays = jax.tree.map(lambda leaf: jnp.array(leaf, dtype), belief)
+        return dataclasses.replace(arrays, feature_names=belief.feature_names)
+    return belief
+
+
+def check_values(name: str, belief: Belief) -> None:
+    if not is_traced(belief):
+        checks.finite(f"{name}.loc", belief.loc, belief.loc.dtype)
+        checks.finite(f"{name}.root", belief.root, belief.loc.dtype)
+        checks.finite(f"{name}.origin", belief.origin, belief.loc.dtype)

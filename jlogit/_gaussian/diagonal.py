@@ -1,0 +1,139 @@
+"""The objective and steps of a guide with independent weights, in time linear in the data.
+
+Correlated columns would make the mean zigzag, so it takes Newton steps by conjugate gradients.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array
+
+from jlogit._core.arrays import root_of, standard_deviation, weighted
+from jlogit._gaussian import layout
+from jlogit._gaussian.evidence import Change, Evidence, Guide, Point, prior_terms
+from jlogit._matrix import map_rows, times, transposed_times
+from jlogit._quadrature import cubature
+from jlogit.likelihoods import Curvature
+
+_MAX_PRODUCTS = 300
+
+
+class _Terms(NamedTuple):
+    """Each row's mean log-likelihood, gradient and Hessian's diagonal, and its curvature."""
+
+    values: Array
+    gradients: Array
+    hessians: Array
+    curvature: Curvature
+
+
+def _prior_sds(evidence: Evidence) -> Array:
+    assert evidence.root is not None
+    return evidence.root
+
+
+def _times(evidence: Evidence, weights: Array, *, squared: bool = False) -> Array:
+    table = layout.by_score(evidence.likelihood, weights, signed=not squared)
+    return times(evidence.loadings, table, squared=squared)
+
+
+def _pull_back(evidence: Evidence, sds: Array, terms: Array, *, squared: bool = False) -> Array:
+    """The weighted sum of the rows' `terms`, in weights whose units are `sds`."""
+    x, terms = evidence.loadings, jax.vmap(weighted)(evidence.weight, terms)
+    has_constants = len(layout.by_score(evidence.likelihood, sds)) > x.shape[1]
+    sums = transposed_times(x, terms, intercept=has_constants, squared=squared)
+    sums = layout.by_weight(evidence.likelihood, sums, signed=not squared)
+    return (sds**2 if squared else sds) * sums
+
+
+def cautious_guide(evidence: Evidence) -> Guide:
+    """The prior, narrowed until no row's score is wide."""
+    ones = jnp.ones_like(evidence.centres)
+    scale = lax.rsqrt(1 + _pull_back(evidence, _prior_sds(evidence), ones, squared=True) / 4)
+    return Guide(jnp.zeros_like(scale), scale, jnp.log(scale).sum())
+
+
+def _terms(evidence: Evidence, guide: Guide, at_mean: bool) -> _Terms:
+    means, sds = evidence.scores(guide.loc), None
+    if not at_mean:
+        sds = root_of(_times(evidence, (_prior_sds(evidence) * guide.root) ** 2, squared=True))
+    if not evidence.likelihood.score_shape:
+        values, gradients, hessians = evidence.one_score_terms(3, means, sds)
+        return _Terms(values, gradients, hessians, -hessians)
+    likelihood = evidence.several
+
+    def at_the_mean(mean: Array, y: Array) -> _Terms:
+        value, gradient, curvature = likelihood.latent_terms(mean, y)
+        return _Terms(value, gradient, -likelihood.hessian_diagonal(curvature), curvature)
+
+    def averaged(mean: Array, sd: Array, y: Array) -> _Terms:
+        value, gradient, by_sd = likelihood.expected(mean, sd, y)
+        hessians = by_sd / jnp.where(sd > 0, sd, 1)
+        return _Terms(value, gradient, hessians, likelihood.mean_curvature(mean, sd, y))
+
+    if sds is None:
+        return jax.vmap(at_the_mean)(means, evidence.y)
+    return map_rows(averaged, means, sds, evidence.y, cost=means.shape[1] * cubature.FIT_NODES)
+
+
+def _unit_rows(rows: Array) -> Array:
+    lengths = standard_deviation(rows)[..., None]
+    return rows / jnp.where(lengths > 0, lengths, 1)
+
+
+def _projected(unit_rows: Array, vector: Array) -> Array:
+    return (
+        unit_rows * (unit_rows * vector.reshape(unit_rows.shape)).sum(-1, keepdims=True)
+    ).ravel()
+
+
+def _shifts(evidence: Evidence, sds: Array) -> tuple[Array, Array]:
+    """For each column, the shift of all its classes in ``u`` and in the guide's coordinates."""
+    prior, own = (layout.by_score(evidence.likelihood, v) for v in (_prior_sds(evidence), sds))
+    is_free = prior * own != 0
+    shifts = _unit_rows(jnp.where(is_free.all(-1, keepdims=True), 1 / (prior + ~is_free), 0))
+    return shifts, _unit_rows(shifts * own)
+
+
+def elbo(evidence: Evidence, guide: Guide) -> Array:
+    fit = weighted(evidence.weight, _terms(evidence, guide, False).values).sum()
+    return fit + prior_terms(evidence.tails, guide, False)[0]
+
+
+def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | float = 0.0) -> Point:
+    """The objective and its derivatives. The step counts the guide's precision `memory` times."""
+    likelihood, terms = evidence.likelihood, _terms(evidence, guide, at_mean)
+    value, sds, prior_gradients, prior_hessians = prior_terms(evidence.tails, guide, at_mean)
+    units = _prior_sds(evidence) * sds
+    gradient = _pull_back(evidence, units, terms.gradients) + sds * prior_gradients
+    precision = -_pull_back(evidence, units, terms.hessians, squared=True) - sds**2 * prior_hessians
+    ridge = memory + sds**2 * jnp.abs(prior_hessians)
+
+    # Only the prior resists a shift of all classes, and far too weakly for conjugate gradients.
+    # A normal prior's best shift is known, so that direction is given curvature and then set.
+    shifts = _shifts(evidence, sds) if likelihood.ignores_shift and evidence.tails is None else None
+
+    def multiply(direction: Array) -> Array:
+        change = _times(evidence, units * direction)
+        response = jax.vmap(likelihood.hessian_product)(terms.curvature, change)
+        product = _pull_back(evidence, units, response) + ridge * direction
+        return product if shifts is None else product + _projected(shifts[1], direction)
+
+    diagonal = lax.stop_gradient(jnp.maximum(precision + memory, ridge))
+    eps = float(jnp.finfo(gradient.dtype).eps)
+    step, _ = cg(multiply, gradient, tol=eps**0.5, maxiter=_MAX_PRODUCTS, M=lambda v: v / diagonal)
+    # Away from the optimum a link with heavy tails can curve the wrong way. After an overflow the
+    # solver returns zero, which must not pass for convergence.
+    plain = gradient / diagonal
+    step = jnp.where((step * gradient).sum() >= eps * (plain * gradient).sum(), step, plain)
+    if shifts is not None:
+        step -= _projected(shifts[0], guide.loc + sds * step) / sds
+    value += weighted(evidence.weight, terms.values).sum()
+    return Point(guide, value, gradient, precision, (1 + memory) * step)
+
+
+def natural_step(point: Point, rate: Array | float) -> Change:
+    return rate * point.direction, lax.rsqrt(1 + rate * (point.precision - 1))

@@ -1,0 +1,180 @@
+"""The objective and steps of a guide with a full covariance.
+
+Each step works in the coordinates of the current guide, where the matrix to factor tends to the
+identity however the columns are scaled.
+"""
+
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Float
+
+from jlogit._core import devices
+from jlogit._core.arrays import einsum, matmul, root_of, standard_deviation, weighted
+from jlogit._gaussian.evidence import Change, Evidence, Guide, Point, prior_terms, unit_like
+from jlogit._matrix import map_rows, over_blocks, times
+from jlogit._matrix.blocks import Once
+from jlogit._quadrature import cubature
+
+_NUMBERS_AT_ONCE = 1 << 21
+
+
+def cautious_guide(evidence: Evidence) -> Guide:
+    """The prior, narrowed until no row's score is wide. From a wide one, steps start tiny."""
+    rows = _condensed(evidence)
+    scale = lax.rsqrt(1 + (rows**2).sum(tuple(range(rows.ndim - 1))) / 4)
+    return Guide(jnp.zeros_like(scale), jnp.diag(scale), jnp.log(scale).sum())
+
+
+def score_variance(evidence: Evidence, guide: Guide) -> Array:
+    """The variance of a softmax contrast under `guide`, averaged over rows and classes."""
+    rows = matmul(_condensed(evidence), guide.root)
+    return (rows**2).sum() / (rows.shape[1] * evidence.weight.sum())
+
+
+def _condensed(evidence: Evidence) -> Array:
+    """Loadings on ``u`` with the same sums of squares as those of the weighted rows."""
+    rows = jnp.sqrt(evidence.weight)[:, None] * _with_ones(evidence)
+    if evidence.root is None:
+        return rows
+    rows = devices.over_shards(partial(jnp.linalg.qr, mode="r"), rows)
+    return einsum("ni,ikp->nkp", rows, evidence.root)
+
+
+def _with_ones(evidence: Evidence) -> Array:
+    x = evidence.loadings
+    missing = 0 if evidence.root is None else len(evidence.root) - x.shape[1]
+    return jnp.pad(x, [(0, 0), (0, missing)], constant_values=1)
+
+
+def _contrast_loadings(x: Array, root: Array) -> Float[Array, "rows contrasts weights"]:
+    return times(x, root.reshape(len(root), -1)).reshape(len(x), *root.shape[1:])
+
+
+def _row_terms(
+    evidence: Evidence, at_mean: bool, mean: Array, loadings: Array, y: Array
+) -> list[Array]:
+    """A row's log-likelihood, its gradient in the contrasts, and its Hessian times `loadings`."""
+    likelihood, contrasts = evidence.several, slice(-len(loadings), None)
+    if at_mean:
+        value, gradient, curvature = likelihood.latent_terms(mean, y)
+        multiply = jax.vmap(partial(likelihood.hessian_product, curvature), 1, 1)
+        return [
+            value,
+            gradient[contrasts],
+            -multiply(likelihood.with_reference(loadings))[contrasts],
+        ]
+    lower = cubature.triangular_root(loadings)
+    scale = likelihood.with_reference(lower)
+    value, gradient, by_scale = likelihood.expected(mean, scale, y, evidence.num_nodes)
+    # Price's theorem gives the mean Hessian from the gradient in the scale. One integrated directly
+    # would agree only as far as the nodes are exact, and the climb would stall.
+    inner = jnp.tril(matmul(lower.T, by_scale[contrasts]))
+    half = matmul(inner + jnp.tril(inner, -1).T, solve_triangular(lower, loadings, lower=True))
+    return [value, gradient[contrasts], solve_triangular(lower.T, half)]
+
+
+def _sums_of_several(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Array]:
+    """The rows' log-likelihood, gradient and Hessian, for a likelihood of several scores."""
+    assert evidence.root is not None
+    root = matmul(evidence.root, guide.root)
+    _, contrasts, size = root.shape
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def sums(block: Evidence) -> list[Array]:
+        loadings = _contrast_loadings(block.loadings, root)
+        rows = jax.vmap(partial(_row_terms, evidence, at_mean))(
+            block.scores(guide.loc), loadings, block.y
+        )
+        values, gradients, products = (jax.vmap(weighted)(block.weight, terms) for terms in rows)
+        by_weight = einsum("ni,nkp->ikp", _with_ones(block), products)
+        return [values.sum(), (gradients[..., None] * loadings).sum((0, 1)), by_weight]
+
+    def visit(rows: dict[str, Array], _: None, once: Once) -> tuple[None, list[Array]]:
+        return None, sums(dataclasses.replace(evidence, **rows | {"weight": once(rows["weight"])}))
+
+    most = max(_NUMBERS_AT_ONCE // (contrasts * max(size, evidence.num_nodes)), 64)
+    value, gradient, by_weight = devices.sum_shards(
+        lambda rows: over_blocks(visit, rows, None, most)[1], evidence.per_row()
+    )
+    hessian = einsum("ikp,ikq->pq", root, by_weight)
+    return [value, gradient, (hessian + hessian.T) / 2]
+
+
+def _rows_of_one(
+    evidence: Evidence, guide: Guide, orders: int, at_mean: bool
+) -> tuple[Array, list[Array]]:
+    loadings = matmul(evidence.loadings, guide.root)
+    sds = None if at_mean else standard_deviation(loadings)
+    terms = evidence.one_score_terms(orders, evidence.scores(guide.loc), sds)
+    return loadings, [weighted(evidence.weight, term) for term in terms]
+
+
+def _sums(loadings: Array, gradients: Array, hessians: Array) -> tuple[Array, Array]:
+    gradient = (gradients[:, None] * loadings).sum(0)
+    return gradient, einsum("ni,nj->ij", hessians[:, None] * loadings, loadings)
+
+
+def elbo(evidence: Evidence, guide: Guide) -> Array:
+    if evidence.root is None:
+        fit = _rows_of_one(evidence, guide, 1, False)[1][0].sum()
+    else:
+        fit = _sums_of_several(evidence, guide, False)[0]
+    return fit + prior_terms(evidence.tails, guide, False)[0]
+
+
+def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | float = 0.0) -> Point:
+    """The objective and its derivatives. Only a diagonal guide has a use for `memory`."""
+    if evidence.root is None:
+        loadings, (values, *terms) = _rows_of_one(evidence, guide, 3, at_mean)
+        fit, (gradient, hessian) = values.sum(), _sums(loadings, *terms)
+    else:
+        fit, gradient, hessian = _sums_of_several(evidence, guide, at_mean)
+    value, *factors = prior_terms(evidence.tails, guide, at_mean)
+    prior_gradient, prior_hessian = _sums(*factors)
+    gradient += prior_gradient
+    return Point(guide, fit + value, gradient, -hessian - prior_hessian, gradient)
+
+
+def natural_step(point: Point, rate: Array | float) -> Change:
+    """A natural-gradient step, which at rate 1 is Newton's."""
+    identity = unit_like(point.precision)
+    lower = lax.linalg.cholesky(identity + rate * (point.precision - identity))
+    shift = rate * cho_solve((lower, True), point.gradient)
+    return shift, solve_triangular(lower, identity, lower=True).T
+
+
+def absorb(evidence: Evidence, guide: Guide) -> Guide:
+    """The prior times a Gaussian stand-in for the likelihood that is accurate around `guide`."""
+    if evidence.root is None:
+        loadings, (_, gradients, hessians) = _rows_of_one(evidence, guide, 3, False)
+        gradient, roots = (
+            (gradients[:, None] * loadings).sum(0),
+            root_of(-hessians)[:, None] * loadings,
+        )
+    else:
+        likelihood = evidence.several
+
+        def row(mean: Array, loadings: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+            scale = likelihood.with_reference(cubature.triangular_root(loadings))
+            gradient = likelihood.expected(mean, scale, y)[1][-len(loadings) :]
+            root = likelihood.information_root(mean, scale, y)
+            return (
+                weighted(weight, matmul(gradient, loadings)),
+                weighted(jnp.sqrt(weight), matmul(root, loadings)),
+            )
+
+        loadings = _contrast_loadings(evidence.loadings, matmul(evidence.root, guide.root))
+        rows = evidence.scores(guide.loc), loadings, evidence.y, evidence.weight
+        cost = evidence.centres.shape[1] ** 2 * cubature.FIT_NODES
+        gradients, roots = map_rows(row, *rows, cost=cost)
+        gradient, roots = gradients.sum(0), roots.reshape(-1, len(guide.loc))
+    # The precision can be very ill-conditioned here, so factor it without forming it.
+    upper = jnp.linalg.qr(jnp.concatenate([guide.root, roots]), mode="r")
+    upper *= jnp.sign(jnp.diag(upper))[:, None]
+    shift = cho_solve((upper, False), gradient - matmul(guide.loc, guide.root))
+    return guide.moved(shift, solve_triangular(upper, unit_like(upper)))

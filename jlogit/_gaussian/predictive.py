@@ -1,0 +1,56 @@
+"""The one predictive integral: from a belief and rows to the outcomes' log-probabilities."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jlogit._core.arrays import root_of
+from jlogit._gaussian import layout
+from jlogit._gaussian.belief import Belief, whiten
+from jlogit._matrix import Sparse, as_dense, less, map_rows, times
+from jlogit.likelihoods import Likelihood
+
+
+def moments(belief: Belief, x: Array | Sparse, offset: Array) -> tuple[Array, Array]:
+    """The mean and the scale of each row's latent scores, as a likelihood takes them."""
+    likelihood = belief.likelihood
+    means = times(x, layout.by_score(likelihood, belief.loc)) + likelihood.lift(offset, 1)
+    x = less(x, belief.origin)
+    if belief.is_diagonal:
+        variances = layout.by_score(likelihood, belief.root**2, signed=False)
+        return means, root_of(times(x, variances, squared=True))
+    if not likelihood.score_shape:
+        return means, likelihood.scale_of(times(x, belief.root))
+
+    def scale(row: Array) -> Array:
+        return likelihood.scale_of(whiten(belief, row, None)[1])
+
+    cost = likelihood.score_shape[0] * len(belief.loc)
+    return means, map_rows(scale, as_dense(x, belief.loc.dtype), cost=cost)
+
+
+def over_rows(
+    function: Callable[..., Any], means: Array, scales: Array, *more: Any, cost: int
+) -> Any:
+    """`function` of each row's mean, scale and `more`; NaN where those two are not finite."""
+
+    def of_row(mean: Array, scale: Array, *more: Any) -> Any:
+        return if_finite(function(mean, scale, *more), mean.sum() + scale.sum())
+
+    return map_rows(of_row, means, scales, *more, cost=cost)
+
+
+def log_probs(
+    likelihood: Likelihood, means: Array, scales: Array, y: Array | None = None, cost: int = 0
+) -> Float[Array, "rows outcomes"]:
+    """`Likelihood.log_predictive` of each row. A higher `cost` takes fewer rows at a time."""
+    cost = max(cost, likelihood.nodes_per_row)
+    return over_rows(likelihood.log_predictive, means, scales, y, cost=cost)
+
+
+def if_finite(result: Any, values: Array) -> Any:
+    is_finite = jnp.isfinite(values).all()
+    return jax.tree.map(lambda leaf: jnp.where(is_finite, leaf, jnp.nan), result)

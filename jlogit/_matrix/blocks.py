@@ -1,0 +1,68 @@
+"""Going through rows a block at a time, which bounds the scratch memory and stays in cache."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlogit._core import control, devices
+from jlogit._core.arrays import accumulate
+
+_NUMBERS_AT_ONCE = 1 << 18
+
+# Zeroes, along the last axis, the rows that an earlier block has had.
+Once = Callable[[Array], Array]
+# (a block of `leading`, that of `trailing`, once) -> values for each row, and terms to be summed.
+Visit = Callable[[Any, Any, Once], tuple[Any, Any]]
+
+
+class _Totals(NamedTuple):
+    joined: Any
+    sums: list[tuple[Array, Array]]
+
+
+def over_blocks(visit: Visit, leading: Any, trailing: Any, most: int) -> tuple[Any, Any]:
+    """Visit equal blocks of at most `most` rows; join their values and sum their terms.
+
+    Rows are the first axis of `leading`'s leaves, and the last of `trailing`'s and of the values'.
+    The last block overlaps the one before, so no padding is needed.
+    """
+    rows = len(jax.tree.leaves(leading)[0])
+    if rows <= most:
+        return visit(leading, trailing, lambda values: values)
+    count = -(-rows // most)
+    size = -(-rows // count)
+
+    def visit_block(index: Array) -> tuple[Any, Any]:
+        start = jnp.minimum(index * size, rows - size)
+        is_new = start + jnp.arange(size) >= index * size
+        return visit(
+            jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, start, size), leading),
+            jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, start, size, -1), trailing),
+            lambda values: jnp.where(is_new, values, 0),
+        )
+
+    def step(index: Array, totals: _Totals) -> _Totals:
+        values, terms = visit_block(index)
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=index * size, axis=-1)
+        sums = list(map(accumulate, totals.sums, jax.tree.leaves(terms)))
+        return _Totals(jax.tree.map(write, totals.joined, values), sums)
+
+    values, terms = jax.eval_shape(visit_block, 0)
+    joined = jax.tree.map(lambda v: jnp.zeros((*v.shape[:-1], rows), v.dtype), values)
+    zeros = [(jnp.zeros_like(term),) * 2 for term in jax.tree.leaves(terms)]
+    joined, sums = control.fori_loop(0, count, step, _Totals(joined, zeros))
+    return joined, jax.tree.unflatten(jax.tree.structure(terms), [total for total, _ in sums])
+
+
+def map_rows(function: Callable[..., Any], *per_row: Any, cost: int) -> Any:
+    """Map a function over rows, a few at a time, given that each needs `cost` numbers."""
+    at_once = max(_NUMBERS_AT_ONCE // cost, 8)
+    if len(per_row[0]) <= at_once:
+        return jax.vmap(function)(*per_row)
+    in_batches = partial(lax.map, lambda row: function(*row), batch_size=at_once)
+    return devices.over_shards(in_batches, per_row)

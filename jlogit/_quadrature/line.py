@@ -1,0 +1,165 @@
+"""Integrals of a log-likelihood against one normal score, at any width.
+
+A link bends within a few units of zero while the normal may be thousands wide, which defeats
+Gauss-Hermite. The trapezoid rule in ``asinh(score)`` resolves both scales.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jlogit._core import control
+from jlogit._core.arrays import root_of
+from jlogit._core.derivatives import ratio
+
+NODES = 64
+# The nodes cover this many standard deviations on each side.
+_SPAN = 6.5
+# Within this distance of a score of zero the nodes are evenly spaced.
+_CORE = 2.0
+# Nodes and masses, exact to about 1e-8 for a score whose standard deviation is at most 1.
+HERMITE = np.polynomial.hermite_e.hermegauss(16)
+# If a log-likelihood differs by more at Hermite's two middle nodes, it tilts the normal past them.
+MAX_TILT = 0.8
+
+# (order, scores) -> that derivative of one row's log-likelihood.
+Derivatives = Callable[[int, Array], Array]
+
+
+class Tilted(NamedTuple):
+    """A standard normal times a likelihood, as masses on nodes, in units of ``exp(log_unit)``."""
+
+    nodes: Array
+    masses: Array
+    log_unit: Array
+
+    @property
+    def log_total(self) -> Array:
+        return self.log_unit + jnp.log(_total(self.masses))
+
+    def moments(self) -> tuple[Array, Array]:
+        """The mean and the variance."""
+        total = _total(self.masses)
+        mean = _total(self.masses * self.nodes) / total
+        return mean, _total(self.masses * (self.nodes - mean) ** 2) / total
+
+
+def _is_wide(middle: Array, sd: Array) -> Array:
+    return (sd > 1) & (jnp.abs(middle) < 2 * _SPAN * sd)
+
+
+def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Array, Array]:
+    """Nodes for a standard normal ``e``, the scores ``mean + sd * e``, and the nodes' spacing.
+
+    The nodes cover the neighbourhood of ``e = focus``. Nothing here has a derivative.
+    """
+    mean, sd, focus = lax.stop_gradient((mean, sd, focus))
+    grid = np.linspace(-1, 1, NODES, dtype=mean.dtype)
+    middle = mean + sd * focus
+    is_wide = _is_wide(middle, sd)
+    low, high = (jnp.arcsinh((middle + side * _SPAN * sd) / _CORE) for side in (-1, 1))
+    growth = jnp.exp((high + low) / 2 + (high - low) / 2 * grid)
+    even, stretched = focus + _SPAN * grid, _CORE * (growth - 1 / growth) / 2
+    stretch = _CORE * (growth + 1 / growth) / 2 / sd * (high - low) / 2
+    return (
+        jnp.where(is_wide, (stretched - mean) / sd, even),
+        jnp.where(is_wide, stretched, mean + sd * even),
+        jnp.where(is_wide, stretch, _SPAN) * (2 / (NODES - 1) * (2 * jnp.pi) ** -0.5),
+    )
+
+
+def normal_rule(mean: Array, sd: Array) -> tuple[Array, Array]:
+    """Weights and scores for a mean over ``N(mean, sd**2)``."""
+    nodes, _, spacing = _rule(mean, sd)
+    return jax.nn.softmax(jnp.log(spacing) - nodes**2 / 2), mean + sd * nodes
+
+
+def expectations(
+    function: Derivatives,
+    orders: int,
+    mean: Array,
+    sd: Array,
+    focus: Array | float = 0.0,
+) -> list[Array]:
+    """Normal means of ``function(k, score)``, a `k`-th derivative, for k below `orders` (1 to 3).
+
+    Under a wide normal, a second derivative's mean is a tiny difference of large terms. So there
+    the density is differentiated in place of the function: the scores stay, and their mass moves.
+    """
+    nodes, scores, spacing = _rule(mean, sd, focus)
+    is_wide = _is_wide(mean + sd * focus, sd)
+    fixed_mean, fixed_sd = lax.stop_gradient((mean, sd))
+    motion, width = mean - fixed_mean + (sd - fixed_sd) * nodes, jnp.where(is_wide, sd, 1)
+    scores += jnp.where(is_wide, 0, motion)
+    nodes -= jnp.where(is_wide, motion, 0) / width
+    weights = spacing * (lax.stop_gradient(width) / width) * jnp.exp(-(nodes**2) / 2)
+    # The nodes are sparse far from zero, so the mass that they miss is put at the mean.
+    centres = [jnp.where(is_wide, function(k, fixed_mean), 0) for k in range(min(orders, 2))]
+    terms = [function(k, scores) - centre for k, centre in enumerate(centres)]
+    if orders > 2:
+        terms.append(jnp.where(is_wide, terms[1] * nodes / width, function(2, scores)))
+    return [(weights * t).sum() + centre for t, centre in zip(terms, [*centres, 0], strict=False)]
+
+
+def _total(terms: Array) -> Array:
+    """The sum over the nodes. XLA spends two kernels on a sum of more than 32 terms."""
+    return jnp.add(*jnp.split(terms, 2, -1)).sum(-1)
+
+
+def tilted(function: Derivatives, mean: Array, sd: Array) -> Tilted:
+    """The standardised score times a likelihood that bends near a score of zero."""
+
+    def log_likelihood(nodes: Array) -> Array:
+        return function(0, mean + sd * nodes)
+
+    # A surprising label moves the mass many standard deviations toward a score of zero.
+    farthest = jnp.where(sd > 0, jnp.clip(ratio(-mean, sd), -256, 256), 0)
+    candidates = lax.stop_gradient(farthest) * np.linspace(0, 1, NODES, dtype=mean.dtype) ** 2
+    focus = candidates[jnp.argmax(log_likelihood(candidates) - candidates**2 / 2)]
+    nodes, _, spacing = _rule(mean, sd, focus)
+    return _scaled(nodes, spacing, log_likelihood(nodes) - nodes**2 / 2)
+
+
+def _scaled(nodes: Array, spacing: Array, log_density: Array) -> Tilted:
+    top = lax.stop_gradient(jnp.maximum(*jnp.split(log_density, 2)).max())
+    top = jnp.where(top > -jnp.inf, top, 0)
+    return Tilted(nodes, spacing * jnp.exp(log_density - top), top)
+
+
+def around_mode(function: Derivatives, mean: Array, sd: Array, curvature: Array) -> Tilted:
+    """`tilted` for a likelihood of any place and width, on nodes that crowd around the mode.
+
+    They resolve the `curvature` given or that at the mode, whichever is greater.
+    """
+
+    def bisect(k: Array, place: Array) -> Array:
+        is_rising = sd * function(1, mean + sd * jnp.sinh(place)) > jnp.sinh(place)
+        return place + jnp.where(is_rising, 8, -8) * jnp.exp2(-k.astype(place.dtype))
+
+    mode = jnp.sinh(lax.stop_gradient(control.fori_loop(0, 32, bisect, jnp.zeros_like(mean))))
+    curvature = jnp.maximum(curvature, -function(2, mean + sd * mode))
+    narrowest = lax.stop_gradient(1 / jnp.hypot(1, root_of(curvature) * sd))
+    end = jnp.arcsinh(7 / narrowest)
+    grid = np.linspace(-1, 1, 2 * NODES, dtype=mean.dtype) * end
+    steps = narrowest * jnp.sinh(grid)
+    spacing = narrowest * jnp.cosh(grid) * end * (2 / (2 * NODES - 1) * (2 * jnp.pi) ** -0.5)
+    log_density = function(0, mean + sd * (mode + steps)) - steps * (mode + steps / 2)
+    found = _scaled(mode + steps, spacing, log_density)
+    return found._replace(log_unit=found.log_unit - mode**2 / 2)
+
+
+def log_mean(function: Derivatives, mean: Array, sd: Array) -> Array:
+    """The log of the mean likelihood, by Gauss-Hermite wherever that is exact."""
+    nodes, masses = (jnp.asarray(part, mean.dtype) for part in HERMITE)
+    values = function(0, mean + jnp.minimum(sd, 1) * nodes)
+    below, above = values[len(nodes) // 2 - 1], values[len(nodes) // 2]
+    narrow = above + jnp.log(
+        (masses * jnp.exp(jnp.minimum(values - above, 40))).sum() / masses.sum()
+    )
+    is_resolved = (sd <= 1) & (jnp.abs(above - below) <= MAX_TILT)
+    return control.replace_where(~is_resolved, lambda: tilted(function, mean, sd).log_total, narrow)
