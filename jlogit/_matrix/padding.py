@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jlogit._matrix.layout import WIDTHS, Bucket, Layout, to_tiles
-from jlogit._matrix.sparse import Entries, Sparse
+from jlogit._matrix.sparse import Triplets, Sparse
 
 
 class Room(NamedTuple):
@@ -56,7 +56,7 @@ def padded(x: Sparse, shape: tuple[int, int], room: Room) -> Sparse:
         extended(x.origin, columns),
         extended(x.scale, columns, fill=1),
     )
-    return Sparse(*parts, entries=entries and Entries(*entries), shape=shape)
+    return Sparse(*parts, entries=entries and Triplets(*entries), shape=shape)
 
 
 def _parts(layout: Layout) -> list[Bucket | None]:

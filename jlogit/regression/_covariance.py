@@ -131,12 +131,13 @@ class Information:
             return half @ jacobian.T
         return half @ meat[np.ix_(self._free, self._free)] @ half.T
 
-    def row_meat(self, is_sampled: bool) -> np.ndarray:
+    def row_meat(self, are_single: bool) -> np.ndarray:
         """The summed outer products of the rows' gradients.
 
-        A frequency repeats a row's product, and a sampling weight scales its gradient.
+        A frequency repeats a row's product. If the rows `are_single`, as under sampling weights or
+        binomial trials, a weight scales the gradient.
         """
-        gradient, factor = self._terms.gradient, self._weight ** (2 if is_sampled else 1)
+        gradient, factor = self._terms.gradient, self._weight ** (2 if are_single else 1)
         return self.design.gram(
             lambda k: (factor * gradient[:, k])[:, None] * gradient, self._terms
         )

@@ -1,11 +1,12 @@
 """Average marginal effects and their Jacobians, on the host in float64.
 
-The effect of a 0/1 column is the change in probability when it goes from 0 to 1. That of any other
-column is the derivative. The Jacobians are in the parameters of a `_covariance.Columns`.
+The effect of a 0/1 column is the change in probability when it goes from 0 to 1, with the other
+levels of its factor at 0. That of any other column is the derivative. The Jacobians are in the
+parameters of a `_covariance.Columns`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import scipy  # Its subpackages are slow to load, and this way load on first use.
@@ -42,33 +43,50 @@ def derivatives(
     return effects, jacobian
 
 
+def factors(x: Matrix, is_dummy: np.ndarray) -> Iterator[list[int]]:
+    """The dummies, in runs of adjacent columns of which no row has two: the levels of a factor."""
+    levels, is_taken = [], np.zeros(x.shape[0], bool)
+    for j in np.flatnonzero(is_dummy).tolist():
+        is_level = dense(x[:, j : j + 1])[:, 0] > 0
+        if levels and (j != levels[-1] + 1 or (is_taken & is_level).any()):
+            yield levels
+            levels, is_taken = [], np.zeros_like(is_taken)
+        levels.append(j)
+        is_taken |= is_level
+    if levels:
+        yield levels
+
+
 def changes(
     design: Columns,
     share: np.ndarray,
     terms: Terms,
     coef: np.ndarray,
     outcomes: Sequence[int],
-    scores: np.ndarray,
-    x: Matrix,
-    dummies: np.ndarray,
+    base: np.ndarray,
+    levels: list[int],
+    wanted: list[int],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `derivatives`, for the mean change as each column in `dummies` goes from 0 to 1."""
+    """As `derivatives`, for the mean change from a factor's base level to each `wanted` level.
+
+    `base` holds the scores with the columns of all its `levels` at 0.
+    """
     features, width = coef.shape
-    effects = np.empty((len(outcomes), len(dummies)))
-    jacobian = np.empty((len(outcomes), len(dummies), width, features + 1))
-    columns = x.tocsc() if scipy.sparse.issparse(x) else x
-    # A row is already at one of the two values, so only the other needs evaluating.
-    probs, gradient = terms.response(scores)
+    effects = np.empty((len(outcomes), len(wanted)))
+    jacobian = np.empty((len(outcomes), len(wanted), width, features + 1))
+    places, (probs, gradient) = np.add(levels, 1), terms.response(base)
     # These sums are short, and waking BLAS's threads for each would cost more than they do.
-    for i, j in enumerate(dummies):
-        flip = 1 - 2 * dense(columns[:, j : j + 1])
-        signed = flip * share[:, None]
-        other_probs, other_gradient = terms.response(scores + flip * coef[j][None, :])
+    for i, j in enumerate(wanted):
+        level_probs, level_gradient = terms.response(base + coef[j][None, :])
         for place, k in enumerate(outcomes):
-            effects[place, i] = np.einsum("n,n", signed[:, 0], other_probs[:, k] - probs[:, k])
-            other = other_gradient(k)
-            jacobian[place, i] = (design.z.T @ (signed * (other - gradient(k)))).T
-            jacobian[place, i, :, j + 1] += np.einsum("n,nk->k", share, other) / design.scale[j]
+            effects[place, i] = np.einsum("n,n", share, level_probs[:, k] - probs[:, k])
+            at_level = share[:, None] * level_gradient(k)
+            change = at_level - share[:, None] * gradient(k)
+            block = (design.z.T @ change).T
+            # The factor's own columns are set, and not as the rows have them.
+            block[:, places] = -block[:, :1] * (design.centre / design.scale)[levels]
+            block[:, j + 1] += at_level.sum(0) / design.scale[j]
+            jacobian[place, i] = block
     return effects, jacobian
 
 
@@ -80,7 +98,10 @@ def average(
     outcomes = np.ravel(likelihood.reported(xp.arange(likelihood.num_outcomes or 0))).tolist()
     given, is_dummy = (info.design, share, terms, coef, outcomes), find_dummies(sample.x)
     effects, jacobian = derivatives(*given)
-    # At a coefficient of zero, the change and its Jacobian equal the derivative's.
-    if len(dummies := np.flatnonzero(is_dummy & coef.any(1))):
-        effects[:, dummies], jacobian[:, dummies] = changes(*given, scores, sample.x, dummies)
+    x = sample.x.tocsc() if scipy.sparse.issparse(sample.x) else sample.x
+    for levels in factors(x, is_dummy):
+        # Without a coefficient there is no change, whatever the scores.
+        if moving := [j for j in levels if coef[j].any()]:
+            base = scores - x[:, levels] @ coef[levels]
+            effects[:, moving], jacobian[:, moving] = changes(*given, base, levels, moving)
     return effects, jacobian.reshape(effects.size, math.prod(jacobian.shape[2:])), is_dummy

@@ -31,14 +31,11 @@ def on_fit(fit: Fit, features: Sequence[str], marks: set[str]) -> tuple[str, ...
 
 
 def on_covariance(
-    kind: str, num_groups: int | None, size: float, is_sampled: bool, *, has_proportions: bool
+    kind: str, num_groups: int | None, size: float, is_sampled: bool
 ) -> tuple[str, ...]:
     are_few = num_groups is not None and num_groups < max(30, size + 1)
-    may_be_trials = kind == "robust" and has_proportions and not is_sampled
     notes = {
         f"with only {num_groups} groups, clustered errors tend to be too small.": are_few,
-        "a weight counts repeats of a row's proportion. If the weights are binomial trials, these "
-        "errors are too small; pass groups=range(len(y)) instead.": may_be_trials,
         "model-based errors are not valid under unequal sampling weights; pass "
         "covariance='robust'.": is_sampled and kind == "model",
     }

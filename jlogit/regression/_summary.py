@@ -61,7 +61,8 @@ def summary(
         x: As given to `fit`, like `y`, `sample_weight` and `offset`.
         weights: What `sample_weight` holds. A "frequency" of 2 counts a row twice. "sampling"
             weights, such as survey or class weights, count only relative to each other. By
-            default whole numbers are frequencies, and any others are sampling weights.
+            default whole numbers are frequencies, or beside proportions their trials, and any
+            others are sampling weights.
         covariance: "model" inverts the information, "robust" is the HC0 sandwich, and "cluster"
             sums gradients within `groups`. The default is "cluster" with `groups`, else "robust"
             for sampling weights, else "model".
@@ -88,6 +89,9 @@ def summary(
     columns = frames.agreed(fit.model.feature_names, x, "the model") or getattr(x, "columns", None)
     columns = columns if feature_names is None else feature_names
     sample = _sample.read(fit, x, y, sample_weight, offset, groups)
+    has_proportions = bool(fit.model.likelihood.saturated(sample.y).sum() < 0)
+    # Unless they are said to be frequencies, whole weights beside proportions are their trials.
+    are_trials = has_proportions and weights is None
     weights = weights or _weight_kind(sample.weight)
     is_sampled = weights == "sampling"
     kind = "cluster" if groups is not None else covariance or ("robust" if is_sampled else "model")
@@ -116,7 +120,7 @@ def summary(
         zeros = np.zeros_like(scores) + likelihood.constrain(np.zeros(len(params)))
         flat = Terms(likelihood, zeros, sample.y, expected=likelihood.num_outcomes is not None)
         structure = Information(sample.x, weight, flat, parameters)
-    meat = info.row_meat(is_sampled) if kind == "robust" else None
+    meat = info.row_meat(is_sampled or are_trials) if kind == "robust" else None
     if sample.groups is not None:
         meat = info.cluster_meat(sample.groups)
 
@@ -131,7 +135,7 @@ def summary(
     has_errors = converged or diverges
     is_lone = np.zeros(num_features + 1, bool)
     if meat is not None and has_errors:
-        is_lone = _unsupported(info, parameters, sample, is_sampled)
+        is_lone = _unsupported(info, parameters, sample, is_sampled or are_trials)
     lone = ONE_ROW if sample.groups is None else ONE_CLUSTER
     marks = np.select(
         [~is_free, ~is_identified, ~is_finite & diverges, is_lone[None, :]],
@@ -152,7 +156,7 @@ def summary(
     misfit = np.nan if is_sampled else -2 * log_likelihood
     num_groups = None if sample.groups is None else int(sample.groups.max()) + 1
     notes = _notes.on_fit(fit, features, set(marks[shown].tolist()))
-    notes += _notes.on_covariance(kind, num_groups, size, is_sampled, has_proportions=saturated < 0)
+    notes += _notes.on_covariance(kind, num_groups, size, is_sampled)
 
     effects = None
     if likelihood.num_outcomes is not None:
@@ -272,17 +276,18 @@ def _null_log_likelihood(
 
 
 def _unsupported(
-    info: Information, parameters: Parameters, sample: _sample.Sample, is_sampled: bool
+    info: Information, parameters: Parameters, sample: _sample.Sample, are_single: bool
 ) -> np.ndarray:
-    """Whether the intercept and each feature rest on one cluster of the sandwich."""
-    # A frequency stands for that many rows, but the trials behind a proportion have one residual.
-    is_repeated = (sample.y == sample.y.round()) & (not is_sampled)
+    """Whether the intercept and each feature rest on one cluster of the sandwich.
+
+    A frequency stands for that many rows, unless the rows `are_single` and have one residual each.
+    """
     return rests_on_one_cluster(
         info.design,
         info.importance,
         parameters.free.sum(0) > 0,
         sample.groups,
-        np.where(is_repeated, np.maximum(sample.weight, 1), 1),
+        1 if are_single else np.maximum(sample.weight, 1),
         has_penalty=bool(parameters.l2.any()),
     )
 

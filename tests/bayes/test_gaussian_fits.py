@@ -9,7 +9,7 @@ from scipy import optimize, sparse, stats
 
 import jlogit
 from jlogit import bayes, datasets, links
-from jlogit.bayes._belief import without_origin
+from jlogit._gaussian.belief import without_origin
 from tests.bayes import oracles
 from tests.cases import DX, DY, gaussian
 
@@ -93,9 +93,11 @@ def test_a_shrinkage_priors_default_intercept_is_that_of_centred_columns():
 
 def test_a_belief_with_an_origin_acts_as_its_full_form():
     loc, sds, origin = np.arange(9.0) / 20, np.arange(1.0, 10) / 10, np.array([1.0, -2])
-    belief = bayes.Belief(loc, sds, num_classes=3, is_diagonal=True, origin=origin)
+    belief = bayes.Belief(
+        loc, sds, likelihood=jlogit.likelihoods.Categorical(3), is_diagonal=True, origin=origin
+    )
     root = np.kron(np.vstack([np.eye(2, 3), [*-origin, 1]]), np.eye(3)) * sds
-    full = bayes.Belief(loc, root, num_classes=3)
+    full = bayes.Belief(loc, root, likelihood=belief.likelihood)
     assert_allclose(belief.covariance, root @ root.T, atol=1e-6)
     assert_allclose(belief.std.intercept, np.linalg.norm(root[6:], axis=1), rtol=1e-5)
     assert_allclose(*(bayes.sample(KEY, b).intercept for b in (belief, full)), atol=1e-5)

@@ -97,7 +97,11 @@ def test_derivatives_match_finite_differences():
 
 
 def predictive(link, mean, sd):
-    belief = bayes.Belief(jnp.array([mean], float), jnp.array([[sd]], float), link=link)
+    belief = bayes.Belief(
+        jnp.array([mean], float),
+        jnp.array([[sd]], float),
+        likelihood=likelihoods.Bernoulli(link),
+    )
     return bayes.predict_proba(belief, np.zeros(0))
 
 

@@ -9,7 +9,7 @@ from scipy import special
 
 from evaluation import references, stream_data
 from jlogit import ConvergenceWarning, bayes, datasets, online
-from jlogit.online import _reservoir, _rows
+from jlogit.online import _reservoir, _stream
 from tests.cases import gaussian, newton
 
 KEY = jax.random.key(0)
@@ -111,8 +111,8 @@ def test_the_sample_of_old_rows_draws_them_by_weight():
     prior, weight = bayes.normal_prior(1), np.tile([1.0, 0, 3, 4], 3000)
     # Each row's feature is its weight, and its offset is its place in the stream.
     place = np.linspace(0, 1, len(weight))
-    rows, _ = _rows.cleaned(prior, weight[:, None], None, weight, place)
-    empty = _rows.empty(prior, 1000)
+    rows, _ = _stream.cleaned(prior, weight[:, None], None, weight, place)
+    empty = _stream.empty(prior, 1000)
     sample, anchors, count = jax.jit(_reservoir.added)(empty, empty.offset, 0, rows, prior)
     assert (count, sample.weight.sum()) == (9000, weight.sum())
     assert np.average(sample.x[:, 0], weights=sample.weight) == pytest.approx(26 / 8, abs=0.1)

@@ -8,7 +8,7 @@ from scipy import sparse, special
 
 import jlogit
 from jlogit import bayes, online
-from jlogit.online import _sites
+from jlogit.likelihoods import Bernoulli, _softmax_sites
 from tests.cases import DX, DY, gaussian, newton
 
 KEY, ADF = jax.random.key(0), online.adf()
@@ -149,7 +149,7 @@ def test_a_site_has_the_exact_moments(name):
     rows = [(0, 0.01, 1, 1), (3, 0.9, 0, 1), (-8, 1, 1, 1), (50, 30, 0, 1), (0, 2, 0.3, 2)]
     rows += [(0, 1.5, 0.3, 1000), (1, 0.1, 1, 5000), (0, 20, 1, 100)]
     mean, sd, y, weight = np.array(rows, np.float32).T
-    sites = jax.jit(jax.vmap(lambda *row: _sites.binary(link, *row)))(mean, sd**2, y, weight)
+    sites = jax.jit(jax.vmap(Bernoulli(link).site))(mean, sd, y, weight)
     nodes = 2 * GRID[:, None]
     scores = mean + sd * nodes
     log_mass = weight * (y * log_cdf(scores) + (1 - y) * log_cdf(-scores)) - nodes**2 / 2
@@ -183,7 +183,7 @@ def test_a_softmax_site_is_near_the_sampled_moments(sd, tolerance):
     noise = rng.normal(size=(200_000, 4))
     noise = np.vstack([noise, -noise]) @ np.linalg.inv(np.linalg.cholesky(np.cov(noise.T))).T
     mass = special.softmax(mean + noise @ loadings.T, 1)[:, 2]
-    slope, root = jax.jit(_sites.softmax)(mean, loadings @ loadings.T, 2, np.float32(1))
+    slope, root = jax.jit(_softmax_sites.contests)(mean, loadings @ loadings.T, 2, np.float32(1))
     shift, change = np.average(noise, 0, mass), np.eye(4) - np.cov(noise.T, aweights=mass, ddof=0)
     ours = np.eye(4) - np.linalg.inv(np.eye(4) + (root @ loadings).T @ (root @ loadings))
     assert_allclose(slope @ loadings, shift, atol=tolerance * np.abs(shift).max())

@@ -134,11 +134,11 @@ def test_a_failed_fit_costs_its_penalty_unless_its_fold_mostly_fails(failed, mea
 
 def test_stratified_folds_share_a_rare_class_and_groups_stay_whole():
     y = np.arange(200) % 20 == 0
-    train, test = _folds.memberships(5, y, None)
+    train, test = _folds.memberships(5, y, None, None)
     assert_array_equal(train, ~test)
     assert (test.sum(1).tolist(), (test & y).sum(1).tolist()) == ([40] * 5, [2] * 5)
     groups = np.array(list("abcdefgh")).repeat([60, 50, 20, 20, 20, 10, 10, 10])
-    _, test = _folds.memberships(3, y, groups)
+    _, test = _folds.memberships(3, y, None, groups)
     assert all(test[:, groups == name].any(1).sum() == 1 for name in "abcdefgh")
     assert sorted(test.sum(1)) == [60, 70, 70]
 
