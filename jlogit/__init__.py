@@ -16,6 +16,7 @@ from jlogit.regression import (
     as_sparse,
     cross_validate,
     fit,
+    fit_batches,
     fit_path,
     log_likelihood,
     objective,

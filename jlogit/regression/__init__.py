@@ -2,6 +2,7 @@
 
 from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._matrix import Sparse, as_sparse
+from jlogit.regression._batches import fit_batches
 from jlogit.regression._cross_validate import CrossValidation, cross_validate
 from jlogit.regression._fit import fit
 from jlogit.regression._model import Logistic, check_model_values, checked_model, checked_start
@@ -31,6 +32,7 @@ __all__ = [
     "as_sparse",
     "cross_validate",
     "fit",
+    "fit_batches",
     "fit_path",
     "log_likelihood",
     "objective",

@@ -4,9 +4,9 @@ import numpy as np
 from scipy import sparse
 
 from jlogit._matrix.sparse import typical_sizes
-from jlogit._out_of_core.minimise import Objective, Outcome
-from jlogit._out_of_core.source import Source
 from jlogit._solvers.outliers import CLEAR, MAX_COLUMNS
+from jlogit.regression._batches.minimise import Objective, Outcome
+from jlogit.regression._batches.source import Source
 
 # How many times the typical rows' curvature the outliers may have, for each solver.
 _NEWTON_LIMIT = 1e10

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jlogit import _labels
+from jlogit import _data
+from jlogit._core import checks
 from jlogit._core.arrays import as_array, float_dtype
 from jlogit._matrix import is_sparse, shifted, to_scipy
-from jlogit.regression import _inputs
-from jlogit.regression._model import class_shape
 
 _CHUNK_ENTRIES = 1 << 21
 _CHUNK_ROWS = 1 << 15
@@ -55,7 +54,8 @@ class Source:
     num_features: int
     dtype: np.dtype
 
-    def __init__(self, batches: Any, num_classes: int | None) -> None:
+    def __init__(self, batches: Any, likelihood: Any) -> None:
+        self.likelihood, num_classes = likelihood, likelihood.num_classes
         if isinstance(batches, Iterator):
             raise ValueError(
                 "batches is an iterator, which can be read only once; pass a list, or a function "
@@ -121,15 +121,15 @@ class Source:
         x, y = to_scipy(x) if is_sparse(x) else as_array("x", x), as_array("y", y)
         if x.shape[:1] == y.shape == (0,):
             return
-        self._check_kind(x if is_sparse(x) else _inputs.table(x))
+        self._check_kind(x if is_sparse(x) else _data.table(x))
         rows = x.shape[0]
-        _inputs.labels(_stand_in(y), (rows,))
+        _data.labels(_stand_in(y), (rows,), self.likelihood)
         if weight is not None:
             weight = as_array("sample_weight", weight)
-            _inputs.weights(_stand_in(weight), (rows,))
+            _data.weights(_stand_in(weight), (rows,))
         offset = as_array("offset", 0.0 if offset is None else offset)
-        _inputs.offsets(_stand_in(offset), (rows,), self._num_classes)
-        offset = np.broadcast_to(offset, (rows, *class_shape(self._num_classes)))
+        _data.offsets(_stand_in(offset), (rows,), self.likelihood)
+        offset = np.broadcast_to(offset, (rows, *self.likelihood.coef_shape))
 
         width = x.size // rows + (self._num_classes or 1)
         size = int(np.clip(_CHUNK_ENTRIES // width, 1, _CHUNK_ROWS))
@@ -156,11 +156,11 @@ class Source:
         # Whether -1 may stand for a negative depends on every batch, so it is checked apart.
         unsigned = y if self._num_classes else np.where(y == -1, 0, y)
         try:
-            _inputs.check_finite(*(("x.data", x.data) if self._is_sparse else ("x", x)), self.dtype)
-            _inputs.check_non_negative("sample_weight", weight, self.dtype)
-            _inputs.check_finite("offset", offset, self.dtype)
+            checks.finite(*(("x.data", x.data) if self._is_sparse else ("x", x)), self.dtype)
+            checks.non_negative("sample_weight", weight, self.dtype)
+            checks.finite("offset", offset, self.dtype)
             if self._num_classes or not ((unsigned >= 0) & (unsigned <= 1)).all():
-                _labels.check_labels(unsigned, self._num_classes)
+                self.likelihood.check_labels(unsigned)
         except ValueError as error:
             raise ValueError(f"counting from row {start}, {error}" if start else error) from None
         if self._num_classes is None:

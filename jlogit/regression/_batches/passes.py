@@ -13,11 +13,12 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jlogit import likelihoods
 from jlogit._core import control
 from jlogit._matrix import shifted
-from jlogit._out_of_core.source import Chunk, Source, Survey
+from jlogit._solvers.loss import RowLoss
 from jlogit.links import Link
-from jlogit.regression._losses import BinaryLoss, SoftmaxLoss
+from jlogit.regression._batches.source import Chunk, Source, Survey
 
 
 @dataclasses.dataclass
@@ -123,8 +124,8 @@ class Passes:
 def _terms(
     num_classes: int | None, link: Link, y: Array, weight: Array, scores: Array, change: Array
 ) -> tuple[Array, ...]:
-    if num_classes is None:
-        loss = BinaryLoss(y, weight, link)
-    else:
-        loss = SoftmaxLoss(y.astype(int), weight, num_classes)
-    return loss.values(scores), loss.gradient(scores), loss.curvature(scores), loss.retreat(change)
+    likelihood = likelihoods.resolve(None, link, num_classes)
+    loss = RowLoss(likelihood.encode(y, scores.dtype), weight, likelihood)
+    curvature = loss.curvature(scores) if num_classes is None else jax.nn.softmax(scores, 0)
+    retreat = likelihood.retreat(change, loss.y) * (weight > 0)
+    return loss.values(scores), loss.gradient(scores), curvature, retreat

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize
 
 from jlogit._core.status import Status
-from jlogit._out_of_core.passes import Passes, Totals
+from jlogit.regression._batches.passes import Passes, Totals
 
 # The scaled Hessian's eigenvalues below this belong to redundant columns.
 _FLAT = 1e-13

@@ -8,14 +8,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jlogit import _labels, links
+from jlogit import likelihoods, links
+from jlogit._core import checks
 from jlogit._core.arrays import ArrayLike
 from jlogit._core.status import ConvergenceWarning, Status
-from jlogit._out_of_core.passes import Passes
-from jlogit._out_of_core.source import Source
-from jlogit.regression import Fit, Logistic, _inputs
-from jlogit.regression._estimate import MAX_ROUNDING
-from jlogit.regression._result import advice
+from jlogit.regression._batches.passes import Passes
+from jlogit.regression._batches.source import Source
+from jlogit.regression._fit import too_few_classes
+from jlogit.regression._model import Logistic, check_model_values, checked_start
+from jlogit.regression._result import _MAX_ROUNDING as MAX_ROUNDING
+from jlogit.regression._result import Fit, advice
 
 _MAX_HESSIAN_PARAMS = 2048
 # SciPy's L-BFGS-B keeps up to 50 numbers for each, in an array with 32-bit indices.
@@ -57,12 +59,12 @@ def fit_batches(
         2.1972
     """
     # SciPy's optimisers are slow to import.
-    from jlogit._out_of_core import minimise, outliers
+    from jlogit.regression._batches import minimise, outliers
 
-    num_classes = _labels.checked_num_classes(num_classes)
-    link, fit_intercept = _inputs.link(link, num_classes), bool(fit_intercept)
-    tolerance, limit = _inputs.stopping(tol, max_steps, _MAX_STEPS)
-    source = Source(batches, num_classes)
+    likelihood, fit_intercept = likelihoods.resolve(None, link, num_classes), bool(fit_intercept)
+    num_classes = likelihood.num_classes
+    tolerance, limit = checks.stopping(tol, max_steps, _MAX_STEPS)
+    source = Source(batches, likelihood)
     num_features, shape = (
         source.num_features,
         (num_classes or 1, source.num_features + fit_intercept),
@@ -79,7 +81,7 @@ def fit_batches(
     survey = source.survey(fit_intercept)
     passes, classes = Passes(source, survey, num_classes, link, fit_intercept), survey.classes
     if fit_intercept and np.count_nonzero(classes) < 2:
-        raise ValueError(f"y holds only one class, {classes.argmax()}; {_inputs.NEEDS_TWO_CLASSES}")
+        raise ValueError(too_few_classes(likelihood, np.flatnonzero(classes), True))
 
     nats = float(_TOL if tolerance is None else tolerance) * survey.mean_weight
     objective = minimise.Objective(passes, ridge, lasso, nats)
@@ -134,8 +136,8 @@ def _check_size(size: int) -> None:
 
 
 def _per_param(name: str, penalty: Any, source: Source, shape: tuple[int, int]) -> np.ndarray:
-    penalty = _inputs.penalty(name, penalty, source.num_features)
-    _inputs.check_non_negative(name, penalty, source.dtype)
+    penalty = checks.per_feature(name, penalty, source.num_features)
+    checks.non_negative(name, penalty, source.dtype)
     values = np.zeros(shape)
     values[:, : source.num_features] = penalty
     return values
@@ -155,9 +157,8 @@ def _null(passes: Passes, shape: tuple[int, ...]) -> np.ndarray:
 
 def _to_params(model: Logistic, passes: Passes) -> np.ndarray:
     origin = passes.survey.origin
-    model = _inputs.init(model, len(origin), passes.num_classes)
-    _inputs.check_finite("init.coef", model.coef, passes.source.dtype)
-    _inputs.check_finite("init.intercept", model.intercept, passes.source.dtype)
+    model = checked_start("init", model, len(origin), passes.source.likelihood)
+    check_model_values("init", model, passes.source.dtype)
     coef = np.atleast_2d(np.asarray(model.coef, float).T)
     intercept = np.asarray(model.intercept, float) + coef @ origin
     return np.column_stack([coef, intercept]) if passes.fit_intercept else coef
