@@ -10,16 +10,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import links
-from jlogit._core import control
+from jlogit import _data, links
+from jlogit._core import checks, control
 from jlogit._core.arrays import ArrayLike, first_index, float_dtype, is_traced
 from jlogit._matrix import Matrix, MatrixLike, Sparse
 from jlogit.expfam import _inputs, _members, _predict, _rows
 from jlogit.expfam._family import Family
 from jlogit.expfam._joint import Joint, Member
 from jlogit.expfam._tilted import Points, Tilted
-from jlogit.regression import Logistic
-from jlogit.regression import _inputs as shared
+from jlogit.regression import Logistic, checked_model
 
 _MAX_FEATURE_ENTRIES = 2**31
 # Rounding of this many nats is reported if it falls between classes this few nats apart.
@@ -157,10 +156,10 @@ def weighted_sample(x: ArrayLike, weights: ArrayLike | None = None) -> Joint:
         x: Shape ``(rows, columns)``.
         weights: In proportion to each row's probability; equal by default.
     """
-    rows = shared.table(x)
-    dtype, weights = float_dtype(rows), shared.weights(weights, rows.shape[:1])
-    shared.check_finite("x", rows, dtype)
-    shared.check_non_negative("weights", weights, dtype)
+    rows = _data.table(x)
+    dtype, weights = float_dtype(rows), _data.weights(weights, rows.shape[:1])
+    checks.finite("x", rows, dtype)
+    checks.non_negative("weights", weights, dtype)
     if len(rows) == 0 or not (weights is None or is_traced(weights) or np.any(weights)):
         raise ValueError("a sample needs a row of positive weight.")
     logs = _inputs.logarithms(np.ones(len(rows)) if weights is None else weights, dtype)
@@ -200,13 +199,13 @@ def from_logistic(model: Logistic, base: Any) -> Joint:
     is_linear = width != size and width == columns and base.family._linear(columns) is not None
     if width != size and not is_linear:
         raise ValueError(f"the model has {width} features but features(base, x) has {size}.")
-    model = shared.model("model", model, width)
+    model = checked_model("model", model, width)
     if model.link is not links.logit:
         raise ValueError(f"only the logit link comes from tilting, not {model.link.name}.")
     joint, is_outside = _from_logistic(model, Tilted(base, is_linear))
     if not is_traced(joint, is_outside, model) and np.isnan(joint.log_weights).any():
         _predict.check_model(base)
-        shared.check_finite("model.coef", model.coef, joint.log_weights.dtype)
+        checks.finite("model.coef", model.coef, joint.log_weights.dtype)
         if not np.any(is_outside):
             raise ValueError("model.intercept holds NaN or +inf.")
         raise ValueError(

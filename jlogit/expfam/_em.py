@@ -1,7 +1,6 @@
 """The EM loop that mixtures and HMMs share."""
 
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._core import control
-from jlogit._core.arrays import AnyArray, as_indices, describe_first, is_traced
+from jlogit._core import checks, control
+from jlogit._core.arrays import AnyArray, as_indices, class_indices, describe_first, is_traced
 from jlogit._core.control import replace_where, select
 from jlogit._core.records import record
-from jlogit._core.arrays import class_indices
+from jlogit._core.status import BAD_VALUE, Result, Status, outcome, warn_unless_converged
 from jlogit.expfam import _inputs
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._joint import Joint
 from jlogit.expfam._special import share
-from jlogit.regression import ConvergenceWarning
-from jlogit.regression import _inputs as shared
 
 _MAX_STEPS = 1_000_000
 # How many roundings of the objective may pass for no change.
@@ -28,7 +25,7 @@ _ROUNDINGS = 64
 
 
 @record
-class EMFit:
+class EMFit(Result):
     """The result of `fit_mixture` or `fit_hmm_em`.
 
     Attributes:
@@ -36,18 +33,27 @@ class EMFit:
         history: The objective at the start and after each of `max_steps` steps. It never falls,
             and repeats a value where rounding hides the gain, and once EM has stopped.
         num_steps: The steps taken.
-        converged: Whether the last step gained less than the tolerance.
+        status: A `jlogit.Status` code. EM has converged once a step gains less than `tol`.
     """
 
     model: Any
     history: Float[Array, " steps"]
     num_steps: Int[Array, ""]
-    converged: Bool[Array, ""]
+    status: Int[Array, ""]
 
     @property
     def objective(self) -> Float[Array, ""]:
         """The model's summed log-likelihood, plus the terms of `smoothing` and `ridge`."""
         return self.history[..., -1]
+
+    def _explain(self, status: Status) -> str:
+        steps = int(self.num_steps)
+        return {
+            Status.CONVERGED: f"converged in {steps} steps.",
+            Status.MAX_STEPS: f"EM did not converge in {steps} steps; raise max_steps or tol.",
+            Status.STALLED: f"EM did not converge in {steps} steps; the next step would lower the "
+            "likelihood. Raise tol.",
+        }.get(status, f"a class has no estimate, or {BAD_VALUE}")
 
 
 @record
@@ -114,7 +120,8 @@ def climb(
     worst = jnp.full((), -jnp.inf, dtype)
     first = _State(model, diagnosis, expected, worst, jnp.int32(-1), jnp.bool_(1), jnp.bool_(0))
     last, history = control.scan(step, first, length=max_steps + 1)
-    return EMFit(last.model, history, last.num_steps, last.converged), last.diagnosis
+    status = outcome(last.converged, jnp.isnan(last.objective), last.num_steps == max_steps)
+    return EMFit(last.model, history, last.num_steps, status), last.diagnosis
 
 
 def penalties(joint: Joint, options: Regularisation) -> tuple[Array, Float[Array, " classes"]]:
@@ -163,7 +170,7 @@ def stopping(family: Family, tol: Any, max_steps: Any) -> tuple[AnyArray, int]:
     if not family._is_maximum_likelihood:
         raise ValueError("an unbiased covariance maximises no likelihood; EM needs unbiased=False.")
     tolerance, limit = _inputs.number("tol", tol), positive_integer("max_steps", max_steps)
-    shared.check_non_negative("tol", tolerance, np.dtype(np.float32))
+    checks.non_negative("tol", tolerance, np.dtype(np.float32))
     if limit > _MAX_STEPS:
         raise ValueError(
             f"max_steps is past the limit of {_MAX_STEPS:,}; go on from a result with init."
@@ -171,20 +178,11 @@ def stopping(family: Family, tol: Any, max_steps: Any) -> tuple[AnyArray, int]:
     return tolerance, limit
 
 
-def has_failed(result: EMFit, *inputs: Any) -> bool:
+def is_invalid(result: EMFit, *inputs: Any) -> bool:
     """Whether a concrete fit is NaN. One that merely stopped early gets a warning."""
     if is_traced(result, inputs):
         return False
-    if np.isnan(np.asarray(result.history)[-1]):
+    if int(result.status) == Status.INVALID_INPUT:
         return True
-    if not result.converged:
-        steps = int(result.num_steps)
-        cause = (
-            "raise max_steps or tol"
-            if steps == len(result.history) - 1
-            else "the next step would lower the likelihood. Raise tol"
-        )
-        warnings.warn(
-            f"EM did not converge in {steps} steps; {cause}.", ConvergenceWarning, stacklevel=3
-        )
+    warn_unless_converged(result)
     return False

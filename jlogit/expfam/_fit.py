@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _labels
-from jlogit._core import control, devices
-from jlogit._core.arrays import ArrayLike, first_index, float_dtype, is_traced
-from jlogit._core.records import record, static
+from jlogit import _data, likelihoods
+from jlogit._core import checks, control, devices
+from jlogit._core.arrays import ArrayLike, class_indices, first_index, float_dtype, is_traced
+from jlogit._core.records import annotation, record, static
 from jlogit._matrix import MatrixLike, is_sparse
 from jlogit.expfam import _inputs, _rows
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._joint import Joint, class_count
 from jlogit.expfam._rows import Assignment, Rows
 from jlogit.expfam._special import safe_log
-from jlogit.regression import _inputs as shared
 
 
 @record
@@ -37,6 +36,7 @@ class Statistics:
     weights: Float[Array, " classes"]
     num_columns: int = static()
     num_classes: int | None = static()
+    feature_names: tuple[str, ...] | None = annotation()
 
 
 def fit(
@@ -87,17 +87,20 @@ def statistics(
     sample_weight: ArrayLike | None = None,
 ) -> Statistics:
     """Summarise a batch, which may be empty or lack some classes. The arguments are `fit`'s."""
-    x, num_classes = _inputs.table(family, x), _labels.checked_num_classes(num_classes)
+    x, num_classes = (
+        _inputs.table(family, x),
+        likelihoods.resolve(num_classes=num_classes).num_classes,
+    )
     family, dtype = _inputs.family(family, x.shape[1], class_count(num_classes)), float_dtype(x)
     if is_sparse(x):  # Dense rows go in blocks.
         _inputs.check_shares(x.shape[0], class_count(num_classes), "num_classes")
-    y, weight = shared.labels(y, x.shape[:1]), shared.weights(sample_weight, x.shape[:1])
+    y, weight = _data.labels(y, x.shape[:1]), _data.weights(sample_weight, x.shape[:1])
     moved, shift = _inputs.place(family, x, dtype, counted=weight)
     result = _statistics(family, moved, shift, y, weight, num_classes)
     if not is_traced(result, x, y, weight) and np.isnan(result.weights).any():
         devices.require_local((x, y, weight))
-        shared.check_non_negative("sample_weight", weight, dtype)
-        _labels.check_labels(y, num_classes, weight)
+        checks.non_negative("sample_weight", weight, dtype)
+        likelihoods.resolve(num_classes=num_classes).check_labels(y, weight)
         _inputs.check_support(family, x, dtype, weight)
         raise ValueError(f"the statistics overflow {dtype}; rescale x or sample_weight.")
     return result
@@ -126,7 +129,7 @@ def estimate(
         raise ValueError(f"expected Statistics, got a {type(statistics).__name__}.")
     family, columns = statistics.family, statistics.num_columns
     options = _inputs.regularisation(family, columns, smoothing, shrinkage, ridge)
-    priors = _inputs.priors(priors, class_count(statistics.num_classes))
+    priors = _inputs.checked_priors(priors, class_count(statistics.num_classes))
     joint, flaws = _estimate(statistics, options, priors)
     if not is_traced(joint, flaws, statistics):
         raise_flaw(family, statistics.weights, flaws)
@@ -141,10 +144,10 @@ def _statistics(
     dtype = shift.dtype
     weights = jnp.ones(len(y), dtype) if weight is None else weight.astype(dtype)
     if num_classes is not None:
-        labels = _labels.class_indices(y, num_classes)
+        labels = class_indices(y, num_classes)
         assignment, is_bad = Assignment(weights, jnp.maximum(labels, 0), num_classes), labels < 0
     else:
-        shares = _labels.proportions(y, dtype, weight)
+        shares = likelihoods.Bernoulli().encode(y, dtype, weight)
         assignment, is_bad = (
             Assignment(weights, (shares == 1).astype(jnp.int32), 2),
             jnp.isnan(shares),

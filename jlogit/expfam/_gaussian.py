@@ -9,9 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._core.arrays import einsum, matmul
+from jlogit._core.arrays import einsum, matmul, pair_index
 from jlogit._core.records import static
-from jlogit._matrix import pair_index
 from jlogit.expfam import _moments, _normal, _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer
 from jlogit.expfam._moments import Moments, invert
@@ -21,7 +20,7 @@ from jlogit.expfam._rows import Assignment
 _KINDS = ("shared", "per_class", "diagonal")
 _MAX_ENTRIES = 10**9
 # A column is singular if the others explain all but this many roundings of its variance.
-_SINGULAR = 64
+SINGULAR_ROUNDINGS = 64
 # A linear statistic is centred only where rounding would reach this share of a deviation.
 _FAR = 2.0**-14
 
@@ -175,7 +174,7 @@ class Gaussian(Family):
         if is_full:
             covariances = kept * scatter / mass[..., None] + jax.vmap(jnp.diag)(added)
             root, unexplained = jax.vmap(_moments.factor)(covariances)
-            flaws |= ~flaws.any(1, keepdims=True) & ~(unexplained > _SINGULAR * eps)
+            flaws |= ~flaws.any(1, keepdims=True) & ~(unexplained > SINGULAR_ROUNDINGS * eps)
         else:
             root = jnp.sqrt(variances)
 

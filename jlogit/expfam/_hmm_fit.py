@@ -13,10 +13,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jlogit import crf
-from jlogit._core import control, devices
-from jlogit._core.arrays import ArrayLike, float_dtype, is_traced, weighted
+from jlogit._core import checks, control, devices
+from jlogit._core.arrays import ArrayLike, class_indices, float_dtype, is_traced, weighted
 from jlogit._core.records import record
-from jlogit._core.arrays import class_indices
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _hmm, _inputs, _mixture, _rows, _seeding
 from jlogit.expfam._em import Diagnosis, EMFit
@@ -24,7 +23,6 @@ from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._hmm import HMM
 from jlogit.expfam._rows import Assignment, Rows
 from jlogit.expfam._special import safe_log
-from jlogit.regression import _inputs as shared
 
 _MAX_STATES = 30_000
 
@@ -126,7 +124,7 @@ def fit_hmm_em(
     if start is not None:
         _mixture.check_start(start.emissions, family, x, count)
     result, diagnosis = _fit_hmm_em(key, task, start, count, *_em.stopping(family, tol, max_steps))
-    if _em.has_failed(result, task, start):
+    if _em.is_invalid(result, task, start):
         _check_values(x, task, -1, count)
         _mixture.raise_failure(family, diagnosis, start and start.emissions, "state", "num_states")
     return result
@@ -152,7 +150,7 @@ def _task(
         raise ValueError("x has no unmasked position, so there is nothing to fit.")
     family, dtype = _inputs.family(family, x.shape[-1], count), float_dtype(x)
     added = _inputs.number("transition_smoothing", added)
-    shared.check_non_negative("transition_smoothing", added, dtype)
+    checks.non_negative("transition_smoothing", added, dtype)
     parts: Any = (
         *_inputs.place(family, x, dtype, counted=mask),
         _em.checked_labels("states", states, mask.shape),

@@ -8,12 +8,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jlogit import _data
+from jlogit._core import checks
 from jlogit._core.arrays import AnyArray, first_index, is_traced
 from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse, to_device, to_scipy
 from jlogit.expfam._family import MAX_PARAMS, Family, Regularisation
 from jlogit.expfam._joint import Joint, Member, as_joint, class_count
 from jlogit.expfam._special import safe_log
-from jlogit.regression import _inputs as shared
 
 T = TypeVar("T")
 
@@ -64,13 +65,13 @@ def joint(value: Any, *, or_member: bool = False) -> Joint:
 
 
 def table(family: Any, x: Any) -> Matrix:
-    return rows(family, x) if is_sparse(x) else shared.table(x)
+    return rows(family, x) if is_sparse(x) else _data.table(x)
 
 
 def rows(family: Any, x: Any, *, columns: int | None = None) -> Matrix:
     """Any array of rows, for a model of `columns`."""
     if not is_sparse(x):
-        x = shared.rows(x)
+        x = _data.dense_rows(x)
     elif isinstance(family, Family) and not family._takes_sparse:
         raise ValueError(
             f"x is sparse, which Bernoulli, Multinomial and Poisson take but "
@@ -143,12 +144,12 @@ def regularisation(
     options: dict[str, Any] = {
         "smoothing": number("smoothing", smoothing),
         "shrinkage": number("shrinkage", shrinkage),
-        "ridge": shared.penalty("ridge", ridge, columns),
+        "ridge": checks.per_feature("ridge", ridge, columns),
     }
     for name, value in options.items():
         if is_traced(value):
             continue
-        shared.check_non_negative(name, value, np.dtype(np.float32))
+        checks.non_negative(name, value, np.dtype(np.float32))
         if name == "shrinkage" and value > 1:
             raise ValueError(f"shrinkage is {value}; it lies between 0 and 1.")
         if name not in family._options and np.any(value):
@@ -168,7 +169,7 @@ def prepared(options: Regularisation, columns: int, dtype: Any) -> tuple[Regular
 
 
 def number(name: str, value: Any) -> AnyArray:
-    value = shared.real(name, value)
+    value = checks.real(name, value)
     if value.shape:
         raise ValueError(f"{name} has shape {value.shape}; give one number.")
     return value
@@ -191,7 +192,7 @@ def log_probabilities(values: Array) -> Array:
 def check_probabilities(name: str, values: AnyArray) -> None:
     if is_traced(values):
         return
-    shared.check_non_negative(name, values, np.dtype(np.float32))
+    checks.non_negative(name, values, np.dtype(np.float32))
     sums = np.asarray(values, np.float64).sum(-1)
     is_bad = np.abs(sums - 1) > _SUM_TOLERANCE
     if is_bad.any():
@@ -199,10 +200,10 @@ def check_probabilities(name: str, values: AnyArray) -> None:
         raise ValueError(f"{name}{list(index) if index else ''} sums to {sums[index]:g}, not to 1.")
 
 
-def priors(value: Any, count: int) -> AnyArray | None:
+def checked_priors(value: Any, count: int) -> AnyArray | None:
     if value is None:
         return None
-    value = shared.real("priors", value)
+    value = checks.real("priors", value)
     if value.shape != (count,):
         raise ValueError(f"priors has shape {value.shape}; give one per class, ({count},).")
     check_probabilities("priors", value)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jlogit._core import control
-from jlogit._core.records import record, static
+from jlogit._core.records import annotation, record, static
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Family, Params
 
@@ -22,11 +22,13 @@ class Member:
         family: Its family.
         params: Its parameters, in the form that the family computes best with.
         num_columns: The length of a row. Static.
+        feature_names: Those of the joint that it came from.
     """
 
     family: Family
     params: Params
     num_columns: int = static()
+    feature_names: tuple[str, ...] | None = annotation()
 
     @property
     def natural(self) -> Float[Array, " statistics"]:
@@ -60,6 +62,7 @@ class Joint:
         log_weights: The logarithms of the class priors, up to a shift.
         num_columns: The length of a row. Static.
         num_classes: None for two classes with binary labels and results. Static.
+        feature_names: The columns of the frame that was fitted, as in `jlogit.Logistic`.
     """
 
     family: Family
@@ -67,6 +70,7 @@ class Joint:
     log_weights: Float[Array, " classes"]
     num_columns: int = static()
     num_classes: int | None = static()
+    feature_names: tuple[str, ...] | None = annotation()
 
     @property
     def priors(self) -> Float[Array, " classes"]:

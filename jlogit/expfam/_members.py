@@ -87,7 +87,7 @@ def mixture(members: Sequence[Any], priors: ArrayLike | None = None) -> Joint:
 def _weighted(stack: Member, priors: Any) -> Joint:
     leaf = jax.tree.leaves(stack.params)[0]
     count = len(leaf)
-    priors = _inputs.priors(np.full(count, 1 / count) if priors is None else priors, count)
+    priors = _inputs.checked_priors(np.full(count, 1 / count) if priors is None else priors, count)
     log_priors = _inputs.log_probabilities(jnp.asarray(priors, leaf.dtype))
     return Joint(stack.family, stack.params, log_priors, stack.num_columns, count)
 

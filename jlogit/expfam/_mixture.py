@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._core import control, devices
+from jlogit import _data
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import ArrayLike, float_dtype
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _inputs, _predict, _seeding
@@ -15,7 +16,6 @@ from jlogit.expfam._em import Diagnosis, EMFit
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._joint import Joint, class_count
 from jlogit.expfam._rows import Assignment, Rows
-from jlogit.regression import _inputs as shared
 
 
 def fit_mixture(
@@ -71,7 +71,7 @@ def fit_mixture(
     if rows == 0:
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
     _inputs.check_shares(rows, count, "num_classes")
-    y, weight = _em.checked_labels("y", y, (rows,)), shared.weights(sample_weight, (rows,))
+    y, weight = _em.checked_labels("y", y, (rows,)), _data.weights(sample_weight, (rows,))
     options = _inputs.regularisation(family, columns, smoothing, 0.0, ridge, is_em=True)
     if init is not None:
         check_start(_inputs.joint(init), family, x, count)
@@ -88,8 +88,8 @@ def fit_mixture(
         count,
         *_em.stopping(family, tol, max_steps),
     )
-    if _em.has_failed(result, x, y, weight, init):
-        shared.check_non_negative("sample_weight", weight, dtype)
+    if _em.is_invalid(result, x, y, weight, init):
+        checks.non_negative("sample_weight", weight, dtype)
         _em.check_labels("y", y, -1, count)
         _inputs.check_support(family, x, dtype, weight)
         raise_failure(family, diagnosis, init, "class", "num_classes")

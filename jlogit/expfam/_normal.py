@@ -9,10 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jlogit._core import control
-from jlogit._core.arrays import einsum, matmul
+from jlogit._core.arrays import einsum, matmul, pair_index
 from jlogit._core.control import anywhere
 from jlogit._core.records import record
-from jlogit._matrix import pair_index
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Scorer
 from jlogit.expfam._moments import invert

@@ -15,15 +15,22 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _labels, _log_probs
+from jlogit import _data, likelihoods
 from jlogit._core import control, devices
-from jlogit._core.arrays import ArrayLike, first_index, float_dtype, is_traced, weighted
+from jlogit._core.arrays import (
+    ArrayLike,
+    class_indices,
+    first_index,
+    float_dtype,
+    is_traced,
+    weighted,
+)
+from jlogit._core.softmax import log_softmax
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit.expfam import _count_draws, _inputs, _rows
 from jlogit.expfam._joint import Joint, Member, class_count
 from jlogit.expfam._rows import Rows
 from jlogit.expfam._special import choose
-from jlogit.regression import _inputs as shared
 
 T = TypeVar("T")
 
@@ -123,7 +130,7 @@ _Head = Callable[[Joint, Array, Array, Any], Array]
 
 
 def _log_proba(joint: Joint, scores: Array, common: Array, y: None) -> Array:
-    log_probs = _log_probs.log_softmax(scores + joint.log_weights[:, None], 0)
+    log_probs = log_softmax(scores + joint.log_weights[:, None], 0)
     return log_probs[1] if joint.num_classes is None else log_probs.T
 
 
@@ -153,14 +160,14 @@ def _with_labels(joint: Joint, scores: Array, common: Array, y: Array) -> Array:
 
 def call(head: _Head, joint: Joint, x: MatrixLike, y: ArrayLike | None = None) -> Array:
     x = _inputs.rows(joint.family, x, columns=joint.num_columns)
-    y = None if y is None else shared.labels(y, x.shape[:-1])
+    y = None if y is None else _data.labels(y, x.shape[:-1])
     dtype = float_dtype(x, joint.log_weights)
     moved, shift = _inputs.place(joint.family, x, dtype, fitted=True)
     result, is_bad = _evaluate(head, joint, moved, shift, y)
     if not is_traced(result, joint, x, y) and is_bad:
         devices.require_local(result)
         if y is not None:
-            _labels.check_labels(y, joint.num_classes)
+            likelihoods.resolve(num_classes=joint.num_classes).check_labels(y)
         found = np.asarray(result)
         found = found < 0 if head is _most_probable else np.isnan(found)
         raise_undefined(joint, x, dtype, found.reshape(*x.shape[:-1], -1).any(-1))
@@ -191,9 +198,9 @@ def _evaluate(head: _Head, joint: Joint, x: Rows, shift: Array, y: Any) -> tuple
     if y is not None:
         y = y.ravel()
         y = (
-            _labels.proportions(y, shift.dtype)
+            likelihoods.Bernoulli().encode(y, shift.dtype)
             if count is None
-            else _labels.class_indices(y, count)
+            else class_indices(y, count)
         )
 
     def finish(scores: Array, common: Array, is_possible: Array, y: Any) -> Array:

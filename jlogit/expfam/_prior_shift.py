@@ -5,20 +5,20 @@ move the intercepts and nothing else.
 """
 
 import dataclasses
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jlogit import links, regression
-from jlogit._core import control
+from jlogit import _data, links, regression
+from jlogit._core import checks, control
 from jlogit._core.arrays import AnyArray, ArrayLike, as_array, float_dtype, is_traced, matmul
 from jlogit._core.records import record
+from jlogit._core.status import BAD_VALUE, Result, Status, outcome, warn_unless_converged
 from jlogit._matrix import MatrixLike
-from jlogit.regression import ConvergenceWarning, Logistic, _inputs
+from jlogit.regression import Logistic, checked_model
 
 _MAX_STEPS = 100
 
@@ -26,20 +26,26 @@ _State = tuple[Array, Array, Array, Array]
 
 
 @record
-class PriorShift:
+class PriorShift(Result):
     """The result of `fit_prior_shift`.
 
     Attributes:
         model: The model corrected for `class_priors`.
         class_priors: The estimated share of each class among the new rows.
-        converged: False if the estimate is not the optimum, or is NaN.
+        status: A `jlogit.Status` code.
         num_steps: Newton steps taken.
     """
 
     model: Logistic
     class_priors: Float[Array, " classes"]
-    converged: Bool[Array, ""]
+    status: Int[Array, ""]
     num_steps: Int[Array, ""]
+
+    def _explain(self, status: Status) -> str:
+        return {
+            Status.CONVERGED: f"converged in {int(self.num_steps)} steps.",
+            Status.INVALID_INPUT: BAD_VALUE,
+        }.get(status, "the class priors did not converge; raise smoothing.")
 
 
 def shift_priors(model: Logistic, old_priors: ArrayLike, new_priors: ArrayLike) -> Logistic:
@@ -88,27 +94,22 @@ def fit_prior_shift(
     Warns:
         ConvergenceWarning: If the optimum was not reached. Under a trace, read ``converged``.
     """
-    model, x = _checked_model(model), _inputs.matrix(x)
+    model, x = _checked_model(model), _data.matrix(x)
     old = _checked_priors("old_priors", old_priors, model, allow_zero=False)
     scores = regression.scores(model, x, offset=offset)
-    weight = _inputs.weights(sample_weight, x.shape[:1])
-    _inputs.check_non_negative("sample_weight", weight, scores.dtype)
-    amount = _inputs.real("smoothing", smoothing)
+    weight = _data.weights(sample_weight, x.shape[:1])
+    checks.non_negative("sample_weight", weight, scores.dtype)
+    amount = checks.real("smoothing", smoothing)
     if amount.shape or not (is_traced(amount) or 0 < amount < np.inf):
         raise ValueError(f"smoothing is {smoothing}; give one positive number, such as 0.001.")
     result = _estimate(model, scores, old, weight, amount)
-    if not is_traced(result.converged) and not result.converged:
-        warnings.warn(
-            "the class priors did not converge; raise smoothing.",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
+    warn_unless_converged(result)
     return result
 
 
 def _checked_model(model: Logistic) -> Logistic:
     width = np.shape(as_array("coef", model.coef))[:1] if isinstance(model, Logistic) else ()
-    model = _inputs.model("model", model, width[0] if width else 0)
+    model = checked_model("model", model, width[0] if width else 0)
     if model.link is not links.logit:
         raise ValueError(
             f"new priors add to the log-odds, which a {model.link.name} model's scores are not; "
@@ -118,13 +119,13 @@ def _checked_model(model: Logistic) -> Logistic:
 
 
 def _checked_priors(name: str, value: ArrayLike, model: Logistic, *, allow_zero: bool) -> AnyArray:
-    priors, shape = _inputs.real(name, value), (model.num_classes or 2,)
+    priors, shape = checks.real(name, value), (model.num_classes or 2,)
     if priors.shape != shape:
         raise ValueError(
             f"{name} has shape {priors.shape}, expected {shape}; give each class's share or "
             "count, such as np.bincount(y), or [1 - p, p] for a binary model."
         )
-    _inputs.check_non_negative(name, priors, float_dtype(model.coef))
+    checks.non_negative(name, priors, float_dtype(model.coef))
     if not is_traced(priors):
         empty = np.flatnonzero(np.asarray(priors) == 0)
         if len(empty) == len(priors) or (len(empty) and not allow_zero):
@@ -170,8 +171,8 @@ def _estimate(
     for _ in range(2):
         priors *= 1 + problem.newton_step(priors, problem.floor, problem.floor)[0]
     priors = _shares(priors, dtype)
-    converged &= jnp.isfinite(priors).all()
-    return PriorShift(_shifted(model, old, priors), priors, converged, num_steps)
+    status = outcome(converged, ~jnp.isfinite(priors).all())
+    return PriorShift(_shifted(model, old, priors), priors, status, num_steps)
 
 
 @record

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jlogit import crf
-from jlogit._core import control
+from jlogit._core import checks, control
 from jlogit._core.arrays import ArrayLike, as_array, describe_first, is_traced
 from jlogit._core.records import record
 from jlogit.expfam import _inputs
@@ -19,7 +19,6 @@ from jlogit.expfam._convert import from_logistic
 from jlogit.expfam._hmm import SequenceJoint
 from jlogit.expfam._special import choose
 from jlogit.regression import Logistic
-from jlogit.regression import _inputs as shared
 
 # How many trailing axes of each field of a chain belong to one sequence.
 _OWN_AXES = {"emissions": 2, "transitions": 2, "start": 1, "end": 1, "mask": 1, "edges": 3}
@@ -107,12 +106,12 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
     if masses.ndim != 1:
         raise ValueError(f"the chain has batch shape {masses.shape}; expected (inputs,).")
     if weights is not None:
-        weights = shared.real("weights", weights)
+        weights = checks.real("weights", weights)
         if weights.shape != masses.shape:
             raise ValueError(
                 f"weights has shape {weights.shape}; give one per input, {masses.shape}."
             )
-        shared.check_non_negative("weights", weights, masses.dtype)
+        checks.non_negative("weights", weights, masses.dtype)
         masses += _inputs.logarithms(weights, masses.dtype)
     if not is_traced(masses) and not np.isfinite(masses).any():
         raise ValueError("no input has both a positive weight and a legal path.")

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._core import control
+from jlogit._core import checks, control
 from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
@@ -25,7 +25,6 @@ from jlogit._core.arrays import (
     is_traced,
     weighted,
 )
-from jlogit.regression import _inputs
 
 __all__ = [
     "average",
@@ -94,7 +93,7 @@ def average(predictions: ArrayLike, *, weights: ArrayLike | None = None) -> Floa
         weights: Non-negative, one per predictor, in any units. Equal by default.
     """
     predictions = as_array("predictions", predictions)
-    _inputs.check_finite("predictions", predictions, float_dtype(predictions))
+    checks.finite("predictions", predictions, float_dtype(predictions))
     return _average(predictions, _checked_weights(weights, predictions))
 
 
@@ -122,13 +121,13 @@ def information(
 def _checked_weights(weights: ArrayLike | None, predictions: AnyArray) -> AnyArray:
     if predictions.ndim == 0 or len(predictions) == 0:
         raise ValueError(f"predictions has shape {predictions.shape}; give at least one.")
-    weights = _inputs.real("weights", np.ones(len(predictions)) if weights is None else weights)
+    weights = checks.real("weights", np.ones(len(predictions)) if weights is None else weights)
     if weights.shape != predictions.shape[:1]:
         raise ValueError(
             f"weights has shape {weights.shape}, expected {predictions.shape[:1]}; give one "
             "weight per predictor."
         )
-    _inputs.check_non_negative("weights", weights, float_dtype(predictions))
+    checks.non_negative("weights", weights, float_dtype(predictions))
     if not is_traced(weights) and not np.any(np.asarray(weights)):
         raise ValueError("every weight is zero, so there is nothing to average.")
     return weights

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jlogit import _labels, bayes
+from jlogit import bayes, likelihoods
 from jlogit._core.arrays import ArrayLike, as_array
 from jlogit._core.extras import require
 from jlogit.plot import _canvas
@@ -120,7 +120,7 @@ def _class_indices(y: Any, rows: int, classes: list[str]) -> np.ndarray:
     labels, count = np.asarray(as_array("y", y)), len(classes)
     if labels.shape != (rows,):
         raise ValueError(f"y has shape {labels.shape}, expected ({rows},).")
-    _labels.check_labels(labels, None if count == 2 else count)
+    likelihoods.resolve(num_classes=None if count == 2 else count).check_labels(labels)
     return labels > 0.5 if count == 2 else labels
 
 

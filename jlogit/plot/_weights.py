@@ -10,8 +10,7 @@ from scipy import special
 from jlogit import bayes
 from jlogit.plot import _canvas
 from jlogit.plot._canvas import GUIDE, LITERAL, Axes
-from jlogit.regression import Fit, Summary
-from jlogit.regression._table import DROPPED, ONE_CLUSTER, ONE_ROW, SEPARATED
+from jlogit.regression import DROPPED, ONE_CLUSTER, ONE_ROW, SEPARATED, Fit, Summary
 
 _MAX_INTERVALS = 40
 

@@ -18,7 +18,14 @@ from jlogit.regression._predict import (
 from jlogit.regression._reference import with_reference_class, without_reference_class
 from jlogit.regression._result import Fit
 from jlogit.regression._summary import summary
-from jlogit.regression._table import MarginalEffects, Summary
+from jlogit.regression._table import (
+    DROPPED,
+    ONE_CLUSTER,
+    ONE_ROW,
+    SEPARATED,
+    MarginalEffects,
+    Summary,
+)
 
 __all__ = [
     "ConvergenceWarning",

@@ -1,6 +1,7 @@
 """Kernels, their feature maps, and kernel logistic regression."""
 
 from jlogit.expfam.kernels._features import (
+    MAX_LANDMARKS,
     FeatureMap,
     Nystrom,
     RandomFourier,
@@ -8,7 +9,7 @@ from jlogit.expfam.kernels._features import (
     nystrom,
     random_fourier,
 )
-from jlogit.expfam.kernels._kernel import RBF, Kernel, gram
+from jlogit.expfam.kernels._kernel import RBF, Kernel, check_entries, gram
 from jlogit.expfam.kernels._regression import (
     KernelFit,
     KernelLogistic,

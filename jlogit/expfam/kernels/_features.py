@@ -12,13 +12,13 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._core import control, devices
+from jlogit import _data
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul
-from jlogit._core.records import record
+from jlogit._core.records import annotation, record
 from jlogit.expfam.kernels import _kernel
 from jlogit.expfam.kernels._cholesky import pivoted_cholesky
 from jlogit.expfam.kernels._kernel import Kernel
-from jlogit.regression import _inputs
 
 MAX_LANDMARKS = 10_000
 # The error of random features is below 0.001 long before this many.
@@ -35,6 +35,7 @@ class FeatureMap(abc.ABC):
 
     # Rows are measured from here.
     origin: Float[Array, " inputs"]
+    feature_names: tuple[str, ...] | None = None
 
     @property
     @abc.abstractmethod
@@ -62,6 +63,7 @@ class Similarities(FeatureMap):
     kernel: Kernel
     origin: Float[Array, " inputs"]
     landmarks: Float[Array, "features inputs"]
+    feature_names: tuple[str, ...] | None = annotation()
 
     @property
     def num_features(self) -> int:
@@ -89,6 +91,7 @@ class Nystrom(FeatureMap):
     landmarks: Float[Array, "features inputs"]
     factor: Float[Array, "features features"]
     used: Bool[Array, " features"]
+    feature_names: tuple[str, ...] | None = annotation()
 
     @property
     def num_features(self) -> int:
@@ -108,6 +111,7 @@ class RandomFourier(FeatureMap):
 
     origin: Float[Array, " inputs"]
     frequencies: Float[Array, "half_features inputs"]
+    feature_names: tuple[str, ...] | None = annotation()
 
     @property
     def num_features(self) -> int:
@@ -173,7 +177,7 @@ def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) 
     # A phase rounds in proportion to its size, so even rows that need no cast are centred.
     rows = x if is_traced(x) else np.asarray(x)[:: -(-len(x) // _TYPICAL_ROWS)].astype(np.float64)
     origin = _kernel.choose_origin(kernel, rows, float_dtype(x))
-    _inputs.check_finite("x", x, origin.dtype)
+    checks.finite("x", x, origin.dtype)
     features = _draw_frequencies(key, kernel, origin, int(num_features) // 2)
     if not is_traced(features) and not np.isfinite(features.frequencies).all():
         raise ValueError(
@@ -189,9 +193,9 @@ def from_rows(
 
     Without a key they are the first rows.
     """
-    dtype, weight = float_dtype(x), _inputs.weights(sample_weight, x.shape[:1])
-    _inputs.check_finite("x", x, dtype)
-    _inputs.check_non_negative("sample_weight", weight, dtype)
+    dtype, weight = float_dtype(x), _data.weights(sample_weight, x.shape[:1])
+    checks.finite("x", x, dtype)
+    checks.non_negative("sample_weight", weight, dtype)
     if weight is not None and not is_traced(weight) and not np.asarray(weight).any():
         raise ValueError("every sample_weight is zero, so there is nothing to fit.")
     origin = _kernel.choose_origin(kernel, x, dtype, weight)
@@ -205,7 +209,7 @@ def from_rows(
 
 def evaluate(features: FeatureMap, x: ArrayLike, coef: AnyArray | None) -> Array:
     """The features of `x`, or their product with `coef`, which never holds them all at once."""
-    x, origin = _inputs.rows(x), features.origin
+    x, origin = _data.dense_rows(x), features.origin
     if origin.ndim != 1:
         raise ValueError("this is a stack of feature maps; use vmap.")
     if x.shape[-1] != len(origin):
@@ -215,13 +219,13 @@ def evaluate(features: FeatureMap, x: ArrayLike, coef: AnyArray | None) -> Array
         _kernel.check_entries(math.prod(x.shape[:-1]), features.num_features, remedy)
     result, is_bad = _evaluate(features, _kernel.shifted(x, origin), coef)
     if not is_traced(result, is_bad, x) and is_bad:
-        _inputs.check_finite("model.linear.coef", coef, result.dtype)
+        checks.finite("model.linear.coef", coef, result.dtype)
         _kernel.raise_undefined(x, result)
     return result
 
 
 def _checked(kernel: Kernel, x: ArrayLike) -> tuple[Kernel, AnyArray]:
-    x = _inputs.table(x)
+    x = _data.table(x)
     if len(x) == 0:
         raise ValueError(f"x has shape {x.shape}; a feature map needs at least one row.")
     return _kernel.checked_kernel(kernel, x.shape[1]), x

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._core import control, devices
+from jlogit import _data
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
@@ -22,7 +23,6 @@ from jlogit._core.arrays import (
 )
 from jlogit._core.records import record, static
 from jlogit._matrix import to_device
-from jlogit.regression import _inputs
 
 _BLOCK_ENTRIES = 1 << 22
 _MAX_ENTRIES = 4_000_000_000
@@ -86,7 +86,7 @@ class RBF(Kernel):
         return jax.random.normal(key, (count, num_inputs), dtype) * self._inverse_scale(dtype)
 
     def checked(self, num_inputs: int) -> "RBF":
-        scale = _inputs.penalty("length_scale", self.length_scale, num_inputs)
+        scale = checks.per_feature("length_scale", self.length_scale, num_inputs)
         if not is_traced(scale) and not (np.asarray(scale) > 0).all():
             found = describe_first("length_scale", scale, ~(np.asarray(scale) > 0))
             raise ValueError(f"{found}; it must be positive. Use inf to ignore a column.")
@@ -104,8 +104,8 @@ def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Arra
         >>> round(float(gram(RBF(2.0), [[0.0]], [[2.0]])[0, 0]), 4)
         0.6065
     """
-    x = _inputs.table(x)
-    z = x if z is None else _inputs.table(z)
+    x = _data.table(x)
+    z = x if z is None else _data.table(z)
     if x.shape[1] != z.shape[1]:
         raise ValueError(f"x has {x.shape[1]} columns but z has {z.shape[1]}.")
     check_entries(len(x), len(z), "pass fewer rows at a time, or approximate with kernels.nystrom")
@@ -160,7 +160,7 @@ def check_domain(kernel: Kernel, x: AnyArray, origin: AnyArray, *, name: str = "
 
 def raise_undefined(x: AnyArray, result: Array, *, name: str = "x") -> None:
     """Name the cause of the first row of `result` that is not finite."""
-    _inputs.check_finite(name, x, result.dtype)
+    checks.finite(name, x, result.dtype)
     row = first_index(~np.isfinite(result))[: x.ndim - 1]
     raise ValueError(
         f"the kernel is undefined or overflows {result.dtype} at {name}{list(row) if row else ''}; "

@@ -1,24 +1,24 @@
 """Kernel logistic regression: `jlogit.fit` on features whose inner products are the kernel."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jlogit import links, regression
-from jlogit._core import control, devices
+from jlogit import _data, links, regression
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, matmul
-from jlogit._core.records import record
+from jlogit._core.records import annotation, record
+from jlogit._core.status import BAD_VALUE, Result, warn_unless_converged
 from jlogit.expfam.kernels import _features, _kernel
 from jlogit.expfam.kernels._cholesky import ROUNDING
 from jlogit.expfam.kernels._features import FeatureMap, Nystrom, Similarities
 from jlogit.expfam.kernels._kernel import Kernel
-from jlogit.regression import ConvergenceWarning, Fit, Logistic, Status, _inputs
+from jlogit.regression import Fit, Logistic, Status, checked_model
 
 # The most that rounding the kernel may shift the scores of a converged fit: an exact one, where
 # this keeps probabilities within about 0.01, and an approximate one.
@@ -38,14 +38,16 @@ class KernelLogistic:
             the landmarks' dual coefficients; an exact fit's landmarks are its rows. Otherwise the
             map that was given.
         linear: The logistic model on those features.
+        feature_names: The columns of the frame that was fitted, as in `jlogit.Logistic`.
     """
 
     features: FeatureMap
     linear: Logistic
+    feature_names: tuple[str, ...] | None = annotation()
 
 
 @record
-class KernelFit:
+class KernelFit(Result):
     """The result of `kernels.fit`.
 
     Attributes:
@@ -60,9 +62,17 @@ class KernelFit:
     status: Int[Array, ""]
     num_steps: Int[Array, ""]
 
-    @property
-    def converged(self) -> Bool[Array, ""]:
-        return self.status == Status.CONVERGED.value
+    def _explain(self, status: Status) -> str:
+        steps, dtype = int(self.num_steps), self.objective.dtype
+        return {
+            Status.CONVERGED: f"converged in {steps} steps.",
+            Status.MAX_STEPS: f"did not converge in {steps} steps; raise max_steps or l2.",
+            Status.EMPTY_CLASS: "no finite estimate exists: y has no rows of some class. Add such "
+            "rows, or number only the classes that have rows.",
+            Status.IMPRECISE: f"l2 is so small that rounding the kernel to {dtype} changes the "
+            f"scores; raise l2{' or use float64' if dtype == np.float32 else ''}.",
+            Status.INVALID_INPUT: BAD_VALUE,
+        }.get(status, f"did not converge: progress stopped after {steps} steps. Raise l2.")
 
 
 def fit(
@@ -96,10 +106,10 @@ def fit(
         >>> predict(fit(_kernel.RBF(0.5), x, y).model, x).tolist()
         [0, 1, 1, 0]
     """
-    x, strength = _inputs.table(x), _inputs.real("l2", l2)
+    x, strength = _data.table(x), checks.real("l2", l2)
     if strength.shape or not (is_traced(strength) or 0 < strength < np.inf):
         raise ValueError(f"l2 is {l2}; a kernel model needs one positive, finite number.")
-    y, weight = _inputs.labels(y, x.shape[:1]), _inputs.weights(sample_weight, x.shape[:1])
+    y, weight = _data.labels(y, x.shape[:1]), _data.weights(sample_weight, x.shape[:1])
     is_map = isinstance(kernel, FeatureMap)
     features, training = (kernel, None) if is_map else _exact_map(kernel, x, weight)
     design = features(x)
@@ -115,14 +125,9 @@ def fit(
         max_steps=max_steps,
     )
     result = _assemble(features, training, linear, design, y, weight)
-    if not is_traced(result.status, linear.status) and int(result.status) != int(linear.status):
-        dtype = linear.objective.dtype
-        warnings.warn(
-            f"l2={l2} is so small that rounding the kernel to {dtype} changes the scores; raise "
-            f"l2{' or use float64' if dtype == np.float32 else ''}.",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
+    # The linear fit has warned of its own failure.
+    if not is_traced(linear.status) and linear.converged:
+        warn_unless_converged(result)
     return result
 
 
@@ -235,8 +240,8 @@ def _apply(function: Any, model: KernelLogistic, x: ArrayLike, *labels: ArrayLik
         raise ValueError(
             f"model is a {type(model).__name__}, not a KernelLogistic; from a fit, pass fit.model."
         )
-    linear = _inputs.model("model.linear", model.linear, model.features.num_features)
-    x = _inputs.rows(x)
+    linear = checked_model("model.linear", model.linear, model.features.num_features)
+    x = _data.dense_rows(x)
     offset = _features.evaluate(model.features, x, linear.coef)
     constant = dataclasses.replace(linear, coef=np.zeros((0, *linear.coef.shape[1:]), offset.dtype))
     return function(constant, np.zeros((*x.shape[:-1], 0), offset.dtype), *labels, offset=offset)
