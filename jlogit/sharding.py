@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jlogit import _data, crf
 from jlogit._core.arrays import ArrayLike, as_indices, float_dtype, is_traced
-from jlogit._matrix import MatrixLike, is_sparse
+from jlogit._matrix import MatrixLike, columns, is_sparse
 from jlogit._matrix.placement import Placement, sparse_rows
-from jlogit.crf import Chain, _chain
-from jlogit import _data
+from jlogit.crf import Chain
 
 __all__ = ["local_rows", "shard_chain", "shard_rows"]
 
@@ -38,7 +38,7 @@ def shard_rows(
     Args:
         x: Shape ``(rows, features)``, dense or sparse. A memory-mapped array is read in shards.
         *per_row: Other arrays with a first axis of rows, such as labels and offsets.
-        sample_weight: One by default.
+        sample_weight: One by default. A row of weight 0 may hold anything.
         mesh: By default one of all devices.
         axis: The axes of the mesh that split the rows; all by default.
 
@@ -67,7 +67,7 @@ def shard_rows(
     _check_agreement(placement, x, *others, weight)
     size = placement.shard_size(rows)
     if is_sparse(x):
-        x = sparse_rows(placement, x, size)
+        x = sparse_rows(placement, _data.with_tame_padding(x, weight), size)
     else:
         _check_digits(placement, x, weight > 0)
         # JAX would wrap a 64-bit integer.
@@ -94,8 +94,8 @@ def shard_chain(
         ``(chain, *per_sequence)``. The padding is masked, so its log-probability is zero.
     """
     _refuse_traced(chain, per_sequence)
-    placement, chain = Placement(mesh, axis), _chain.checked(chain)
-    batch, time = _chain.batch_shape(chain), _chain.sizes(chain)[0]
+    placement, chain = Placement(mesh, axis), crf.checked(chain)
+    batch, time = crf.batch_shape(chain), crf.sizes(chain)[0]
     others = [np.asarray(as_indices(f"per_sequence[{i}]", v)) for i, v in enumerate(per_sequence)]
     if len(batch) != 1 or any(values.shape[:1] != batch for values in others):
         raise ValueError(
@@ -106,12 +106,12 @@ def shard_chain(
     chain = dataclasses.replace(chain, mask=mask)
     batched = {
         name: np.broadcast_to(values, (*batch, *values.shape[1:]))
-        for name, values in _chain.batched_fields(chain).items()
+        for name, values in crf.batched_fields(chain).items()
     }
     _check_agreement(placement, *batched.values(), *others)
     pad = functools.partial(placement.rows, size=placement.shard_size(batch[0]), fill=0)
     shared = dataclasses.replace(chain, **dict.fromkeys(batched))
-    shared = jax.tree.map(lambda values: placement.everywhere(np.asarray(values)), shared)
+    shared = jax.tree.map(placement.everywhere, shared)
     return dataclasses.replace(shared, **jax.tree.map(pad, batched)), *map(pad, others)
 
 
@@ -145,11 +145,8 @@ def _check_digits(placement: Placement, x: np.ndarray, counted: np.ndarray) -> N
     found = np.full((3, x.shape[1]), -np.inf, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         if counted.any() and not np.can_cast(x.dtype, dtype):
-            among = {"axis": 0, "dtype": np.float64, "where": counted[:, None]}
-            high = np.maximum.reduce(x, initial=-np.inf, **among)
-            low = np.minimum.reduce(x, initial=np.inf, **among)
-            found[:2] = high, -low
-            for j in np.flatnonzero(_is_blurred(high, low, dtype) & (high > low)):
+            found[:2] = high, negated = columns.bounds(x, counted)
+            for j in np.flatnonzero(_is_blurred(high, -negated, dtype) & (high > -negated)):
                 found[2, j] = (x[:, j].astype(dtype) != x[:, j]).any(where=counted)
         high, negated, is_rounded = placement.largest(found)
         blurred = np.flatnonzero(_is_blurred(high, -negated, dtype) & (is_rounded > 0))

@@ -5,6 +5,7 @@ import re
 import tracemalloc
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -13,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 import jlogit
 from evaluation import references
-from jlogit import datasets, links
+from jlogit import datasets, likelihoods, links
 from tests.cases import gaussian
 
 X, Y = gaussian()
@@ -50,6 +51,78 @@ def test_softmax_and_a_warm_start(options):
     assert_allclose(got.model.intercept, right.model.intercept, atol=1e-4)
     again = jlogit.fit_batches(split(X, y), num_classes=3, init=got.model, **options)
     assert again.num_steps == 1
+
+
+LEVELS = np.digitize(X @ [1, -1, 0.5] + 2 * np.cos(np.arange(1000)), [-1, 0, 1.5])
+POISSON = likelihoods.from_log_prob(lambda score, y: y * score - jnp.exp(score))
+
+
+@pytest.mark.parametrize("spare", [0, 3000], ids=["newton", "l-bfgs"])
+@pytest.mark.parametrize(
+    ("likelihood", "y", "l1"),
+    [
+        (likelihoods.Ordinal(4), LEVELS, None),
+        (likelihoods.Ordinal(4, links.probit), LEVELS, 5),
+        (likelihoods.Ordinal(2), Y, None),
+        (POISSON, 3 * LEVELS, None),
+        (likelihoods.Categorical(4), LEVELS, None),
+    ],
+    ids=["ordinal", "probit with l1", "two levels", "poisson", "softmax"],
+)
+def test_other_likelihoods_give_the_fit_in_memory(likelihood, y, l1, spare):
+    x, offset = X + np.array([5, 0, 0]), 0.0 if likelihood.coef_shape else OFFSET
+    options = {"likelihood": likelihood, "l2": 1, "l1": l1}
+    right = jlogit.fit(x, y, sample_weight=WEIGHT, offset=offset, **options)
+    x = sparse.hstack([x, sparse.csr_array((1000, spare))], "csr")
+    batches = split(x, y, WEIGHT) if likelihood.coef_shape else split(x, y, WEIGHT, OFFSET)
+    got = jlogit.fit_batches(batches, **options)
+    assert got.model.likelihood == likelihood
+    assert_allclose(got.objective, right.objective, rtol=1e-6)
+    assert_allclose(got.model.coef[:3], right.model.coef, atol=2e-4)
+    assert_allclose(got.model.intercept, right.model.intercept, atol=1e-3)
+    if likelihood.has_thresholds:
+        assert_allclose(got.model.thresholds, right.model.thresholds, atol=1e-3)
+    assert jlogit.fit_batches(batches, init=got.model, **options).num_steps <= 2
+
+
+def test_an_ordinal_fit_reports_an_empty_level_and_separation():
+    with pytest.raises(ValueError, match="no rows of level 4"):
+        jlogit.fit_batches(split(X, LEVELS), likelihood=likelihoods.Ordinal(5))
+    x = np.column_stack([X, (np.arange(1000) < 40) & (LEVELS == 3)])
+    with pytest.warns(jlogit.ConvergenceWarning, match="along column 3,"):
+        jlogit.fit_batches(split(x, LEVELS), likelihood=likelihoods.Ordinal(4))
+
+
+@pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
+def test_a_row_of_weight_zero_may_hold_anything(convert):
+    counts = WEIGHT > 0
+    x, y = np.where(counts[:, None], X, np.nan), np.where(counts, Y, -100)
+    got = jlogit.fit_batches(split(convert(x), y, WEIGHT, np.where(counts, OFFSET, np.inf)))
+    right = jlogit.fit_batches([(X[counts], Y[counts], WEIGHT[counts], OFFSET[counts])])
+    assert_allclose(got.model.coef, right.model.coef, rtol=1e-6)
+
+
+def test_the_columns_of_frames_are_remembered_and_must_agree():
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abc"))
+    model = jlogit.fit_batches([(X, Y), (frame, Y)]).model
+    assert model.feature_names == ("a", "b", "c")
+    swapped = frame[list("bac")], Y
+    with pytest.raises(ValueError, match="in batch 1, x has the columns 'b', 'a' in other places"):
+        jlogit.fit_batches([(frame, Y), swapped])
+    with pytest.raises(ValueError, match="in other places"):
+        jlogit.fit_batches([swapped], init=model)
+
+
+def test_the_source_may_itself_call_jlogit():
+    model = jlogit.Logistic(np.ones(3), 0.0)
+
+    def batches():
+        for x, y in split(X, Y, edges=(0, 500, None)):
+            scores = jlogit.scores(model, x)
+            assert isinstance(scores, jnp.ndarray)
+            yield scores[:, None], y
+
+    assert jlogit.fit_batches(batches).converged
 
 
 def test_raw_and_redundant_columns():
@@ -119,7 +192,17 @@ def test_wide_sparse_batches_match_scikit_learn(l1, l2):
         jlogit.fit_batches([(x, y)])
 
 
-@pytest.mark.parametrize(("width", "message"), [(10**6, "a positive l2"), (10**8, "online.adf")])
+def test_a_wide_lasso_takes_few_passes():
+    rng, passes = np.random.default_rng(0), itertools.count()
+    x = sparse.random_array((500, 3000), density=0.01, rng=rng, format="csr")
+    y = rng.random(500) < special.expit(x @ rng.normal(size=3000))
+    jlogit.fit_batches(lambda: (next(passes), [(x, y)])[1], l1=0.3)
+    assert next(passes) < 80
+
+
+@pytest.mark.parametrize(
+    ("width", "message"), [(10**6, "a positive l2"), (10**8, "online.adf"), (2**30, "40,000,000")]
+)
 def test_too_many_parameters_are_refused_at_the_first_batch(width, message):
     with pytest.raises(ValueError, match=message):
         jlogit.fit_batches([(sparse.csr_array((2, width)), [0, 1]), "never read"])

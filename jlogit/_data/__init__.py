@@ -1,7 +1,15 @@
 """A caller's rows: reading them, checking them and setting bad ones aside."""
 
 from jlogit._data import frames
-from jlogit._data.reading import dense_rows, labels, matrix, offsets, table, weights
+from jlogit._data.reading import (
+    dense_rows,
+    labels,
+    matrix,
+    offsets,
+    table,
+    weights,
+    with_tame_padding,
+)
 from jlogit._data.rows import Rows, read
 
 __all__ = [
@@ -14,4 +22,5 @@ __all__ = [
     "read",
     "table",
     "weights",
+    "with_tame_padding",
 ]

@@ -15,15 +15,19 @@ def matrix(x: Any, weight: Any = None, *, any_rank: bool = False) -> Matrix:
     """`x` as a sparse matrix, or as a `table` or any `dense_rows`."""
     if not is_sparse(x):
         return dense_rows(x) if any_rank else table(x)
+    return as_sparse(with_tame_padding(x, weight))
+
+
+def with_tame_padding(x: Any, weight: Any) -> Any:
+    """A sparse matrix without the entries of its rows of weight 0 that no `Sparse` may hold."""
     if isinstance(x, Sparse) or weight is None or is_traced(weight):
-        return as_sparse(x)
-    # A `Sparse` is finite throughout, so what the rows of weight 0 hold must go first.
+        return x
     x = to_scipy(x)
     is_ignored = np.asarray(weights(weight, x.shape[:1])) == 0
     is_dropped = np.repeat(is_ignored, np.diff(x.indptr)) & ~(np.abs(x.data) < _FLOAT32_ROOT)
     if is_dropped.any():
         x = type(x)((np.where(is_dropped, 0, x.data), x.indices, x.indptr), x.shape)
-    return as_sparse(x)
+    return x
 
 
 _FLOAT32_ROOT = float(np.finfo(np.float32).max) ** 0.5

@@ -26,7 +26,7 @@ from jlogit._matrix.products import sum_over_rows
 # A block's entries, and its least and most rows. On an accelerator blocks only bound the memory.
 _CPU_BLOCK = 1 << 19, 256, 1 << 13
 _ACCELERATOR_BLOCK = 1 << 28, 256, 1 << 24
-_PROFILE_ROWS = 15
+PROFILE_ROWS = 15
 # A value this many times all others in its column is taken for a code, however often it occurs.
 CODE_RATIO = 1e3
 
@@ -189,7 +189,7 @@ def standardise(
     it: an outlier moves neither, and a constant column becomes exactly zero.
     """
     dtype, shards = min_scale.dtype, 1 if is_host() else devices.num_shards(len(x))
-    spread = (2 * np.arange(_PROFILE_ROWS) + 1) / (2 * _PROFILE_ROWS)
+    spread = (2 * np.arange(PROFILE_ROWS) + 1) / (2 * PROFILE_ROWS)
     if weight is None:
         picks = (spread * len(x)).astype(np.int32)
     else:

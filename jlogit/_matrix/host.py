@@ -7,10 +7,10 @@ import numpy as np
 
 from jlogit._core import devices
 from jlogit._core.arrays import AnyArray
+from jlogit._matrix import columns
 
 _ALIGNMENT = 64
 _LARGE = 1 << 21
-_SAMPLE = 15
 
 
 def to_device(
@@ -55,18 +55,14 @@ def to_device(
 
 
 def _origin(rows: np.ndarray, counted: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
-    """A middle value of each column that stays within half of it, else zero."""
-    kept = np.flatnonzero(counted) if counted is not None and counted.any() else slice(None)
-    count = len(rows) if isinstance(kept, slice) else len(kept)
-    picks = (2 * np.arange(_SAMPLE) + 1) * count // (2 * _SAMPLE)
-    sample = np.sort(rows[picks if isinstance(kept, slice) else kept[picks]], axis=0)
+    """`columns.origins`, reading only the columns that lie far from zero in a sample."""
+    counted = counted if counted is not None and counted.any() else None
+    sample, origin = columns.sample(rows, counted), np.zeros(rows.shape[1], dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        low, middle, high = sample[[0, _SAMPLE // 2, -1]].astype(np.float64)
-        middle = middle.astype(dtype)
-        origin = np.zeros_like(middle)
-        for j in np.flatnonzero(high - low < np.abs(middle) / 8):
-            if np.abs(rows[kept, j] - np.float64(middle[j])).max() < abs(middle[j]) / 2:
-                origin[j] = middle[j]
+        middle = columns.medians(sample)
+        for j in np.flatnonzero(columns.bounds(sample).sum(0) < np.abs(middle) / 8):
+            one = slice(j, j + 1)
+            origin[one] = columns.origins(middle[one], columns.bounds(rows[:, one], counted), dtype)
     return origin
 
 

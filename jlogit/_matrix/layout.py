@@ -58,7 +58,7 @@ class Bucket:
         def times(factors: Array, term: Array) -> Array:
             return jnp.expand_dims(factors.astype(term.dtype), range(2, term.ndim)) * term
 
-        terms = [_gather(dense, self.indices[:, k]) for k in range(self.indices.shape[1])]
+        terms = [gather(dense, self.indices[:, k]) for k in range(self.indices.shape[1])]
         if self.tails is None:
             terms = [times(self.values[:, k], term) for k, term in enumerate(terms)]
         else:
@@ -89,7 +89,7 @@ class Layout:
         if self.num_long:
             for groups, count in ((self.runs, len(self.owners)), (self.owners, self.num_long)):
                 sums[-1] = jax.ops.segment_sum(sums[-1], groups, count, mode="promise_in_bounds")
-        return _gather(join(sums, 0), self.positions)
+        return gather(join(sums, 0), self.positions)
 
     def mapped(self, function: Callable[[Bucket], Bucket]) -> "Layout":
         return dataclasses.replace(self, buckets=tuple(map(function, self.buckets)))
@@ -137,7 +137,7 @@ class Layout:
 
     def renumbered(self, columns: Int[Array, " columns"]) -> "Layout":
         """The matrix with each column moved to the place that `columns` gives it."""
-        return self.mapped(lambda b: dataclasses.replace(b, indices=_gather(columns, b.indices)))
+        return self.mapped(lambda b: dataclasses.replace(b, indices=gather(columns, b.indices)))
 
     def selected(self, rows: Int[Array, " kept"]) -> "Layout":
         return dataclasses.replace(self, positions=self.positions[..., rows])
@@ -169,7 +169,7 @@ class Stacked(Layout):
         return super().mapped(jax.vmap(function))
 
 
-def _gather(values: Array, indices: Array) -> Array:
+def gather(values: Array, indices: Array) -> Array:
     return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jlogit._core import control, devices
 from jlogit._matrix import padding, sparse
+from jlogit._matrix.host import aligned_empty
 from jlogit._matrix.layout import Stacked
 from jlogit._matrix.sparse import Sparse
 
@@ -69,24 +70,30 @@ class Placement:
         """`values` in shards of `size`, padded at the end with `fill` or with its first row."""
         if fill is None:
             fill = values[0] if len(values) else 0
+        dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+        # The caller may write to `values` afterwards. A CPU would adopt that memory, so it gets a
+        # copy, and other devices are waited for.
+        is_on_cpu = self.mesh.local_devices[0].platform == "cpu"
 
         def shard(start: int) -> np.ndarray:
             part = values[start : start + size]
-            if len(part) == size:
+            if len(part) == size and not is_on_cpu:
                 return part
-            result = padding.extended(part, size)
-            result[len(part) :] = fill
+            result = aligned_empty((size, *part.shape[1:]), dtype)
+            # An overflow becomes inf, which a fit reports unless the row's weight is zero.
+            with np.errstate(over="ignore"):
+                result[: len(part)], result[len(part) :] = part, fill
             return result
 
-        return self._joined([shard(i * size) for i in range(len(self.own))])
+        return self._joined([shard(i * size) for i in range(len(self.own))]).block_until_ready()
 
     def stack(self, trees: list[Any]) -> Any:
         """One tree for each of this process's shards, as one with a first axis of all shards."""
         return jax.tree.map(lambda *leaves: self._joined([v[None] for v in leaves]), *trees)
 
     def everywhere(self, values: np.ndarray) -> Array:
-        """`values`, which every process has, on every device."""
-        sharding = NamedSharding(self.mesh, PartitionSpec())
+        """A copy of `values`, which every process has, on every device."""
+        sharding, values = NamedSharding(self.mesh, PartitionSpec()), np.array(values)
         return jax.make_array_from_callback(values.shape, sharding, lambda _: values)
 
     def _combined(self, reduce: Any, values: np.ndarray, neutral: np.ndarray) -> np.ndarray:
@@ -112,9 +119,8 @@ def _reduced(reduce: Any, parts: Array) -> Array:
 
 def sparse_rows(placement: Placement, matrix: Any, size: int) -> Sparse:
     """A sparse matrix in shards of `size` rows, padded at the end."""
-    rows, dtype = sparse.checked_rows(matrix)
-    origin, columns = _origin(placement, rows, dtype), int(rows.shape[1])
-    rows = sparse.stored(rows, origin, placement.largest)
+    rows, origin = sparse.stored(*sparse.checked_rows(matrix), placement.largest)
+    columns = int(rows.shape[1])
     starts = [min(i * size, rows.shape[0]) for i in range(len(placement.own))]
     parts = [sparse.on_host(rows[start : start + size], origin) for start in starts]
     needs = zip(*map(padding.room_of, parts), strict=True)
@@ -138,17 +144,3 @@ def sparse_rows(placement: Placement, matrix: Any, size: int) -> Sparse:
 
 def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-
-
-def _origin(placement: Placement, rows: Any, dtype: np.dtype) -> np.ndarray:
-    """The middle of each column that stays within half of it on all processes, else zero."""
-    # The highest value and minus the lowest. A column with a gap can have no origin.
-    bounds = np.full((2, rows.shape[1]), np.inf if rows.shape[0] else -np.inf, dtype)
-    full = np.flatnonzero(np.bincount(rows.indices, minlength=rows.shape[1]) == rows.shape[0])
-    if rows.shape[0]:
-        values = rows[:, full].toarray().astype(dtype)
-        bounds[:, full] = values.max(0), -values.min(0)
-    high, low = placement.largest(bounds) * np.array([[1.0], [-1.0]])
-    with np.errstate(invalid="ignore"):
-        middle = (high + low) / 2
-        return np.where(np.abs(high - low) < np.abs(middle), middle, 0).astype(dtype)

@@ -13,16 +13,18 @@ from jaxtyping import Array, Float, Int
 from jlogit._core import devices
 from jlogit._core.arrays import as_array, float_dtype, is_traced, matmul
 from jlogit._core.records import record, static
-from jlogit._matrix import layout
-from jlogit._matrix.dense import CODE_RATIO
+from jlogit._matrix import columns, layout
 from jlogit._matrix.layout import Layout, Stacked
 
 # Past this width a Hessian is not worth estimating.
 _NARROW = 512
 # Even an empty column costs some 50 bytes to convert. Hashed features rarely pass 2**26.
-_MAX_COLUMNS = 2**28
+MAX_COLUMNS = 2**28
 # Indices have 32 bits, and padding takes a few.
 _MAX_INDEX = 2**31 - 64
+
+# The entrywise maximum over the processes that hold parts of a matrix.
+Largest = Callable[[np.ndarray], np.ndarray]
 
 
 @record
@@ -75,6 +77,13 @@ class Sparse:
             return stored + shifted
         return self.by_columns.squared().times(values) + origin * (2 * stored + shifted)
 
+    def row_sums(self, function: Callable[[Array], Array]) -> Array:
+        """The sum over each row of a function of one entry that is zero at zero."""
+        mapped = self.by_rows.map_entries(
+            lambda values, columns: function(values + self.origin[columns]).astype(self.dtype)
+        )
+        return mapped.times(jax.numpy.ones(self.shape[1], self.dtype))
+
     def _origin_beside(self, like: Array) -> Array:
         return self.origin.astype(like.dtype).reshape(-1, *[1] * (like.ndim - 1))
 
@@ -113,9 +122,7 @@ def as_sparse(matrix: Any) -> Sparse:
     """
     if isinstance(matrix, Sparse):
         return matrix
-    rows, dtype = checked_rows(matrix)
-    origin = _origin(rows, dtype)
-    return jax.device_put(on_host(stored(rows, origin), origin))
+    return jax.device_put(on_host(*stored(*checked_rows(matrix))))
 
 
 def checked_rows(matrix: Any) -> tuple[Any, np.dtype]:
@@ -134,27 +141,25 @@ def checked_rows(matrix: Any) -> tuple[Any, np.dtype]:
     return rows, dtype
 
 
-def stored(rows: Any, origin: np.ndarray, largest: Callable[..., Any] = np.asarray) -> Any:
-    """A CSR array less `origin`, in its dtype. The columns with an origin must be full.
-
-    Where other processes hold further rows, `largest` is the entrywise maximum over them.
-    """
-    dtype, moved, values = origin.dtype, np.flatnonzero(origin), rows.data
+def stored(rows: Any, dtype: np.dtype, largest: Largest = np.asarray) -> tuple[Any, np.ndarray]:
+    """A CSR array less the origins of its full columns, in `dtype`; and those origins."""
+    origin = _origin(rows, dtype, largest)
+    moved, values = np.flatnonzero(origin), rows.data
     if len(moved):
         # What rounding the origin leaves of a constant column would be scaled up like a feature.
         exact, varies = origin.astype(np.float64), np.ones(len(origin), bool)
         rest = (rows[:, moved].toarray() - exact[moved]).astype(dtype)
-        high, negated = largest([part.max(0, initial=-np.inf) for part in (rest, -rest)])
-        varies[moved] = high > -negated
+        varies[moved] = largest(columns.bounds(rest)).sum(0) > 0
         values = (values - exact[rows.indices]) * varies[rows.indices]
-    return type(rows)((values.astype(dtype, copy=False), rows.indices, rows.indptr), rows.shape)
+    parts = values.astype(dtype, copy=False), rows.indices, rows.indptr
+    return type(rows)(parts, rows.shape), origin
 
 
 def on_host(rows: Any, origin: np.ndarray) -> Sparse:
     """The result of `stored` as a `Sparse` of NumPy arrays."""
-    columns = rows.tocsc()
-    scale = typical_sizes(columns)
-    parts: Any = layout.build(rows), layout.build(columns), origin, scale, _coordinates(rows, scale)
+    flipped = rows.tocsc()
+    scale = columns.typical_sizes(columns.log_sizes(flipped))
+    parts: Any = layout.build(rows), layout.build(flipped), origin, scale, _triplets(rows, scale)
     return Sparse(*parts, shape=(int(rows.shape[0]), int(rows.shape[1])))
 
 
@@ -170,9 +175,9 @@ def to_scipy(matrix: Any) -> Any:
         raise ValueError("a BCOO array is traced here; call jlogit.as_sparse on it outside jit.")
     if len(matrix.shape) != 2:
         raise ValueError(f"x has shape {matrix.shape}; expected (rows, features).")
-    if matrix.shape[1] > _MAX_COLUMNS:
+    if matrix.shape[1] > MAX_COLUMNS:
         raise ValueError(
-            f"x has {matrix.shape[1]:,} columns, past the limit of {_MAX_COLUMNS:,} for a sparse "
+            f"x has {matrix.shape[1]:,} columns, past the limit of {MAX_COLUMNS:,} for a sparse "
             "matrix; drop the empty or rare columns, or hash them into fewer."
         )
     if matrix.shape[0] >= _MAX_INDEX:
@@ -225,44 +230,28 @@ def _entries(matrix: Sparse) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]
     starts, ends, indices, entries = jax.device_get(matrix.by_rows).end_to_end()
     lengths = ends - starts
     slots = np.arange(lengths.sum()) + np.repeat(ends - lengths.cumsum(), lengths)
-    rows, columns = [np.repeat(np.arange(len(lengths)), lengths)], [indices[slots]]
+    rows, places = [np.repeat(np.arange(len(lengths)), lengths)], [indices[slots]]
     values = [entries[slots].astype(np.float64)]
     origin = np.asarray(matrix.origin)
     for j in np.flatnonzero(origin):
         rows.append(np.arange(matrix.shape[0]))
-        columns.append(np.full(matrix.shape[0], j))
+        places.append(np.full(matrix.shape[0], j))
         values.append(np.full(matrix.shape[0], origin[j]))
-    return np.concatenate(values), (np.concatenate(rows), np.concatenate(columns))
+    return np.concatenate(values), (np.concatenate(rows), np.concatenate(places))
 
 
-def _origin(rows: Any, dtype: np.dtype) -> np.ndarray:
+def _origin(rows: Any, dtype: np.dtype, largest: Largest) -> np.ndarray:
     origin = np.zeros(rows.shape[1], dtype)
-    counts = np.bincount(rows.indices, minlength=rows.shape[1])
-    full = np.flatnonzero((counts == rows.shape[0]) & (counts > 0))
+    has_gap = np.bincount(rows.indices, minlength=rows.shape[1]) < rows.shape[0]
+    full = np.flatnonzero(~largest(has_gap))
     if len(full):
-        values = rows[:, full].toarray().astype(np.float64)
-        middle = values.mean(0)
-        origin[full] = np.where(np.abs(values - middle).max(0) < np.abs(middle) / 2, middle, 0)
+        values = rows[:, full].toarray()
+        middle = columns.medians(values) if len(values) else np.full(len(full), -np.inf)
+        origin[full] = columns.origins(largest(middle), largest(columns.bounds(values)), dtype)
     return origin
 
 
-def typical_sizes(columns: Any) -> np.ndarray:
-    """The geometric mean of each column's non-zeros, which neither an outlier nor a code moves."""
-    sizes, filled = np.ones(columns.shape[1], columns.dtype), np.diff(columns.indptr) > 0
-    starts, counts = columns.indptr[:-1][filled], np.diff(columns.indptr)[filled]
-    logs = np.abs(columns.data)
-    np.log(logs, out=logs, where=logs > 0)
-    if logs.max(initial=0) - logs.min(initial=0) > np.log(CODE_RATIO):
-        is_top = logs == np.repeat(np.maximum.reduceat(logs, starts), counts)
-        second = np.maximum.reduceat(np.where(is_top, -np.inf, logs), starts)
-        limit = np.where(second > -np.inf, second + np.log(CODE_RATIO), np.inf)
-        is_real = logs <= np.repeat(limit, counts)
-        logs, counts = logs * is_real, np.add.reduceat(is_real, starts, dtype=int)
-    sizes[filled] = np.exp(np.add.reduceat(logs, starts) / counts)
-    return sizes
-
-
-def _coordinates(rows: Any, scale: np.ndarray) -> Triplets | None:
+def _triplets(rows: Any, scale: np.ndarray) -> Triplets | None:
     count, width = rows.shape
     if width > _NARROW:
         return None
@@ -271,6 +260,6 @@ def _coordinates(rows: Any, scale: np.ndarray) -> Triplets | None:
     squares = type(rows)((values, rows.indices, rows.indptr), rows.shape)
     leverage = squares @ (1 / (np.ones(count) @ squares).clip(1)) + 1 / max(count, 1)
     owners: Any = np.repeat(np.arange(count, dtype=np.int32), np.diff(rows.indptr))
-    return Triplets(
-        owners, rows.indices.astype(np.int32, copy=False), rows.data, leverage.astype(scale.dtype)
-    )
+    # The device may adopt these arrays, so they must not be the caller's.
+    indices, values = rows.indices.astype(np.int32), rows.data.copy()
+    return Triplets(owners, indices, values, leverage.astype(scale.dtype))

@@ -5,18 +5,21 @@ look collinear: what tells them apart is lost in the Hessian's rounding, and the
 with nothing to show for it. A code for missing values does just this.
 """
 
+from typing import Any
+
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jlogit._core import control
+from jlogit._core.arrays import AnyArray
 from jlogit._core.backend import is_host, rsqrt, xp
 from jlogit._core.control import replace_where
 from jlogit._solvers.problem import Problem
 
 MAX_COLUMNS = 6
 # Eigenvalues of a unit-diagonal Gram matrix above this are plainly not rounding.
-CLEAR = 1e-3
+_CLEAR = 1e-3
 
 
 def dominance(problem: Problem, diagonal: Array) -> Float[Array, " columns"]:
@@ -66,7 +69,16 @@ def _lose_rank(problem: Problem, sizes: Array) -> Array:
     grams = control.map_over(entry, np.indices((2, count, count)).reshape(3, -1).T).reshape(
         2, count, count
     )
-    scale = rsqrt(xp.maximum(xp.diagonal(grams, 0, 1, 2), info.tiny))
-    grams = scale[:, :, None] * grams * scale[:, None]
-    seen, levelled = xp.linalg.eigvalsh(xp.nan_to_num(grams))
-    return ((seen < 100 * info.eps) & (levelled > CLEAR)).any()
+    return differ_in_rank(grams, 100 * info.eps)
+
+
+def differ_in_rank(grams: Float[AnyArray, "2 columns columns"], rounding: Any) -> Array:
+    """Whether `rounding` hides a direction in the first Gram matrix that is clear in the second."""
+    seen, levelled = spectrum(grams)
+    return ((seen < rounding) & (levelled > _CLEAR)).any()
+
+
+def spectrum(grams: Any) -> Array:
+    """The rising eigenvalues of Gram matrices that are scaled to a diagonal of ones."""
+    scale = rsqrt(xp.maximum(xp.diagonal(grams, 0, -2, -1), xp.finfo(grams.dtype).tiny))
+    return xp.linalg.eigvalsh(xp.nan_to_num(scale[..., None] * grams * scale[..., None, :]))

@@ -1,7 +1,8 @@
 """L-BFGS with an elastic-net penalty, for a loss that is costly and has very many weights.
 
-The loop runs on the host, so only the loss is compiled and each step can be reported. With L1, a
-step stays in one orthant (Andrew and Gao, 2007) and the curvature is that of the free weights.
+The loop runs on the host, so only the loss is compiled and each step can be reported. With L1 it
+is OWL-QN (Andrew and Gao, 2007): a step stays in one orthant, and the curvature is that of the
+free weights. `Search` takes the steps, and `minimise` stops them by the duality gap.
 """
 
 import math
@@ -9,30 +10,44 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from scipy.linalg import solve_triangular
+import scipy
 
 from jlogit._core.status import Status
 
 # A long memory saves up to half the steps. With many weights it is cut to this many numbers.
 _LEAST_PAIRS, _MOST_PAIRS, _REMEMBERED = 16, 48, 1 << 27
-_HALVINGS = 30
+# The Hessian's diagonal is renewed after this many steps, or once their number grows by one part.
+_REFRESH = 4
+_BACKTRACKS = 30
+# Armijo's condition: a step must gain this share of what its slope predicts.
+_ARMIJO = 1e-4
+# The approximate Wolfe condition (Hager and Zhang, 2005). If the objective changes by less than
+# this share of itself, the slope may instead rise by this multiple of its size.
+_ROUNDING, _MOST_RISE = 1e-5, 1.8
+# A failed step shrinks by a factor in this range, or by the last one if the loss overflowed.
+_LEAST_FACTOR, _MOST_FACTOR, _OVERFLOW_FACTOR = 0.1, 0.5, 0.2
+# A relative tolerance applies to an objective of at least this.
+_LEAST_OBJECTIVE = 0.01
+# The fewest steps over which an objective can be called flat.
+LEAST_WINDOW = 10
+
+# One strength for all weights, or one for each.
+Penalty = float | np.ndarray
 
 
-class Loss(Protocol):
-    """A smooth function that is never negative."""
-
-    is_convex: bool
-
+class SmoothLoss(Protocol):
     def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         """The value, which is ``inf`` if it cannot be computed, and the gradient."""
         ...
 
-    def stiffness(self) -> np.ndarray:
+    def preconditioner(self) -> np.ndarray:
         """A positive diagonal that stands for the penalised Hessian at the last evaluation."""
         ...
 
 
-class Solution(NamedTuple):
+class Report(NamedTuple):
+    """Where `minimise` stands. `gap` bounds the objective's distance from its minimum."""
+
     weights: np.ndarray
     objective: float
     gap: float
@@ -40,7 +55,9 @@ class Solution(NamedTuple):
     num_steps: int
 
 
-class _Point(NamedTuple):
+class Iterate(NamedTuple):
+    """`gradient` includes the L2 penalty, and `objective` both."""
+
     weights: np.ndarray
     loss: float
     loss_gradient: np.ndarray
@@ -55,8 +72,13 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
     return float(blocks.sum(dtype=np.float64)) + float(a[whole:] @ b[whole:])
 
 
-def _shrunk(values: np.ndarray, amount: float) -> np.ndarray:
-    return values - values.clip(-amount, amount) if amount else values
+def _soft_threshold(values: np.ndarray, amount: Penalty) -> np.ndarray:
+    return values - values.clip(-amount, amount) if np.any(amount) else values
+
+
+def pseudo_gradient(weights: np.ndarray, gradient: np.ndarray, l1: Penalty) -> np.ndarray:
+    """The smallest subgradient of a function with that `gradient`, plus the L1 penalty."""
+    return np.where(weights, gradient + l1 * np.sign(weights), _soft_threshold(gradient, l1))
 
 
 class _Memory:
@@ -89,7 +111,9 @@ class _Memory:
             return np.einsum("i,ij->j", factors[by_slot].astype(rows.dtype), rows)
 
         def solved(right: np.ndarray, *, transposed: bool) -> np.ndarray:
-            return solve_triangular(triangle, right, trans=transposed, check_finite=False)
+            return scipy.linalg.solve_triangular(
+                triangle, right, trans=transposed, check_finite=False
+            )
 
         first = solved(np.vecdot(steps, gradient)[by_age], transposed=False)
         newest = changes[by_age[-1]]
@@ -101,18 +125,105 @@ class _Memory:
         return result + combined(second, steps)
 
 
-class _Floor:
-    """A lower bound on the minimum, from a plane that lies under a convex loss.
+class Search:
+    """The descent of ``loss + l2/2 * w**2 + l1 * |w|``, a step at a time.
+
+    Attributes:
+        here: The lowest point so far.
+        history: The objective at the start and after each step.
+        predicted_gain: What the slope predicted for the last quasi-Newton step, at full length.
+    """
+
+    def __init__(self, loss: SmoothLoss, start: np.ndarray, *, l1: Penalty, l2: Penalty) -> None:
+        self._loss, self._l1, self._l2, self._has_l1 = loss, l1, l2, bool(np.any(l1))
+        self.here, self._memory = self._visit(start), _Memory(start)
+        self.history, self.predicted_gain = [self.here.objective], math.inf
+        self._next_refresh = 0
+
+    @property
+    def num_steps(self) -> int:
+        return len(self.history) - 1
+
+    def gain_over(self, steps: int) -> float:
+        """How far the objective fell in that many last steps, or in all if there were fewer."""
+        return self.history[max(self.num_steps - steps, 0)] - self.here.objective
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def advance(self) -> bool:
+        """Take a step, unless rounding leaves none that gains."""
+        if self.num_steps == self._next_refresh:
+            self._inverse = 1 / self._loss.preconditioner()
+            self._next_refresh += max(self.num_steps // _REFRESH, _REFRESH)
+        there = self._step()
+        if there is None and self._memory.count:
+            predicted_gain, self._memory.count = self.predicted_gain, 0
+            there, self.predicted_gain = self._step(), predicted_gain
+        if there is None:
+            return False
+        step, change = there.weights - self.here.weights, there.gradient - self.here.gradient
+        self._memory.add(step, change * (step != 0) if self._has_l1 else change)
+        self.history.append(there.objective)
+        self.here = there
+        return True
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _visit(self, weights: np.ndarray) -> Iterate:
+        value, gradient = self._loss.evaluate(weights)
+        ridge = self._l2 * weights
+        penalty = _dot(ridge, weights) / 2
+        if self._has_l1:
+            penalty += _dot(self._l1 * np.sign(weights), weights)
+        return Iterate(weights, value, gradient, gradient + ridge, value + penalty)
+
+    def _step(self) -> Iterate | None:
+        """A lower point along the quasi-Newton direction, by backtracking."""
+        here, gradient, inverse, orthant = self.here, self.here.gradient, self._inverse, None
+        if self._has_l1:
+            gradient = pseudo_gradient(here.weights, gradient, self._l1)
+            # Zero for a weight that stays at zero, and for one without L1, which may cross it.
+            orthant = np.sign(np.where(here.weights, here.weights, -gradient) * (self._l1 > 0))
+            inverse = inverse * ((orthant != 0) | (self._l1 == 0))
+        descent = self._memory.solve(gradient, inverse)
+        predicted = _dot(gradient, descent)
+        self.predicted_gain = abs(predicted)
+        if not predicted > 0:
+            return None
+        # Most losses are never negative, so a step should not promise more than the objective.
+        length = min(1.0, 2 * here.objective / predicted) if here.objective > 0 else 1.0
+        for _ in range(_BACKTRACKS):
+            weights = here.weights - length * descent
+            if orthant is not None:
+                weights *= (weights * orthant > 0) | (self._l1 == 0)
+            step = weights - here.weights
+            slope = _dot(gradient, step)
+            if not slope < 0:
+                length *= _MOST_FACTOR
+                continue
+            there = self._visit(weights)
+            gain = here.objective - there.objective
+            if gain >= -_ARMIJO * slope:
+                return there
+            is_level = abs(gain) <= _ROUNDING * max(abs(here.objective), 1)
+            if is_level and _dot(there.gradient - here.gradient, step) <= -_MOST_RISE * slope:
+                return there
+            # The minimum of the parabola through both points.
+            factor = slope / (2 * (slope + gain)) if math.isfinite(gain) else _OVERFLOW_FACTOR
+            length *= min(max(factor, _LEAST_FACTOR), _MOST_FACTOR)
+        return None
+
+
+class _DualBound:
+    """A lower bound on the minimum, from a plane that lies under a convex, non-negative loss.
 
     Each tangent plane is one, and so is any average of them. The average is far tighter than the
-    latest tangent, because the gradients' swings along stiff directions cancel in it.
+    latest tangent, because the gradients' swings along directions of high curvature cancel in it.
     """
 
     def __init__(self, like: np.ndarray, l1: float, l2: float) -> None:
         self.l1, self.l2 = l1, l2
         self.height, self.slope, self.value = 0.0, np.zeros_like(like), 0.0
 
-    def add(self, point: _Point) -> None:
+    def add(self, point: Iterate) -> None:
         height = point.loss - _dot(point.loss_gradient, point.weights)
         if not self.l2:
             # Scaled until the L1 term outweighs it, which averages it with the plane at zero.
@@ -120,104 +231,45 @@ class _Floor:
             self.value = max(self.value, height * self.l1 / steepest if steepest else height)
             return
         change = point.loss_gradient - self.slope
-        felt = change * (point.weights != 0) if self.l1 else change
-        rise = self.l2 * (height - self.height) - _dot(_shrunk(self.slope, self.l1), change)
-        share = min(max(rise / (_dot(felt, felt) or math.inf), 0.0), 1.0)
+        active = change * (point.weights != 0) if self.l1 else change
+        rise = self.l2 * (height - self.height) - _dot(_soft_threshold(self.slope, self.l1), change)
+        share = min(max(rise / (_dot(active, active) or math.inf), 0.0), 1.0)
         self.height += share * (height - self.height)
         self.slope += share * change
-        excess = _shrunk(self.slope, self.l1)
-        self.value = max(self.value, self.height - _dot(excess, excess) / (2 * self.l2))
+        shrunk = _soft_threshold(self.slope, self.l1)
+        self.value = max(self.value, self.height - _dot(shrunk, shrunk) / (2 * self.l2))
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def minimise(
-    loss: Loss,
+    loss: SmoothLoss,
     start: np.ndarray,
     *,
     l1: float,
     l2: float,
+    is_convex: bool,
     tol: float,
     max_steps: int,
-    report: Callable[[Solution], bool],
-) -> Solution:
-    """Minimise ``loss + l2/2 |w|² + l1 |w|₁`` to within `tol` times the minimum, or `tol` / 100.
+    should_stop: Callable[[Report], bool],
+) -> Report:
+    """Minimise a non-negative loss plus its penalty, to within `tol` times the minimum.
 
     That is proven by a lower bound where there is a useful one. Otherwise the last third of the
-    steps must together have gained less than a quarter of it. `report` sees each step, and ends the
-    search by returning true.
+    steps must together have gained less than a quarter of it. `should_stop` sees each step.
     """
-
-    def visit(weights: np.ndarray) -> _Point:
-        value, gradient = loss.evaluate(weights)
-        penalty = l2 / 2 * _dot(weights, weights) + (l1 and l1 * _dot(np.sign(weights), weights))
-        return _Point(weights, value, gradient, gradient + l2 * weights, value + penalty)
-
-    here, memory, floor = visit(start), _Memory(start), _Floor(start, l1, l2)
-    history, inverse = [here.objective], 1 / loss.stiffness()
-    next_refresh = 4
+    search, bound = Search(loss, start, l1=l1, l2=l2), _DualBound(start, l1, l2)
     while True:
-        steps, allowance = len(history) - 1, tol / (1 + tol) * max(here.objective, 0.01)
-        if loss.is_convex:
-            floor.add(here)
-        gap = max(here.objective - floor.value, 0.0)
-        window = max(steps // 3, 10)
-        is_flat = steps >= window and history[-1 - window] - here.objective <= allowance / 4
+        here, steps = search.here, search.num_steps
+        allowance = tol / (1 + tol) * max(here.objective, _LEAST_OBJECTIVE)
+        if is_convex:
+            bound.add(here)
+        gap = max(here.objective - bound.value, 0.0)
+        window = max(steps // 3, LEAST_WINDOW)
+        is_flat = steps >= window and search.gain_over(window) <= allowance / 4
         status = Status.CONVERGED if gap <= allowance or is_flat else Status.MAX_STEPS
-        solution = Solution(here.weights, here.objective, gap, status, steps)
-        if (steps and report(solution)) or status == Status.CONVERGED or steps >= max_steps:
-            return solution
-        if steps == next_refresh:
-            inverse, next_refresh = 1 / loss.stiffness(), steps + max(steps // 4, 4)
-
-        there, promise = _step(here, memory, inverse, l1, visit)
-        if there is None and memory.count:
-            memory.count = 0
-            there, _ = _step(here, memory, inverse, l1, visit)
-        if there is None:
-            is_done = promise <= allowance
-            return solution._replace(status=Status.CONVERGED if is_done else Status.STALLED)
-        step, change = there.weights - here.weights, there.gradient - here.gradient
-        memory.add(step, change * (step != 0) if l1 else change)
-        history.append(there.objective)
-        here = there
-
-
-def _step(
-    here: _Point,
-    memory: _Memory,
-    inverse: np.ndarray,
-    l1: float,
-    visit: Callable[[np.ndarray], _Point],
-) -> tuple[_Point | None, float]:
-    """A lower point, if one is found, and the gain that the slope promised for a whole step."""
-    gradient, orthant = here.gradient, None
-    if l1:
-        signs = np.sign(here.weights)
-        gradient = np.where(signs, gradient + l1 * signs, _shrunk(gradient, l1))
-        orthant = np.where(signs, signs, -np.sign(gradient))
-        inverse = inverse * np.abs(orthant)
-    descent = memory.solve(gradient, inverse)
-    promise = _dot(gradient, descent)
-    if not promise > 0:
-        return None, abs(promise)
-    # The loss is not negative, so no sensible step promises more than the whole objective.
-    length = min(1.0, 2 * here.objective / promise)
-    for _ in range(_HALVINGS):
-        weights = here.weights - length * descent
-        if orthant is not None:
-            weights *= weights * orthant > 0
-        step = weights - here.weights
-        slope = _dot(gradient, step)
-        if not slope < 0:
-            length /= 2
-            continue
-        there = visit(weights)
-        gain = here.objective - there.objective
-        if gain >= -1e-4 * slope:
-            return there, promise
-        # Where rounding hides the gain, a slope that is still downhill at the end shows it.
-        is_level = abs(gain) <= 1e-5 * max(here.objective, 1)
-        if is_level and _dot(there.gradient - here.gradient, step) <= -1.8 * slope:
-            return there, promise
-        length *= min(max(slope / (2 * (slope + gain)), 0.1), 0.5) if math.isfinite(gain) else 0.2
-    return None, promise
+        report = Report(here.weights, here.objective, gap, status, steps)
+        if (steps and should_stop(report)) or status == Status.CONVERGED or steps >= max_steps:
+            return report
+        if not search.advance():
+            is_done = search.predicted_gain <= allowance
+            return report._replace(status=Status.CONVERGED if is_done else Status.STALLED)

@@ -4,8 +4,11 @@ On separated data the gradient vanishes just as at an optimum. What differs is t
 it stays large, moves some rows toward their labels and moves none away.
 """
 
+from typing import Any
+
 from jaxtyping import Array
 
+from jlogit._core.arrays import AnyArray
 from jlogit._core.backend import xp
 from jlogit._core.records import record
 from jlogit._solvers.problem import Problem
@@ -25,6 +28,16 @@ def no_signs(params: Array) -> Signs:
     return Signs(xp.zeros_like(params), xp.int32(0), xp.bool_(False))
 
 
+def is_one_sided(largest: Any, retreat: Any, slack: float) -> Array:
+    """Whether a step moves some score far, and no row away from its label."""
+    return (largest > _MIN_CHANGE) & (retreat <= slack * largest)
+
+
+def is_free(step: AnyArray, is_penalised: AnyArray, slack: float) -> Array:
+    """Whether a step of standardised parameters leaves the penalised ones alone."""
+    return xp.where(is_penalised, xp.abs(step), 0).max() <= slack * xp.abs(step).max()
+
+
 def observe(
     signs: Signs, problem: Problem, step: Array, change: Array, largest: Array, is_minor: Array
 ) -> Signs:
@@ -32,8 +45,7 @@ def observe(
     slack = float(xp.finfo(step.dtype).eps) ** (2 / 3)
     size, loss = xp.abs(step).max(), problem.loss
     retreat = xp.where(loss.weight > 0, loss.likelihood.retreat(change, loss.y), 0).max()
-    is_free = xp.where(problem.is_penalised, xp.abs(step), 0).max() <= slack * size
-    is_suspect = is_free & (largest > _MIN_CHANGE) & (retreat <= slack * largest)
+    is_suspect = is_free(step, problem.is_penalised, slack) & is_one_sided(largest, retreat, slack)
     # A lone outlier also outruns every other row, but it needs only a tiny step of the
     # parameters. Such steps count as proof only if they go on for longer than any outlier lasts.
     num_suspect_steps = signs.num_suspect_steps + (is_suspect & is_minor)

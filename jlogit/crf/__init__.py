@@ -1,7 +1,7 @@
 """Linear-chain conditional random fields, on scores from any source."""
 
-from jlogit.crf._chain import Chain
-from jlogit.crf._decoding import marginal_decode, sample, top_k, viterbi
+from jlogit.crf._chain import Chain, batch_shape, batched_fields, checked, sizes
+from jlogit.crf._decoding import MAX_PATHS, marginal_decode, sample, top_k, viterbi
 from jlogit.crf._inference import (
     entropy,
     kl,
@@ -12,7 +12,7 @@ from jlogit.crf._inference import (
     partial_log_prob,
     score,
 )
-from jlogit.crf._schemes import Constraints, allowed_transitions, constrain
+from jlogit.crf._schemes import SCHEMES, Constraints, allowed_transitions, constrain, split_tag
 
 __all__ = [
     "Chain",

@@ -12,6 +12,7 @@ from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced
 from jlogit._core.status import Status
 from jlogit._data import frames
 from jlogit._matrix import MatrixLike, Sparse, is_sparse, placed
+from jlogit._matrix.sparse import MAX_COLUMNS
 from jlogit.likelihoods import Likelihood
 from jlogit.regression import _firth
 from jlogit.regression._estimate import Task, estimate
@@ -119,7 +120,7 @@ def make_task(
     # A fit that is too large is refused before a sparse matrix is converted.
     x = x if is_sparse(x) else _data.table(x)
     if len(x.shape) == 2:
-        _check_size(x.shape, math.prod(likelihood.score_shape))
+        _check_size(x, math.prod(likelihood.score_shape))
     rows = _data.read(likelihood, x, y, sample_weight, offset)
     fit_intercept = bool(fit_intercept) or likelihood.has_thresholds
     if x.shape[0] == 0 or (x.shape[1] == 0 and not fit_intercept):
@@ -129,8 +130,11 @@ def make_task(
     return task, rows.x
 
 
-def _check_size(shape: tuple[int, ...], classes: int) -> None:
-    if shape[1] * classes > _MAX_COEFFICIENTS:
+def _check_size(x: MatrixLike, classes: int) -> None:
+    shape = x.shape
+    # Where the limit on a sparse matrix's width is the tighter one, its conversion names that.
+    binds = not is_sparse(x) or MAX_COLUMNS * classes > _MAX_COEFFICIENTS
+    if binds and shape[1] * classes > _MAX_COEFFICIENTS:
         counted = f"{shape[1]:,} features" + (f" x {classes:,} classes" if classes > 1 else "")
         remedy = ", or merge rare classes" if classes > 1 else ""
         raise ValueError(

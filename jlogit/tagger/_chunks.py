@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from jlogit._core.records import record, static
-from jlogit.crf._schemes import SCHEMES, split_tag
+from jlogit.crf import SCHEMES, split_tag
 from jlogit.tagger._items import as_lists
 
 # No prefix means one thing in one scheme and another in the next, so none need be named.

@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 
-from jlogit.crf._schemes import SCHEMES
+from jlogit.crf import SCHEMES
 
 _PREFIXES = "".join({prefix for scheme in SCHEMES.values() for prefix in scheme.prefixes} - {"O"})
 _CHUNK_TAG = re.compile(rf"[{_PREFIXES}]-.+|O")
@@ -57,6 +57,8 @@ def read_conll(
             continue
         row, sentence = layout.columns(line), sentences[-1]
         is_comment = _has_hash(line) and layout.is_comment(line, row, is_inside=bool(sentence))
+        if is_comment is None and comments is None and number == 1 and layout.is_header(row):
+            continue
         if is_comment is None and comments is None:
             raise ValueError(
                 f"{name}, line {number}: {line[:80]!r} could be a comment or a token. Pass "
@@ -102,7 +104,7 @@ class _Layout:
         for before, line in itertools.pairwise(lines):
             if _has_hash(line) and before and not _has_hash(before):
                 row = self.columns(line)
-                if not self.is_comment(line, row, is_inside=True):
+                if self.is_comment(line, row, is_inside=True) is False:
                     self.labels.add(row[-1])
 
     def is_comment(self, line: str, row: list[str], *, is_inside: bool) -> bool | None:
@@ -112,10 +114,21 @@ class _Layout:
         if len(row) != self.width:
             # One that ends in a label is a ragged row.
             return not (row[-1] in self.labels and (is_inside or len(row) < self.width))
-        if self.has_chunks:
-            return not _CHUNK_TAG.fullmatch(row[-1])
-        has_label = row[-1] in self.labels or _LABEL.fullmatch(row[-1])
-        return False if has_label or is_inside or line.count("\t") >= self.width - 1 else None
+        # A comment can end in a number as well as a row can.
+        has_known_label = row[-1] in self.labels and not row[-1].isdecimal()
+        may_have_label, has_tabs = _LABEL.fullmatch(row[-1]), line.count("\t") >= self.width - 1
+        if not self.has_chunks:
+            return False if has_known_label or may_have_label or is_inside or has_tabs else None
+        if has_known_label or _CHUNK_TAG.fullmatch(row[-1]):
+            return False
+        # Among chunk tags, a label of another kind takes more evidence.
+        if line.lstrip().startswith("# "):
+            return None if is_inside and may_have_label else True
+        return False if is_inside and (may_have_label or has_tabs) else None
+
+    def is_header(self, row: list[str]) -> bool:
+        """Whether a first line that starts with ``#`` names the columns, above chunk tags."""
+        return self.has_chunks and not _LABEL.fullmatch(row[-1])
 
 
 def _has_hash(line: str) -> bool:
@@ -136,7 +149,7 @@ def _splitter(name: str, lines: list[str]) -> Callable[[str], list[str]]:
     """Split at any blanks if that makes a table, else at tabs, which let a token hold anything."""
     tabs = [line.count("\t") for line in lines if "\t" in line]
     split = _at_tabs if 2 * len(tabs) > len(lines) else _FIELD.findall
-    if set(tabs) != {_CONLLU_WIDTH - 1}:
+    if set(tabs) != {_CONLLU_WIDTH - 1} and not _has_phrases(lines):
         for other in (_FIELD.findall, str.split):
             widths = set(map(len, map(other, lines)))
             split = other if len(widths) == 1 and widths != {1} else split
@@ -149,6 +162,20 @@ def _splitter(name: str, lines: list[str]) -> Callable[[str], list[str]]:
             "Bars, commas or semicolons can also be tokens, so save it with tabs."
         )
     return split
+
+
+def _has_phrases(lines: list[str]) -> bool:
+    """Whether tabs make a table whose first column holds tokens of several words.
+
+    If the last of those words mostly look like labels, or repeat, they are a column of their own.
+    """
+    if not all("\t" in line and len(line.partition("\t")[0].split()) > 1 for line in lines):
+        return False
+    rows = list(map(_at_tabs, set(lines)))
+    lasts = [row[0].split()[-1] for row in rows]
+    labels = sum(bool(_LABEL.fullmatch(last)) for last in lasts)
+    is_table = len(set(map(len, rows))) == 1 and len(rows[0]) > 1
+    return is_table and 2 * labels < len(rows) <= 2 * len(set(lasts))
 
 
 def _at_tabs(line: str) -> list[str]:

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import numbers
-import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -12,18 +10,20 @@ import numpy as np
 from jax.sharding import Mesh
 from scipy import sparse
 
-from jlogit._core.arrays import ArrayLike, as_array, describe_first, float_dtype
-from jlogit._core.status import ConvergenceWarning, Status
+from jlogit._core import checks
+from jlogit._core.arrays import ArrayLike, float_dtype
+from jlogit._core.status import Status, warn
 from jlogit._matrix.placement import Placement
 from jlogit._solvers import quasi_newton
 from jlogit.tagger import _items, _targets
 from jlogit.tagger._items import Corpus, Sentences
-from jlogit.tagger._loss import Loss
+from jlogit.tagger._loss import CorpusLoss
 from jlogit.tagger._model import Fit, Label, Tagger
 from jlogit.tagger._sharded import ShardedLoss
 
 MAX_ALL_PAIRS = 100_000_000
 MAX_SCORES = 1_000_000_000
+_MAX_STEPS = 2000
 
 
 class Progress(NamedTuple):
@@ -84,10 +84,11 @@ def fit(
         >>> result.converged, result.model.labels
         (True, ('DET', 'NOUN'))
     """
-    l1, l2 = _number("l1", 0 if l1 is None else l1), _number("l2", l2)
-    min_count = _number("min_count", min_count, signed=True)
-    max_steps = math.ceil(_number("max_steps", 2000 if max_steps is None else max_steps))
-    tol = None if tol is None else _number("tol", tol)
+    l1 = 0.0 if l1 is None else float(checks.number("l1", l1, 0))
+    l2 = float(checks.number("l2", l2, 0))
+    min_count = float(checks.number("min_count", min_count, -math.inf))
+    max_steps = _MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps, 0)
+    tol = None if tol is None else float(checks.number("tol", tol, 0))
     corpus, attributes = _items.encode_new(sentences)
     rows = _targets.label_lists(labels, corpus.lengths)
     weights = _sentence_weights(sample_weight, len(rows))
@@ -106,10 +107,10 @@ def fit(
     pairs = _targets.choose_pairs(corpus, targets, min_count, all_pairs)
     is_free = _targets.choose_transitions(targets, min_count, all_transitions) & rules[0]
     problem = corpus, targets, pairs, is_free, rules, l2 + l1, float_dtype()
-    loss = Loss(*problem) if placement is None else ShardedLoss(placement, *problem)
+    loss = CorpusLoss(*problem) if placement is None else ShardedLoss(placement, *problem)
     is_stopped = False
 
-    def report(state: quasi_newton.Solution) -> bool:
+    def should_stop(state: quasi_newton.Report) -> bool:
         nonlocal is_stopped
         if callback is not None:
             active = int(np.count_nonzero(state.weights))
@@ -125,9 +126,10 @@ def fit(
         np.zeros(loss.size, loss.dtype),
         l1=l1,
         l2=l2,
+        is_convex=targets.is_complete,
         tol=_default_tolerance(len(targets.weights)) if tol is None else tol,
         max_steps=max_steps,
-        report=report,
+        should_stop=should_stop,
     )
     status = solution.status
     if not (l1 or l2) and _is_separated(corpus, targets, pairs, solution.objective):
@@ -136,7 +138,7 @@ def fit(
     objective, gap = unit * solution.objective, unit * solution.gap
     result = Fit(model, objective, gap, int(status), solution.num_steps, loss.size)
     if not result.converged and not is_stopped:
-        warnings.warn(result.explain(), ConvergenceWarning, stacklevel=2)
+        warn(result.explain())
     return result
 
 
@@ -150,24 +152,13 @@ def _default_tolerance(num_tokens: int) -> float:
     return 10 ** float(np.interp(math.log(num_tokens), np.log([2_000, 100_000]), [-7, -3]))
 
 
-def _number(name: str, value: Any, *, signed: bool = False) -> float:
-    is_real = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not is_real or not (-math.inf if signed else 0) <= float(value) < math.inf:
-        kind = "number" if signed else "finite number that is not negative"
-        raise ValueError(f"{name} is {value!r}; give one {kind}.")
-    return float(value)
-
-
 def _sentence_weights(given: ArrayLike | None, count: int) -> np.ndarray:
-    weights = np.ones(count) if given is None else np.asarray(as_array("sample_weight", given))
+    weights = np.ones(count) if given is None else np.asarray(checks.real("sample_weight", given))
     if weights.shape != (count,):
         raise ValueError(
             f"sample_weight has shape {weights.shape}, expected ({count},); give one per sentence."
         )
-    is_bad = ~np.isfinite(weights) | (weights < 0)
-    if is_bad.any():
-        found = describe_first("sample_weight", weights, is_bad)
-        raise ValueError(f"{found}; weights are finite and not negative.")
+    checks.non_negative("sample_weight", weights, np.dtype(np.float64))
     return weights.astype(np.float64)
 
 
@@ -206,7 +197,7 @@ def _is_separated(
 
 
 def _model(
-    weights: np.ndarray, loss: Loss | ShardedLoss, pairs: sparse.csr_array, names: list[str]
+    weights: np.ndarray, loss: CorpusLoss | ShardedLoss, pairs: sparse.csr_array, names: list[str]
 ) -> Tagger:
     states = sparse.csr_array((weights[: pairs.nnz], pairs.indices, pairs.indptr), pairs.shape)
     states = states.copy()

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jlogit._core import control
 from jlogit._core.arrays import accumulate, matmul
 from jlogit._core.records import record
-from jlogit.tagger._products import gather
+from jlogit._matrix.layout import gather
 
 _SHORTEST = 128
 

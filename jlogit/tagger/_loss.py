@@ -11,6 +11,7 @@ from scipy import sparse
 
 from jlogit import crf
 from jlogit._core import control
+from jlogit._matrix import columns
 from jlogit.tagger import _lanes, _products
 from jlogit.tagger._batches import batches
 from jlogit.tagger._items import Corpus
@@ -23,7 +24,7 @@ _OVERFLOWS = 6
 _DAMPING = 0.55
 
 
-class Loss:
+class CorpusLoss:
     """A function of the state weights in the order of `pairs`, then the free transitions."""
 
     def __init__(
@@ -40,8 +41,7 @@ class Loss:
         self.lengths, self.num_states = corpus.lengths[corpus.lengths > 0], pairs.nnz
         self.size = pairs.nnz + int(is_free.sum())
         self.steps, self.start, self.end = (np.where(r, 0, -np.inf).astype(dtype) for r in rules)
-        self.is_convex = targets.is_complete
-        self.overflows_left = _OVERFLOWS if self.is_convex else 0
+        self.overflows_left = _OVERFLOWS if targets.is_complete else 0
         self.counts = targets.transition_counts()
 
         self.width = _lanes.width_for(len(targets.names))
@@ -51,7 +51,10 @@ class Loss:
         matrix = _rearranged(corpus.matrix, self.places, math.prod(grid), dtype)
         self.products = _products.build(matrix, pairs, self.width, self.num_weights - 1)
         self.units = units_of(matrix, pairs, is_free, targets)
-        self.buffers = [jax.device_put(np.zeros(self.shape, dtype), may_alias=False) for _ in "abc"]
+        # Each step writes over the last one's arrays, which spares allocating them.
+        self.buffers = [
+            jax.device_put(np.zeros(self.shape, dtype), may_alias=False) for _ in range(3)
+        ]
 
     @cached_property
     def lanes(self) -> _lanes.Lanes:
@@ -84,7 +87,7 @@ class Loss:
         # Rounding can push the loss of a perfect fit below zero.
         return max(value, 0.0), self._gathered(self.buffers[2], 1, self.pair_gradient)
 
-    def stiffness(self) -> np.ndarray:
+    def preconditioner(self) -> np.ndarray:
         return damped(self.diagonal(), self.ridge, self.units)
 
     def diagonal(self) -> np.ndarray:
@@ -133,7 +136,7 @@ class Loss:
 def damped(diagonal: np.ndarray, ridge: float, units: np.ndarray) -> np.ndarray:
     """The Hessian's diagonal, damped where it is large.
 
-    Frequent attributes overlap, so their stiffness is shared: the plain diagonal would freeze
+    Frequent attributes overlap, so their curvature is shared: the plain diagonal would freeze
     the differences between them, which only the penalty holds.
     """
     diagonal = np.abs(diagonal)
@@ -144,7 +147,7 @@ def damped(diagonal: np.ndarray, ridge: float, units: np.ndarray) -> np.ndarray:
 def units_of(
     matrix: sparse.csr_array, pairs: sparse.csr_array, is_free: np.ndarray, targets: Targets
 ) -> np.ndarray:
-    """The stiffness that one token gives each weight. `matrix` stores no zeros."""
+    """The curvature that one token gives each weight. `matrix` stores no zeros."""
     units = np.append(_units(matrix, pairs), np.ones(is_free.sum())) * targets.weights.mean()
     return units.clip(1e-30, 1e35).astype(matrix.dtype)
 
@@ -166,10 +169,8 @@ def _units(matrix: sparse.csr_array, pairs: sparse.csr_array) -> np.ndarray:
     """For each weight, a typical square of its attribute's values. An outlier hardly moves it."""
     if (matrix.data == 1).all():
         return np.ones(pairs.nnz)
-    size = num_columns(matrix)
-    logs = np.bincount(matrix.indices, np.log(np.abs(matrix.data)), size)
-    counts = np.bincount(matrix.indices, minlength=size)
-    return np.repeat(np.exp(2 * logs / counts.clip(1)), np.diff(pairs.indptr))
+    sizes = columns.typical_sizes(columns.log_sizes(matrix.tocsc())).astype(np.float64)
+    return np.repeat(sizes**2, np.diff(pairs.indptr))
 
 
 @partial(control.jit, donate_argnums=0, keep_unused=True)

@@ -3,8 +3,9 @@
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jlogit._core import checks
 from jlogit._core.records import record, static
-from jlogit._core.status import Status
+from jlogit._core.status import Result, Status
 
 Label = str | int
 
@@ -37,7 +38,7 @@ class Tagger:
 
 
 @record
-class Fit:
+class Fit(Result):
     """The result of `tagger.fit`.
 
     Attributes:
@@ -56,14 +57,9 @@ class Fit:
     num_steps: int
     num_features: int
 
-    @property
-    def converged(self) -> bool:
-        return bool(self.status == Status.CONVERGED)
-
-    def explain(self) -> str:
-        """The status in words, with the remedy."""
+    def _explain(self, status: Status) -> str:
         steps = int(self.num_steps)
-        match Status(int(self.status)):
+        match status:
             case Status.CONVERGED:
                 return f"converged in {steps} steps."
             case Status.MAX_STEPS:
@@ -103,8 +99,7 @@ def _ranked(
     column_names: tuple,
     top: int | None,
 ) -> dict:
-    if top is not None and top < 0:
-        raise ValueError(f"top is {top}; give the number of weights to list, or None for all.")
+    top = None if top is None else checks.count("top", top, 0)
     order = np.argsort(-np.abs(weights), kind="stable")[:top]
     chosen = zip(*(part[order].tolist() for part in (rows, columns, weights)), strict=True)
     return {(row_names[i], column_names[j]): weight for i, j, weight in chosen}

@@ -1,7 +1,6 @@
 """Tagging: the best labels, their probabilities, and the runners-up."""
 
 import itertools
-import operator
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,8 +13,7 @@ from jax import Array
 from scipy import sparse
 
 from jlogit import crf
-from jlogit._core import control
-from jlogit.crf._decoding import MAX_PATHS
+from jlogit._core import checks, control
 from jlogit.tagger import _host, _items
 from jlogit.tagger._batches import batches
 from jlogit.tagger._items import Sentences, Vocabulary
@@ -51,13 +49,12 @@ def top_k(model: Tagger, sentences: Sentences, k: int) -> list[list[tuple[list[L
 
     A sentence with fewer than `k` legal labellings gets those that it has.
     """
-    if not hasattr(k, "__index__") or not 1 <= k <= MAX_PATHS:
-        raise ValueError(f"k is {k!r}; give the number of labellings, from 1 to {MAX_PATHS:,}.")
+    k = checks.count("k", k, 1, crf.MAX_PATHS)
     scores, lengths = _scores(model, sentences)
     names = np.array(model.labels, object)
     best: list[list[tuple[list[Label], float]]] = [[([], 0.0)] for _ in lengths]
     for chosen, tokens, mask in batches(lengths, may_be_large=False):
-        found = jax.device_get(_top_k(_chain(model, scores[tokens], mask), operator.index(k)))
+        found = jax.device_get(_top_k(_chain(model, scores[tokens], mask), k))
         for sentence, paths, log_probs in zip(chosen, *found, strict=False):
             is_legal = paths[:, 0] >= 0
             labels = names[paths[is_legal, : lengths[sentence]]].tolist()

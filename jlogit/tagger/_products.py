@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from scipy import sparse
 
 from jlogit._core.records import record
+from jlogit._matrix.layout import gather
 
 # A row of up to _WIDEST entries is summed in one go, and longer ones in pieces.
 _WIDEST, _PIECE = 32, 16
@@ -22,16 +23,12 @@ _WIDEST, _PIECE = 32, 16
 _OCCURRENCE_COST, _ROW_COST = 1 / 16, 1.0
 
 
-def gather(values: Array, indices: Array) -> Array:
-    return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def _scatter(sums: Array, indices: Array, terms: Array) -> Array:
     return sums.at[indices].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @record
-class Rows:
+class Pieces:
     """A sparse matrix as pieces of equal width. Padding points to a row of zeros.
 
     Attributes:
@@ -68,8 +65,8 @@ class Products:
     """
 
     table: Int[Array, "frequent labels"]
-    by_position: Rows
-    by_attribute: Rows
+    by_position: Pieces
+    by_attribute: Pieces
     cells: Int[Array, " singles"]
     sources: Int[Array, " singles"]
     values: Float[Array, " singles"] | None
@@ -120,8 +117,8 @@ def build(matrix: sparse.csr_array, pairs: sparse.csr_array, width: int, spare: 
     chosen = numbered[frequent].toarray()
     table[: len(frequent)] = np.where(chosen, chosen - 1, spare)
     dense = matrix[:, frequent]
-    by_position = _rows(dense, len(table) - 1, is_binary, in_pieces=False)
-    by_attribute = _rows(dense.tocsc(), num_positions - 1, is_binary, in_pieces=True)
+    by_position = _pieces(dense, len(table) - 1, is_binary, in_pieces=False)
+    by_attribute = _pieces(dense.tocsc(), num_positions - 1, is_binary, in_pieces=True)
 
     rest = matrix[:, rare].tocoo()
     found = numbered[rare[rest.col]]
@@ -136,13 +133,13 @@ def build(matrix: sparse.csr_array, pairs: sparse.csr_array, width: int, spare: 
     return jax.device_put(Products(table, by_position, by_attribute, *singles))  # type: ignore
 
 
-def _rows(
+def _pieces(
     compressed: sparse.csr_array | sparse.csc_array,
     filler: int,
     is_binary: bool,
     *,
     in_pieces: bool,
-) -> Rows:
+) -> Pieces:
     """The rows of a CSR matrix or the columns of a CSC one."""
     starts, lengths = compressed.indptr[:-1], np.diff(compressed.indptr)
     width, owners = int(lengths.max(initial=1)), None
@@ -164,4 +161,4 @@ def _rows(
         return result
 
     indices = slots(compressed.indices.astype(np.int32, copy=False), filler)
-    return Rows(indices, None if is_binary else slots(compressed.data, 0), owners)  # type: ignore
+    return Pieces(indices, None if is_binary else slots(compressed.data, 0), owners)  # type: ignore

@@ -1,7 +1,7 @@
 """The loss of a corpus whose sentences are dealt out to the devices of a mesh.
 
 The solver runs on the host, and the arrays of a share have shapes of their own. So each device
-runs its own `Loss`, and only the sums cross the mesh.
+runs its own `CorpusLoss`, and only the sums cross the mesh.
 """
 
 import math
@@ -15,12 +15,12 @@ from scipy import sparse
 
 from jlogit._matrix.placement import Placement
 from jlogit.tagger._items import Corpus
-from jlogit.tagger._loss import Loss, damped, units_of
+from jlogit.tagger._loss import CorpusLoss, damped, units_of
 from jlogit.tagger._targets import Targets
 
 
 class ShardedLoss:
-    """Stands in for the `Loss` of the whole corpus."""
+    """Stands in for the `CorpusLoss` of the whole corpus."""
 
     def __init__(
         self,
@@ -40,17 +40,16 @@ class ShardedLoss:
                 "pass the same whole corpus on each."
             )
         self.placement, self.targets, self.ridge, self.dtype = placement, targets, ridge, dtype
-        self.is_convex = targets.is_complete
 
-        def build(shard: int) -> Loss:
+        def build(shard: int) -> CorpusLoss:
             share = _share(corpus, targets, shard, placement.count)
-            return Loss(*share, pairs, is_free, rules, ridge, dtype)
+            return CorpusLoss(*share, pairs, is_free, rules, ridge, dtype)
 
         self.parts = self._on_devices(build, placement.own)
         first = self.parts[0]
         self.size, self.start, self.end = first.size, first.start, first.end
         self.transitions = first.transitions
-        self.overflows_left = first.overflows_left if self.is_convex else 0
+        self.overflows_left = first.overflows_left if targets.is_complete else 0
         matrix = sparse.csr_array(corpus.matrix, dtype=dtype, copy=True)
         matrix.eliminate_zeros()
         self.units = units_of(matrix, pairs, is_free, targets)
@@ -66,8 +65,8 @@ class ShardedLoss:
             return math.inf, np.zeros_like(weights)
         return value, self._total([gradient for _, gradient in results])
 
-    def stiffness(self) -> np.ndarray:
-        diagonal = self._total(self._on_devices(Loss.diagonal, self.parts))
+    def preconditioner(self) -> np.ndarray:
+        diagonal = self._total(self._on_devices(CorpusLoss.diagonal, self.parts))
         return damped(diagonal, self.ridge, self.units)
 
     def _on_devices(self, function: Callable[[Any], Any], items: list) -> list:

@@ -102,6 +102,42 @@ def test_tokens_that_look_like_comments_or_ranges_are_kept(tmp_path, text):
     assert read(tmp_path, text) == rows
 
 
+@pytest.mark.parametrize("comments", [None, False])
+@pytest.mark.parametrize(("gap", "label"), [("\t", "HASHTAG"), ("\t", "tag"), (" ", "HASHTAG")])
+def test_a_hashtag_with_a_label_of_its_own_is_kept_among_chunk_tags(tmp_path, comments, gap, label):
+    rows = [["we", "O"], ["#fun", label], ["Rome", "B-LOC"]]
+    assert read(tmp_path, "\n".join(map(gap.join, rows)), comments=comments) == [rows]
+
+
+@pytest.mark.parametrize(
+    ("text", "plain"),
+    [
+        ("# 1\nis 0\nit 1\n\n# 2\nwe 2", "is 0\nit 1\n\nwe 2"),
+        ("#fun HASHTAG\nRome B-LOC", "Rome B-LOC"),
+        ("we O\n\n#fun tag\nRome B-LOC", "we O\n\nRome B-LOC"),
+        ("we O\n# SYM\nRome B-LOC", "we O\nRome B-LOC"),
+    ],
+)
+def test_a_number_or_a_label_of_another_kind_does_not_settle_a_line(tmp_path, text, plain):
+    with pytest.raises(ValueError, match="could be a comment or a token"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, comments=True) == read(tmp_path, plain)
+    rows = [[line.split() for line in block.split("\n")] for block in text.split("\n\n")]
+    assert read(tmp_path, text, comments=False) == rows
+
+
+def test_what_looks_like_a_header_is_a_token_on_request(tmp_path):
+    rows = [["#fun", "tag"], ["Rome", "B-LOC"]]
+    assert read(tmp_path, "#fun\ttag\nRome\tB-LOC", comments=False) == [rows]
+
+
+def test_every_token_may_hold_a_space_unless_what_follows_it_is_a_column(tmp_path):
+    rows = [["New York", "LOC"], ["San Jose", "LOC"]]
+    assert read(tmp_path, "New York\tLOC\nSan Jose\tLOC\n") == [rows]
+    (sentence,) = read(tmp_path, "".join(f"{word} noun\tO\n" for word in "abc"))
+    assert sentence == [[word, "noun", "O"] for word in "abc"]
+
+
 def test_numbered_rows_of_any_width(tmp_path):
     text = "#\tn-tv.de [2005]\n1-2\tim\t_\n1\tin\tADP\n2\tdem\tDET\n"
     assert read(tmp_path, text) == [[["1", "in", "ADP"], ["2", "dem", "DET"]]]

@@ -1,32 +1,35 @@
 """Minimising a penalised loss whose every evaluation is a pass over the data."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
 
+from jlogit._core.backend import on_host
 from jlogit._core.status import Status
-from jlogit.regression._batches.passes import Passes, Totals
+from jlogit._solvers import separation
+from jlogit._solvers.quasi_newton import LEAST_WINDOW, Search, pseudo_gradient
+from jlogit.regression._batches.passes import Passes, Sums
 
-# The scaled Hessian's eigenvalues below this belong to redundant columns.
-_FLAT = 1e-13
-_SETTLED_REACH = 1e-3
-_SEPARATING_REACH = 0.02
+# The scaled Hessian's eigenvalues below the first belong to redundant columns. A start that
+# pushes one below the second could hide separation.
+_FLAT, _FADED = 1e-13, 1e-9
+_HALVINGS = 40
+# The last Newton step changes no score by more than this.
+_SETTLED_CHANGE = 1e-3
+# The share of a separating step that may go against a label or a penalty.
 _SLACK = 1e-6
 # The share of the objective that rounding may hide.
 _NOISE = 1e-13
-# L-BFGS must have gained nothing over this many steps.
-_QUIET_STEPS = 10
-
-_Smooth = Callable[[np.ndarray], tuple[float, np.ndarray]]
+# A proximal Newton step is done once its subgradient has shrunk by this factor.
+_FORCING, _MAX_INNER_STEPS = 1e-7, 5000
 
 
-@dataclasses.dataclass
-class Outcome:
-    params: np.ndarray
-    totals: Totals
-    value: float
+class Outcome(NamedTuple):
+    """`escape` is the direction of separation, if there is one."""
+
+    sums: Sums
     status: Status
     num_steps: int
     escape: np.ndarray | None = None
@@ -41,155 +44,138 @@ class Objective:
     l1: np.ndarray
     tol: float
 
-    def value(self, params: np.ndarray, totals: Totals) -> float:
-        return totals.loss + np.sum(self.l2 / 2 * params**2 + self.l1 * np.abs(params))
+    def value(self, at: Sums) -> float:
+        return at.loss + np.sum(self.l2 / 2 * at.params**2 + self.l1 * np.abs(at.params))
 
-    def is_minor(self, gain: float, value: float) -> bool:
-        return gain <= self.tol + _NOISE * value
+    def is_minor(self, gain: float, at: Sums) -> bool:
+        return gain <= self.tol + _NOISE * abs(self.value(at))
 
-    def scale(self, totals: Totals) -> np.ndarray:
-        """Units in which each parameter has curvature 1."""
-        diagonal = totals.diagonal + self.l2
-        return np.where(diagonal > 0, diagonal, 1) ** -0.5
+    def diagonal(self, at: Sums) -> np.ndarray:
+        """The penalised Hessian's, with 1 for a parameter that has no curvature."""
+        diagonal = at.diagonal + self.l2
+        return np.where(diagonal > 0, diagonal, 1)
 
-    def slopes(self, params: np.ndarray, totals: Totals) -> np.ndarray:
-        """The smallest subgradient."""
-        smooth = totals.gradient + self.l2 * params
-        at_zero = smooth - smooth.clip(-self.l1, self.l1)
-        return np.where(params == 0, at_zero, smooth + self.l1 * np.sign(params))
+    def subgradient(self, at: Sums) -> np.ndarray:
+        return pseudo_gradient(at.params, at.gradient + self.l2 * at.params, self.l1)
 
-    def urge(self, params: np.ndarray, totals: Totals) -> float:
-        """The summed gains of moving each parameter alone; zero only at the optimum."""
-        return np.sum((self.slopes(params, totals) * self.scale(totals)) ** 2) / 2
+    def is_stationary(self, at: Sums) -> bool:
+        """Whether the gains of moving each parameter alone add up to little."""
+        return self.is_minor(np.sum(self.subgradient(at) ** 2 / self.diagonal(at)) / 2, at)
 
-    def prefers(self, warm: tuple[np.ndarray, Totals], null: tuple[np.ndarray, Totals]) -> bool:
+    def prefers(self, warm: Sums, null: Sums) -> bool:
         """Whether `warm` is the better start. Far along a separating direction it is not."""
-        scale = self.scale(null[1]).ravel()
+        scale = self.diagonal(null).ravel() ** -0.5
 
-        def rank(totals: Totals) -> int:
-            if totals.hessian is None:
+        def rank(at: Sums) -> int:
+            if at.hessian is None:
                 return 0
-            hessian = totals.hessian + np.diag((self.l2 + self.l1).ravel())
-            return np.linalg.matrix_rank(scale[:, None] * hessian * scale, 1e-9, hermitian=True)
+            hessian = at.hessian + np.diag((self.l2 + self.l1).ravel())
+            return np.linalg.matrix_rank(scale[:, None] * hessian * scale, _FADED, hermitian=True)
 
-        return self.value(*warm) <= self.value(*null) and rank(warm[1]) >= rank(null[1])
+        return self.value(warm) <= self.value(null) and rank(warm) >= rank(null)
 
 
-def newton(objective: Objective, params: np.ndarray, totals: Totals, max_steps: int) -> Outcome:
+def newton(objective: Objective, here: Sums, max_steps: int) -> Outcome:
     """Newton's method, with a pass for each step and each halving of one."""
-    value = objective.value(params, totals)
     for count in range(1, max_steps + 1):
-        whole = step = _newton_step(objective, params, totals)
-        for _ in range(40):
-            trial = objective.passes.evaluate(params + step, step, full=True)
-            gain = value - objective.value(params + step, trial)
-            if gain >= -_NOISE * value:
+        value = objective.value(here)
+        whole = step = _newton_step(objective, here)
+        for _ in range(_HALVINGS):
+            trial = objective.passes.evaluate(here.params + step, step)
+            gain = value - objective.value(trial)
+            if gain >= -_NOISE * abs(value):
                 break
             step = step / 2
         else:
-            return Outcome(params, totals, value, Status.STALLED, count)
-        params, totals, value = params + step, trial, value - gain
-        if not objective.is_minor(gain, value) or step is not whole:
+            return Outcome(here, Status.STALLED, count)
+        here = trial
+        if not objective.is_minor(gain, here) or step is not whole:
             continue
-        is_level = objective.is_minor(objective.urge(params, totals), value)
-        if totals.reach <= _SETTLED_REACH and is_level:
-            return Outcome(params, totals, value, Status.CONVERGED, count)
-        if _separates(objective, step, totals):
-            return Outcome(params, totals, value, Status.SEPARATED, count, step)
-    return Outcome(params, totals, value, Status.MAX_STEPS, max_steps)
+        if here.largest <= _SETTLED_CHANGE and objective.is_stationary(here):
+            return Outcome(here, Status.CONVERGED, count)
+        if _separates(objective, step, here):
+            return Outcome(here, Status.SEPARATED, count, step)
+    return Outcome(here, Status.MAX_STEPS, max_steps)
 
 
-def _separates(objective: Objective, step: np.ndarray, totals: Totals) -> bool:
-    """Whether a step is long, hurts no row and costs no penalty, and so could go on for ever."""
-    if totals.reach <= _SEPARATING_REACH or totals.retreat > _SLACK * totals.reach:
+def _separates(objective: Objective, step: np.ndarray, after: Sums) -> bool:
+    """The test of `separation.observe`. Standardising the step takes a pass, so it comes last."""
+    if not separation.is_one_sided(after.largest, after.retreat, _SLACK):
         return False
-    # A lone outlier also outruns every other row, but it needs only a tiny move of the parameters.
-    moves = np.abs(step) * objective.passes.units
-    penalised = moves[(objective.l2 > 0) | (objective.l1 > 0)].max(initial=0)
-    return max(totals.retreat, penalised) <= _SLACK * moves.max()
+    step = step * objective.passes.units
+    with on_host():
+        is_free = separation.is_free(step, objective.l2 + objective.l1 > 0, _SLACK)
+    return bool(is_free) and after.retreat <= _SLACK * np.abs(step).max()
 
 
-def _newton_step(objective: Objective, params: np.ndarray, totals: Totals) -> np.ndarray:
-    assert totals.hessian is not None
-    scale = objective.scale(totals).ravel()
-    hessian = scale[:, None] * (totals.hessian + np.diag(objective.l2.ravel())) * scale
-    gradient = scale * (totals.gradient + objective.l2 * params).ravel()
+def _newton_step(objective: Objective, at: Sums) -> np.ndarray:
+    """The step to the minimum of the quadratic model plus the L1 penalty (proximal Newton)."""
+    assert at.hessian is not None
+    scale = objective.diagonal(at).ravel() ** -0.5
+    hessian = scale[:, None] * (at.hessian + np.diag(objective.l2.ravel())) * scale
+    gradient = scale * (at.gradient + objective.l2 * at.params).ravel()
     if not objective.l1.any():
         step = -np.linalg.pinv(hessian, _FLAT, hermitian=True) @ gradient
-        return (scale * step).reshape(params.shape)
-    start = params.ravel() / scale
+        return (scale * step).reshape(at.params.shape)
+    start, l1 = at.params.ravel() / scale, objective.l1.ravel() * scale
+    search = Search(_Quadratic(start, gradient, hessian), start, l1=l1, l2=0.0)
 
-    def model(point: np.ndarray) -> tuple[float, np.ndarray]:
-        bend = hessian @ (point - start)
-        return float((gradient + bend / 2) @ (point - start)), gradient + bend
+    def residual() -> float:
+        return np.abs(pseudo_gradient(search.here.weights, search.here.gradient, l1)).max()
 
-    end, _ = _lasso(model, start, objective.l1.ravel() * scale, 5000, lambda: False)
-    return (scale * end).reshape(params.shape) - params
+    enough = max(_FORCING * residual(), _NOISE * np.abs(start).max())
+    while residual() > enough and search.num_steps < _MAX_INNER_STEPS and search.advance():
+        pass
+    return (scale * search.here.weights).reshape(at.params.shape) - at.params
 
 
-def quasi_newton(
-    objective: Objective, params: np.ndarray, totals: Totals, max_steps: int
-) -> Outcome:
+class _Quadratic(NamedTuple):
+    """A quadratic model around `centre`, whose Hessian has a diagonal of ones."""
+
+    centre: np.ndarray
+    gradient: np.ndarray
+    hessian: np.ndarray
+
+    def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        step = weights - self.centre
+        change = self.hessian @ step
+        return float((self.gradient + change / 2) @ step), self.gradient + change
+
+    def preconditioner(self) -> np.ndarray:
+        return np.ones_like(self.centre)
+
+
+def quasi_newton(objective: Objective, start: Sums, max_steps: int) -> Outcome:
     """L-BFGS, for problems too wide for a Hessian. Their penalty rules out separation."""
-    scale, still = objective.scale(totals), np.zeros_like(params)
-    latest, values = (params, totals), [objective.value(params, totals)]
-
-    def smooth(point: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal latest
-        here = scale * point.reshape(scale.shape)
-        latest = here, objective.passes.evaluate(here, still, full=False)
-        value = latest[1].loss + np.sum(objective.l2 / 2 * here**2)
-        return value, (scale * (latest[1].gradient + objective.l2 * here)).ravel()
-
-    def is_level() -> bool:
-        return objective.is_minor(objective.urge(*latest), values[-1])
-
-    def is_done() -> bool:
-        # Along correlated columns much can be left to gain where each slope alone is small.
-        values.append(objective.value(*latest))
-        gain = values[-_QUIET_STEPS - 1 :][0] - values[-1]
-        return objective.is_minor(gain, values[-1]) and is_level()
-
-    start, l1 = (params / scale).ravel(), (objective.l1 * scale).ravel()
-    _, count = _lasso(smooth, start, l1, max_steps, is_done)
-    if count >= max_steps:
-        status = Status.CONVERGED if is_done() else Status.MAX_STEPS
-    else:
-        status = Status.CONVERGED if is_level() else Status.STALLED
-    return Outcome(*latest, objective.value(*latest), status, count)
+    loss = _PassLoss(objective, start)
+    search = Search(loss, start.params.ravel(), l1=objective.l1.ravel(), l2=objective.l2.ravel())
+    here = start
+    while search.num_steps < max_steps:
+        if not search.advance():
+            status = Status.CONVERGED if objective.is_stationary(here) else Status.STALLED
+            return Outcome(here, status, search.num_steps)
+        here = loss.latest
+        # Along correlated columns much can be left to gain where each derivative alone is small.
+        if objective.is_minor(search.gain_over(LEAST_WINDOW), here) and objective.is_stationary(
+            here
+        ):
+            return Outcome(here, Status.CONVERGED, search.num_steps)
+    return Outcome(here, Status.MAX_STEPS, max_steps)
 
 
-def _lasso(
-    smooth: _Smooth, start: np.ndarray, l1: np.ndarray, max_steps: int, is_done: Callable[[], bool]
-) -> tuple[np.ndarray, int]:
-    """Minimise ``smooth + l1 * |point|``, and count the steps.
+@dataclasses.dataclass
+class _PassLoss:
+    """The loss as a function of flat parameters. The latest pass is not repeated."""
 
-    A penalised entry is the difference of two that are bounded below by zero, where they can rest.
-    """
-    size, split = len(start), np.flatnonzero(l1)
+    objective: Objective
+    latest: Sums
 
-    def joined(parts: np.ndarray) -> np.ndarray:
-        point = parts[:size].copy()
-        point[split] -= parts[size:]
-        return point
+    def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        params = weights.reshape(self.latest.params.shape)
+        if not np.array_equal(params, self.latest.params):
+            self.latest = self.objective.passes.evaluate(params)
+        loss = self.latest.loss
+        return loss if math.isfinite(loss) else math.inf, self.latest.gradient.ravel()
 
-    def whole(parts: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = smooth(joined(parts))
-        penalty = l1 @ parts[:size] + l1[split] @ parts[size:]
-        return float(value + penalty), np.concatenate([l1 + gradient, (l1 - gradient)[split]])
-
-    def stop_if_done(_: np.ndarray) -> None:
-        if is_done():
-            raise StopIteration
-
-    lower = np.concatenate([np.where(l1 > 0, 0, -np.inf), np.zeros(len(split))])
-    result = optimize.minimize(
-        whole,
-        np.maximum(np.concatenate([start, -start[split]]), lower),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=optimize.Bounds(lower, np.inf),  # pyright: ignore[reportArgumentType]
-        callback=stop_if_done,
-        options={"maxiter": max_steps, "maxfun": 10 * max_steps + 20, "ftol": 0, "gtol": 1e-12},
-    )
-    return joined(result.x), result.nit
+    def preconditioner(self) -> np.ndarray:
+        return self.objective.diagonal(self.latest).ravel()
