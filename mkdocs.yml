@@ -13,7 +13,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
 nav:
   - Choosing a method: index.md
-  - Regression: [regression.md, selection.md, inference.md, derivatives.md]
+  - Regression: [regression.md, likelihoods.md, selection.md, inference.md, derivatives.md]
   - Sequences: [crf.md, tagger.md]
   - Bayesian and online: [bayes.md, hierarchical.md, online.md, bounds.md, bandits.md]
   - Exponential families: [expfam.md, hmm.md, kernels.md, experiments.md, theorems.md]

@@ -18,6 +18,8 @@ import scipy  # Its subpackages are slow to load, and this way load on first use
 from jax import Array, lax
 
 T = TypeVar("T")
+# A NumPy array in code that hands it to functions written against `xp`, which are typed for JAX.
+HostArray = Any
 
 _is_host = ContextVar("is_host", default=False)
 is_host = _is_host.get

@@ -33,18 +33,12 @@ def number(
 
 
 def count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
-    """A static whole number from `least` to `most`."""
-    if not (_is_whole(value) and least <= value <= most):
+    """A static integer from `least` to `most`."""
+    if not (_is_whole(value) and hasattr(value, "__index__") and least <= value <= most):
         limits = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
         known = ", known outside any trace" * is_traced(value)
         raise ValueError(f"{name} is {value!r}; give an integer {limits}{known}.")
     return int(value)
-
-
-def static_integer(name: str, value: Any, least: int) -> None:
-    """`count` for a field that is used as it is, and so must already be an integer."""
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} is {value!r}; give an integer of at least {least}.")
 
 
 def _is_whole(value: Any) -> bool:
@@ -94,7 +88,8 @@ def stopping(tol: Any, max_steps: Any, default_steps: int) -> tuple[AnyArray | N
     limit = default_steps if max_steps is None else max_steps
     if not is_traced(limit) or np.ndim(limit):
         most = np.iinfo(np.int32).max
-        limit = most if np.array_equal(limit, math.inf) else min(count("max_steps", limit), most)
+        limit = np.minimum(limit, most) if np.asarray(limit).dtype.kind == "f" else limit
+        limit = min(count("max_steps", int(limit) if _is_whole(limit) else limit), most)
     return tolerance, as_indices("max_steps", limit)
 
 
@@ -111,6 +106,12 @@ def finite(name: str, values: Any, dtype: np.dtype, counted: np.ndarray | None =
             f"{describe_first(name, host, bad)}; {name} must be finite in {dtype}, without NaN or "
             "inf. Drop or replace such values."
         )
+
+
+def finite_rows(name: str, values: Any, dtype: np.dtype, weight: Any) -> None:
+    """`finite` for the rows whose `weight` is not zero, if that is known."""
+    if not is_traced(weight):
+        finite(name, values, dtype, None if weight is None else np.asarray(weight) != 0)
 
 
 def non_negative(name: str, values: Any, dtype: np.dtype) -> None:

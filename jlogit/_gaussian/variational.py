@@ -4,10 +4,11 @@ One climb finds either the maximum of the evidence lower bound (ELBO) or, with t
 taken at the mean and not averaged, the mode and its curvature.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ from jlogit._core.records import record
 from jlogit._gaussian import Belief, diagonal, full, newton
 from jlogit._gaussian.evidence import Change, Evidence, Guide, Point, axes, compose, unit_like
 from jlogit._solvers.implicit import stationary
+
+T = TypeVar("T")
 
 MAX_STEPS = 500
 # Ordinary data need fewer steps than this, and momentum would only disturb them.
@@ -74,16 +77,42 @@ def find_mode(
     """Like `maximise`, for Laplace's approximation and its estimate of the log evidence."""
     family = _family(evidence)
     point, converged, steps = climb(evidence, None, tol, max_steps, at_mean=True)
-
-    def newton_step(carry: tuple[Guide, Array], _: None) -> tuple[tuple[Guide, Array], None]:
-        point = family.evaluate(evidence, carry[0], True)
-        return (point.guide.moved(*family.natural_step(point, 1.0)), point.value), None
-
-    # Newton steps from the optimum go nowhere but carry its derivatives: two make those of the
-    # mode right to third order, and one more those of the curvature.
-    found = point.guide, point.value
-    guide, value = select(converged, control.scan(newton_step, found, length=3)[0], found)
+    problem = evidence, point.guide
+    mode, _ = stationary(
+        _mode_conditions, _solve_at_mode, problem, point.guide.loc, point.value, converged
+    )
+    # The curvature there is a function of the rows and of the mode.
+    last = family.evaluate(evidence, dataclasses.replace(point.guide, loc=mode), True)
+    shift, factor = family.natural_step(last, 1.0)
+    found = last.guide.moved(lax.stop_gradient(shift), factor), last.value
+    guide, value = select(converged, found, (point.guide, point.value))
     return guide, value + guide.log_det, converged, steps
+
+
+def _mode_conditions(problem: tuple[Evidence, Guide], mode: Array) -> tuple[Array, Array]:
+    """The log-density's gradient, in the coordinates of the problem's guide, and its value."""
+    evidence, guide = problem
+    point = _family(evidence).evaluate(evidence, dataclasses.replace(guide, loc=mode), True)
+    return point.gradient, point.value
+
+
+def _solve_at_mode(
+    problem: tuple[Evidence, Guide], mode: Array, gradient: Array, _: Array
+) -> Array:
+    def gradient_after(shift: Array) -> Array:
+        return -_mode_conditions(problem, mode + compose(problem[1].root, shift))[0]
+
+    _, multiply = jax.linearize(gradient_after, jnp.zeros_like(mode))
+    return -compose(problem[1].root, _solve(multiply, gradient))
+
+
+def _solve(multiply: Callable[[T], T], rhs: T) -> T:
+    """Conjugate gradients in a guide's coordinates, where Hessians are near the identity."""
+    tol = float(jnp.finfo(jax.tree.leaves(rhs)[0].dtype).eps) ** 0.75
+    solved = lax.custom_linear_solve(
+        multiply, rhs, lambda f, b: cg(f, b, tol=tol)[0], symmetric=True
+    )
+    return cast(T, solved)
 
 
 def minibatch_guess(key: Array, evidence: Evidence, batch_size: int) -> Guide:
@@ -211,7 +240,8 @@ def _no_change(guide: Guide) -> Change:
 
 
 def _conditions(evidence: Evidence, guide: Guide) -> tuple[Change, Array]:
-    return _elbo_and_gradient(evidence, guide, _no_change(guide))[::-1]
+    elbo, gradient = _elbo_and_gradient(evidence, guide, _no_change(guide))
+    return gradient, elbo
 
 
 def _solve_hessian(evidence: Evidence, guide: Guide, gradient: Change, _: Array) -> Guide:
@@ -225,10 +255,7 @@ def _solve_hessian(evidence: Evidence, guide: Guide, gradient: Change, _: Array)
         # The unused upper triangle is given unit curvature.
         return -shift, change[1] - _triangle(change[1]) - factor
 
-    def solve(multiply: Callable[[Change], Change], rhs: Change) -> Change:
-        return cg(multiply, rhs, tol=float(jnp.finfo(guide.loc.dtype).eps) ** 0.75)[0]
-
-    shift, factor = cast(Change, lax.custom_linear_solve(multiply, gradient, solve, symmetric=True))
+    shift, factor = _solve(multiply, gradient)
     stretch = factor.sum() if factor.ndim == 1 else jnp.trace(factor)
     return Guide(-compose(guide.root, shift), -compose(guide.root, _triangle(factor)), -stretch)
 

@@ -48,7 +48,7 @@ class _Passes(NamedTuple):
     best: _Point
     step: Array
     goes_on: Array
-    count: Array
+    num_steps: Array
 
 
 def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, tol: Array) -> Start:
@@ -63,14 +63,16 @@ def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, t
         step = -problem.loss.identify(preconditioner.solve(gradient))
         gain = -0.5 * dot(gradient, step)
         goes_on = (gain > target) & (gain < _SLOW * s.best.gain) & ~preconditioner.is_weak
-        is_better = (gain < s.best.gain) | (s.count == 0)
+        is_better = (gain < s.best.gain) | (s.num_steps == 0)
         best = select(is_better, _Point(params, scores, gradient, gain), s.best)
-        return _Passes(best, step, goes_on, s.count + 1)
+        return _Passes(best, step, goes_on, s.num_steps + 1)
 
     zeros, no_scores = xp.zeros_like(params), xp.zeros(problem.loss.score_shape, params.dtype)
     first = _Point(params, no_scores, zeros, xp.full((), xp.inf, zeros.dtype))
     start = _Passes(first, zeros, xp.bool_(True), xp.int32(0))
-    best = control.while_loop(lambda s: s.goes_on & (s.count < _MAX_PASSES), advance, start).best
+    best = control.while_loop(
+        lambda s: s.goes_on & (s.num_steps < _MAX_PASSES), advance, start
+    ).best
     return Start(best.params, best.scores, best.gradient, preconditioner, ~preconditioner.is_weak)
 
 
@@ -79,7 +81,7 @@ class _Iterate(NamedTuple):
     scores: Array
     losses: Array
     gain: Array
-    count: Array
+    num_steps: Array
 
 
 def _fit_sample(sample: Problem, null: Array) -> tuple[Array, Array]:
@@ -95,10 +97,10 @@ def _fit_sample(sample: Problem, null: Array) -> tuple[Array, Array]:
         planned = Step(step, change, gain, xp.abs(change).max())
         length, losses = backtrack(sample, s.params, s.scores, s.losses, planned)
         params, scores = s.params + length * step, s.scores + length * change
-        return _Iterate(params, scores, losses, gain, s.count + 1)
+        return _Iterate(params, scores, losses, gain, s.num_steps + 1)
 
     def goes_on(s: _Iterate) -> Array:
-        return (s.count < _MAX_SAMPLE_STEPS) & (s.gain > 0.5 * null.size * row_weight)
+        return (s.num_steps < _MAX_SAMPLE_STEPS) & (s.gain > 0.5 * null.size * row_weight)
 
     scores, unknown = sample.scores(null), xp.full((), xp.inf, null.dtype)
     start = _Iterate(null, scores, sample.loss.values(scores), unknown, xp.int32(0))

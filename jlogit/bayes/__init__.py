@@ -15,6 +15,7 @@ from jlogit.bayes._predict import (
     uncertainty,
 )
 from jlogit.bayes._priors import ShrinkagePrior, horseshoe_prior, laplace_prior, student_t_prior
+from jlogit.bayes._rows import check_table_size
 from jlogit.bayes._svi import Approximation, approximate, laplace, svi
 
 __all__ = [

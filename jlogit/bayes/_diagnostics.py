@@ -8,12 +8,12 @@ from jax import lax
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-from jlogit.bayes._quadrature import over_rows
+from jlogit._matrix import map_rows
 
 
 def diagnose(draws: Float[Array, "chains draws values"]) -> tuple[Array, Array]:
     """The R-hat and effective sample size of each value. A constant passes both."""
-    return over_rows(_diagnose, jnp.moveaxis(draws, 2, 0), cost=draws[..., 0].size)
+    return map_rows(_diagnose, jnp.moveaxis(draws, 2, 0), cost=draws[..., 0].size)
 
 
 def _diagnose(draws: Float[Array, "chains draws"]) -> tuple[Array, Array]:

@@ -24,13 +24,18 @@ def read(prior: Any, x: Any, y: Any, sample_weight: Any, offset: Any) -> tuple[R
     names = frames.agreed(getattr(prior, "feature_names", None), x, "the prior")
     x = _data.matrix(x, sample_weight)
     belief.checked("prior", prior, x.shape[1])
-    if not prior.is_diagonal and x.shape[0] * x.shape[1] > MAX_TABLE:
-        raise ValueError(
-            f"a full covariance needs x as a dense table, and {x.shape[0]:,} rows of "
-            f"{x.shape[1]:,} features are past the limit of {MAX_TABLE:,} numbers; use "
-            'covariance="diagonal".'
-        )
+    check_table_size(prior, x.shape)
     return _data.read(prior.likelihood, x, y, sample_weight, offset), names
+
+
+def check_table_size(
+    prior: Belief, shape: tuple[int, ...], remedy: str = 'use covariance="diagonal"'
+) -> None:
+    if not prior.is_diagonal and shape[0] * shape[1] > MAX_TABLE:
+        raise ValueError(
+            f"a full covariance needs x as a dense table, and {shape[0]:,} rows of "
+            f"{shape[1]:,} features are past the limit of {MAX_TABLE:,} numbers; {remedy}."
+        )
 
 
 def on_device(prior: Belief, rows: Rows) -> Rows:

@@ -43,7 +43,7 @@ class Categorical(SeveralScores):
     ignores_shift = True
 
     def check(self) -> None:
-        checks.static_integer("num_classes", self.num_classes, 2)
+        checks.count("num_classes", self.num_classes, 2)
 
     def title(self, class_names: tuple[str, ...], reference: int) -> str:
         return (

@@ -64,7 +64,7 @@ class Ordinal(SeveralScores):
 
     def check(self) -> None:
         super().check()
-        checks.static_integer("num_classes", self.num_classes, 2)
+        checks.count("num_classes", self.num_classes, 2)
 
     def title(self, class_names: tuple[str, ...], reference: int) -> str:
         return f"Ordinal regression, {self.link.name} link, classes: {' < '.join(class_names)}"
@@ -125,8 +125,8 @@ class Ordinal(SeveralScores):
         return weighted(edge, by_edge) + weighted(width, by_width)
 
     def curvature(self, scores: Array, y: Array, weight: Array, floor: float = 0.0) -> _Curvature:
-        entries = (weighted(weight, entry) for entry in self._interval(scores, y).curvature(floor))
-        return _Curvature(*entries, *self._gradients(y, scores.dtype))
+        a, b, c = (weighted(weight, entry) for entry in self._interval(scores, y).curvature(floor))
+        return _Curvature(a, b, c, *self._gradients(y, scores.dtype))
 
     def hessian_product(self, curvature: _Curvature, change: Array) -> Array:
         c = curvature
@@ -258,7 +258,8 @@ class Ordinal(SeveralScores):
         entries = found._replace(edge=middles - found.width / 2).curvature(0.0)
         factor = scores.at[-1].set(1)
         edge, width = (factor * part for part in self._gradients(y, mean.dtype))
-        return self.definite(_Curvature(*(weighted(masses, e).sum() for e in entries), edge, width))
+        a, b, c = (weighted(masses, entry).sum() for entry in entries)
+        return self.definite(_Curvature(a, b, c, edge, width))
 
     def information_root(self, mean: Array, scale: Array, y: Array) -> Array:
         c = self.mean_curvature(mean, scale, y)

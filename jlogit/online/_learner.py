@@ -44,7 +44,7 @@ class LearnerState:
         feature_names: The columns of the frames that were learned, as in `Logistic`.
     """
 
-    feature_names: frames.Names = annotation()
+    feature_names: frames.Names = annotation(default=None)
 
 
 class Learner(abc.ABC, Generic[State]):

@@ -34,7 +34,7 @@ class _State(NamedTuple):
     last_step: Array
     step_size: Array
     move: Array
-    count: Array
+    num_steps: Array
 
 
 def solve(problem: Problem, start: Array, tol: Array | None, max_steps: Array) -> Solution:
@@ -54,10 +54,10 @@ def solve(problem: Problem, start: Array, tol: Array | None, max_steps: Array) -
         turns_back = (gradient * s.last_step).sum() > -0.5 * (gradient * step).sum()
         size = jnp.where(turns_back, s.step_size / 2, jnp.minimum(_GROWTH * s.step_size, 1))
         step *= size * jnp.minimum(1, _MAX_MOVE / move)
-        return _State(s.params + step, step, size, move, s.count + 1)
+        return _State(s.params + step, step, size, move, s.num_steps + 1)
 
     def goes_on(s: _State) -> Array:
-        return (s.move > _eased(target, s.count)) & (s.count < max_steps)
+        return (s.move > _eased(target, s.num_steps)) & (s.num_steps < max_steps)
 
     one = jnp.ones((), start.dtype)
     first = _State(start, jnp.zeros_like(start), one, one * jnp.inf, jnp.int32(0))

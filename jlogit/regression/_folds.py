@@ -25,7 +25,7 @@ def memberships(
     if isinstance(folds, int | np.integer):
         # Rows of weight 0 are in no fold, so they cannot change where the others go.
         is_known = weight is not None and not is_traced(weight) and np.any(weight)
-        kept = np.flatnonzero(weight) if is_known else np.arange(rows)
+        kept = np.flatnonzero(np.asarray(weight)) if is_known else np.arange(rows)
         count, folds = int(folds), np.full(rows, -1)
         if groups is None:
             folds[kept] = _stratified(np.asarray(y)[kept], count)

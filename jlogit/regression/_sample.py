@@ -11,6 +11,7 @@ import scipy  # Its subpackages are slow to load, and this way load on first use
 
 from jlogit import _data
 from jlogit._core import checks
+from jlogit._core.backend import HostArray
 from jlogit._matrix import is_sparse, to_scipy
 from jlogit.regression._covariance import Matrix
 from jlogit.regression._folds import group_indices
@@ -27,9 +28,9 @@ class Sample:
     """The rows of positive weight. `eps` is the relative rounding of `x` as it was given."""
 
     x: Matrix
-    y: np.ndarray
+    y: HostArray
     weight: np.ndarray
-    offset: np.ndarray
+    offset: HostArray
     groups: np.ndarray | None
     eps: float
     class_names: tuple[str, ...]

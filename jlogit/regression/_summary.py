@@ -10,7 +10,7 @@ import scipy  # Its subpackages are slow to load, and this way load on first use
 from jlogit import links
 from jlogit._core import checks
 from jlogit._core.arrays import ArrayLike, is_traced
-from jlogit._core.backend import on_host
+from jlogit._core.backend import on_host, xp
 from jlogit._core.status import Status
 from jlogit._data import Rows, frames
 from jlogit.likelihoods import Likelihood
@@ -117,7 +117,7 @@ def summary(
     info = structure = Information(sample.x, weight, terms, parameters)
     if not converged:
         # At zero scores only the columns themselves can make the information singular.
-        zeros = np.zeros_like(scores) + likelihood.constrain(np.zeros(len(params)))
+        zeros = np.zeros_like(scores) + likelihood.constrain(xp.zeros(len(params)))
         flat = Terms(likelihood, zeros, sample.y, expected=likelihood.num_outcomes is not None)
         structure = Information(sample.x, weight, flat, parameters)
     meat = info.row_meat(is_sampled or are_trials) if kind == "robust" else None

@@ -24,6 +24,8 @@ CALLS = {
         bayes.laplace(bayes.normal_prior(2), x, Y, tol=1e-20).posterior.covariance
     ),
     "bayes.predict_proba": lambda x: bayes.predict_proba(belief(), x),
+    "bayes.predict_log_proba": lambda x: bayes.predict_log_proba(belief(), x),
+    "bayes.log_likelihood": lambda x: bayes.log_likelihood(belief(), x, Y),
     "bayes.credible_interval": lambda x: bayes.credible_interval(belief(), x)[0],
     "bayes.uncertainty": lambda x: bayes.uncertainty(belief(), x).ignorance,
 }

@@ -381,7 +381,7 @@ def grouped(groups=DY, **options):
         (lambda p: bayes.nuts(KEY, p, DX, DY, target_accept=1), "between 0 and 1"),
         (lambda p: grouped(DY + 1), r"groups\[0\] is 2; groups are the integers 0 to 1"),
         (lambda p: grouped(DY[:4]), "one per row"),
-        (lambda p: grouped(num_groups=None), "number of groups"),
+        (lambda p: grouped(num_groups=None), "num_groups is None"),
         (lambda p: grouped(slopes=[1]), "columns from 0 to 0"),
         (lambda p: grouped(slopes=[False]), "list distinct columns"),
         (lambda p: grouped(slopes=0), "list distinct columns"),

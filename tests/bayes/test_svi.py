@@ -9,7 +9,7 @@ from numpyro import infer
 from scipy import special, stats
 
 from evaluation import data, references
-from jlogit import ConvergenceWarning, bayes, datasets, links
+from jlogit import ConvergenceWarning, bayes, datasets, likelihoods, links
 from tests.cases import DX, DY, gaussian
 
 KEY = jax.random.key(0)

@@ -170,6 +170,14 @@ def test_a_billion_sparse_coefficients_are_refused(call):
         call(x, DY)
 
 
+@pytest.mark.parametrize(
+    ("classes", "limit"), [(None, "268,435,456"), (2, "268,435,456"), (3, "536,870,912 coef")]
+)
+def test_a_sparse_fit_is_told_the_limit_that_binds(classes, limit):
+    with pytest.raises(ValueError, match=f"past the limit of {limit}"):
+        jlogit.fit(sparse.csr_array((8, 2**30)), DY, num_classes=classes)
+
+
 def test_separation_is_told_only_remedies_that_the_call_takes():
     with pytest.warns(ConvergenceWarning, match="l2=1 or firth=True"):
         fit = jlogit.fit(QUASI_X, QUASI_Y)
@@ -215,7 +223,7 @@ def with_entry(values, entry):
         ({"y": DY[:7]}, "one label per row"),
         ({"y": DY + 1, "num_classes": 2}, "integers 0 to 1"),
         ({"num_classes": 1}, "at least 2"),
-        ({"num_classes": 2, "link": links.probit}, "binary models"),
+        ({"num_classes": 2, "link": links.probit}, "for binary and ordered"),
         ({"link": "probit"}, "jlogit.links"),
         ({"sample_weight": with_entry(np.ones(8), -1)}, r"sample_weight\[3\] is -1.0.*negative"),
         ({"sample_weight": np.zeros(8)}, "every sample_weight is zero"),
@@ -227,7 +235,7 @@ def with_entry(values, entry):
         ({"l2": [1, 2]}, "one per feature"),
         ({"init": jlogit.Logistic(np.zeros(2), 0.0)}, "init has 2"),
         ({"init": jlogit.Logistic(np.array([np.nan]), 0.0)}, r"init.coef\[0\] is nan"),
-        ({"solver": "lbfgs"}, "choose one of"),
+        ({"solver": "lbfgs"}, "choose 'auto'"),
         ({"x": np.zeros((8, 30_000)), "solver": "newton"}, "past the limit"),
         ({"tol": -1}, "tol is -1"),
         ({"max_steps": 0}, "at least 1"),

@@ -78,7 +78,8 @@ def test_binomial_counts_with_an_offset_equal_a_glm(name, peer):
     right = sm.GLM(y, ONES_X, family, var_weights=trials, offset=-OFFSET).fit()
     close(flat(got.std_err), right.bse)
     close([got.deviance, got.null_deviance], [right.deviance, right.null_deviance], 1e-6)
-    assert "groups=" in str(jlogit.summary(fit, X, y, covariance="robust", **data))
+    robust = jlogit.summary(fit, X, y, covariance="robust", **data)
+    close(flat(robust.std_err), right.model.fit(method="newton", cov_type="HC0").bse)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -386,3 +387,22 @@ def test_reference_class_forms():
             jlogit.with_reference_class(model, k)
     with pytest.raises(ValueError, match="binary"):
         jlogit.with_reference_class(jlogit.Logistic(np.zeros(3), np.zeros(())), 0)
+
+
+def test_the_levels_of_a_factor_are_compared_with_its_base_level():
+    level = np.arange(1000) % 3
+    x, y = np.column_stack([level == 1, level == 2]), X[:, 0] + level > 1
+    got = jlogit.summary(jlogit.fit(x, y), x, y).marginal_effects
+    shares, counts = np.bincount(level, y) / np.bincount(level), np.bincount(level)
+    variances = shares * (1 - shares) / counts
+    assert_allclose(got.estimate, shares[1:] - shares[0], atol=1e-5)
+    assert_allclose(got.std_err, np.sqrt(variances[1:] + variances[0]), rtol=1e-4)
+
+
+def test_robust_errors_of_binomial_counts_match_statsmodels():
+    x, successes, trials = np.arange(6.0)[:, None], np.array([0, 9, 12, 25, 27, 36]), np.full(6, 40)
+    fit = jlogit.fit(x, successes / trials, sample_weight=trials)
+    got = jlogit.summary(fit, x, successes / trials, sample_weight=trials, covariance="robust")
+    counts = np.column_stack([successes, trials - successes])
+    right = sm.GLM(counts, sm.add_constant(x), sm.families.Binomial()).fit(cov_type="HC0")
+    assert_allclose(flat(got.std_err), right.bse, rtol=1e-4)
