@@ -28,10 +28,10 @@ from jlogit.regression import (
     with_reference_class,
     without_reference_class,
 )
+from jlogit.storage import load, save
 
 if TYPE_CHECKING:
     from jlogit import bayes, expfam, online, plot, sharding, tagger
-    from jlogit.storage import load, save
 
 __version__ = "0.2.0"
 
@@ -76,8 +76,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Load the larger parts on first use, which keeps `import jlogit` quick."""
-    if name in ("load", "save"):
-        return getattr(importlib.import_module("jlogit.storage"), name)
     # The estimators need an extra, so `import *` leaves them out.
     if name in __all__ or name == "sklearn":
         return importlib.import_module(f"jlogit.{name}")

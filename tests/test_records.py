@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+import pickle
 
 import jax
 import numpy as np
 
 from jlogit import Logistic, expfam, links
-from jlogit.storage._names import RECORDS
+from jlogit.storage._names import RECORDS, type_named
 
 
 def test_records_of_different_classes_have_different_structures():
@@ -16,7 +17,9 @@ def test_records_of_different_classes_have_different_structures():
         vars(blank).update({field.name: 0 for field in dataclasses.fields(cls)})
         return jax.tree.structure(blank)
 
-    pairs = itertools.combinations(map(structure, RECORDS.values()), 2)
+    # A likelihood is stored as a record is, but is not a pytree.
+    classes = [type_named(name) for name in RECORDS if not name.startswith("likelihoods.")]
+    pairs = itertools.combinations(map(structure, classes), 2)
     assert [(a, b) for a, b in pairs if a == b] == []
 
 
@@ -41,6 +44,10 @@ def test_leaves_are_named_by_field_and_static_fields_survive():
 
 
 def test_a_record_pickled_without_a_newer_field_takes_its_default():
-    model = Logistic(np.ones(2), 0.0)
-    del vars(model)["link"]
+    class Older:
+        def __reduce__(self):
+            return object.__new__, (Logistic,), {"coef": np.ones(2), "intercept": 0.0}
+
+    model = pickle.loads(pickle.dumps(Older()))
     assert jax.tree.map(np.negative, model).link == links.logit
+    assert vars(model)["feature_names"] is None

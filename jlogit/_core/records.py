@@ -1,15 +1,23 @@
 """Records: the frozen dataclasses that are our models, states and results, and are pytrees."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
 
 T = TypeVar("T")
 
+# How records are pickled and copied. `jlogit.storage`, which knows their stored names, fills it in.
+pickling: dict[str, Callable[..., Any]] = {}
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+
+def annotation(*, default: None = None, kw_only: bool = True) -> Any:
+    """A field of a `record` that is neither structure nor leaf. Transformations drop it."""
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"role": "annotation"})
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(annotation,))
 def record(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree.
 
@@ -23,8 +31,7 @@ def record(cls: type[T]) -> type[T]:
     keys, names = [jax.tree_util.GetAttrKey(name) for name in children], fixed + children
 
     def flatten(value: T) -> tuple[list, tuple]:
-        # A record pickled before a field was added finds that field's default on the class.
-        held = value.__getattribute__
+        held = vars(value).__getitem__
         return list(map(held, children)), tuple(map(held, fixed))
 
     def flatten_with_keys(value: T) -> tuple[list, tuple]:
@@ -35,14 +42,21 @@ def record(cls: type[T]) -> type[T]:
         return made(**dict(zip(names, (*structure, *parts), strict=True)))
 
     jax.tree_util.register_pytree_with_keys(made, flatten_with_keys, unflatten, flatten)
+    if made.__reduce_ex__ is object.__reduce_ex__:
+        made.__reduce_ex__ = _reduce
+    if not hasattr(made, "__setstate__"):
+        made.__setstate__ = _set_state
     return made
+
+
+def _reduce(value: Any, protocol: int) -> Any:
+    return pickling["reduce"](value, protocol)
+
+
+def _set_state(value: Any, state: dict[str, Any]) -> None:
+    pickling["set_state"](value, state)
 
 
 def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
     """A field of a `record` that is part of its structure and not a leaf."""
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"role": "static"})
-
-
-def annotation() -> Any:
-    """A field of a `record` that is neither structure nor leaf. Transformations drop it."""
-    return dataclasses.field(default=None, kw_only=True, metadata={"role": "annotation"})

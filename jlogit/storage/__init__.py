@@ -4,11 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from jlogit.storage import _file
+from jlogit.storage import _file, _pickles
 from jlogit.storage._decode import Decoder
 from jlogit.storage._encode import Encoder
+from jlogit.storage._pickles import estimator_state
 
 __all__ = ["load", "save"]
+
+_pickles.install()
 
 
 def save(
@@ -22,9 +25,9 @@ def save(
         path: Where to write. The folder must exist.
         obj: A model, posterior, result, learner, learner state or tagger; an array, key, number
             or string; or tuples, lists and dicts of these.
-        custom: Names for what holds your own code: a link from `links.from_log_cdf`, or the
-            dataclass of a family, kernel or learner. The file stores the name and the fields, and
-            `load` needs the same mapping.
+        custom: Names for what holds your own code: a link from `links.from_log_cdf`, a likelihood
+            from `likelihoods.from_log_prob`, or the dataclass of a family, kernel or learner. The
+            file stores the name and the fields, and `load` needs the same mapping.
 
     Raises:
         ValueError: If a part of `obj` cannot be stored, naming the part.
@@ -63,8 +66,8 @@ def load(
     """
     decoder_options = _checked(custom), bool(allow_rounding)
     try:
-        structure, tensors = _file.read(path)
-        return Decoder(tensors, *decoder_options).decode(structure)
+        structure, tensors, version = _file.read(path)
+        return Decoder(tensors, version, *decoder_options).decode(structure)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         cause = error if isinstance(error, ValueError) else f"it is damaged ({error!r})."
         raise ValueError(f"cannot load {os.fspath(path)}: {cause}") from error
@@ -73,5 +76,5 @@ def load(
 def _checked(custom: Mapping[str, Any] | None) -> Mapping[str, Any]:
     custom = {} if custom is None else custom
     if not isinstance(custom, Mapping) or not all(isinstance(name, str) for name in custom):
-        raise ValueError(f"custom is {custom!r}; give a dict from names to links or classes.")
+        raise ValueError(f"custom is {custom!r}; give a dict from names to your own code.")
     return custom

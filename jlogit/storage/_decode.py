@@ -1,7 +1,7 @@
 """From a JSON structure and named tensors back to an object. Names are only looked up in tables."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlogit._core.status import Status
-from jlogit.storage._names import LINKS, RECORDS
+from jlogit.storage._migrations import Fields, migrated
+from jlogit.storage._names import LINKS, RECORDS, type_named
 
 _UPGRADE = "which this release does not know; it needs a newer jlogit."
 
@@ -17,6 +18,7 @@ _UPGRADE = "which this release does not know; it needs a newer jlogit."
 @dataclasses.dataclass(frozen=True)
 class Decoder:
     tensors: Mapping[str, np.ndarray]
+    version: int
     custom: Mapping[str, Any]
     allow_rounding: bool
 
@@ -43,22 +45,20 @@ class Decoder:
             case {"key": place, "impl": impl}:
                 return jax.random.wrap_key_data(jnp.asarray(self.tensors[place]), impl=impl)
             case {"link": name}:
-                return _known("link", name, LINKS)
+                return LINKS[_known("link", name, LINKS)]
             case {"record": name, "fields": dict(fields)}:
-                return self._record(name, _known("type", name, RECORDS), fields)
+                cls = type_named(_known("type", name, RECORDS))
+                values = migrated(name, self.version, self._fields(fields))
+                return _built(name, cls, values, _UPGRADE)
             case {"custom": name, "fields": dict(fields)}:
-                return self._record(name, self._custom(name, is_class=True), fields)
+                cls = self._custom(name, is_class=True)
+                return _built(name, cls, self._fields(fields), f"which {cls.__name__} lacks.")
             case {"custom": name}:
                 return self._custom(name, is_class=False)
         raise ValueError(f"it holds a value described by {sorted(node)}, {_UPGRADE}")
 
-    def _record(self, name: str, cls: type, fields: dict[str, Any]) -> Any:
-        unknown = sorted(fields.keys() - {field.name for field in dataclasses.fields(cls)})
-        if unknown:
-            cause = _UPGRADE if cls in RECORDS.values() else f"which {cls.__name__} lacks."
-            raise ValueError(f"its {name} has the field {unknown[0]!r}, {cause}")
-        # A field added since the file was written takes its default.
-        return cls(**{field: self.decode(node) for field, node in fields.items()})
+    def _fields(self, nodes: dict[str, Any]) -> Fields:
+        return {field: self.decode(node) for field, node in nodes.items()}
 
     def _custom(self, name: str, *, is_class: bool) -> Any:
         value = self.custom.get(name)
@@ -91,7 +91,14 @@ class Decoder:
             raise ValueError(f"{place} overflows {values.dtype}. First call {remedy}.")
 
 
-def _known(kind: str, name: str, table: Mapping[str, Any]) -> Any:
-    if name not in table:
+def _built(name: str, cls: type, fields: Fields, why_unknown: str) -> Any:
+    if unknown := sorted(fields.keys() - {field.name for field in dataclasses.fields(cls)}):
+        raise ValueError(f"its {name} has the field {unknown[0]!r}, {why_unknown}")
+    # A field added since the file was written takes its default.
+    return cls(**fields)
+
+
+def _known(kind: str, name: str, names: Collection[str]) -> str:
+    if name not in names:
         raise ValueError(f"it holds the {kind} {name!r}, {_UPGRADE}")
-    return table[name]
+    return name

@@ -10,8 +10,9 @@ import numpy as np
 from jax.core import Tracer
 
 from jlogit._core.status import Status
+from jlogit.likelihoods import Likelihood
 from jlogit.links import Link
-from jlogit.storage._names import LINKS, RECORDS
+from jlogit.storage._names import LINKS, RECORDS, name_of
 
 _DTYPES = {
     *("bool", "bfloat16", "float16", "float32", "float64"),
@@ -19,7 +20,6 @@ _DTYPES = {
 }
 # Ten times the depth of any model, and well within Python's stack for saving and for loading.
 _MAX_DEPTH = 100
-_RECORD_NAMES = {cls: name for name, cls in RECORDS.items()}
 _LINK_NAMES = {link: name for name, link in LINKS.items()}
 
 
@@ -29,6 +29,8 @@ class Encoder:
     def __init__(self, custom: Mapping[str, Any]) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self._custom_names = {id(value): name for name, value in custom.items()}
+        # Equal likelihoods share compiled programs, so a result may hold one for the other.
+        self._likelihoods = {name: v for name, v in custom.items() if isinstance(v, Likelihood)}
         # The places of the objects that enclose the current one, by their identity.
         self._enclosing: dict[int, str] = {}
 
@@ -66,10 +68,13 @@ class Encoder:
             return self._array(value, place)
         if kind is Link and value in _LINK_NAMES:
             return {"link": _LINK_NAMES[value]}
-        if kind in _RECORD_NAMES:
-            return {"record": _RECORD_NAMES[kind], "fields": self._fields(value, place)}
+        if name_of(kind) in RECORDS:
+            return {"record": name_of(kind), "fields": self._fields(value, place)}
         if id(value) in self._custom_names:
             return {"custom": self._custom_names[id(value)]}
+        for name, likelihood in self._likelihoods.items():
+            if type(likelihood) is kind and likelihood == value:
+                return {"custom": name}
         if id(kind) in self._custom_names and dataclasses.is_dataclass(kind):
             return {"custom": self._custom_names[id(kind)], "fields": self._fields(value, place)}
         raise ValueError(f"cannot save {place}: {_why_not(value)}")
@@ -116,6 +121,11 @@ def _why_not(value: Any) -> str:
         return (
             f"{name} is your own class, and code is never stored. Pass custom={{{name!r}: {name}}} "
             "to save and to load."
+        )
+    if isinstance(value, Likelihood):
+        return (
+            f"the likelihood {value!r} holds code, which is never stored. Pass "
+            f"custom={{{getattr(value, 'name', name)!r}: likelihood}} to save and to load."
         )
     if hasattr(value, "get_params"):
         return f"{name} is an estimator; save the fitted model that it holds, or use pickle."

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-FORMAT_VERSION = 1
+from jlogit.storage._migrations import FORMAT_VERSION
 
 # A tensor, because safetensors limits its header to 100 MB and a tagger's names can be more.
 _STRUCTURE = "structure"
@@ -35,12 +35,13 @@ def write(path: str | os.PathLike[str], structure: Any, tensors: dict[str, np.nd
     _replace(Path(path).resolve(), content)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
+def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray], int]:
+    """The structure, the tensors and the format's version."""
     try:
         # Python's own open gives the usual errors for a missing or unreadable file.
         with open(path, "rb"), safetensors.safe_open(os.fspath(path), "numpy") as file:
             header = file.metadata() or {}
-            _check_format(header)
+            version = _version(header)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(
@@ -48,10 +49,10 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
         ) from None
     if header.get("sha256") != _digest(tensors):
         raise ValueError("it is damaged: its contents do not match their checksum.")
-    return json.loads(tensors.pop(_STRUCTURE).tobytes().decode(*_ENCODING)), tensors
+    return json.loads(tensors.pop(_STRUCTURE).tobytes().decode(*_ENCODING)), tensors, version
 
 
-def _check_format(header: dict[str, str]) -> None:
+def _version(header: dict[str, str]) -> int:
     if header.get("format") != "jlogit":
         raise ValueError("it is a safetensors file, but was not written by jlogit.save.")
     version = header.get("format_version", "")
@@ -62,6 +63,7 @@ def _check_format(header: dict[str, str]) -> None:
             f"it has format version {version}, newer than the {FORMAT_VERSION} that this release "
             "reads; upgrade jlogit."
         )
+    return int(version)
 
 
 def _digest(tensors: dict[str, np.ndarray]) -> str:

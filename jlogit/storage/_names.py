@@ -1,13 +1,16 @@
 """The names under which types and links are stored.
 
-These names, and the types' field names, are the file format. Never change or remove one: if a class
-moves or is renamed, point its old name at it. A new field needs a default that gives the old
-behaviour. A new type needs a line here and a sample in tests/storage/samples.py.
+These names are part of the format, so never change or remove one. A type is found by following its
+name from `jlogit`; if it moves or is renamed, give its new place in `_ELSEWHERE`. A package is
+imported only when one of its types is read. A new type needs its name here and a sample in
+tests/storage/samples.py.
 """
 
-from jlogit import bayes, crf, expfam, links, metrics, online, regression, tagger
-from jlogit.expfam import _moments, _normal, _positive, _tilted, kernels
-from jlogit.online import _adf, _descent, _mixture, _replay, _rows, _smc, _svi
+import functools
+import importlib
+import sys
+
+from jlogit import links
 
 LINKS: dict[str, links.Link] = {
     "logit": links.logit,
@@ -16,70 +19,60 @@ LINKS: dict[str, links.Link] = {
     "cauchit": links.cauchit,
 }
 
-RECORDS: dict[str, type] = {
-    "Logistic": regression.Logistic,
-    "Fit": regression.Fit,
-    "CrossValidation": regression.CrossValidation,
-    "Summary": regression.Summary,
-    "MarginalEffects": regression.MarginalEffects,
-    "metrics.Calibration": metrics.Calibration,
-    "crf.Chain": crf.Chain,
-    "crf.Constraints": crf.Constraints,
-    "tagger.Tagger": tagger.Tagger,
-    "tagger.Fit": tagger.Fit,
-    "tagger.ChunkScores": tagger.ChunkScores,
-    "bayes.Belief": bayes.Belief,
-    "bayes.ShrinkagePrior": bayes.ShrinkagePrior,
-    "bayes.Approximation": bayes.Approximation,
-    "bayes.Draws": bayes.Draws,
-    "bayes.Chains": bayes.Chains,
-    "bayes.Uncertainty": bayes.Uncertainty,
-    "online.Info": online.Info,
-    "online.Bounds": online.Bounds,
-    "online.ADF": _adf.ADF,
-    "online.ADFState": _adf.ADFState,
-    "online.GradientDescent": _descent.GradientDescent,
-    "online.DescentState": _descent.DescentState,
-    "online.SVI": _svi.SVI,
-    "online.SVIState": _svi.SVIState,
-    "online.Replay": _replay.Replay,
-    "online.ReplayState": _replay.ReplayState,
-    "online.SMC": _smc.SMC,
-    "online.SMCState": _smc.SMCState,
-    "online.Cloud": _smc.Cloud,
-    "online.Mixture": _mixture.Mixture,
-    "online.Guarded": _mixture.Guarded,
-    "online.Filters": _mixture.Filters,
-    "online.MixtureState": _mixture.MixtureState,
-    "online.Rows": _rows.Rows,
-    "expfam.Bernoulli": expfam.Bernoulli,
-    "expfam.Categorical": expfam.Categorical,
-    "expfam.Exponential": expfam.Exponential,
-    "expfam.Gamma": expfam.Gamma,
-    "expfam.Gaussian": expfam.Gaussian,
-    "expfam.Multinomial": expfam.Multinomial,
-    "expfam.Poisson": expfam.Poisson,
-    "expfam.Product": expfam.Product,
-    "expfam.Tilted": _tilted.Tilted,
-    "expfam.Points": _tilted.Points,
-    "expfam.GaussianParams": _normal.GaussianParams,
-    "expfam.Moments": _moments.Moments,
-    "expfam.GammaParams": _positive.GammaParams,
-    "expfam.GammaMoments": _positive.GammaMoments,
-    "expfam.Member": expfam.Member,
-    "expfam.Joint": expfam.Joint,
-    "expfam.Statistics": expfam.Statistics,
-    "expfam.HMM": expfam.HMM,
-    "expfam.SequenceJoint": expfam.SequenceJoint,
-    "expfam.ChainJoint": expfam.ChainJoint,
-    "expfam.EMFit": expfam.EMFit,
-    "expfam.PriorShift": expfam.PriorShift,
-    "expfam.kernels.RBF": kernels.RBF,
-    "expfam.kernels.LaplaceTransform": kernels.LaplaceTransform,
-    "expfam.kernels.FourierTransform": kernels.FourierTransform,
-    "expfam.kernels.Similarities": kernels.Similarities,
-    "expfam.kernels.Nystrom": kernels.Nystrom,
-    "expfam.kernels.RandomFourier": kernels.RandomFourier,
-    "expfam.kernels.KernelLogistic": kernels.KernelLogistic,
-    "expfam.kernels.KernelFit": kernels.KernelFit,
+_BY_PACKAGE = {
+    "": "Logistic Fit CrossValidation Summary MarginalEffects",
+    "likelihoods.": "Bernoulli Categorical Ordinal",
+    "metrics.": "Calibration",
+    "crf.": "Chain Constraints",
+    "tagger.": "Tagger Fit ChunkScores",
+    "bayes.": "Belief ShrinkagePrior Approximation Draws Chains Uncertainty",
+    "online.": """
+        Info Bounds ADF ADFState GradientDescent DescentState SVI SVIState Replay ReplayState
+        SMC SMCState Cloud Mixture Guarded Filters MixtureState Rows
+    """,
+    "expfam.": """
+        Bernoulli Categorical Exponential Gamma Gaussian Multinomial Poisson Product Tilted Points
+        GaussianParams Moments GammaParams GammaMoments Member Joint Statistics HMM SequenceJoint
+        ChainJoint EMFit PriorShift
+    """,
+    "expfam.kernels.": """
+        RBF LaplaceTransform FourierTransform Similarities Nystrom RandomFourier KernelLogistic
+        KernelFit
+    """,
 }
+RECORDS = tuple(prefix + name for prefix, names in _BY_PACKAGE.items() for name in names.split())
+
+# What a pickle names, though a file holds it in another way or not at all.
+PICKLED_ONLY = (
+    *("Status", "Sparse", "Sparse.Layout", "Sparse.Stacked", "Sparse.Bucket", "Sparse.Triplets"),
+    *("ConvergenceWarning", "likelihoods.Custom"),
+)
+
+_ELSEWHERE = {
+    "online.Rows": "_data.Rows",
+    "likelihoods.Custom": "likelihoods._custom.Custom",
+    "Sparse.Layout": "_matrix.layout.Layout",
+    "Sparse.Stacked": "_matrix.layout.Stacked",
+    "Sparse.Bucket": "_matrix.layout.Bucket",
+    "Sparse.Triplets": "_matrix.sparse.Triplets",
+}
+
+# Each type's module, and its name there.
+_PLACES = {
+    name: f"jlogit.{_ELSEWHERE.get(name, name)}".rsplit(".", 1) for name in RECORDS + PICKLED_ONLY
+}
+
+
+def type_named(name: str) -> type:
+    module, attribute = _PLACES[name]
+    return getattr(importlib.import_module(module), attribute)
+
+
+@functools.lru_cache(maxsize=256)
+def name_of(cls: type) -> str | None:
+    """The name of exactly this type, if it has one."""
+    # Whoever holds a type has imported its package, so the others need not be searched.
+    for name, (module, attribute) in _PLACES.items():
+        if getattr(sys.modules.get(module), attribute, None) is cls:
+            return name
+    return None

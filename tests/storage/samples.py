@@ -4,6 +4,7 @@
 of the current format version. Never write a released one again: it is there to stay old.
 """
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 import jlogit
-from jlogit import bayes, crf, expfam, links, metrics, online, tagger
+from jlogit import bayes, crf, expfam, likelihoods, links, metrics, online, tagger
 from jlogit.expfam import kernels
 from jlogit.storage import _file, save
 
@@ -21,6 +22,7 @@ Y, CLASSES = np.array([0, 1, 1, 0, 1, 0, 0, 1, 1, 1, 0, 0]), np.arange(12) % 3
 COUNTS = np.arange(24).reshape(12, 2) ** 2 % 5
 MIXED = np.c_[X, COUNTS, X[::-1], COUNTS + 1, Y[::-1], CLASSES[::-1]]
 SENTENCES, TAGS = [[["the"], ["café"]], [["東京"], ["\U0001f600"]]], [["O", "B-X"], ["B-X", "I-X"]]
+COLUMNS = "age", "dose"
 PAIRS = np.array([[0.4, -0.7], [0.1, 0.9]])
 
 LEARNERS = {
@@ -45,6 +47,15 @@ def prior():
 def stream(name):
     learner = LEARNERS[name]()
     return learner, *learner.update(learner.init(key(), prior()), X, Y)
+
+
+def ordinal_prior():
+    return bayes.normal_prior(2, likelihood=likelihoods.Ordinal(3, links.probit))
+
+
+def ordinal_stream():
+    learner, named = online.adf(), dataclasses.replace(ordinal_prior(), feature_names=COLUMNS)
+    return learner, learner.update(learner.init(key(), named), X, CLASSES)[0]
 
 
 def binary_fit(link=links.logit):
@@ -86,6 +97,19 @@ SAMPLES = {
     "softmax_fit": (
         lambda: jlogit.fit(X, CLASSES, num_classes=3, l1=0.01, l2=0.1),
         lambda fit: jlogit.predict_proba(fit.model, X),
+    ),
+    "ordinal_fit": (
+        lambda: jlogit.fit(X, CLASSES, likelihood=likelihoods.Ordinal(3), l2=0.1),
+        lambda fit: jlogit.predict_proba(fit.model, X),
+    ),
+    "ordinal_belief": (
+        lambda: bayes.laplace(ordinal_prior(), X, CLASSES).posterior,
+        lambda belief: bayes.predict_proba(belief, X),
+    ),
+    "ordinal_stream": (ordinal_stream, lambda saved: saved[0].predict_proba(saved[1], X)),
+    "named_model": (
+        lambda: dataclasses.replace(binary_fit().model, feature_names=COLUMNS),
+        lambda model: [jlogit.predict_proba(model, X), model.feature_names == COLUMNS],
     ),
     "links": (
         lambda: [links.logit, links.probit, links.cloglog, links.cauchit],

@@ -62,9 +62,9 @@ def test_a_foreign_file_is_reported(path, content):
 
 def test_a_newer_format_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_file, "FORMAT_VERSION", 2)
+        patch.setattr(_file, "FORMAT_VERSION", 99)
         save(path, MODEL)
-    with pytest.raises(ValueError, match=r"version 2, newer .* upgrade jlogit"):
+    with pytest.raises(ValueError, match=r"version 99, newer .* upgrade jlogit"):
         load(path)
 
 

@@ -12,13 +12,15 @@ import pytest
 import jlogit
 from jlogit import tagger
 from jlogit.storage import load, save
-from jlogit.storage._names import RECORDS
+from jlogit.storage._names import RECORDS, type_named
 from tests.storage import samples
 from tests.storage.same import assert_same, parts
 
 FILES = sorted(samples.FOLDER.glob("version_*/*.safetensors"))
 # Data, which has formats of its own, and links, which are stored by name.
 NOT_RECORDS = {jlogit.Sparse, jlogit.datasets.Table, jlogit.datasets.Sequences, jlogit.links.Link}
+# It holds code, and is stored by the name that the caller gives.
+NOT_RECORDS.add(type(jlogit.likelihoods.from_log_prob(lambda score, y: score * y)))
 
 
 def sample(name):
@@ -36,7 +38,7 @@ def test_a_sample_gives_its_stored_answers_and_saves_again(path, tmp_path):
 def test_every_name_in_the_table_has_a_sample():
     assert {path.stem for path in FILES} == set(samples.SAMPLES)
     stored = {type(part) for path in FILES for part in parts(load(path))}
-    assert [name for name, cls in RECORDS.items() if cls not in stored] == []
+    assert [name for name in RECORDS if type_named(name) not in stored] == []
 
 
 def public_classes(package):
@@ -63,7 +65,7 @@ def test_every_public_record_is_in_the_table():
         and hasattr(importlib.import_module(cls.__module__), cls.__name__)
     }
     assert jlogit.Logistic in records
-    assert records - NOT_RECORDS - set(RECORDS.values()) == set()
+    assert records - NOT_RECORDS - set(map(type_named, RECORDS)) == set()
 
 
 @pytest.mark.parametrize("name", samples.LEARNERS)
@@ -79,6 +81,19 @@ def test_a_resumed_stream_equals_an_uninterrupted_one(name, tmp_path, compilatio
         resumed = learner.update(state, *rows)
     assert_same(resumed, uninterrupted)
     assert not events
+
+
+def test_column_names_survive_a_file(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame(samples.X, columns=samples.COLUMNS)
+    learner = jlogit.online.adf()
+    state, _ = learner.update(learner.init(samples.key(), samples.prior()), frame, samples.Y)
+    save(tmp_path / "named", (jlogit.fit(frame, samples.Y, l2=0.1), state))
+    fit, state = load(tmp_path / "named")
+    swapped = frame[["dose", "age"]]
+    with pytest.raises(ValueError, match="'dose', 'age' in other places"):
+        jlogit.predict_proba(fit.model, swapped)
+    with pytest.raises(ValueError, match="'dose', 'age' in other places"):
+        learner.predict_proba(state, swapped)
 
 
 def test_a_tagger_keeps_half_a_million_names(tmp_path):

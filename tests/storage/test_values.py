@@ -107,11 +107,30 @@ def test_own_code_is_stored_by_the_names_given(path):
             load(path, custom={name: value for name, value in custom.items() if name != missing})
 
 
+def poisson(score, y):
+    return y * score - jnp.exp(score)
+
+
+def test_ones_own_likelihood_is_stored_by_the_name_given(path):
+    first, equal = (jlogit.likelihoods.from_log_prob(poisson, name="counts") for _ in range(2))
+    model = jlogit.Logistic(GRID[0], 0.0, likelihood=first)
+    with pytest.raises(ValueError, match=r"obj\.likelihood: .* custom={'counts': likelihood}"):
+        save(path, model)
+    assert restored(path, model, custom={"counts": equal}).likelihood is equal
+    with pytest.raises(ValueError, match=r"custom={'counts': \.\.\.}"):
+        load(path)
+
+
+def test_ones_own_link_is_stored_inside_an_ordinal_likelihood(path):
+    model = jlogit.Logistic(GRID[0], 0.0, GRID[1], link=LOGLOG)
+    assert_same(restored(path, model, custom={"link": LOGLOG}), model)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: OWN, r"obj\.features\.kernel: Cauchy is your own class"),
-        (lambda: OWN.linear, r"obj\.link: the link 'logit' holds code"),
+        (lambda: OWN.linear, r"obj\.likelihood\.link: the link 'logit' holds code"),
         (lambda: {"f": [print]}, r"obj\['f'\]\[0\]: it is a builtin_function"),
         (lambda: {(1, 2): 3}, "key"),
         (lambda: collections.namedtuple("Pair", "a b")(1, 2), "it is a Pair"),
