@@ -1,9 +1,9 @@
 """What the classifiers share: reading tables and labels, precision, warnings and progress."""
 
 import contextlib
+import dataclasses
 import numbers
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeVar
 
@@ -12,13 +12,16 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, check_array, check_random_state, get_tags
+from sklearn.utils import Tags, assert_all_finite, check_random_state, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jlogit import links, regression
+from jlogit import likelihoods, links, regression, storage
+from jlogit._core import checks, status
 from jlogit._core.arrays import describe_first
 from jlogit._core.extras import require
+from jlogit._data import frames
+from jlogit.sklearn import _reading
 
 T = TypeVar("T")
 
@@ -48,6 +51,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """The most probable label of each row."""
         best = self.predict_log_proba(X).argmax(1)
         return self.classes_[best]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The weighted share of rows whose label is predicted."""
+        X, y, weights = _reading.counted(X, y, {"sample_weight": sample_weight})
+        return float(super().score(X, y, **weights))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(storage.estimator_state(type(self), state))
 
     def __sklearn_clone__(self) -> Self:
         clone: Any = super().__sklearn_clone__()
@@ -79,8 +90,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Rows, class indices and weights. Sets the columns and the classes of a new fit."""
         # If the fit fails, the new columns and classes must not be paired with the old model.
         self._is_fitted = False
-        x, labels = self._read_labelled(X, y, reset=True)
-        self.classes_ = np.unique(labels if classes is None else _plain(classes))
+        x, labels, weight = self._read_labelled(X, y, sample_weight, reset=True)
+        self.classes_ = np.unique(labels if classes is None else _reading.labels(classes))
         if len(self.classes_) < 2:
             remedy = ", which partial_fit takes as classes=" * hasattr(self, "partial_fit")
             raise ValueError(
@@ -91,30 +102,59 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 f"y has {len(self.classes_)} classes. Only binary classification is supported "
                 f"with {cause}, or wrap the estimator in sklearn.multiclass.OneVsRestClassifier."
             )
-        return x, self._indices(labels), read_weights(sample_weight, len(labels))
+        if categorical := frames.categorical(X):
+            status.warn(
+                f"X has the categorical {frames.listed(categorical)}, whose levels are taken as "
+                "numbers, as in scikit-learn. Give each level a column with OneHotEncoder, or use "
+                "astype(float) to keep the numbers.",
+                UserWarning,
+            )
+        return x, self._indices(labels, weight), weight
 
-    def _read_labelled(self, X: Any, y: Any, *, reset: bool) -> tuple[Any, np.ndarray]:
-        x, labels = self._validated(X, _plain(y), reset=reset)
-        check_classification_targets(labels)
-        return x, labels
+    def _read_labelled(
+        self, X: Any, y: Any, sample_weight: Any, *, reset: bool
+    ) -> tuple[Any, np.ndarray, np.ndarray]:
+        """Rows, labels and weights. A row of weight 0 may hold anything."""
+        if (shape := np.asarray(y).shape)[1:] == (2,):
+            raise ValueError(
+                f"y should be a 1d array of labels, and has shape {shape}. If it is one-hot, pass "
+                f"y[:, 1]. {_reading.FOR_COUNTS}"
+            )
+        is_ignored = _reading.ignored(sample_weight, y)
+        x, labels = self._validated(X, _reading.labels(y, is_ignored), is_ignored, reset=reset)
+        try:
+            check_classification_targets(labels)
+        except ValueError as error:
+            if labels.dtype.kind == "f" and 0 <= labels.min() <= labels.max() <= 1:
+                raise ValueError(f"{error} {_reading.FOR_COUNTS}") from None
+            raise
+        return x, labels, _reading.weights(sample_weight, len(labels))
 
     def _read_rows(self, X: Any) -> Any:
         check_is_fitted(self)
-        return self._validated(X, "no_validation", reset=False)
+        return self._validated(X, "no_validation", None, reset=False)
 
-    def _validated(self, X: Any, y: Any, *, reset: bool) -> Any:
+    def _validated(self, X: Any, y: Any, is_ignored: _reading.Ignored, *, reset: bool) -> Any:
         frame = nw.from_native(X, eager_only=True, pass_through=True)
         columns = frame.columns if isinstance(frame, nw.DataFrame) else None
         if columns is not None:
-            _refuse_dates(frame)
-        formats = "csr" if get_tags(self).input_tags.sparse else False
+            _reading.refuse_dates(frame)
         try:
-            result = validate_data(
-                self, X, y, reset=reset, accept_sparse=formats, dtype=[np.float64, np.float32]
+            result: Any = validate_data(
+                self,
+                X,
+                y,
+                reset=reset,
+                accept_sparse="csr" if get_tags(self).input_tags.sparse else False,
+                dtype=[np.float64, np.float32],
+                ensure_all_finite=is_ignored is None,
             )
+            if is_ignored is not None:
+                result = _reading.tamed(result[0], is_ignored), result[1]
+                assert_all_finite(result[0], input_name="X")
         except (TypeError, ValueError) as error:
             if columns is not None and (reset or columns == self._columns):
-                _name_bad_columns(frame, error)
+                _reading.name_bad_columns(frame, is_ignored, error)
             raise
         if reset:
             self._columns = columns
@@ -126,19 +166,26 @@ class Classifier(ClassifierMixin, BaseEstimator):
             )
         return result
 
-    def _indices(self, labels: np.ndarray) -> np.ndarray:
+    def _indices(self, labels: np.ndarray, weight: np.ndarray) -> np.ndarray:
         is_new = ~np.isin(labels, self.classes_)
-        if is_new.any():
+        if (is_bad := is_new & (weight > 0)).any():
             raise ValueError(
-                f"{describe_first('y', labels, is_new)}, which is not among the classes "
+                f"{describe_first('y', labels, is_bad)}, which is not among the classes "
                 f"{listed(self._class_names)}."
             )
-        return np.searchsorted(self.classes_, labels).astype(np.int32)
+        return np.where(is_new, 0, np.searchsorted(self.classes_, labels)).astype(np.int32)
 
     @property
-    def _num_classes(self) -> int | None:
-        """As the functional calls count them: None for a binary model."""
-        return None if len(self.classes_) == 2 else len(self.classes_)
+    def _is_binary(self) -> bool:
+        return len(self.classes_) == 2
+
+    def _likelihood(self, link: links.Link) -> likelihoods.Likelihood:
+        return likelihoods.resolve(None, link, None if self._is_binary else len(self.classes_))
+
+    def _named(self, record: T) -> T:
+        """A model or a belief that knows the columns of the frame that was fitted."""
+        names = tuple(getattr(self, "feature_names_in_", ())) or None
+        return dataclasses.replace(record, feature_names=names)  # pyright: ignore[reportArgumentType]
 
     @property
     def _class_names(self) -> list[str]:
@@ -151,61 +198,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         ]
 
 
-def _plain(labels: Any) -> Any:
-    # scikit-learn would turn a nullable column of booleans or integers into floats.
-    series = nw.from_native(labels, series_only=True, pass_through=True)
-    if not isinstance(series, nw.Series):
-        return labels
-    if series.null_count():
-        raise ValueError(f"y contains NaN or missing labels in {series.null_count()} rows.")
-    values = series.to_numpy()
-    return np.array(values.tolist()) if values.dtype.kind == "O" and _is_number(values) else values
-
-
-def _is_number(values: np.ndarray) -> bool:
-    return len(values) > 0 and isinstance(values[0], numbers.Real | np.bool_)
-
-
-def _refuse_dates(frame: Any) -> None:
-    # Polars would hand them over as counts of a unit that may differ in the next frame.
-    if dates := [name for name, kind in frame.schema.items() if kind.is_temporal()]:
-        raise ValueError(
-            f"X has dates or times in {listed(dates)}; convert them to numbers, such as days."
-        )
-
-
-def _name_bad_columns(frame: Any, error: Exception) -> None:
-    kinds = frame.schema.items()
-    if text := [name for name, kind in kinds if kind in (nw.String, nw.Categorical, nw.Enum)]:
-        raise ValueError(
-            f"X has text or categories in {listed(text)}; encode them with a ColumnTransformer "
-            "or a formulaic formula."
-        ) from error
-    numeric = [name for name, kind in kinds if kind.is_numeric() or kind == nw.Boolean]
-    columns = {name: frame.get_column(name).cast(nw.Float64).to_numpy() for name in numeric}
-    if bad := [name for name, values in columns.items() if not np.isfinite(values).all()]:
-        raise ValueError(
-            f"X contains NaN, infinity or missing values in {listed(bad)}; drop those rows or "
-            "fill them, as sklearn.impute.SimpleImputer does."
-        ) from error
-
-
-def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
-    if sample_weight is None or isinstance(sample_weight, numbers.Real):
-        sample_weight = np.full(rows, 1 if sample_weight is None else sample_weight)
-    weight = check_array(sample_weight, ensure_2d=False, input_name="sample_weight").astype(float)
-    if weight.shape != (rows,):
-        raise ValueError(f"sample_weight has shape {weight.shape}; give one per row, ({rows},).")
-    if (weight < 0).any():
-        found = describe_first("sample_weight", weight, weight < 0)
-        raise ValueError(f"{found}; a weight must not be negative.")
-    if not weight.any():
-        raise ValueError("every sample_weight is zero; at least one weight must be non-zero.")
-    return weight
-
-
 def read_link(link: Any) -> links.Link:
-    return link if isinstance(link, links.Link) else _LINKS[choice("link", link, list(_LINKS))]
+    return link if isinstance(link, links.Link) else _LINKS[checks.choice("link", link, _LINKS)]
 
 
 def binary_link(link: Any) -> str | None:
@@ -222,16 +216,10 @@ def read_key(random_state: Any) -> jax.Array:
     return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
 
 
-def choice(name: str, value: Any, options: Sequence[Any]) -> Any:
-    if not isinstance(value, str | None) or value not in options:
-        raise ValueError(f"{name} is {value!r}; choose one of {listed(options)}.")
-    return value
-
-
 def number(
     name: str, value: Any, low: float, high: float = np.inf, *, above: bool = False
 ) -> float:
-    """`value` if it lies from `low` to `high`, or strictly `above` `low`."""
+    """`value` from `low`, or `above` it, to `high`. Unlike `checks.number` it may be infinite."""
     value_or_nan = float(value) if isinstance(value, numbers.Real) else np.nan
     if not low <= value_or_nan <= high or (above and value == low):
         bounds = f"above {low}" if above else f"of at least {low}"
@@ -240,10 +228,10 @@ def number(
     return value_or_nan
 
 
-def count(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} is {value!r}; give an integer of at least 1.")
-    return min(int(value), np.iinfo(np.int32).max)
+def stopping(tol: Any, max_iter: Any) -> tuple[Any, Any]:
+    """`tol` and `max_steps`, as the functional calls take them."""
+    limit = checks.count("max_iter", max_iter)
+    return checks.stopping(tol, limit, limit)
 
 
 def listed(values: Sequence[Any]) -> str:
@@ -262,24 +250,23 @@ def on_host(tree: T) -> T:
 
 
 def warn(message: str) -> None:
-    """Warn of a failed fit, at the line that called the caller."""
-    warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    status.warn(message, ConvergenceWarning)
+
+
+def reworded(message: str, terms: dict[str, str]) -> str:
+    """A function's message in an estimator's terms: a replacement for each regular expression."""
+    for pattern, replacement in terms.items():
+        message = re.sub(pattern, replacement, message)
+    return message
 
 
 @contextlib.contextmanager
 def rewording(terms: dict[str, str]) -> Iterator[None]:
-    """Put an estimator's arguments in place of a function's, in an error that the function raises.
-
-    Args:
-        terms: The replacement for each regular expression.
-    """
+    """Raise a function's error `reworded`."""
     try:
         yield
     except ValueError as error:
-        message = str(error)
-        for pattern, replacement in terms.items():
-            message = re.sub(pattern, replacement, message)
-        if message == str(error):
+        if (message := reworded(str(error), terms)) == str(error):
             raise
         raise ValueError(message) from None
 

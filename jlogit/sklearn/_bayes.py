@@ -6,23 +6,26 @@ from functools import partial
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import sparse, special
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from jlogit import ConvergenceWarning, bayes, links, online
-from jlogit._core import control
-from jlogit._matrix import Sparse
-from jlogit._matrix.sparse import shifted
-from jlogit.bayes import _origin, _quadrature, _rows, _scores, _svi
+from jlogit import ConvergenceWarning, _data, bayes, links, online
+from jlogit._core import checks, control, status
+from jlogit._gaussian.belief import uncentred
+from jlogit._matrix import less, shifted
 from jlogit.sklearn import _base, _padding
 
 # A diagonal stream centres every column if there are at most this many, as dense rows of this
 # width cost little, and if the means rest on at least this many rows.
 _FEW_COLUMNS, _ENOUGH_ROWS = 256, 16
 _NARROWER = "standardise the columns or lower prior_scale"
+_TERMS = {
+    "max_steps": "max_iter",
+    "narrow the prior": "lower prior_scale",
+    "rescale x": "rescale X",
+}
 
 
 class BayesianLogisticRegression(_base.Classifier):
@@ -64,9 +67,9 @@ class BayesianLogisticRegression(_base.Classifier):
 
     # The model is fitted and evaluated on the columns less `_origin`, where `_centred` is its
     # posterior. A stream runs on the columns less `_stream_origin`. None stands for zero.
-    _origin: np.ndarray | None = None
-    _stream_origin: np.ndarray | None = None
-    _centred: bayes.Belief | None = None
+    _origin: np.ndarray | None
+    _stream_origin: np.ndarray | None
+    _centred: bayes.Belief | None
 
     def __init__(
         self,
@@ -93,21 +96,20 @@ class BayesianLogisticRegression(_base.Classifier):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Find the posterior of these rows under the prior, forgetting any earlier ones."""
-        method = _base.choice("method", self.method, ["svi", "laplace"])
+        method = checks.choice("method", self.method, ["svi", "laplace"])
         x, indices, weight = self._read_training(X, y, sample_weight)
         with _base.precision(x.dtype):
             prior = self._prior(x.dtype)
-            _rows.check_size(prior, x.shape[0])
+            bayes.check_table_size(prior, x.shape)
             self._set_origins(x, weight)
-            x = _origin.shifted(_padding.with_more_rows(x), self._origin)
+            x = less(_padding.with_more_rows(x), self._origin)
             indices, weight = (_padding.extended(part, x.shape[0]) for part in (indices, weight))
             # Unlike the public calls, this one leaves the warning to the estimator.
-            result, _ = _svi.approximate(
+            result = bayes.approximate(
                 jax.random.key(0) if method == "svi" else None,
                 prior,
-                _rows.checked("prior", prior, x, indices, weight, None, sparse=True),
-                tol=None if self.tol is None else _base.number("tol", self.tol, 0),
-                max_steps=_base.count("max_iter", self.max_iter),
+                _data.read(prior.likelihood, x, indices, weight),
+                *_base.stopping(self.tol, self.max_iter),
             )
             if np.isnan(result.log_evidence):
                 raise ValueError(f"the scores overflow {x.dtype}; rescale X or prior_scale.")
@@ -115,8 +117,7 @@ class BayesianLogisticRegression(_base.Classifier):
         self.log_evidence_, self.n_iter_ = float(result.log_evidence), int(result.num_steps)
         self._stream = None
         if not result.converged:
-            more = "raise max_iter, " * (self.n_iter_ >= self.max_iter)
-            _base.warn(f"did not converge in {self.n_iter_} steps; {more}{_NARROWER}.")
+            _base.warn(_base.reworded(result.explain(), _TERMS))
         return self._fitted()
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -128,8 +129,8 @@ class BayesianLogisticRegression(_base.Classifier):
         if self.__sklearn_is_fitted__():
             if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
                 raise ValueError(f"classes differs from the earlier {self._class_names}.")
-            x, labels = self._read_labelled(X, y, reset=False)
-            indices, weight = self._indices(labels), _base.read_weights(sample_weight, len(labels))
+            x, labels, weight = self._read_labelled(X, y, sample_weight, reset=False)
+            indices = self._indices(labels, weight)
         else:
             x, indices, weight = self._read_training(X, y, sample_weight, classes)
             with _base.precision(x.dtype):
@@ -142,7 +143,7 @@ class BayesianLogisticRegression(_base.Classifier):
         count = len(indices)
         size = _padding.bucket(count, min(1 << (count - 1).bit_length(), 256))
         if sparse.issparse(x) and not self.posterior_.is_diagonal:
-            _rows.check_size(self.posterior_, count, "pass fewer rows at a time")
+            bayes.check_table_size(self.posterior_, x.shape, "pass fewer rows at a time")
             x = x.toarray()
         if self._stream_origin is not None:
             x = shifted(x, self._stream_origin).astype(x.dtype, copy=False)
@@ -167,15 +168,12 @@ class BayesianLogisticRegression(_base.Classifier):
                 row = np.argmin(info.converged)
                 _base.warn(f"the update at row {row} did not converge; {_NARROWER}.")
             else:
-                warnings.warn(warning.message, stacklevel=2)
+                status.warn(str(warning.message), warning.category)
         return self
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The log of each class's probability, averaged over the posterior."""
-        log_probs = self._by_rows(_log_predictive, X)
-        if np.isnan(log_probs).any():
-            raise ValueError(f"a score or its variance overflows {self.coef_.dtype}; rescale X.")
-        return log_probs
+        return self._by_rows(_log_probs, X)
 
     def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """The ends of each probability's central credible interval, shaped like `predict_proba`."""
@@ -217,8 +215,7 @@ class BayesianLogisticRegression(_base.Classifier):
             scale=scale,
             intercept_scale=None if intercept_scale is None else np.asarray(intercept_scale, dtype),
             fit_intercept=self.fit_intercept,
-            num_classes=self._num_classes,
-            link=_base.read_link(self.link),
+            likelihood=self._likelihood(_base.read_link(self.link)),
             covariance=self.covariance,
         )
 
@@ -247,41 +244,44 @@ class BayesianLogisticRegression(_base.Classifier):
             raise ValueError(f"learner is {learner!r}; give one such as jlogit.online.adf().")
         belief = self._centred or self.posterior_
         if belief.is_diagonal and self._origin is not None:
-            moved = _origin.uncentred(belief, self._origin - self._stream_origin)
+            moved = uncentred(belief, self._origin - self._stream_origin)
             belief = dataclasses.replace(moved, origin=None)
         # A raw key is a plain array, which the state can keep on the host.
         return learner, learner.init(jax.random.PRNGKey(0), belief)
 
     def _set_posterior(self, centred: bayes.Belief, origin: np.ndarray | None) -> None:
-        self.posterior_, mean, std = _base.on_host(_as_given(centred, origin))
+        posterior, mean, std = _base.on_host(_as_given(centred, origin))
+        self.posterior_ = self._named(posterior)
         self._centred, self._origin = None if origin is None else _base.on_host(centred), origin
         self.coef_, self.intercept_ = _base.coef_and_intercept(mean)
         self.coef_std_, self.intercept_std_ = _base.coef_and_intercept(std)
 
     def _by_rows(self, function: Any, X: Any, **options: Any) -> Any:
         x = self._read_rows(X)
-        _rows.check_size(self.posterior_, x.shape[0], "pass fewer rows at a time")
-        with _base.precision(self.coef_.dtype):
+        with _base.precision(self.coef_.dtype), _base.rewording(_TERMS):
             predict = partial(function, self._centred or self.posterior_, **options)
-            return _padding.by_rows(lambda rows: predict(_origin.shifted(rows, self._origin)), x)
+            return _padding.by_rows(lambda rows: predict(less(rows, self._origin)), x)
 
 
 @control.jit
 def _as_given(centred: bayes.Belief, origin: jax.Array | None) -> tuple[Any, ...]:
-    posterior = _origin.uncentred(centred, origin)
+    posterior = uncentred(centred, origin)
     return posterior, posterior.mean, posterior.std
 
 
-@control.jit
-def _log_predictive(belief: bayes.Belief, x: Any) -> jax.Array:
-    """Of both classes if there are two, since one less the larger probability rounds to zero."""
-    if belief.num_classes is not None:
-        return jnp.log(bayes.predict_proba(belief, x))
-    dtype = belief.loc.dtype
-    x = x if isinstance(x, Sparse) else x.astype(dtype)
-    mean, sd = _scores.moments(belief, x, jnp.zeros((), dtype))
-    yes, no = _quadrature.over_rows(partial(_quadrature.log_predictive, belief.link), mean, sd)
-    return jnp.where(jnp.isfinite(mean + sd), jnp.stack([no, yes]), jnp.nan).T
+def _log_probs(belief: bayes.Belief, x: Any) -> np.ndarray:
+    """`bayes.predict_log_proba`, with a column for the negative class too."""
+    log_probs = np.asarray(bayes.predict_log_proba(belief, x))
+    if belief.likelihood.coef_shape:
+        return log_probs
+    # The positive class's logarithm holds the other's probability until that underflows.
+    limits = np.finfo(log_probs.dtype)
+    is_lost = log_probs > -limits.tiny / limits.eps
+    negative = np.log(-np.expm1(np.where(is_lost, -1, log_probs)))
+    if is_lost.any():
+        direct = bayes.log_likelihood(belief, x, np.zeros(len(log_probs)))
+        negative = np.where(is_lost, direct, negative)
+    return np.stack([negative, log_probs], 1)
 
 
 def _interval(mean: np.ndarray, std: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:

@@ -12,8 +12,9 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jlogit import tagger
+from jlogit._core import checks
 from jlogit._core.arrays import float_dtype
-from jlogit.regression import ConvergenceWarning, Status
+from jlogit.regression import ConvergenceWarning
 from jlogit.sklearn import _base, metrics
 
 # Float32 cannot certify a smaller relative distance from the optimum.
@@ -34,6 +35,11 @@ _TERMS = {
     "^min_count ": "min_freq ",
     "^all_pairs ": "all_possible_states ",
     "train on a mesh, on a sample, or in minibatches with jlogit.crf": "train on fewer sentences",
+}
+_REMEDIES = {
+    "max_steps or l2": "max_iterations or c2",
+    r"l2=2 \(in sklearn.CRF, c2=1\)": "c2=1",
+    "tol or the penalty": "c2, or epsilon and delta",
 }
 
 
@@ -150,7 +156,7 @@ class CRF(BaseEstimator):
         if (X_dev is None) != (y_dev is None):
             raise ValueError("pass both X_dev and y_dev, or neither.")
         given = self.max_iterations
-        limit = 2000 if given is None else _base.count("max_iterations", given)
+        limit = 2000 if given is None else checks.count("max_iterations", given)
         tols = [self._number(name, np.inf) for name in ("epsilon", "delta")]
         tol = None if np.isinf(min(tols)) else min(tols)
         dtype = np.float64 if min(tols) < _FINEST_FLOAT32_TOL else float_dtype()
@@ -187,7 +193,7 @@ class CRF(BaseEstimator):
         if X_dev is not None:
             self._score_held_out(X_dev, y_dev)
         if not result.converged:
-            _base.warn(_explain(result))
+            _base.warn(_base.reworded(result.explain(), _REMEDIES))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -278,20 +284,3 @@ class CRF(BaseEstimator):
             last.update(item_accuracy_float=tokens, instance_accuracy_float=sentences)
         if self.verbose:
             print(f"Accuracy on X_dev: {tokens:.4f} of tokens, {sentences:.4f} of sentences")
-
-
-def _explain(result: tagger.Fit) -> str:
-    """Why a fit failed, with the remedies in the estimator's terms."""
-    match int(result.status):
-        case Status.MAX_STEPS:
-            return f"did not converge in {result.num_steps} steps; raise max_iterations or c2."
-        case Status.SEPARATED:
-            return (
-                "no finite estimate exists: some weights fit their tokens perfectly and grow "
-                "without limit. Add a penalty, such as c2=1."
-            )
-        case _:
-            return (
-                f"did not converge: rounding stopped progress after {result.num_steps} steps. "
-                "Raise c2, or epsilon and delta, or bring the attributes' values to one scale."
-            )

@@ -51,9 +51,14 @@ class Discriminative(_base.Classifier):
     def _class_weights(self, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
         """Each row's factor from `class_weight`."""
         size = len(self.classes_)
+        if self.class_weight is None:
+            return np.ones(len(y))
         if not isinstance(self.class_weight, dict):
-            if _base.choice("class_weight", self.class_weight, (None, "balanced")) is None:
-                return np.ones(len(y))
+            if not (isinstance(self.class_weight, str) and self.class_weight == "balanced"):
+                raise ValueError(
+                    f"class_weight is {self.class_weight!r}; give None, 'balanced' or a dict from "
+                    "labels to weights."
+                )
             totals = np.bincount(y, weight, size)
             return (totals.sum() / size / np.where(totals > 0, totals, 1))[y]
         labels = self.classes_.tolist()

@@ -5,15 +5,13 @@ have the fit without it. So the class is left out of the fit and put back afterw
 intercept, since scorers and calibrators refuse an infinite score.
 """
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jlogit import links
+from jlogit.likelihoods import Categorical, Likelihood
 from jlogit.regression import Logistic
-from jlogit.regression._model import class_shape
 from jlogit.sklearn._base import precision
 
 # The most probability an empty class gets. It is below the clip in scikit-learn's `log_loss`, so
@@ -24,12 +22,12 @@ _Mask = Bool[np.ndarray, " classes"]
 
 
 def has_weight(
-    y: Int[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"], num_classes: int | None
+    y: Int[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"], num_classes: int
 ) -> _Mask:
     """Which classes have a row of positive weight. Raises if none has."""
     if not weight.any():
         raise ValueError("every row has weight zero; check class_weight and sample_weight.")
-    return np.bincount(y, weight, num_classes or 2) > 0
+    return np.bincount(y, weight, num_classes) > 0
 
 
 def renumbered(y: Int[np.ndarray, " rows"], kept: _Mask) -> Int[np.ndarray, " rows"]:
@@ -37,16 +35,16 @@ def renumbered(y: Int[np.ndarray, " rows"], kept: _Mask) -> Int[np.ndarray, " ro
     return np.maximum(kept.cumsum() - 1, 0).astype(y.dtype)[y]
 
 
-def num_kept(kept: _Mask, num_classes: int | None) -> int | None:
+def of_kept(kept: _Mask, likelihood: Likelihood) -> Likelihood:
     """Two classes left of more stay a softmax, whose penalty is not the binary model's."""
-    return None if num_classes is None else int(kept.sum())
+    return likelihood if kept.all() else Categorical(int(kept.sum()))
 
 
 def narrowed(model: Logistic, kept: _Mask) -> Logistic:
     """The model of the kept classes alone."""
     if kept.all():
         return model
-    return Logistic(model.coef[:, kept], model.intercept[kept], link=model.link)
+    return Logistic(model.coef[:, kept], model.intercept[kept])
 
 
 def widened(model: Logistic, kept: _Mask, lowest: float = 0.0) -> Logistic:
@@ -59,17 +57,15 @@ def widened(model: Logistic, kept: _Mask, lowest: float = 0.0) -> Logistic:
     coef: Any = np.zeros((len(model.coef), len(kept)), model.coef.dtype)
     intercept: Any = np.full(len(kept), lowest + np.log(_NEGLIGIBLE), model.coef.dtype)
     coef[:, kept], intercept[kept] = model.coef, model.intercept
-    return dataclasses.replace(model, coef=coef, intercept=intercept, num_classes=len(kept))
+    return Logistic(coef, intercept)
 
 
-def certain(
-    kept: _Mask, num_features: int, num_classes: int | None, link: links.Link, dtype: Any
-) -> Logistic:
+def certain(kept: _Mask, num_features: int, likelihood: Likelihood, dtype: Any) -> Logistic:
     """The model that always predicts the one kept class."""
-    if num_classes is None:
-        with precision(np.float64):
-            score = link(np.float64(1 - _NEGLIGIBLE if kept[1] else _NEGLIGIBLE))
-    else:
+    if likelihood.coef_shape:
         score = np.where(kept, 0, np.log(_NEGLIGIBLE))
-    parts: Any = np.zeros((num_features, *class_shape(num_classes)), dtype), np.array(score, dtype)
-    return Logistic(*parts, link=link)
+    else:
+        with precision(np.float64):
+            score = likelihood.link(np.float64(1 - _NEGLIGIBLE if kept[1] else _NEGLIGIBLE))
+    coef = np.zeros((num_features, *likelihood.coef_shape), dtype)
+    return Logistic(coef, np.array(score, dtype), likelihood=likelihood)

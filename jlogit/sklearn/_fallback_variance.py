@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Float
 
 from jlogit import expfam
-from jlogit.expfam._gaussian import _SINGULAR
 
 # A thousandth of the column's standard deviation. On the digits this is as accurate as GaussianNB,
 # which adds a share of the widest column's variance and so depends on the columns' units.
@@ -77,7 +76,7 @@ def _full_rank(
     scale = np.sqrt(scatter.diagonal())
     values, vectors = np.linalg.eigh(scatter / np.outer(scale, scale))
     # Clear of what `expfam.estimate` calls singular, even after the result is rounded.
-    limit = eps * (2 * _SINGULAR + _EIGENVALUE_ROUNDINGS * values[-1])
+    limit = eps * (2 * expfam.SINGULAR_ROUNDINGS + _EIGENVALUE_ROUNDINGS * values[-1])
     is_null = values < limit
     root = scale[:, None] * vectors[:, is_null] * np.sqrt(max(share, limit) - values[is_null])
     return scatter + root @ root.T

@@ -14,7 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_non_negative
 
 from jlogit import expfam
-from jlogit.expfam import _inputs
+from jlogit._core import checks
 from jlogit.sklearn import _base, _empty_classes, _fallback_variance, _padding
 
 _FAMILIES = {
@@ -56,9 +56,6 @@ class GenerativeClassifier(_base.Classifier):
         priors_: Shape ``(classes,)``. Zero for a class without weight.
     """
 
-    fallback_variance: float | None = None
-    binarize: float | None = 0.0
-
     def __init__(
         self,
         family: str | expfam.Family = "lda",
@@ -86,20 +83,20 @@ class GenerativeClassifier(_base.Classifier):
                 support, or a covariance is singular and has no `fallback_variance`.
         """
         if not isinstance(self.family, expfam.Family):
-            _base.choice("family", self.family, list(_FAMILIES))
+            checks.choice("family", self.family, list(_FAMILIES))
         x, indices, weight = self._read_training(X, y, sample_weight)
         x = self._binarized(x)
         if isinstance(self._family, _COUNTS):
-            check_non_negative(x, f"{type(self).__name__} (input X)")
+            counted = x if weight.all() else x[weight > 0]
+            check_non_negative(counted, f"{type(self).__name__} (input X)")
         kept = _empty_classes.has_weight(indices, weight, len(self.classes_))
         with _base.precision(x.dtype), _base.rewording(_TERMS), self._naming(kept):
             totals = self._statistics(x, indices, weight, kept)
             joint = self._estimate(totals, self.priors if kept.all() else None)
             if not kept.all():
                 joint = self._with_empty_classes(joint, kept, np.bincount(indices, weight))
-            self.joint_, self.means_, self.priors_ = _base.on_host(
-                (joint, joint.means, joint.priors)
-            )
+            joint, self.means_, self.priors_ = _base.on_host((joint, joint.means, joint.priors))
+        self.joint_ = self._named(joint)
         self.means_[~kept] = np.nan
         return self._fitted()
 
@@ -162,7 +159,7 @@ class GenerativeClassifier(_base.Classifier):
         self, joint: expfam.Joint, kept: np.ndarray, class_weights: np.ndarray
     ) -> expfam.Joint:
         """The joint of all classes. An empty one has prior zero, and another's density."""
-        priors = _inputs.priors(self.priors, len(kept))
+        priors = expfam.checked_priors(self.priors, len(kept))
         weights = np.where(kept, class_weights if priors is None else priors, 0)
         if not weights.any():
             raise ValueError("priors are zero for every class that has weight; leave priors out.")
@@ -170,7 +167,7 @@ class GenerativeClassifier(_base.Classifier):
         return dataclasses.replace(
             joint,
             params=jax.tree.map(lambda leaf: np.asarray(leaf)[source], joint.params),
-            log_weights=_inputs.logarithms(weights / weights.sum(), joint.log_weights.dtype),
+            log_weights=expfam.logarithms(weights / weights.sum(), joint.log_weights.dtype),
             num_classes=len(kept),
         )
 

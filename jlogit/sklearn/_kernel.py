@@ -9,10 +9,9 @@ from scipy import sparse
 from sklearn.utils import Tags
 
 from jlogit import links
-from jlogit._core import control
+from jlogit._core import checks, control
 from jlogit.expfam import kernels
-from jlogit.expfam.kernels._features import MAX_LANDMARKS
-from jlogit.expfam.kernels._kernel import check_entries
+from jlogit.expfam.kernels import MAX_LANDMARKS
 from jlogit.regression import Status
 from jlogit.sklearn import _base, _empty_classes, _padding
 from jlogit.sklearn._discriminative import Discriminative
@@ -27,6 +26,13 @@ _TERMS = {
     r"\bnum_features\b": "n_components",
     r"kernels\.random_fourier": "approximation='fourier'",
     r"kernels\.nystrom": "approximation='nystrom'",
+}
+_REMEDIES = {
+    "max_steps or l2": "max_iter or lower C",
+    "l2 is so small": "C is so large",
+    "raise l2": "lower C",
+    "Raise l2": "Lower C",
+    "use float64": "give X as float64",
 }
 
 
@@ -89,43 +95,41 @@ class KernelLogisticRegression(Discriminative):
         kernel, size = self._kernel(x, weight), self._num_features(len(x))
         rows = _padding.padded_rows(x) if size else min(_padding.padded_rows(x), MAX_LANDMARKS)
         weight = weight * self._class_weights(indices, weight)
-        kept = _empty_classes.has_weight(indices, weight, self._num_classes)
+        kept = _empty_classes.has_weight(indices, weight, len(self.classes_))
         # Without an intercept, the penalty keeps the scores of an empty class finite.
         kept |= not self.fit_intercept
         is_certain = kept.sum() == 1
         fitted = kept | is_certain
         x, weight = _padding.padded_dense(x, rows), _padding.extended(weight, rows)
         self._link = _base.read_link(self.link)
+        likelihood = self._likelihood(self._link)
+        tol, max_steps = _base.stopping(self.tol, self.max_iter)
         with _base.precision(x.dtype), _base.rewording(_TERMS):
             result = _fit(
                 self._features(kernel, x, weight, size) if size else kernel,
                 x,
                 _padding.extended(_empty_classes.renumbered(indices, fitted), rows),
-                num_classes=_empty_classes.num_kept(fitted, self._num_classes),
+                num_classes=_empty_classes.of_kept(fitted, likelihood).num_classes,
                 l2=1 / C,
                 link=self._link,
                 sample_weight=weight,
                 fit_intercept=bool(self.fit_intercept),
-                tol=None if self.tol is None else _base.number("tol", self.tol, 0),
-                max_steps=_base.count("max_iter", self.max_iter),
+                tol=tol,
+                max_steps=max_steps,
             )
         result = _base.on_host(result)
-        status, linear = Status(int(result.status)), result.model.linear
+        linear = result.model.linear
         if is_certain:
             # The fit has refused to run, and gives only the feature map.
-            size = len(linear.coef)
-            linear = _empty_classes.certain(kept, size, self._num_classes, self._link, x.dtype)
-        elif status == Status.INVALID_INPUT:
+            linear = _empty_classes.certain(kept, len(linear.coef), likelihood, x.dtype)
+        elif result.status == Status.INVALID_INPUT:
             raise ValueError(f"the kernel is not finite and positive definite on X in {x.dtype}.")
         elif not kept.all():
             linear = _empty_classes.widened(linear, kept)
-        self.model_ = dataclasses.replace(result.model, linear=linear)
+        self.model_ = self._named(dataclasses.replace(result.model, linear=linear))
         self.n_iter_ = np.array([result.num_steps], np.int32)
-        if status == Status.MAX_STEPS:
-            _base.warn("did not converge; raise max_iter or lower C.")
-        elif not (result.converged or is_certain):
-            remedy = "lower it" if x.dtype == np.float64 else "lower it or give X as float64"
-            _base.warn(f"C={C:g} is too large for {x.dtype}; {remedy}.")
+        if not (result.converged or is_certain):
+            _base.warn(_base.reworded(result.explain(), _REMEDIES))
         return self._fitted()
 
     def __sklearn_tags__(self) -> Tags:
@@ -159,9 +163,9 @@ class KernelLogisticRegression(Discriminative):
 
     def _num_features(self, rows: int) -> int | None:
         """The size of the approximation, or None for the exact fit."""
-        kind = _base.choice("approximation", self.approximation, ("nystrom", "fourier"))
+        kind = checks.choice("approximation", self.approximation, ("nystrom", "fourier"))
         if self.n_components is not None:
-            size = _base.count("n_components", self.n_components)
+            size = checks.count("n_components", self.n_components)
             if kind == "fourier":
                 return size + size % 2
             if size < rows or rows > MAX_LANDMARKS:
@@ -176,7 +180,7 @@ class KernelLogisticRegression(Discriminative):
     def _features(
         self, kernel: kernels.Kernel, x: np.ndarray, weight: np.ndarray, size: int
     ) -> kernels.FeatureMap:
-        check_entries(len(x), size, "lower n_components")
+        kernels.check_entries(len(x), size, "lower n_components")
         key = _base.read_key(self.random_state)
         if self.approximation == "nystrom":
             return kernels.nystrom(key, kernel, x, size, sample_weight=weight)

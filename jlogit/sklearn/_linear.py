@@ -1,9 +1,8 @@
 """What `LogisticRegression` and `LogisticRegressionCV` share: options, prediction, the summary."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -12,8 +11,9 @@ from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.validation import check_is_fitted
 
 from jlogit import links, regression
+from jlogit._core import checks, status
 from jlogit.regression import Fit, Logistic, Status, Summary
-from jlogit.sklearn import _base
+from jlogit.sklearn import _base, _reading
 from jlogit.sklearn._discriminative import Discriminative
 from jlogit.sklearn._problem import Options
 
@@ -21,6 +21,15 @@ _OWN_SOLVERS = ("auto", "newton", "cg")
 _PEER_SOLVERS = ("lbfgs", "liblinear", "newton-cg", "newton-cholesky", "sag", "saga")
 # "deprecated" is scikit-learn's own default, so that its get_params() can be passed on.
 _PENALTIES = ("auto", "l1", "l2", "elasticnet", None, "none", "deprecated")
+
+
+class _Training(NamedTuple):
+    """The rows of a fit. `x` may be the caller's own array, which is too large to copy."""
+
+    x: Any
+    indices: np.ndarray
+    weight: np.ndarray
+    fingerprint: bytes
 
 
 class LinearClassifier(Discriminative):
@@ -40,7 +49,7 @@ class LinearClassifier(Discriminative):
     coef_: Any
     intercept_: np.ndarray
     result_: Fit | None
-    _training: tuple[Any, np.ndarray, np.ndarray] | None = None
+    _training: _Training | None = None
 
     @property
     def model_(self) -> Logistic:
@@ -48,9 +57,9 @@ class LinearClassifier(Discriminative):
         check_is_fitted(self)
         coef = self.coef_.toarray() if sparse.issparse(self.coef_) else self.coef_
         parts: Any = (coef.T, self.intercept_)
-        if self._num_classes is None:
+        if self._is_binary:
             parts = coef[0], self.intercept_.reshape(())
-        return Logistic(*parts, link=self._link)
+        return self._named(Logistic(*parts, likelihood=self._likelihood(self._link)))
 
     def summary(
         self,
@@ -65,7 +74,7 @@ class LinearClassifier(Discriminative):
 
         Args:
             X, y, sample_weight: The training data. The estimator refers to it until it is pickled
-                or copied, and only then is it needed here.
+                or copied. Only then is it needed here, or if `X` has been written to since.
             weights: "frequency" or "sampling", as in `jlogit.summary`. With a `class_weight` they
                 are always sampling weights.
             options: Those of `jlogit.summary`, such as `covariance`, `groups` and `level`.
@@ -86,13 +95,18 @@ class LinearClassifier(Discriminative):
                 )
             weights = "sampling" if weights is None else weights
         if X is not None or y is not None or sample_weight is not None:
-            x, labels = self._read_labelled(X, y, reset=False)
-            indices, weight = self._indices(labels), _base.read_weights(sample_weight, len(labels))
+            x, labels, weight = self._read_labelled(X, y, sample_weight, reset=False)
+            indices = self._indices(labels, weight)
             weight = weight * self._class_weights(indices, weight)
         elif self._training is None:
             raise ValueError("a pickle or copy holds no training data; call summary(X, y).")
         else:
-            x, indices, weight = self._training
+            x, indices, weight, fingerprint = self._training
+            if x.shape[0] != len(indices) or _reading.fingerprint(x) != fingerprint:
+                raise ValueError(
+                    "the rows of X have changed since the fit; call summary(X, y) with the rows "
+                    "that were fitted, or fit a copy."
+                )
         options.setdefault("feature_names", self._feature_names)
         options.setdefault("class_names", self._class_names)
         with _base.rewording({"x, y, sample_weight and offset": "X, y and sample_weight"}):
@@ -102,6 +116,7 @@ class LinearClassifier(Discriminative):
         general = self.result_.explain(table.feature_names)
         own = self._explain(self.result_, table.feature_names, table.class_names)
         notes = tuple(own if note == general else note for note in table.notes)
+        assert table.marginal_effects is not None
         effects = dataclasses.replace(table.marginal_effects, notes=notes)
         return dataclasses.replace(table, notes=notes, marginal_effects=effects)
 
@@ -134,6 +149,13 @@ class LinearClassifier(Discriminative):
         self._link = model.link
         self.coef_, self.intercept_ = _base.coef_and_intercept(model)
 
+    def _set_result(self, result: Fit) -> None:
+        self.result_ = dataclasses.replace(result, model=self._named(result.model))
+        self._set_model(result.model)
+
+    def _set_training(self, x: Any, indices: np.ndarray, weight: np.ndarray) -> None:
+        self._training = _Training(x, indices, weight, _reading.fingerprint(x))
+
     def _more_penalty(self) -> str:
         """How to strengthen the penalty, in the arguments that this estimator reads."""
         raise NotImplementedError
@@ -143,28 +165,19 @@ class LinearClassifier(Discriminative):
     ) -> str:
         """`Fit.explain`, with the remedies in this estimator's terms."""
         features, classes = features or self._feature_names, classes or self._class_names
-        match int(result.status):
-            case Status.MAX_STEPS:
-                return (
-                    f"did not converge in {result.num_steps} steps; raise max_iter or "
-                    f"{self._more_penalty()}."
-                )
-            case Status.SEPARATED:
-                names = [features[j] for j in np.flatnonzero(result.separating_features).tolist()]
-                takes_firth = self._num_classes is None and self.solver != "liblinear"
-                return (
-                    f"no finite estimate exists: the classes are separated along "
-                    f"{_base.listed(names)}, so the coefficients grow without limit. To bound "
-                    f"them, {self._more_penalty()}{', or set firth=True' * takes_firth}."
-                )
-            case Status.EMPTY_CLASS:
-                names = [classes[k] for k in np.flatnonzero(result.empty_classes).tolist()]
-                return (
-                    f"no finite estimate exists: no row of positive weight has the class "
-                    f"{_base.listed(names)}, whose probability is therefore zero."
-                )
-            case _:
-                return result.explain(features)
+        if result.status == Status.EMPTY_CLASS:
+            names = [classes[k] for k in np.flatnonzero(result.empty_classes).tolist()]
+            return (
+                f"no finite estimate exists: no row of positive weight has the class "
+                f"{_base.listed(names)}, whose probability is therefore zero."
+            )
+        firth = ", or set firth=True" * (self._is_binary and self.solver != "liblinear")
+        terms = {
+            r"max_steps \(in an estimator, max_iter\)": "max_iter",
+            "strengthen the penalty": self._more_penalty(),
+            r"Add a penalty on them \(.*\)": f"To bound them, {self._more_penalty()}{firth}",
+        }
+        return _base.reworded(result.explain(features), terms)
 
     def _why_binary(self) -> str | None:
         causes = {
@@ -176,9 +189,9 @@ class LinearClassifier(Discriminative):
         return next(found, _base.binary_link(self.link))
 
     def _options(self) -> Options:
-        _base.choice("solver", self.solver, _OWN_SOLVERS + _PEER_SOLVERS)
-        _base.choice("multi_class", self.multi_class, ("auto", "multinomial", "ovr"))
-        if self.multi_class == "multinomial" and self._num_classes is None:
+        checks.choice("solver", self.solver, _OWN_SOLVERS + _PEER_SOLVERS)
+        checks.choice("multi_class", self.multi_class, ("auto", "multinomial", "ovr"))
+        if self.multi_class == "multinomial" and self._is_binary:
             raise ValueError(
                 "multi_class='multinomial' on two classes is the binary model with C doubled, "
                 "under an L2 penalty; leave multi_class out."
@@ -190,29 +203,27 @@ class LinearClassifier(Discriminative):
             raise ValueError("firth=True needs an unpenalised intercept; leave solver out.")
         scaling = _base.number("intercept_scaling", self.intercept_scaling, 0, above=True)
         return Options(
-            num_classes=self._num_classes,
-            link=_base.read_link(self.link),
+            likelihood=self._likelihood(_base.read_link(self.link)),
             fit_intercept=bool(self.fit_intercept),
             firth=bool(self.firth),
             solver=self.solver if self.solver in _OWN_SOLVERS else "auto",
-            tol=None if self.tol is None else _base.number("tol", self.tol, 0),
-            max_steps=_base.count("max_iter", self.max_iter),
+            stopping=_base.stopping(self.tol, self.max_iter),
             constant=scaling if is_liblinear and self.fit_intercept else None,
         )
 
     def _l1_ratios(self, name: str, given: list[Any] | None) -> list[float]:
         """The shares of L1 that `penalty` and the argument `name` ask for together."""
-        penalty = _base.choice("penalty", self.penalty, _PENALTIES)
+        penalty = checks.choice("penalty", self.penalty, _PENALTIES)
         ratios = [0.0] if given is None else [_base.number(name, ratio, 0, 1) for ratio in given]
         if not ratios or (penalty == "elasticnet" and given is None):
             raise ValueError(f"{name} is missing; give the share of L1, from 0 to 1.")
         if penalty not in ("auto", "deprecated", "elasticnet"):
             if given is not None and any(ratio != (penalty == "l1") for ratio in ratios):
                 # It opens as scikit-learn's does, so that a filter for that one catches it.
-                warnings.warn(
+                status.warn(
                     f"{name} parameter is only used when penalty is 'elasticnet' or left out, so "
                     f"penalty={penalty!r} overrides {name}.",
-                    stacklevel=3,
+                    UserWarning,
                 )
             ratios = [float(penalty == "l1")]
         if self.firth and any(ratios):

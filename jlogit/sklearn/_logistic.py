@@ -1,12 +1,12 @@
 """`LogisticRegression`."""
 
-import warnings
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
 from jlogit import links
+from jlogit._core import status
 from jlogit.regression import Fit, Logistic
 from jlogit.sklearn import _base
 from jlogit.sklearn._linear import LinearClassifier, reciprocal
@@ -112,7 +112,7 @@ class LogisticRegression(LinearClassifier):
         init = self._start(problem.zero_model()) if self.warm_start else None
         result = problem.fit(weight, C, l1_ratio, init)
         self._set_fit(result)
-        self._training = x, indices, weight
+        self._set_training(x, indices, weight)
 
         if has_failed(result):
             _base.warn(self._explain(result))
@@ -121,8 +121,8 @@ class LogisticRegression(LinearClassifier):
         return self._fitted()
 
     def _set_fit(self, result: Fit) -> None:
-        self.result_, self.n_iter_ = result, np.array([result.num_steps], np.int32)
-        self._set_model(result.model)
+        self._set_result(result)
+        self.n_iter_ = np.array([result.num_steps], np.int32)
 
     def _start(self, zero: Logistic) -> Logistic:
         """`coef_` and `intercept_` as a model, or `zero` if they are not of its shape."""
@@ -135,7 +135,7 @@ class LogisticRegression(LinearClassifier):
         if not (np.isfinite(coef).all() and np.isfinite(intercept).all()):
             raise ValueError("coef_ or intercept_ is not finite; reset it or leave warm_start out.")
         parts: Any = coef.reshape(zero.coef.shape), np.resize(intercept, zero.intercept.shape)
-        return Logistic(*parts, link=zero.link)
+        return Logistic(*parts, likelihood=zero.likelihood)
 
     def _more_penalty(self) -> str:
         remedy = "use a smaller, finite C" if self.alpha is None else "raise alpha"
@@ -147,7 +147,7 @@ class LogisticRegression(LinearClassifier):
             if self.C != 1 or self.alpha is not None:
                 name = "C" if self.alpha is None else "alpha"
                 message = f"Setting penalty=None will ignore the {name} and l1_ratio parameters"
-                warnings.warn(message, stacklevel=3)
+                status.warn(message, UserWarning)
             return np.inf
         if self.alpha is None:
             C = _base.number("C", self.C, 0, above=True)
@@ -156,9 +156,9 @@ class LogisticRegression(LinearClassifier):
         else:
             C = float(reciprocal(_base.number("alpha", self.alpha, 0)))
         if np.isinf(C) and 0 < l1_ratio < 1 and self.penalty != "elasticnet":
-            warnings.warn(
+            status.warn(
                 "l1_ratio parameter is only used when penalty is 'elasticnet', and an infinite C "
                 "leaves no penalty.",
-                stacklevel=3,
+                UserWarning,
             )
         return C

@@ -14,8 +14,9 @@ from sklearn.utils import metadata_routing
 from sklearn.utils.validation import check_is_fitted
 
 from jlogit import links
+from jlogit._core import checks
 from jlogit.regression import Fit
-from jlogit.sklearn import _base, _scoring
+from jlogit.sklearn import _base, _reading, _scoring
 from jlogit.sklearn._linear import LinearClassifier, reciprocal
 from jlogit.sklearn._logistic import LogisticRegression
 from jlogit.sklearn._problem import Problem, has_failed
@@ -141,7 +142,7 @@ class LogisticRegressionCV(LinearClassifier):
         scorer = _scoring.with_classes(self._scorer(), self.classes_)
         with _base.progress(self.verbose, scores.size, "fit") as bar:
             for fold, (train, test) in enumerate(folds):
-                held, held_params = x[test], _scoring.held_out(score_params, test, len(rows))
+                held, held_params = x[test], _reading.of_rows(score_params, test, len(rows))
                 trained = weight * np.bincount(train, minlength=len(rows))
                 for index, result in self._paths(problem, trained, fold):
                     candidate = self._candidate(result, *index[1:])
@@ -160,9 +161,12 @@ class LogisticRegressionCV(LinearClassifier):
         _, ratio_picks, C_picks = np.transpose(picks[:1] if self.refit else picks)
         C, l1_ratio = float(self.Cs_[C_picks].mean()), float(self.l1_ratios_[ratio_picks].mean())
         self.alpha_ = float(self.alphas_[C_picks].mean())
-        self.result_ = problem.fit(weight, C, l1_ratio, model) if self.refit else None
-        self._set_model(model if self.result_ is None else self.result_.model)
-        self._training = x, indices, weight
+        if self.refit:
+            self._set_result(problem.fit(weight, C, l1_ratio, model))
+        else:
+            self.result_ = None
+            self._set_model(model)
+        self._set_training(x, indices, weight)
         self._set_search(C, l1_ratio, scores, [fits[index] for index in np.ndindex(shape)])
         if self.result_ is not None and has_failed(self.result_):
             _base.warn(self._explain(self.result_))
@@ -174,7 +178,9 @@ class LogisticRegressionCV(LinearClassifier):
         scorer = self._scorer()
         if not _scoring.reads_labels_only(scorer):
             scorer = _scoring.with_classes(scorer, self.classes_)
-        return scorer(self, X, y, **self._routed("score", sample_weight=sample_weight, **params)[1])
+        params = self._routed("score", sample_weight=sample_weight, **params)[1]
+        X, y, params = _reading.counted(X, y, params)
+        return scorer(self, X, y, **params)
 
     def get_metadata_routing(self) -> Any:
         """Routes metadata to `cv` and to a scorer object. A named score takes the weights."""
@@ -215,7 +221,7 @@ class LogisticRegressionCV(LinearClassifier):
         if name == "alphas" and not np.array_equal(self.Cs, 10):
             raise ValueError("alphas is 1 / Cs; set only one of them.")
         if isinstance(values, numbers.Integral):
-            return np.logspace(-4, 4, _base.count(name, values))
+            return np.logspace(-4, 4, checks.count(name, values))
         if np.ndim(values) != 1 or len(values) == 0:
             raise ValueError(f"{name} is {values!r}; give a number of values, or a list of them.")
         grid = [_base.number(f"one of {name}", value, 0, above=name == "Cs") for value in values]

@@ -11,8 +11,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jlogit._matrix import Sparse, as_sparse, padding
-from jlogit._matrix.host import _aligned_empty
+from jlogit._matrix import Sparse, aligned_empty, as_sparse, padding
 from jlogit._matrix.layout import WIDTHS
 from jlogit._matrix.padding import extended
 
@@ -55,7 +54,7 @@ def padded(x: Any, rows: int, columns: int) -> np.ndarray | Sparse:
 
 def padded_dense(x: np.ndarray, rows: int, columns: int | None = None) -> np.ndarray:
     # On a CPU, JAX adopts an aligned buffer without a second copy.
-    result = _aligned_empty((rows, *x.shape[1:]) if columns is None else (rows, columns), x.dtype)
+    result = aligned_empty((rows, *x.shape[1:]) if columns is None else (rows, columns), x.dtype)
     result[tuple(map(slice, x.shape))] = x
     if columns is not None:
         result[:, x.shape[1] :] = 0

@@ -7,16 +7,16 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jlogit import links, regression
+from jlogit import regression
 from jlogit._core import control
+from jlogit.likelihoods import Likelihood
 from jlogit.regression import Fit, Logistic, Status
-from jlogit.regression._model import class_shape
 from jlogit.sklearn import _empty_classes, _padding
 from jlogit.sklearn._base import on_host, precision, rewording
 
 # Under a trace `fit` reports by status alone, which leaves the warning to the estimator.
 _fit = control.jit(
-    regression.fit, static_argnames=["num_classes", "link", "fit_intercept", "firth", "solver"]
+    regression.fit, static_argnames=["likelihood", "fit_intercept", "firth", "solver"]
 )
 _TERMS = {
     "use l2 instead": "leave firth out and use an L2 penalty",
@@ -33,13 +33,11 @@ class Options:
             penalised like any other, as in LIBLINEAR.
     """
 
-    num_classes: int | None
-    link: links.Link
+    likelihood: Likelihood
     fit_intercept: bool
     firth: bool
     solver: str
-    tol: float | None
-    max_steps: int
+    stopping: tuple[np.ndarray | None, np.ndarray]
     constant: float | None
 
 
@@ -62,21 +60,21 @@ class Problem:
             )
 
     def zero_model(self) -> Logistic:
-        classes = class_shape(self._options.num_classes)
-        zeros: Any = np.zeros((self._features, *classes)), np.zeros(classes)
-        return Logistic(*zeros, link=self._options.link)
+        likelihood = self._options.likelihood
+        coef = np.zeros((self._features, *likelihood.coef_shape))
+        return Logistic(coef, np.zeros(likelihood.coef_shape), likelihood=likelihood)
 
     def fit(self, weight: np.ndarray, C: float, l1_ratio: float, init: Logistic | None) -> Fit:
         """The fit to the real rows and columns, in NumPy arrays. See `has_failed`."""
-        options = self._options
-        kept = _empty_classes.has_weight(self._labels, weight, options.num_classes)
+        likelihood = self._options.likelihood
+        kept = _empty_classes.has_weight(self._labels, weight, likelihood.num_outcomes or 0)
         if kept.all() or not self._has_free_intercept:
-            return self._solve(self._data[1], options.num_classes, weight, C, l1_ratio, init)
+            return self._solve(self._data[1], likelihood, weight, C, l1_ratio, init)
         if kept.sum() == 1:
             return self._of_one_class(kept, C, l1_ratio)
         result = self._solve(
             _padding.extended(_empty_classes.renumbered(self._labels, kept), self._shape[0]),
-            _empty_classes.num_kept(kept, options.num_classes),
+            _empty_classes.of_kept(kept, likelihood),
             weight,
             C,
             l1_ratio,
@@ -110,19 +108,20 @@ class Problem:
             "l2": np.full(features, (1 - l1_ratio) / C, dtype),
             "l1": np.full(features, l1_ratio / C, dtype) if l1_ratio / C > 0 else None,
         }
-        model = _empty_classes.certain(kept, features, options.num_classes, options.link, dtype)
+        model = _empty_classes.certain(kept, features, options.likelihood, dtype)
         return Fit(model, **fields, fit_intercept=True, firth=False)
 
     def _solve(
         self,
         y: Any,
-        num_classes: int | None,
+        likelihood: Likelihood,
         weight: np.ndarray,
         C: float,
         l1_ratio: float,
         init: Logistic | None,
     ) -> Fit:
         options, (rows, columns) = self._options, self._shape
+        tol, max_steps = options.stopping
         with precision(self._dtype), rewording(_TERMS):
             result = _fit(
                 self._data[0],
@@ -133,12 +132,11 @@ class Problem:
                 sample_weight=_padding.extended(weight, rows),
                 init=None if init is None else self._padded_model(init),
                 fit_intercept=self._has_free_intercept,
-                num_classes=num_classes,
-                link=options.link,
+                likelihood=likelihood,
                 firth=options.firth,
                 solver=options.solver,
-                tol=options.tol,
-                max_steps=options.max_steps,
+                tol=tol,
+                max_steps=max_steps,
             )
         result = on_host(result)
         if result.status == Status.INVALID_INPUT:

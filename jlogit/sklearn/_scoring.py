@@ -5,7 +5,6 @@ import inspect
 from typing import Any
 
 import numpy as np
-from sklearn.utils import _safe_indexing
 
 
 def with_classes(scorer: Any, classes: np.ndarray) -> Any:
@@ -29,17 +28,3 @@ def with_classes(scorer: Any, classes: np.ndarray) -> Any:
 def reads_labels_only(scorer: Any) -> bool:
     """Whether `scorer` compares predicted labels, and so needs no list of the classes."""
     return getattr(scorer, "_response_method", None) == "predict"
-
-
-def held_out(params: dict[str, Any], rows: np.ndarray, count: int) -> dict[str, Any]:
-    """A scorer's arguments, with those that have one of `count` entries per row cut to `rows`."""
-
-    def is_per_row(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return len(value) == count
-        return getattr(value, "shape", ())[:1] == (count,)
-
-    return {
-        name: _safe_indexing(value, rows) if is_per_row(value) else value
-        for name, value in params.items()
-    }

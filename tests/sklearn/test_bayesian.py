@@ -118,6 +118,7 @@ def test_a_model_pickled_without_an_origin_keeps_its_prior():
     right = model.predict_proba(X)
     for name in "_origin", "_stream_origin", "_centred":
         delattr(model, name)
+    model = pickle.loads(pickle.dumps(model))
     assert_allclose(model.predict_proba(X), right)
     assert_is_exact_bayes(model.partial_fit(X[80:], Y[80:]), X[:80])
 
@@ -160,3 +161,16 @@ def test_a_tiny_probability_of_either_class_keeps_its_logarithm():
     rows, root = np.array([[-40.0, 1], [40, 1]]), model.posterior_.root
     right = ((rows @ root) ** 2).sum(1) / 2 - np.abs(rows @ model.posterior_.loc)
     assert_allclose(model.predict_log_proba(rows[:, :1])[[0, 1], [1, 0]], right, rtol=1e-4)
+
+
+def test_a_probability_that_underflows_keeps_its_logarithm():
+    model = BayesianLogisticRegression().fit(X, Y, sample_weight=1e4)
+    rows, root = np.array([[-900.0, 1], [900, 1]]), model.posterior_.root
+    right = ((rows @ root) ** 2).sum(1) / 2 - np.abs(rows @ model.posterior_.loc)
+    assert right.max() < -800
+    assert_allclose(model.predict_log_proba(rows[:, :1])[[0, 1], [1, 0]], right, rtol=1e-4)
+
+
+def test_an_unconverged_fit_warns_in_the_estimators_terms():
+    with pytest.warns(ConvergenceWarning, match="raise max_iter, .* lower prior_scale"):
+        BayesianLogisticRegression(max_iter=1).fit(X, Y)

@@ -31,7 +31,7 @@ def test_names_reach_the_table(frame):
 @frames
 def test_separation_names_the_column(frame):
     x = frame(COLUMNS | {"biopsy": Y & (SITE == "west")})
-    with pytest.warns(ConvergenceWarning, match=r"separated along 'biopsy', so .* finite C"):
+    with pytest.warns(ConvergenceWarning, match=r"separated along column 'biopsy', so .* finite C"):
         LogisticRegression(C=np.inf).fit(x, Y)
 
 
@@ -80,11 +80,11 @@ def test_reordered_columns_are_refused_whatever_their_names():
 
 @frames
 def test_unusable_columns_are_named(frame):
-    with pytest.raises(ValueError, match=r"categories in 'site'; .* ColumnTransformer"):
+    with pytest.raises(ValueError, match=r"categories in the column 'site'; .* ColumnTransformer"):
         LogisticRegression().fit(frame(COLUMNS | {"site": SITE}), Y)
-    with pytest.raises(ValueError, match="missing values in 'weight';"):
+    with pytest.raises(ValueError, match="missing values in the column 'weight';"):
         LogisticRegression().fit(frame(COLUMNS | {"weight": [None] + [70.0] * 149}), Y)
-    with pytest.raises(ValueError, match="dates or times in 'seen';"):
+    with pytest.raises(ValueError, match="dates or times in the column 'seen';"):
         dates = np.arange(150).astype("datetime64[ms]")
         LogisticRegression().fit(frame(COLUMNS | {"seen": dates}), Y)
     with pytest.raises(ValueError, match="missing labels"):

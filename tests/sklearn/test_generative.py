@@ -4,11 +4,13 @@ import pickle
 
 import numpy as np
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import discriminant_analysis, naive_bayes
 from sklearn.datasets import load_digits, load_iris
 from sklearn.model_selection import cross_val_score
+from sklearn.utils.fixes import parse_version
 
 from jlogit import expfam
 from jlogit.sklearn import GenerativeClassifier
@@ -31,7 +33,10 @@ COUNTS = np.round(X).astype(int)
 )
 def test_probabilities_equal_scikit_learns(family, peer, x):
     model = pickle.loads(pickle.dumps(GenerativeClassifier(family).fit(x, Y)))
-    assert_allclose(model.predict_proba(x), peer.fit(x, Y).predict_proba(x), atol=1e-5)
+    # The QDA of scikit-learn 1.8 differs from that of later versions by 0.007 here.
+    is_old_qda = family == "qda" and parse_version(sklearn.__version__) < parse_version("1.9")
+    right = peer.fit(x, Y).predict_proba(x)
+    assert_allclose(model.predict_proba(x), right, atol=0.01 if is_old_qda else 1e-5)
     assert_array_equal(model.predict(x), peer.predict(x))
     assert_allclose(model.priors_, [40 / 140, 50 / 140, 50 / 140])
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import linear_model
 from sklearn.datasets import make_moons
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.kernel_approximation import Nystroem
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -73,3 +74,8 @@ def test_too_many_rows_name_the_alternative():
         KernelLogisticRegression().fit(np.zeros((10_001, 1)), np.arange(10_001) % 2)
     with pytest.raises(ValueError, match="lower n_components"):
         KernelLogisticRegression(n_components=10_000).fit(np.zeros((500_000, 1)), [0, 1] * 250_000)
+
+
+def test_running_out_of_steps_warns_in_the_estimators_terms():
+    with pytest.warns(ConvergenceWarning, match="raise max_iter or lower C"):
+        KernelLogisticRegression(max_iter=1).fit(X, Y)

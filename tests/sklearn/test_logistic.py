@@ -16,6 +16,7 @@ from sklearn.metrics import get_scorer, make_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.fixes import parse_version
 
 import jlogit
 from jlogit.sklearn import LogisticRegression, LogisticRegressionCV
@@ -30,6 +31,7 @@ Y3 = np.array([7, 3, 5])[SCORES.argmax(1)]
 WEIGHT = RNG.integers(0, 4, 200)
 D_X, D_Y = np.repeat([[0.0], [1.0]], 4, 0), np.array([1, 0, 0, 0, 1, 1, 1, 0])
 EXACT = {"tol": 1e-10, "max_iter": 10_000}
+IS_OLD_PEER = parse_version(sklearn.__version__) < parse_version("1.9")
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,12 @@ EXACT = {"tol": 1e-10, "max_iter": 10_000}
 )
 def test_fits_equal_scikit_learns(y, options):
     ours = LogisticRegression(**options).fit(X, y, WEIGHT)
-    peer = linear_model.LogisticRegression(**options, **EXACT, random_state=0).fit(X, y, WEIGHT)
+    peer = linear_model.LogisticRegression(**options, **EXACT, random_state=0)
+    with warnings.catch_warnings():
+        if IS_OLD_PEER:
+            # scikit-learn 1.8 takes C=inf for penalty=None, and warns that this ignores C.
+            warnings.filterwarnings("ignore", "Setting penalty=None will ignore")
+        peer.fit(X, y, WEIGHT)
     for name in ("coef_", "intercept_"):
         assert_allclose(getattr(ours, name), getattr(peer, name), atol=1e-4, strict=True)
     assert_array_equal(ours.coef_ == 0, peer.coef_ == 0)
@@ -300,6 +307,11 @@ def test_a_narrow_sparse_table_with_a_far_column_equals_the_dense_fit():
 def test_cross_validation_equals_scikit_learns(y, options, legacy):
     options = {"Cs": [1.0, 0.03, 0.2], "cv": 3, "use_legacy_attributes": legacy, **options}
     ours = LogisticRegressionCV(**options).fit(X, y, WEIGHT + 1)
+    if IS_OLD_PEER and options["scoring"] == "recall":
+        # scikit-learn 1.8 refuses this score on strings, so both go on with the classes' indices.
+        on_strings, y = ours, (y == "yes").astype(int)
+        ours = LogisticRegressionCV(**options).fit(X, y, WEIGHT + 1)
+        assert_array_equal(on_strings.coef_, ours.coef_)
     peer = linear_model.LogisticRegressionCV(**options, **EXACT).fit(X, y, WEIGHT + 1)
     for name in ("C_", "Cs_", "l1_ratio_", "scores_", "coefs_paths_", "coef_", "intercept_"):
         got, right = getattr(ours, name), getattr(peer, name)
