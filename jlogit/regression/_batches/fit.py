@@ -78,8 +78,9 @@ def fit_batches(
     seen = np.flatnonzero(survey.class_weights)
     if len(seen) < likelihood.fewest_classes(fit_intercept):
         raise ValueError(too_few_classes(likelihood, seen, fit_intercept))
-    units: Any = survey.origin, np.zeros_like(survey.origin), np.ones_like(survey.origin)
-    passes = Passes(source, survey, Coordinates(*units, likelihood, fit_intercept), has_hessian)
+    origin: Any = survey.origin
+    coordinates = Coordinates(origin, 0 * origin, 0 * origin + 1, likelihood, fit_intercept)
+    passes = Passes(source, survey, coordinates, has_hessian)
     nats = np.asarray(tolerance).item() * survey.total_weight / survey.num_rows
     objective = minimise.Objective(passes, passes.stack(ridge), passes.stack(lasso), nats)
 

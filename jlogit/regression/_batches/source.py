@@ -78,7 +78,7 @@ class Source:
     def survey(self) -> Survey:
         classes, count, total = np.zeros(self.likelihood.num_outcomes or 0), 0, 0.0
         offsets, (sums, squares) = np.zeros(()), np.zeros((2, self.num_features))
-        middle = None
+        middle: Any = None
         for rows in self._first_pass:
             # Measured from one of its values, a constant column is exactly zero.
             middle = columns.medians(rows.x) if middle is None else middle
@@ -118,7 +118,8 @@ class Source:
                 "expected a tuple (x, y), optionally with sample_weight and offset. For a single "
                 "batch pass [(x, y)]."
             )
-        x, y, weight, offset = (*batch, None, None)[:4]
+        parts: Any = *batch, None, None
+        x, y, weight, offset = parts[:4]
         y = as_array("y", y)
         if y.shape == (0,) == np.shape(x)[:1]:
             return
@@ -134,7 +135,7 @@ class Source:
         size = int(np.clip(CHUNK_ENTRIES // width, 1, _CHUNK_ROWS))
         for start in range(0, len(y), size):
             part = slice(start, start + size)
-            rows = Rows(x[part], *(np.asarray(values[part]) for values in (y, weight, offset)))
+            rows = Rows(x[part], np.asarray(y[part]), np.asarray(weight[part]), offset[part])
             if self._checksums is None:
                 self._check_values(rows, start)
             if rows.weight.any():
