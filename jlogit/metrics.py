@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import likelihoods, links
-from jlogit._core import control, devices
+from jlogit import _data, likelihoods, links
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
@@ -22,8 +22,10 @@ from jlogit._core.arrays import (
     describe_first,
     float_dtype,
     is_traced,
+    owned,
 )
 from jlogit._core.records import record
+from jlogit.likelihoods import Likelihood
 
 __all__ = [
     "Calibration",
@@ -78,7 +80,8 @@ def log_loss(
         >>> log_loss([0.5, 0.75], [1, 0], unit="bits").round(4).tolist()
         [1.0, 2.0]
     """
-    return _log_loss(*_forecasts(probs, y, num_classes), num_classes, _nats_per(unit))
+    likelihood = likelihoods.resolve(num_classes=num_classes)
+    return _log_loss(*_forecasts(probs, y, likelihood), likelihood, _nats_per(unit))
 
 
 def brier_score(
@@ -93,7 +96,8 @@ def brier_score(
         >>> brier_score([0.5, 0.75], [1, 0]).tolist()
         [0.25, 0.5625]
     """
-    return _brier_score(*_forecasts(probs, y, num_classes), num_classes)
+    likelihood = likelihoods.resolve(num_classes=num_classes)
+    return _brier_score(*_forecasts(probs, y, likelihood), likelihood)
 
 
 @record
@@ -130,7 +134,8 @@ def calibration_curve(
         num_bins: Static.
         strategy: "uniform" for bins of equal width, "quantile" for bins of equal weight. Equal
             forecasts share a bin, so ties can leave quantile bins empty. Static.
-        sample_weight: Non-negative; a weight of 2 counts a row twice.
+        sample_weight: Non-negative; a weight of 2 counts a row twice. A row of weight 0 may hold
+            anything.
 
     Raises:
         ValueError: For a bad shape or value. Under a trace a bad value makes the curve NaN.
@@ -139,22 +144,19 @@ def calibration_curve(
         >>> calibration_curve([0.1, 0.3, 0.8], [0, 1, 1], num_bins=2).observed.tolist()
         [0.5, 1.0]
     """
-    if strategy not in ("uniform", "quantile"):
-        raise ValueError(f"strategy is {strategy!r}; choose 'uniform' or 'quantile'.")
-    if not isinstance(num_bins, int | np.integer) or num_bins < 1:
-        raise ValueError(f"num_bins is {num_bins!r}; give a static integer of at least 1.")
-    weight = None if sample_weight is None else as_array("sample_weight", sample_weight)
-    if weight is not None:
-        _check("sample_weight", weight, 0, np.finfo(float).max, "weights are finite, 0 or more.")
+    checks.choice("strategy", strategy, ("uniform", "quantile"))
+    num_bins = checks.count("num_bins", num_bins)
     probs = as_array("probs", probs)
     if probs.ndim != 1 or probs.size == 0:
         raise ValueError(
             f"probs has shape {probs.shape}; expected (rows,), with at least one. For class k of "
             "several, pass probs[:, k] and y == k."
         )
-    probs, y = _forecasts(probs, y, None, weight)
+    weight = _data.weights(sample_weight, probs.shape)
+    checks.non_negative("sample_weight", weight, float_dtype(probs))
+    probs, y = _forecasts(probs, y, likelihoods.Bernoulli(), weight)
     weight = np.ones(probs.shape) if weight is None else weight
-    return _calibration(probs, y, jnp.asarray(weight, probs.dtype), int(num_bins), strategy)
+    return _calibration(probs, y, weight.astype(probs.dtype), num_bins, strategy)
 
 
 def regret_bound(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]:
@@ -176,29 +178,40 @@ def excess_risk(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]:
 
 
 def _nats_per(unit: str) -> float:
-    if unit not in _NATS_PER_UNIT:
-        raise ValueError(f"unit is {unit!r}; choose 'nats' or 'bits'.")
-    return _NATS_PER_UNIT[unit]
+    return _NATS_PER_UNIT[checks.choice("unit", unit, _NATS_PER_UNIT)]
 
 
-def _check(name: str, values: AnyArray, low: float, high: float, remedy: str) -> None:
-    if not is_traced(values):
+def _check(
+    name: str,
+    values: AnyArray,
+    low: float,
+    high: float,
+    remedy: str,
+    weight: AnyArray | None = None,
+) -> None:
+    if not is_traced(values, weight):
         host = np.asarray(values, float)
-        bad = ~((host >= low) & (host <= high))
+        bad = ~((host >= low) & (host <= high)) & (weight is None or np.asarray(weight) != 0)
         if bad.any():
             raise ValueError(f"{describe_first(name, values, bad)}; {remedy}")
+
+
+def _floats(values: AnyArray) -> Array:
+    """A copy, since the calls here return before JAX has read their arguments."""
+    with np.errstate(over="ignore"):
+        return jnp.asarray(values.astype(float_dtype(values)))
 
 
 def _margins(margins: ArrayLike) -> Array:
     values = as_array("margins", margins)
     _check("margins", values, -np.inf, np.inf, "remove the NaN.")
-    return jnp.asarray(values, float_dtype(values))
+    return _floats(values)
 
 
-def _probabilities(name: str, probs: ArrayLike) -> Array:
+def _probabilities(name: str, probs: ArrayLike, weight: AnyArray | None = None) -> Array:
     values = as_array(name, probs)
-    _check(name, values, 0, 1, _PROBABILITY)
-    return _nan_outside_unit_interval(jnp.asarray(values, float_dtype(values)))
+    _check(name, values, 0, 1, _PROBABILITY, weight)
+    return _nan_outside_unit_interval(_floats(values))
 
 
 def _pair(probs: ArrayLike, true_probs: ArrayLike) -> tuple[Array, Array]:
@@ -212,9 +225,8 @@ def _pair(probs: ArrayLike, true_probs: ArrayLike) -> tuple[Array, Array]:
 
 
 def _forecasts(
-    probs: ArrayLike, y: ArrayLike, num_classes: int | None, weight: AnyArray | None = None
+    probs: ArrayLike, y: ArrayLike, likelihood: Likelihood, weight: AnyArray | None = None
 ) -> tuple[Array, AnyArray]:
-    likelihood = likelihoods.resolve(num_classes=num_classes)
     given, y = as_array("probs", probs), as_indices("y", y)
     shape = (*y.shape, *likelihood.coef_shape)
     if given.shape != shape:
@@ -222,19 +234,17 @@ def _forecasts(
             f"probs has shape {given.shape}, expected {shape} for y of shape {y.shape}; give the "
             "positive class's probability, or pass num_classes and one column per class."
         )
-    if weight is not None and weight.shape != y.shape:
-        raise ValueError(f"sample_weight has shape {weight.shape}, expected {y.shape}.")
-    values = _probabilities("probs", given)
+    values = _probabilities("probs", given, weight)
     if not is_traced(y, weight):
         with jax.ensure_compile_time_eval():
             likelihood.check_labels(y, weight)
-    if num_classes is not None:
+    if likelihood.coef_shape:
         # Wide enough for probabilities that were rounded to half precision.
         slack = 1e-2 if given.dtype.itemsize < 4 else 1e-3
         totals = values.sum(-1) if is_traced(given) else np.asarray(given, float).sum(-1)
         _check("probs.sum(-1)", totals, 1 - slack, 1 + slack, "the classes must sum to 1.")
         values = jnp.where(jnp.abs(totals - 1)[..., None] <= slack, values, jnp.nan)
-    return values, y
+    return values, owned(y)
 
 
 @control.jit
@@ -247,29 +257,28 @@ def _logistic_loss(margins: Array, unit: float) -> Array:
     return -links.logit.log_cdf(margins) / unit
 
 
-def _targets(y: AnyArray, num_classes: int | None, dtype: np.dtype) -> Array:
+def _targets(y: AnyArray, likelihood: Likelihood, dtype: np.dtype) -> Array:
     """Proportions or one-hot rows, with NaN for a bad label."""
-    likelihood = likelihoods.resolve(num_classes=num_classes)
     labels = likelihood.encode(y, dtype)
     shares = likelihood.shares(labels).astype(dtype)
     return likelihood.reported(jnp.where(likelihood.is_label(labels), shares, jnp.nan))
 
 
-@partial(control.jit, static_argnames="num_classes")
-def _log_loss(probs: Array, y: AnyArray, num_classes: int | None, unit: float) -> Array:
-    target = _targets(y, num_classes, probs.dtype)
+@partial(control.jit, static_argnames="likelihood")
+def _log_loss(probs: Array, y: AnyArray, likelihood: Likelihood, unit: float) -> Array:
+    target = _targets(y, likelihood, probs.dtype)
     # An outcome that neither happened nor could have adds nothing, to the gradient either.
     loss = -target * jnp.log(jnp.where((target == 0) & (probs == 0), 1, probs))
-    if num_classes is not None:
+    if likelihood.coef_shape:
         return loss.sum(-1) / unit
     rest = jnp.log1p(-jnp.where((target == 1) & (probs == 1), 0, probs))
     return (loss - (1 - target) * rest) / unit
 
 
-@partial(control.jit, static_argnames="num_classes")
-def _brier_score(probs: Array, y: AnyArray, num_classes: int | None) -> Array:
-    squares = (probs - _targets(y, num_classes, probs.dtype)) ** 2
-    return squares if num_classes is None else squares.sum(-1)
+@partial(control.jit, static_argnames="likelihood")
+def _brier_score(probs: Array, y: AnyArray, likelihood: Likelihood) -> Array:
+    squares = (probs - _targets(y, likelihood, probs.dtype)) ** 2
+    return squares.sum(-1) if likelihood.coef_shape else squares
 
 
 @partial(control.jit, static_argnames=("num_bins", "strategy"))
@@ -278,6 +287,7 @@ def _calibration(
     probs: Array, y: AnyArray, weight: Array, num_bins: int, strategy: str
 ) -> Calibration:
     target = likelihoods.Bernoulli().encode(y, probs.dtype, weight)
+    probs, target = (jnp.where((weight == 0) & jnp.isnan(v), 0, v) for v in (probs, target))
     edges = jnp.asarray(np.arange(num_bins + 1) / num_bins, probs.dtype)
     if strategy == "quantile":
         order = jnp.argsort(probs)

@@ -114,3 +114,20 @@ def test_regret_between_two_normal_classes(shift):
     assert_allclose(excess.mean(), right, atol=5e-5)
     assert (excess <= bound).all()
     assert_allclose(bound.mean(), 2 * np.abs(estimate - truth).mean(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["uniform", "quantile"])
+def test_calibration_ignores_a_row_of_weight_zero_whatever_it_holds(strategy):
+    def curve(probs, y, weight):
+        found = metrics.calibration_curve(
+            probs, y, num_bins=2, strategy=strategy, sample_weight=weight
+        )
+        return found.predicted.sum(), found
+
+    clean = np.array([[0.1, 0.3, 0.8, 0.9], [0, 1, 1, 0], [1, 2, 1, 2]])
+    padded = np.hstack([clean, [[np.nan, np.inf, 7], [np.nan, -100, -1], [0, 0, 0]]])
+    gradient, right = jax.grad(curve, has_aux=True)(*clean)
+    padded_gradient, traced = jax.jit(jax.grad(curve, has_aux=True))(*padded)
+    np.testing.assert_allclose(padded_gradient, np.pad(gradient, (0, 3)), 1e-6)
+    for found in curve(*padded)[1], traced:
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-6), found, right)

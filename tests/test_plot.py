@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import jlogit
-from jlogit import bayes, crf, online, plot, tagger
+from jlogit import bayes, crf, likelihoods, online, plot, tagger
 
 plt = pytest.importorskip("matplotlib.pyplot")
 
@@ -20,7 +20,9 @@ NAMES = [r"$\nope{$", "<b>a</b> & $5 to $6", "_private"]
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 3))
 Y = RNG.random(40) < special.expit(X @ [0.3, -2, 0])
-SOFTMAX = bayes.Belief(np.arange(12.0), np.ones(12), num_classes=3, is_diagonal=True)
+SOFTMAX = bayes.Belief(
+    np.arange(12.0), np.ones(12), likelihood=likelihoods.Categorical(3), is_diagonal=True
+)
 PLANE = jlogit.Logistic(np.array([1.0, -2.0]), 0.5)
 
 
@@ -215,7 +217,7 @@ def test_cumulative_loss_against_bounds():
     ("draw", "message"),
     [
         (lambda: plot.coefficients(PLANE), "jlogit.summary"),
-        (lambda: plot.coefficients(SOFTMAX, level=95), "between 0 and 1"),
+        (lambda: plot.coefficients(SOFTMAX, level=95), r"level is 95.*\(0, 1\)"),
         (lambda: plot.coefficients(SOFTMAX, feature_names=["a"]), "3 names"),
         (lambda: plot.coefficients(jax.tree.map(lambda a: a[None], SOFTMAX)), "stack"),
         (lambda: plot.penalty_path(PLANE), "fit_path"),
@@ -247,3 +249,49 @@ def test_html_holds_the_printed_table_with_names_as_text(table):
         page = ElementTree.fromstring(result._repr_html_())
         assert " ".join(page.itertext()).split() == str(result).split()
         assert [row[0].text for row in page.iter("tr")][-3:] == NAMES
+
+
+RANKS = np.digitize(X[:, 0] + RNG.logistic(size=40), [-0.7, 0.7])
+ORDINAL = likelihoods.Ordinal(3)
+COUNTS = likelihoods.from_log_prob(lambda score, y: y * score - jax.numpy.exp(score))
+
+
+@pytest.mark.parametrize("likelihood", [ORDINAL, COUNTS], ids=str)
+def test_a_model_with_one_coefficient_a_feature_has_one_series(likelihood):
+    fit = jlogit.fit(X, RANKS, likelihood=likelihood)
+    table = jlogit.summary(fit, X, RANKS)
+    ends = np.column_stack([table.lower.coef, table.upper.coef])
+    assert_allclose(intervals(plot.coefficients(table))[..., 0], ends, 1e-5)
+    prior = bayes.normal_prior(3, scale=2.0, likelihood=likelihood)
+    assert_allclose(intervals(plot.coefficients(prior))[..., 0], [[-3.92, 3.92]] * 3, 1e-3)
+    path = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), fit)
+    drawn = {line.get_label(): line.get_ydata() for line in plot.penalty_path(path).lines}
+    assert_allclose([drawn[f"x{j}"][0] for j in range(3)], fit.model.coef)
+
+
+def test_an_ordinal_posterior_is_in_doubt_only_at_its_thresholds():
+    loc, root = np.float32([1, 0, -1, np.log(2)]), np.diag(np.float32([0, 0, 0.2, 0]))
+    ax = plot.decision_surface(bayes.Belief(loc, root, likelihood=ORDINAL), [[-4, -1], [4, 1]])
+    (hatched,) = (found for found in ax.collections if found.hatches == ["///"])
+    places = [(across, 0) for across in (-3, -0.75, 0, 0.75, 3)]
+    assert hatched.get_paths()[0].contains_points(places).tolist() == [0, 1, 0, 1, 0]
+
+
+def test_a_surface_refuses_a_likelihood_without_classes():
+    model = jlogit.Logistic(np.ones(2), 0.0, likelihood=COUNTS)
+    for given in model, bayes.normal_prior(2, likelihood=COUNTS):
+        with pytest.raises(ValueError, match=r"decision_surface needs .*from_log_prob"):
+            plot.decision_surface(given, X[:, :2])
+
+
+def test_plots_take_a_models_names_and_refuse_other_columns():
+    frame = pytest.importorskip("pandas").DataFrame(X[:, :2], columns=["age", "dose"])
+    model = jlogit.Logistic(np.ones(2), 0.0, feature_names=("age", "dose"))
+    belief = bayes.Belief(np.ones(3), np.eye(3), feature_names=model.feature_names)
+    assert plot.decision_surface(model, X[:, :2]).get_ylabel() == "dose"
+    assert {"age", "dose"} <= set(drawn_text(plot.coefficients(belief)))
+    for given in model, belief:
+        with pytest.raises(ValueError, match="other places"):
+            plot.decision_surface(given, frame[["dose", "age"]])
+    with pytest.raises(ValueError, match="categorical column 'dose'"):
+        plot.decision_surface(model, frame.astype({"dose": int}).astype({"dose": "category"}))

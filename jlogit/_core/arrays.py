@@ -52,6 +52,11 @@ def as_indices(name: str, value: Any) -> AnyArray:
     return array
 
 
+def owned(tree: Any) -> Any:
+    """`tree` with copies of its NumPy arrays. JAX may adopt one as it is, and read it later."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
 def class_indices(values: AnyArray, count: int) -> Array:
     """Indices of classes, tags or groups as int32, with -1 for a bad one."""
     index = xp.asarray(values).astype(np.int32)

@@ -195,7 +195,7 @@ def to_model(belief: Belief, weights: Array) -> Logistic:
     """The models of weights ``(..., weights)``."""
     likelihood, stack = belief.likelihood, weights.shape[:-1]
     coef, rest = jnp.split(weights, [num_coefficients(belief)], axis=-1)
-    constants = jnp.zeros((*stack, *likelihood.score_shape), weights.dtype)
+    constants = jnp.zeros((*stack, *likelihood.score_shape), jnp.result_type(weights))
     if belief.fit_intercept:
         latent = likelihood.to_scores(jnp.moveaxis(rest, -1, 0))
         constants = layout.scores_last(likelihood, likelihood.constrain(latent))

@@ -22,14 +22,17 @@ Visit = Callable[[Any, Any, Once], tuple[Any, Any]]
 
 class _Totals(NamedTuple):
     joined: Any
-    sums: list[tuple[Array, Array]]
+    sums: Any
 
 
-def over_blocks(visit: Visit, leading: Any, trailing: Any, most: int) -> tuple[Any, Any]:
+def over_blocks(
+    visit: Visit, leading: Any, trailing: Any, most: int, merge: Callable[..., Any] | None = None
+) -> tuple[Any, Any]:
     """Visit equal blocks of at most `most` rows; join their values and sum their terms.
 
     Rows are the first axis of `leading`'s leaves, and the last of `trailing`'s and of the values'.
-    The last block overlaps the one before, so no padding is needed.
+    The last block overlaps the one before, so no padding is needed. Terms that do not add are
+    combined by `merge`, under which zeros must change nothing.
     """
     rows = len(jax.tree.leaves(leading)[0])
     if rows <= most:
@@ -49,14 +52,22 @@ def over_blocks(visit: Visit, leading: Any, trailing: Any, most: int) -> tuple[A
     def step(index: Array, totals: _Totals) -> _Totals:
         values, terms = visit_block(index)
         write = partial(lax.dynamic_update_slice_in_dim, start_index=index * size, axis=-1)
-        sums = list(map(accumulate, totals.sums, jax.tree.leaves(terms)))
+        sums = (merge or _compensated_sums)(totals.sums, terms)
         return _Totals(jax.tree.map(write, totals.joined, values), sums)
 
     values, terms = jax.eval_shape(visit_block, 0)
     joined = jax.tree.map(lambda v: jnp.zeros((*v.shape[:-1], rows), v.dtype), values)
+    if merge is not None:
+        return control.fori_loop(
+            0, count, step, _Totals(joined, jax.tree.map(jnp.zeros_like, terms))
+        )
     zeros = [(jnp.zeros_like(term),) * 2 for term in jax.tree.leaves(terms)]
     joined, sums = control.fori_loop(0, count, step, _Totals(joined, zeros))
     return joined, jax.tree.unflatten(jax.tree.structure(terms), [total for total, _ in sums])
+
+
+def _compensated_sums(sums: list[tuple[Array, Array]], terms: Any) -> list[tuple[Array, Array]]:
+    return list(map(accumulate, sums, jax.tree.leaves(terms)))
 
 
 def map_rows(function: Callable[..., Any], *per_row: Any, cost: int) -> Any:

@@ -4,18 +4,16 @@ A masked position decodes to -1. So does every position of a path that does not 
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jlogit._core import control, devices
+from jlogit._core import checks, control, devices
 from jlogit.crf import _calls, _chain, _paths, _posterior, _ranking
 from jlogit.crf._chain import Chain, Lattice
 
@@ -52,8 +50,8 @@ def top_k(chain: Chain, k: int) -> tuple[Int[Array, "*batch k time"], Float[Arra
         >>> tags.tolist(), scores.tolist()
         ([[1], [0], [-1]], [2.0, 1.0, -inf])
     """
-    chain, k = _chain.checked(chain), _integer("k", k)
-    if not 1 <= k <= MAX_PATHS:
+    chain, k = _chain.checked(chain), checks.count("k", k)
+    if k > MAX_PATHS:
         raise ValueError(
             f"k is {k:,}; top_k finds from 1 to {MAX_PATHS:,} paths. For more, use crf.sample."
         )
@@ -83,23 +81,10 @@ def sample(
         >>> sample(jax.random.key(0), chain, (10,)).shape
         (10, 4, 3)
     """
-    chain = _chain.checked(chain)
-    shape = tuple(
-        _integer("shape", size) for size in (shape if isinstance(shape, Sequence) else [shape])
-    )
-    if min(shape, default=0) < 0:
-        raise ValueError(f"shape is {shape}; sizes cannot be negative.")
+    checks.key(key)
+    chain, shape = _chain.checked(chain), checks.shape("shape", shape)
     _check_size(chain, math.prod(shape))
     return _calls.finish(_sample(key, chain, shape), chain)
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise ValueError(
-            f"{name} takes Python integers, not {value!r}; under jit, make it a static argument."
-        ) from None
 
 
 def _check_size(chain: Chain, paths: int) -> None:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jlogit._core import control
-from jlogit._core.arrays import ArrayLike, as_array, float_dtype
+from jlogit._core import checks, control
+from jlogit._core.arrays import ArrayLike, as_array, float_dtype, owned
 from jlogit._core.records import record
 from jlogit.crf import _chain
 from jlogit.crf._chain import Chain
@@ -59,9 +59,7 @@ def split_tag(name: str, scheme: str | None = None) -> tuple[str, str]:
 
 
 def _scheme(name: str) -> Scheme:
-    if not isinstance(name, str) or name not in SCHEMES:
-        raise ValueError(f"scheme is {name!r}; choose from {', '.join(SCHEMES)}.")
-    return SCHEMES[name]
+    return SCHEMES[checks.choice("scheme", name, SCHEMES)]
 
 
 @record
@@ -121,7 +119,7 @@ def constrain(chain: Chain, constraints: Constraints) -> Chain:
         >>> constrain(chain, allowed_transitions(["O", "B", "I"])).start.tolist()
         [0.0, 0.0, -inf]
     """
-    chain = _chain.checked(chain)
+    chain = owned(_chain.checked(chain))
     if not isinstance(constraints, Constraints):
         raise ValueError(
             f"constraints is a {type(constraints).__name__}; use crf.allowed_transitions, or "
@@ -137,7 +135,7 @@ def constrain(chain: Chain, constraints: Constraints) -> Chain:
             raise ValueError(f"{name} has dtype {rule.dtype}; give booleans, true where allowed.")
         if rule.shape[-len(expected) :] != expected:
             raise ValueError(f"{name} has shape {rule.shape}, but the chain has {tags} tags.")
-        rules[key], batches[name] = rule, rule.shape[: -len(expected)]
+        rules[key], batches[name] = owned(rule), rule.shape[: -len(expected)]
     _chain.batch_shape(chain, **batches)
     dtype = float_dtype(chain.emissions, chain.transitions, chain.start, chain.end, chain.edges)
     scores = {key: getattr(chain, key) for key in rules}

@@ -1,7 +1,6 @@
 """From a generative classifier to its logistic model, and back."""
 
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -10,15 +9,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _data, links
+from jlogit import _data
 from jlogit._core import checks, control
 from jlogit._core.arrays import ArrayLike, first_index, float_dtype, is_traced
-from jlogit._matrix import Matrix, MatrixLike, Sparse
+from jlogit._core.status import warn
+from jlogit._data import frames
+from jlogit._matrix import Matrix, MatrixLike, Sparse, tamed
 from jlogit.expfam import _inputs, _members, _predict, _rows
 from jlogit.expfam._family import Family
-from jlogit.expfam._joint import Joint, Member
+from jlogit.expfam._joint import Joint, Member, labelling
 from jlogit.expfam._tilted import Points, Tilted
-from jlogit.regression import Logistic, checked_model
+from jlogit.regression import Logistic
 
 _MAX_FEATURE_ENTRIES = 2**31
 # Rounding of this many nats is reported if it falls between classes this few nats apart.
@@ -34,7 +35,7 @@ def features(model: Joint | Member, x: MatrixLike) -> Matrix:
     """
     joint = _inputs.joint(model, or_member=True)
     family = joint.family
-    x = _inputs.rows(family, x, columns=joint.num_columns)
+    x = _inputs.rows_for(joint, x)
     dtype = float_dtype(x, joint.log_weights)
     if isinstance(x, Sparse):
         if not is_traced(x, family) and not is_traced(bad := _has_bad_row(family, x)) and bad:
@@ -72,7 +73,8 @@ def to_logistic(joint: Joint) -> Logistic:
     Class `k` has coefficients ``natural[k]`` and intercept ``log(priors[k]) -
     log_partition(natural[k])``. A shift common to the classes is taken out, so that both sum to
     zero as in `jlogit.fit`, unless that would cost the scores their digits. A joint from
-    `from_logistic` returns its model.
+    `from_logistic` returns its model. If there is one feature for each column, the model takes
+    the joint's `feature_names`.
 
     Raises:
         ValueError: If a class rules out some value, so that a coefficient would be infinite.
@@ -88,6 +90,8 @@ def to_logistic(joint: Joint) -> Logistic:
     """
     joint = _inputs.joint(joint)
     model, is_infinite, rounding = _to_logistic(joint)
+    names = joint.feature_names and joint.family._statistic_names(joint.feature_names)
+    model = frames.attached(model, names)
     if is_traced(model, joint):
         return model
     if np.any(is_infinite):
@@ -98,12 +102,11 @@ def to_logistic(joint: Joint) -> Logistic:
             "value probability zero. Fit with smoothing."
         )
     if rounding > _ROUNDING:
-        warnings.warn(
+        warn(
             f"in {model.coef.dtype} this model's scores round by about {rounding:.2g} nats, since "
             "some classes lie far from the origin for their spread. Use expfam.predict_proba, "
             "which does not, or float64.",
             RuntimeWarning,
-            stacklevel=2,
         )
     return model
 
@@ -118,9 +121,10 @@ def _to_logistic(joint: Joint) -> tuple[Logistic, Array, Array]:
         coef, intercept = _centred(typical, coef, intercept)
         rounding = _rounding(typical, coef, intercept)
     coef, intercept = _inputs.spoiled((coef, intercept), is_infinite.any())
-    if joint.num_classes is None:
+    likelihood = labelling(joint.num_classes)
+    if not likelihood.coef_shape:
         coef, intercept = coef[1] - coef[0], intercept[1] - intercept[0]
-    return Logistic(coef.T, intercept, num_classes=joint.num_classes), is_infinite, rounding
+    return Logistic(coef.T, intercept, likelihood=likelihood), is_infinite, rounding
 
 
 def _centred(typical: Array, coef: Array, intercept: Array) -> tuple[Array, Array]:
@@ -154,16 +158,23 @@ def weighted_sample(x: ArrayLike, weights: ArrayLike | None = None) -> Joint:
 
     Args:
         x: Shape ``(rows, columns)``.
-        weights: In proportion to each row's probability; equal by default.
+        weights: In proportion to each row's probability; equal by default. A row of weight 0 may
+            hold anything.
     """
     rows = _data.table(x)
     dtype, weights = float_dtype(rows), _data.weights(weights, rows.shape[:1])
-    checks.finite("x", rows, dtype)
     checks.non_negative("weights", weights, dtype)
+    checks.finite_rows("x", rows, dtype, weights)
     if len(rows) == 0 or not (weights is None or is_traced(weights) or np.any(weights)):
         raise ValueError("a sample needs a row of positive weight.")
     logs = _inputs.logarithms(np.ones(len(rows)) if weights is None else weights, dtype)
-    return Joint(Points(), jnp.asarray(rows, dtype), logs, rows.shape[1], len(rows))
+    with np.errstate(over="ignore"):
+        points = jnp.asarray(rows.astype(dtype))
+    points = points if weights is None else _tamed(points, weights != 0)
+    return Joint(Points(), points, logs, rows.shape[1], len(rows), feature_names=frames.names(x))
+
+
+_tamed = control.jit(tamed)
 
 
 def from_logistic(model: Logistic, base: Any) -> Joint:
@@ -189,20 +200,20 @@ def from_logistic(model: Logistic, base: Any) -> Joint:
         >>> joint.means.tolist(), joint.priors.tolist()
         ([[0.0], [2.0]], [0.5, 0.5])
     """
+    model = _inputs.logit_model("from_logistic", model)
     if _members.is_numpyro(base):
         base = _members.from_numpyro(base)
-    elif isinstance(base, np.ndarray | jax.Array | list):
+    elif isinstance(base, np.ndarray | jax.Array | list) or hasattr(base, "dtypes"):
         base = weighted_sample(base)
     base = _inputs.joint(base, or_member=True)
     columns, size = base.num_columns, base.family._size(base.num_columns)
-    width = np.shape(model.coef)[0] if isinstance(model, Logistic) and np.ndim(model.coef) else size
+    width = len(model.coef)
     is_linear = width != size and width == columns and base.family._linear(columns) is not None
     if width != size and not is_linear:
         raise ValueError(f"the model has {width} features but features(base, x) has {size}.")
-    model = checked_model("model", model, width)
-    if model.link is not links.logit:
-        raise ValueError(f"only the logit link comes from tilting, not {model.link.name}.")
-    joint, is_outside = _from_logistic(model, Tilted(base, is_linear))
+    family = Tilted(base, is_linear)
+    names = _column_names(family, model.feature_names)
+    joint, is_outside = _from_logistic(model, family)
     if not is_traced(joint, is_outside, model) and np.isnan(joint.log_weights).any():
         _predict.check_model(base)
         checks.finite("model.coef", model.coef, joint.log_weights.dtype)
@@ -213,7 +224,18 @@ def from_logistic(model: Logistic, base: Any) -> Joint:
             "base: its density has no finite integral. Use a base with lighter tails, such as a "
             "Gaussian or a weighted sample."
         )
-    return joint
+    return frames.attached(joint, names)
+
+
+def _column_names(family: Tilted, features: frames.Names) -> frames.Names:
+    """The base's or, if a model's `features` are the columns themselves, theirs."""
+    names = family.base.feature_names
+    if names is not None:
+        _inputs.common_names("model and base", features, family._statistic_names(names))
+        return names
+    if features is None or len(features) != family.base.num_columns:
+        return None
+    return features if family._statistic_names(features) == features else None
 
 
 @control.jit
@@ -221,7 +243,7 @@ def _from_logistic(model: Logistic, family: Tilted) -> tuple[Joint, Array]:
     dtype = float_dtype(model.coef, family.base.log_weights)
     family = _inputs.cast(family, dtype)
     coef, intercept = model.coef.astype(dtype).T, model.intercept.astype(dtype)
-    if model.num_classes is None:
+    if not model.likelihood.coef_shape:
         coef, intercept = (jnp.stack([jnp.zeros_like(v), v]) for v in (coef, intercept))
     partitions = jax.vmap(family.log_partition)(coef)
     is_outside = ~jnp.isfinite(partitions)

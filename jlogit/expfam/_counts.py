@@ -16,7 +16,7 @@ from jlogit._core.records import static
 from jlogit._matrix import Sparse
 from jlogit.expfam import _count_draws, _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer
-from jlogit.expfam._rows import Assignment, Rows
+from jlogit.expfam._rows import Assignment, Table
 from jlogit.expfam._special import excess, log_gamma_rest, log_ratio, safe_log, share
 
 # Poisson scores about common rates cancel too far if a class expects this many more counts.
@@ -49,7 +49,7 @@ def _finite(values: Array) -> Array:
     return jnp.where(jnp.isinf(values), 0, values)
 
 
-def _scores(x: Rows, coef: Array, intercept: Array) -> Array:
+def _scores(x: Table, coef: Array, intercept: Array) -> Array:
     """``x @ coef.T + intercept``, where -inf rules out a non-zero entry and +inf all but a one."""
     scores = _rows.times(x, _finite(coef)) + intercept
 
@@ -61,7 +61,7 @@ def _scores(x: Rows, coef: Array, intercept: Array) -> Array:
     return jnp.where(is_impossible, -jnp.inf, scores)
 
 
-def _log_factorials(x: Rows) -> Array:
+def _log_factorials(x: Table) -> Array:
     return _rows.row_sums(x, lambda count: gammaln(count + 1.0))
 
 
@@ -89,7 +89,7 @@ class Bernoulli(_Counts):
     def _support(self, column: int) -> str:
         return "Bernoulli takes 0 or 1; for counts, pass x > 0"
 
-    def _summarise(self, x: Rows, assignment: Assignment) -> tuple[Array, Array]:
+    def _summarise(self, x: Table, assignment: Assignment) -> tuple[Array, Array]:
         ones = _rows.totals(x, assignment.matrix)
         if isinstance(x, Sparse):
             zeros = assignment.of_classes[:, None] - ones
@@ -139,7 +139,7 @@ def _against(rates: Array, reference: Array) -> tuple[Array, Array]:
     return log_ratio(rates, reference), (reference - rates).sum(1)
 
 
-def _poisson_log_probs(x: Rows, rates: Array, labels: Array) -> Array:
+def _poisson_log_probs(x: Table, rates: Array, labels: Array) -> Array:
     """Each row's log-density under the positive rates that its label names."""
     if isinstance(x, Sparse):
         scores = _rows.times(x, jnp.log(rates)) - rates.sum(1)
@@ -206,7 +206,7 @@ class Poisson(_Counts):
         is_spread = anywhere(-intercept.min() > _SPREAD)
         references = lax.stop_gradient(jnp.where(is_spread & (stack > 0), stack, least))
 
-        def score(x: Rows) -> tuple[Array, Array]:
+        def score(x: Table) -> tuple[Array, Array]:
             rough = _scores(x, coef, intercept)
 
             def from_nearest() -> tuple[Array, Array]:
@@ -285,7 +285,7 @@ class Multinomial(_Counts):
     def _flaw(self, column: int, name: int) -> str:
         return "its rows hold no counts. Add smoothing."
 
-    def _is_possible(self, x: Rows) -> Array:
+    def _is_possible(self, x: Table) -> Array:
         if self.total is None:
             return super()._is_possible(x)
         gap = _rows.row_sums(x, lambda count: count) - self.total

@@ -1,6 +1,5 @@
 """The EM loop that mixtures and HMMs share."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -65,7 +64,7 @@ class Diagnosis:
 
 
 @record
-class _State:
+class _EMState:
     model: Any
     diagnosis: Diagnosis
     expected: Any
@@ -90,7 +89,7 @@ def climb(
     dtype = masses(expected).dtype
     eps = jnp.finfo(dtype).eps
 
-    def advance(old: _State) -> _State:
+    def advance(old: _EMState) -> _EMState:
         model, diagnosis = maximise(old.expected)
         expected, objective = expect(model)
         has_failed = ~jnp.isfinite(objective)
@@ -106,19 +105,26 @@ def climb(
         is_running = (gain > least_gain) | (is_moving & (gain > -_ROUNDINGS * eps * (size + total)))
         converged = ~is_running & ~is_moving & (gain >= -jnp.sqrt(eps) * size - least_gain)
         flags, best = (is_running, converged), jnp.where(gain < 0, old.objective, objective)
-        taken = _State(model, diagnosis, expected, best, old.num_steps + 1, *flags)
-        kept = _State(old.model, old.diagnosis, expected, best, old.num_steps, *flags)
+        taken = _EMState(model, diagnosis, expected, best, old.num_steps + 1, *flags)
+        kept = _EMState(old.model, old.diagnosis, expected, best, old.num_steps, *flags)
         return select((gain < 0) & ~is_running, kept, taken)
 
     # A scan of skipped steps, unlike a while loop, has a reverse-mode derivative.
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def step(state: _State, _: None) -> tuple[_State, Array]:
+    def step(state: _EMState, _: None) -> tuple[_EMState, Array]:
         state = replace_where(state.is_running, lambda: advance(state), state)
         return state, state.objective
 
     model, diagnosis = jax.tree.map(jnp.zeros_like, jax.eval_shape(maximise, expected))
-    worst = jnp.full((), -jnp.inf, dtype)
-    first = _State(model, diagnosis, expected, worst, jnp.int32(-1), jnp.bool_(1), jnp.bool_(0))
+    first = _EMState(
+        model,
+        diagnosis,
+        expected,
+        objective=jnp.full((), -jnp.inf, dtype),
+        num_steps=jnp.int32(-1),
+        is_running=jnp.bool_(True),
+        converged=jnp.bool_(False),
+    )
     last, history = control.scan(step, first, length=max_steps + 1)
     status = outcome(last.converged, jnp.isnan(last.objective), last.num_steps == max_steps)
     return EMFit(last.model, history, last.num_steps, status), last.diagnosis
@@ -157,20 +163,10 @@ def check_labels(name: str, labels: AnyArray, lowest: int, count: int, used: Any
         )
 
 
-def positive_integer(name: str, value: Any) -> int:
-    try:
-        if operator.index(value) >= 1:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise ValueError(f"{name} is {value!r}; give a static integer of at least 1.")
-
-
 def stopping(family: Family, tol: Any, max_steps: Any) -> tuple[AnyArray, int]:
     if not family._is_maximum_likelihood:
         raise ValueError("an unbiased covariance maximises no likelihood; EM needs unbiased=False.")
-    tolerance, limit = _inputs.number("tol", tol), positive_integer("max_steps", max_steps)
-    checks.non_negative("tol", tolerance, np.dtype(np.float32))
+    tolerance, limit = checks.number("tol", tol, 0), checks.count("max_steps", max_steps)
     if limit > _MAX_STEPS:
         raise ValueError(
             f"max_steps is past the limit of {_MAX_STEPS:,}; go on from a result with init."

@@ -103,6 +103,10 @@ class Family:
     def _support(self, column: int) -> str:
         return f"{type(self).__name__} does not take this value"
 
+    def _statistic_names(self, names: tuple[str, ...]) -> tuple[str, ...] | None:
+        """From those of the columns, if the statistic has one entry for each."""
+        return names if self._size(len(names)) == len(names) else None
+
     def _is_possible(self, x: Any) -> Bool[Array, " rows"]:
         return _rows.row_sums(x, lambda values: ~self.in_support(values)) == 0
 

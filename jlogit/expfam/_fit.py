@@ -11,13 +11,14 @@ from jaxtyping import Array, Bool, Float
 
 from jlogit import _data, likelihoods
 from jlogit._core import checks, control, devices
-from jlogit._core.arrays import ArrayLike, class_indices, first_index, float_dtype, is_traced
+from jlogit._core.arrays import ArrayLike, first_index, float_dtype, is_traced
 from jlogit._core.records import annotation, record, static
-from jlogit._matrix import MatrixLike, is_sparse
+from jlogit._data import Rows, frames
+from jlogit._matrix import MatrixLike, Sparse, is_sparse, tamed
 from jlogit.expfam import _inputs, _rows
 from jlogit.expfam._family import Family, Regularisation
-from jlogit.expfam._joint import Joint, class_count
-from jlogit.expfam._rows import Assignment, Rows
+from jlogit.expfam._joint import Joint, class_count, labelling
+from jlogit.expfam._rows import Assignment, Table
 from jlogit.expfam._special import safe_log
 
 
@@ -29,6 +30,9 @@ class Statistics:
         family: The family that they are sufficient for.
         moments: Each class's statistics, in the form that the family merges best.
         weights: Each class's summed weight.
+        label_coding: -1 if some binary label was -1, 1 if some was 0 or a proportion, and else 0.
+            Batches may not mix the two, just as the rows of one batch may not.
+        feature_names: The columns of the frame that was summarised.
     """
 
     family: Family
@@ -36,6 +40,7 @@ class Statistics:
     weights: Float[Array, " classes"]
     num_columns: int = static()
     num_classes: int | None = static()
+    label_coding: Float[Array, ""] | float = 0.0
     feature_names: tuple[str, ...] | None = annotation()
 
 
@@ -58,7 +63,7 @@ def fit(
         x: Shape ``(rows, columns)``. Counts may be sparse. Its dtype sets the precision.
         y: Class indices, or for a binary joint bool, 0/1, -1/+1 or proportions.
         num_classes: None means binary. Static.
-        sample_weight: A weight of 2 counts a row twice. A row of weight 0 may hold any `x`.
+        sample_weight: A weight of 2 counts a row twice. A row of weight 0 may hold anything.
         priors: The class probabilities, in place of the classes' shares of the weight.
         smoothing: A count added to every outcome of a discrete family, in every class.
         shrinkage: Moves a Gaussian covariance this share of the way to its mean variance times
@@ -87,33 +92,38 @@ def statistics(
     sample_weight: ArrayLike | None = None,
 ) -> Statistics:
     """Summarise a batch, which may be empty or lack some classes. The arguments are `fit`'s."""
-    x, num_classes = (
-        _inputs.table(family, x),
-        likelihoods.resolve(num_classes=num_classes).num_classes,
-    )
-    family, dtype = _inputs.family(family, x.shape[1], class_count(num_classes)), float_dtype(x)
+    likelihood, names = likelihoods.resolve(num_classes=num_classes), frames.names(x)
+    x, count = _inputs.rows(family, x, sample_weight), class_count(likelihood.num_classes)
+    family, dtype = _inputs.family(family, x.shape[1], count), float_dtype(x)
     if is_sparse(x):  # Dense rows go in blocks.
-        _inputs.check_shares(x.shape[0], class_count(num_classes), "num_classes")
-    y, weight = _data.labels(y, x.shape[:1]), _data.weights(sample_weight, x.shape[:1])
-    moved, shift = _inputs.place(family, x, dtype, counted=weight)
-    result = _statistics(family, moved, shift, y, weight, num_classes)
-    if not is_traced(result, x, y, weight) and np.isnan(result.weights).any():
-        devices.require_local((x, y, weight))
-        checks.non_negative("sample_weight", weight, dtype)
-        likelihoods.resolve(num_classes=num_classes).check_labels(y, weight)
-        _inputs.check_support(family, x, dtype, weight)
+        _inputs.check_shares(x.shape[0], count, "num_classes")
+    rows = _data.read(likelihood, x, y, sample_weight)
+    moved, shift = _inputs.place(family, x, dtype, counted=rows.weight)
+    result = _statistics(family, dataclasses.replace(rows, x=moved), shift, likelihood.num_classes)
+    if not is_traced(result, rows) and np.isnan(result.weights).any():
+        devices.require_local(rows)
+        checks.non_negative("sample_weight", rows.weight, dtype)
+        likelihood.check_labels(rows.y, rows.weight)
+        _inputs.check_support(family, x, dtype, rows.weight)
         raise ValueError(f"the statistics overflow {dtype}; rescale x or sample_weight.")
-    return result
+    return dataclasses.replace(result, feature_names=names)
 
 
 def merge(first: Statistics, *others: Statistics) -> Statistics:
     """The statistics of all the batches together."""
-    for other in (first, *others):
+    batches = (first, *others)
+    for other in batches:
         if not isinstance(other, Statistics):
             raise ValueError(f"merge takes Statistics as arguments, not a {type(other).__name__}.")
         if jax.tree.structure(other) != jax.tree.structure(first):
             raise ValueError("these statistics differ in family, columns or num_classes.")
-    return functools.reduce(_merge, others, first)
+    names = _inputs.common_names("these statistics", *(batch.feature_names for batch in batches))
+    codings = [batch.label_coding for batch in batches]
+    if not is_traced(codings) and np.ptp(codings) == 2:
+        raise ValueError(
+            "across these batches, y mixes -1 with 0 or proportions. Use 0/1 or -1/+1 throughout."
+        )
+    return dataclasses.replace(functools.reduce(_merge, others, first), feature_names=names)
 
 
 def estimate(
@@ -133,34 +143,27 @@ def estimate(
     joint, flaws = _estimate(statistics, options, priors)
     if not is_traced(joint, flaws, statistics):
         raise_flaw(family, statistics.weights, flaws)
-    return joint
+    return dataclasses.replace(joint, feature_names=statistics.feature_names)
 
 
 @functools.partial(control.jit, static_argnames="num_classes")
 @devices.reduces_rows
-def _statistics(
-    family: Family, x: Rows, shift: Array, y: Array, weight: Array | None, num_classes: int | None
-) -> Statistics:
-    dtype = shift.dtype
-    weights = jnp.ones(len(y), dtype) if weight is None else weight.astype(dtype)
-    if num_classes is not None:
-        labels = class_indices(y, num_classes)
-        assignment, is_bad = Assignment(weights, jnp.maximum(labels, 0), num_classes), labels < 0
-    else:
-        shares = likelihoods.Bernoulli().encode(y, dtype, weight)
-        assignment, is_bad = (
-            Assignment(weights, (shares == 1).astype(jnp.int32), 2),
-            jnp.isnan(shares),
-        )
-        if jnp.issubdtype(y.dtype, jnp.floating):
-            assignment = Assignment(weights[:, None] * jnp.stack([1 - shares, shares], 1), None, 2)
-    result = summarise(family, x, shift, assignment, num_classes)
-    is_bad = (is_bad | ~(weights >= 0)).any()
-    return dataclasses.replace(result, weights=_inputs.spoiled(result.weights, is_bad))
+def _statistics(family: Family, given: Rows, shift: Array, num_classes: int | None) -> Statistics:
+    likelihood, dtype = labelling(num_classes), shift.dtype
+    rows, is_bad = given.in_place(likelihood, dtype)
+    is_binary = isinstance(likelihood, likelihoods.Bernoulli)
+    assignment = Assignment(rows.weight, rows.y.astype(jnp.int32), class_count(num_classes))
+    if is_binary and jnp.issubdtype(given.y.dtype, jnp.floating):
+        assignment = Assignment((rows.weight * likelihood.shares(rows.y)).T, None, 2)
+    result = summarise(family, rows.x, shift, assignment, num_classes)
+    is_negative = is_binary & (rows.y < 1) & (rows.weight != 0)
+    coding = jnp.where((is_negative & (given.y < 0)).any(), -1, is_negative.any().astype(dtype))
+    weights = _inputs.spoiled(result.weights, is_bad.any())
+    return dataclasses.replace(result, weights=weights, label_coding=coding)
 
 
 def summarise(
-    family: Family, x: Rows, shift: Array, assignment: Assignment, num_classes: int | None
+    family: Family, x: Table, shift: Array, assignment: Assignment, num_classes: int | None
 ) -> Statistics:
     """The statistics of ``x + shift``, whose weights are NaN if a counted row is bad."""
     columns, dtype = len(shift), shift.dtype
@@ -169,7 +172,8 @@ def summarise(
         x = jnp.ones((1, columns), dtype)
         assignment = Assignment(jnp.zeros((1, assignment.count), dtype), None, assignment.count)
 
-    def of_block(block: Rows, part: Assignment) -> tuple[Any, Array]:
+    def of_block(block: Table, part: Assignment) -> tuple[Any, Array]:
+        block = block if isinstance(block, Sparse) else tamed(block, part.of_rows != 0)
         block, is_possible = _inputs.sanitised(family, block, dtype)
         moments = family._summarise(block, part)
         moments = jax.tree.map(lambda leaf: jnp.where(is_possible.any(), leaf, 0), moments)
@@ -191,7 +195,11 @@ def summarise(
 @control.jit
 def _merge(a: Statistics, b: Statistics) -> Statistics:
     moments = a.family._merge(a.moments, a.weights, b.moments, b.weights)
-    return dataclasses.replace(a, moments=moments, weights=a.weights + b.weights)
+    weights = _inputs.spoiled(
+        a.weights + b.weights, jnp.asarray(a.label_coding * b.label_coding < 0)
+    )
+    coding = jnp.sign(a.label_coding + b.label_coding)
+    return dataclasses.replace(a, moments=moments, weights=weights, label_coding=coding)
 
 
 @control.jit

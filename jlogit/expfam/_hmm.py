@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jlogit import crf
-from jlogit._core import control
+from jlogit._core import checks, control
 from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
@@ -19,12 +20,13 @@ from jlogit._core.arrays import (
     describe_first,
     float_dtype,
     is_traced,
+    owned,
 )
 from jlogit._core.records import record
-from jlogit._matrix import MatrixLike
+from jlogit._matrix import MatrixLike, is_sparse
 from jlogit.expfam import _inputs, _predict, _rows
 from jlogit.expfam._joint import Joint, class_count
-from jlogit.expfam._rows import Rows
+from jlogit.expfam._rows import Table
 
 
 @record
@@ -89,9 +91,8 @@ def hmm_to_chain(
         )
     probs = checked_probs(initial_probs, transition_probs, emissions.shape[-1])
     start, transitions = _logs(*probs, float_dtype(*probs, emissions))
-    return crf.Chain(
-        emissions, transitions, start, mask=None if mask is None else as_array("mask", mask)
-    )
+    mask = None if mask is None else as_array("mask", mask)
+    return crf.Chain(owned(emissions), transitions, start, mask=owned(mask))
 
 
 def checked_probs(initial: Any, transitions: Any, count: int) -> tuple[AnyArray, AnyArray]:
@@ -126,7 +127,7 @@ def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) 
     """
     model = checked(model)
     joint = model.emissions
-    x, mask = sequences(joint.family, x, mask, joint.num_columns)
+    x, mask = sequences(partial(_inputs.rows_for, joint), x, mask)
     dtype = float_dtype(x, joint.log_weights)
     moved, shift = _inputs.place(joint.family, x, dtype, counted=mask, fitted=True)
     chain, is_bad = _to_chain(model, moved, shift, mask)
@@ -142,12 +143,12 @@ def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) 
 
 
 @control.jit
-def _to_chain(model: Sequences, x: Rows, shift: Array, mask: Array) -> tuple[crf.Chain, Array]:
+def _to_chain(model: Sequences, x: Table, shift: Array, mask: Array) -> tuple[crf.Chain, Array]:
     chain = posterior(_inputs.cast(model, shift.dtype), x, shift, mask)
     return chain, jnp.isnan(jnp.asarray(chain.emissions)).any()
 
 
-def posterior(model: Sequences, x: Rows, shift: Array, mask: Array) -> crf.Chain:
+def posterior(model: Sequences, x: Table, shift: Array, mask: Array) -> crf.Chain:
     """The chain, with NaN emissions at a position outside the support."""
     prior = _prior(model, mask, shift.dtype)
     weights = model.emissions.log_weights if isinstance(model, SequenceJoint) else 0
@@ -179,7 +180,12 @@ def sample_sequences(
     key: Array, model: Sequences, length: int, shape: int | tuple[int, ...] = ()
 ) -> tuple[Array, Int[Array, "*shape time"]]:
     """Sequences of shape ``(*shape, length, columns)``, and their states."""
-    model, time, sizes = checked(model), _inputs.shape(length, "length")[0], _inputs.shape(shape)
+    checks.key(key)
+    model, time, sizes = (
+        checked(model),
+        checks.count("length", length, 0),
+        checks.shape("shape", shape),
+    )
     joint, draws = model.emissions, math.prod(sizes)
     # Beside the result, each state has a score at each position, and in each draw of one step.
     scores = (time + draws) * len(joint.log_weights)
@@ -213,9 +219,10 @@ def checked(model: Any) -> Sequences:
     return HMM(initial, transitions, model.emissions)
 
 
-def sequences(family: Any, x: Any, mask: Any, columns: int | None = None) -> tuple[Any, AnyArray]:
-    """`x` as sequences, and their mask."""
-    x = _inputs.rows(family, x, columns=columns)
+def sequences(read: Callable[..., Any], x: Any, mask: Any) -> tuple[Any, AnyArray]:
+    """``read(x, weight)`` as sequences, and their mask."""
+    # The masked rows of a sparse sequence are dropped like those of weight 0.
+    x = read(x, mask if is_sparse(x) and np.shape(mask) == x.shape[:1] else None)
     if len(x.shape) < 2:
         raise ValueError(f"x has shape {x.shape}; expected (..., time, columns).")
     mask = np.ones(x.shape[:-1], bool) if mask is None else as_array("mask", mask)

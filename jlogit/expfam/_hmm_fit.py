@@ -16,12 +16,13 @@ from jlogit import crf
 from jlogit._core import checks, control, devices
 from jlogit._core.arrays import ArrayLike, class_indices, float_dtype, is_traced, weighted
 from jlogit._core.records import record
+from jlogit._data import frames
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _hmm, _inputs, _mixture, _rows, _seeding
 from jlogit.expfam._em import Diagnosis, EMFit
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._hmm import HMM
-from jlogit.expfam._rows import Assignment, Rows
+from jlogit.expfam._rows import Assignment, Table
 from jlogit.expfam._special import safe_log
 
 _MAX_STATES = 30_000
@@ -30,7 +31,7 @@ _MAX_STATES = 30_000
 @record
 class _Task:
     family: Family
-    x: Rows
+    x: Table
     shift: Array
     states: Array
     mask: Array
@@ -39,7 +40,7 @@ class _Task:
 
 
 @record
-class _Counts:
+class _Occupancy:
     """How often each state emits each position, comes first, and follows each other."""
 
     positions: Assignment
@@ -83,7 +84,7 @@ def fit_hmm(
     """
     if states is None:
         raise ValueError("states is None; for sequences without labels use fit_hmm_em.")
-    count = _em.positive_integer("num_states", num_states)
+    count, names = checks.count("num_states", num_states), frames.names(x)
     x, task = _task(
         family, x, states, mask, count, transition_smoothing, smoothing, shrinkage, ridge
     )
@@ -91,7 +92,7 @@ def fit_hmm(
     if not is_traced(hmm, task) and np.isnan(hmm.emissions.log_weights).any():
         _check_values(x, task, 0, count)
         _mixture.raise_failure(family, diagnosis, None, "state")
-    return hmm
+    return frames.attached(hmm, names)
 
 
 def fit_hmm_em(
@@ -115,19 +116,21 @@ def fit_hmm_em(
     `tol` is in nats per position. Without `transition_smoothing`, a transition that `init`
     forbids stays forbidden.
     """
-    count = _em.positive_integer("num_states", num_states)
+    count, start = (
+        checks.count("num_states", num_states),
+        None if init is None else _hmm.checked(init),
+    )
+    names = frames.agreed(frames.known_by(start), x, "init")
     x, task = _task(
         family, x, states, mask, count, transition_smoothing, smoothing, 0.0, ridge, is_em=True
     )
     _inputs.check_shares(task.mask.size, count, "num_states")
-    start = None if init is None else _hmm.checked(init)
-    if start is not None:
-        _mixture.check_start(start.emissions, family, x, count)
+    _mixture.check_start(key, start and start.emissions, family, x, count)
     result, diagnosis = _fit_hmm_em(key, task, start, count, *_em.stopping(family, tol, max_steps))
     if _em.is_invalid(result, task, start):
         _check_values(x, task, -1, count)
         _mixture.raise_failure(family, diagnosis, start and start.emissions, "state", "num_states")
-    return result
+    return frames.attached(result, names)
 
 
 def _task(
@@ -145,11 +148,11 @@ def _task(
             f"num_states is {count:,}, past the limit of {_MAX_STATES:,}, as every pair has a "
             "transition; merge states, or leave out the transitions with fit or fit_mixture."
         )
-    x, mask = _hmm.sequences(family, x, mask)
+    x, mask = _hmm.sequences(partial(_inputs.rows, family, any_rank=True), x, mask)
     if math.prod(x.shape[:-1]) == 0 or not (is_traced(mask) or np.any(mask)):
         raise ValueError("x has no unmasked position, so there is nothing to fit.")
     family, dtype = _inputs.family(family, x.shape[-1], count), float_dtype(x)
-    added = _inputs.number("transition_smoothing", added)
+    added = checks.number("transition_smoothing", added, 0)
     checks.non_negative("transition_smoothing", added, dtype)
     parts: Any = (
         *_inputs.place(family, x, dtype, counted=mask),
@@ -168,15 +171,16 @@ def _check_values(x: Any, task: _Task, lowest: int, count: int) -> None:
 
 def _weights(task: _Task, is_bad_state: Array) -> Array:
     """1 for each position in use, 0 for the masked ones and NaN for bad ones."""
-    is_bad = (task.mask != 0) & (is_bad_state | (task.mask != 1)) | (task.transition_smoothing < 0)
+    is_bad = (task.mask != 0) & (is_bad_state | (task.mask != 1)) | jnp.isnan(
+        task.transition_smoothing
+    )
     return _inputs.spoiled(task.mask.astype(task.shift.dtype), is_bad).ravel()
 
 
-def _maximise(task: _Task, counts: _Counts) -> tuple[HMM, Diagnosis]:
+def _maximise(task: _Task, counts: _Occupancy) -> tuple[HMM, Diagnosis]:
     def normalised(values: Array) -> Array:
-        values = values.astype(task.shift.dtype) + task.transition_smoothing.astype(
-            task.shift.dtype
-        )
+        dtype = task.shift.dtype
+        values = values.astype(dtype) + task.transition_smoothing.astype(dtype)
         values = jnp.where(values.sum(-1, keepdims=True) == 0, 1, values)
         return values / values.sum(-1, keepdims=True)
 
@@ -201,7 +205,7 @@ def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
         jnp.zeros((count + 1, count), jnp.int32).at[previous, states].add(is_used.astype(jnp.int32))
     )
     return _maximise(
-        task, _Counts(Assignment(weights, states.ravel(), count), pairs[-1], pairs[:-1])
+        task, _Occupancy(Assignment(weights, states.ravel(), count), pairs[-1], pairs[:-1])
     )
 
 
@@ -218,7 +222,7 @@ def _fit_hmm_em(
     def positions(shares: Array) -> Assignment:
         return Assignment(shares.reshape(-1, count) * weights[:, None], None, count)
 
-    def counted(hmm: HMM, handicaps: Any) -> tuple[_Counts, Array]:
+    def counted(hmm: HMM, handicaps: Any) -> tuple[_Occupancy, Array]:
         chain = _hmm.posterior(hmm, task.x, task.shift, task.mask)
 
         def evidence(emissions: Array, start: Array, transitions: Array) -> Array:
@@ -232,9 +236,9 @@ def _fit_hmm_em(
         total, (shares, *pairs) = jax.value_and_grad(evidence, (0, 1, 2))(
             emissions, chain.start, chain.transitions
         )
-        return _Counts(positions(shares), *pairs), total
+        return _Occupancy(positions(shares), *pairs), total
 
-    def expect(hmm: HMM) -> tuple[_Counts, Array]:
+    def expect(hmm: HMM) -> tuple[_Occupancy, Array]:
         once, handicaps = _em.penalties(hmm.emissions, task.options)
         counts, total = counted(hmm, handicaps)
         logs = sum(
@@ -246,7 +250,9 @@ def _fit_hmm_em(
 
     if init is None:
         shares = _seeding.first_guess(key, _rows.flat(task.x), states.ravel(), weights, count)
-        counts = _Counts(positions(shares), jnp.ones(count, dtype), jnp.ones((count, count), dtype))
+        counts = _Occupancy(
+            positions(shares), jnp.ones(count, dtype), jnp.ones((count, count), dtype)
+        )
     else:
         counts, total = counted(_inputs.cast(init, dtype), 0)
         counts = _inputs.spoiled(counts, ~jnp.isfinite(total))

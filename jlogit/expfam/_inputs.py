@@ -8,13 +8,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlogit import _data
+from jlogit import _data, likelihoods, links
 from jlogit._core import checks
-from jlogit._core.arrays import AnyArray, first_index, is_traced
-from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse, to_device, to_scipy
+from jlogit._core.arrays import AnyArray, first_index, is_traced, owned
+from jlogit._data import frames
+from jlogit._matrix import Matrix, Sparse, is_sparse, placed, to_scipy
 from jlogit.expfam._family import MAX_PARAMS, Family, Regularisation
 from jlogit.expfam._joint import Joint, Member, as_joint, class_count
 from jlogit.expfam._special import safe_log
+from jlogit.regression import Logistic, checked_model
 
 T = TypeVar("T")
 
@@ -50,7 +52,7 @@ def family(value: Any, columns: int, count: int) -> Family:
 
 def joint(value: Any, *, or_member: bool = False) -> Joint:
     if or_member and isinstance(value, Member):
-        return as_joint(value)
+        return frames.attached(as_joint(value), value.feature_names)
     if not isinstance(value, Joint):
         expected = "a Joint or a Member" if or_member else "a Joint"
         raise ValueError(
@@ -64,30 +66,55 @@ def joint(value: Any, *, or_member: bool = False) -> Joint:
     return value
 
 
-def table(family: Any, x: Any) -> Matrix:
-    return rows(family, x) if is_sparse(x) else _data.table(x)
+def logit_model(call: str, value: Any) -> Logistic:
+    """`value` as one model whose scores are log-odds, which is all that Bayes' rule gives."""
+    shape = np.shape(value.coef) if isinstance(value, Logistic) else ()
+    model = checked_model("model", value, shape[0] if shape else 0)
+    likelihoods.require(model.likelihood, call, likelihoods.Bernoulli, likelihoods.Categorical)
+    if model.link is not links.logit:
+        raise ValueError(
+            f"{call} needs scores that are log-odds, and a {model.link.name} model's are not; fit "
+            "it with the logit link."
+        )
+    return model
 
 
-def rows(family: Any, x: Any, *, columns: int | None = None) -> Matrix:
-    """Any array of rows, for a model of `columns`."""
-    if not is_sparse(x):
-        x = _data.dense_rows(x)
-    elif isinstance(family, Family) and not family._takes_sparse:
+def rows(family: Any, x: Any, weight: Any = None, *, any_rank: bool = False) -> Matrix:
+    """`_data.matrix`, if `family` takes such rows."""
+    if is_sparse(x) and isinstance(family, Family) and not family._takes_sparse:
         raise ValueError(
             f"x is sparse, which Bernoulli, Multinomial and Poisson take but "
             f"{type(family).__name__} does not; convert it with toarray()."
         )
-    else:
-        x = as_sparse(x)
-    if columns is not None and x.shape[-1] != columns:
-        remedy = "; for one column pass x[..., None]" if columns == 1 else ""
-        raise ValueError(f"x has {x.shape[-1]} columns but the model has {columns}{remedy}.")
+    return _data.matrix(x, weight, any_rank=any_rank)
+
+
+def rows_for(model: Joint, x: Any, weight: Any = None) -> Matrix:
+    """Any array of rows that has the columns of `model`."""
+    frames.agreed(model.feature_names, x, "the model")
+    x = rows(model.family, x, weight, any_rank=True)
+    if x.shape[-1] != model.num_columns:
+        remedy = "; for one column pass x[..., None]" if model.num_columns == 1 else ""
+        raise ValueError(
+            f"x has {x.shape[-1]} columns but the model has {model.num_columns}{remedy}."
+        )
     return x
+
+
+def common_names(what: str, *known: frames.Names) -> frames.Names:
+    """The names that some of `known` have, if all those agree."""
+    first, *others = dict.fromkeys(filter(None, known)) or [None]
+    if first and others:
+        raise ValueError(
+            f"{what} differ in their feature_names: the {frames.listed(list(first))} against the "
+            f"{frames.listed(list(others[0] or ()))}. Give them the same columns, in one order."
+        )
+    return first
 
 
 def place(
     family: Family, x: Matrix, dtype: np.dtype, *, counted: Any = None, fitted: bool = False
-) -> tuple[Any, np.ndarray]:
+) -> tuple[Any, AnyArray]:
     """`x` less a shift, ready for a jitted call, and that shift.
 
     The shift spares Gaussian columns far from zero the rounding of a cast. A `fitted` family
@@ -103,9 +130,7 @@ def place(
                 moved = np.empty(x.shape, dtype)
                 return np.subtract(x, origin.astype(np.float64), moved, casting="unsafe"), origin
     movable = family._movable(columns)
-    is_known = isinstance(x, np.ndarray) and counted is not None and not is_traced(counted)
-    counted = np.asarray(counted).ravel() > 0 if is_known else None
-    moved, shift = to_device(x, dtype, centre=bool(movable.any()), counted=counted)
+    moved, shift = placed(x, dtype, centre=bool(movable.any()), weight=counted)
     if shift[~movable].any():
         moved = moved + np.where(movable, 0, shift)
     return moved, np.where(movable, shift, 0)
@@ -142,8 +167,8 @@ def regularisation(
     family: Family, columns: int, smoothing: Any, shrinkage: Any, ridge: Any, *, is_em: bool = False
 ) -> Regularisation:
     options: dict[str, Any] = {
-        "smoothing": number("smoothing", smoothing),
-        "shrinkage": number("shrinkage", shrinkage),
+        "smoothing": checks.number("smoothing", smoothing, 0),
+        "shrinkage": checks.number("shrinkage", shrinkage, 0),
         "ridge": checks.per_feature("ridge", ridge, columns),
     }
     for name, value in options.items():
@@ -166,13 +191,6 @@ def prepared(options: Regularisation, columns: int, dtype: Any) -> tuple[Regular
     smoothing, shrinkage, ridge = (jnp.asarray(v, dtype) for v in jax.tree.leaves(options))
     is_good = (smoothing >= 0) & (shrinkage >= 0) & (shrinkage <= 1) & (ridge >= 0).all()
     return Regularisation(smoothing, shrinkage, jnp.broadcast_to(ridge, columns)), ~is_good
-
-
-def number(name: str, value: Any) -> AnyArray:
-    value = checks.real(name, value)
-    if value.shape:
-        raise ValueError(f"{name} has shape {value.shape}; give one number.")
-    return value
 
 
 def logarithms(values: AnyArray, dtype: Any) -> Array:
@@ -207,14 +225,7 @@ def checked_priors(value: Any, count: int) -> AnyArray | None:
     if value.shape != (count,):
         raise ValueError(f"priors has shape {value.shape}; give one per class, ({count},).")
     check_probabilities("priors", value)
-    return value
-
-
-def shape(value: int | tuple[int, ...], name: str = "shape") -> tuple[int, ...]:
-    sizes = np.atleast_1d(value).tolist()
-    if not all(isinstance(size, int | float) and size >= 0 and size % 1 == 0 for size in sizes):
-        raise ValueError(f"{name} is {value}; sizes are whole numbers and must not be negative.")
-    return tuple(map(int, sizes))
+    return owned(value)
 
 
 def check_draws(numbers: int) -> None:

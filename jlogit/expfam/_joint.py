@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlogit import likelihoods
 from jlogit._core import control
 from jlogit._core.records import annotation, record, static
 from jlogit.expfam import _rows
@@ -88,10 +89,11 @@ class Joint:
 
     def member(self, label: int) -> Member:
         """The distribution of the rows of one class."""
-        if not 0 <= operator.index(label) < class_count(self.num_classes):
-            last = class_count(self.num_classes) - 1
+        last = class_count(self.num_classes) - 1
+        if not 0 <= operator.index(label) <= last:
             raise ValueError(f"there is no class {label}; the classes are 0 to {last}.")
-        return Member(self.family, _member_of(self.params, int(label)), self.num_columns)
+        params = _member_of(self.params, int(label))
+        return Member(self.family, params, self.num_columns, feature_names=self.feature_names)
 
 
 _softmax, _member_of = control.jit(jax.nn.softmax), control.jit(_rows.member_of)
@@ -105,6 +107,11 @@ def _derive(family: Family, params: Params, method: str, *, stacked: bool = Fals
 
 def class_count(num_classes: int | None) -> int:
     return 2 if num_classes is None else num_classes
+
+
+def labelling(num_classes: int | None) -> likelihoods.Likelihood:
+    """The likelihood whose labels and results a joint has. A joint may have just one class."""
+    return likelihoods.Bernoulli() if num_classes is None else likelihoods.Categorical(num_classes)
 
 
 @control.jit

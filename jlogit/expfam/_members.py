@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from jlogit._core import control
-from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced
+from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced, owned
+from jlogit._data import frames
 from jlogit.expfam import _inputs, _rows
 from jlogit.expfam._categorical import Categorical
 from jlogit.expfam._counts import Bernoulli, Multinomial, Poisson
@@ -71,6 +72,7 @@ def mixture(members: Sequence[Any], priors: ArrayLike | None = None) -> Joint:
     parts = [member(part) for part in members]
     if not parts:
         raise ValueError("a mixture needs at least one member.")
+    names = _inputs.common_names("the members", *(part.feature_names for part in parts))
     first = parts[0]
     for index, part in enumerate(parts):
         if part.num_columns != first.num_columns or not Family._is_comparable(
@@ -81,7 +83,7 @@ def mixture(members: Sequence[Any], priors: ArrayLike | None = None) -> Joint:
                 "different fits count as different families; convert them with to_numpyro()."
             )
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(part.params for part in parts))
-    return _weighted(Member(first.family, stack, first.num_columns), priors)
+    return frames.attached(_weighted(Member(first.family, stack, first.num_columns), priors), names)
 
 
 def _weighted(stack: Member, priors: Any) -> Joint:
@@ -123,7 +125,7 @@ def _from_numpyro(source: Any, stacked: int) -> Member:
         source = source.base_dist
 
     def values(array: Any, *own: int) -> jax.Array:
-        array = jnp.asarray(array, float_dtype(jnp.asarray(array)))
+        array = jnp.asarray(owned(array), float_dtype(jnp.asarray(array)))
         full = (*given, *own)
         return jnp.broadcast_to(array, full).reshape(*shape, *own)
 

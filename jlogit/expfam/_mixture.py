@@ -10,12 +10,13 @@ from jaxtyping import Array
 from jlogit import _data
 from jlogit._core import checks, control, devices
 from jlogit._core.arrays import ArrayLike, float_dtype
+from jlogit._data import Rows, frames
 from jlogit._matrix import MatrixLike
 from jlogit.expfam import _em, _fit, _inputs, _predict, _seeding
 from jlogit.expfam._em import Diagnosis, EMFit
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._joint import Joint, class_count
-from jlogit.expfam._rows import Assignment, Rows
+from jlogit.expfam._rows import Assignment
 
 
 def fit_mixture(
@@ -43,7 +44,8 @@ def fit_mixture(
         x: Shape ``(rows, columns)``.
         y: Class indices, with -1 for a row without a label. None if no row has one.
         num_classes: The number of components. Static.
-        sample_weight: Small weights on the unlabelled rows limit their say.
+        sample_weight: Small weights on the unlabelled rows limit their say. A row of weight 0
+            may hold anything.
         init: A joint to start from.
         tol: Stop after a step that gains less than this many nats per unit of weight.
         max_steps: The limit on steps. Static.
@@ -53,7 +55,7 @@ def fit_mixture(
             first give a model of NaN.
 
     Warns:
-        ConvergenceWarning: If EM did not converge. Under a trace, read ``converged``.
+        ConvergenceWarning: If EM did not converge. Under a trace, read ``status``.
 
     Examples:
         >>> from jlogit.expfam import Poisson
@@ -62,42 +64,36 @@ def fit_mixture(
         >>> result.model.means.round().tolist()
         [[1.0], [30.0]]
     """
-    x, count = _inputs.table(family, x), _em.positive_integer("num_classes", num_classes)
-    family, dtype, (rows, columns) = (
-        _inputs.family(family, x.shape[1], count),
-        float_dtype(x),
-        x.shape,
-    )
+    start = None if init is None else _inputs.joint(init)
+    names = frames.agreed(frames.known_by(start), x, "init")
+    x, count = _inputs.rows(family, x, sample_weight), checks.count("num_classes", num_classes)
+    rows, columns = x.shape
+    family, dtype = _inputs.family(family, columns, count), float_dtype(x)
     if rows == 0:
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
     _inputs.check_shares(rows, count, "num_classes")
     y, weight = _em.checked_labels("y", y, (rows,)), _data.weights(sample_weight, (rows,))
     options = _inputs.regularisation(family, columns, smoothing, 0.0, ridge, is_em=True)
-    if init is not None:
-        check_start(_inputs.joint(init), family, x, count)
+    check_start(key, start, family, x, count)
     moved, shift = _inputs.place(family, x, dtype, counted=weight)
+    stopping = _em.stopping(family, tol, max_steps)
     result, diagnosis = _fit_mixture(
-        key,
-        family,
-        moved,
-        shift,
-        y,
-        weight,
-        options,
-        init,
-        count,
-        *_em.stopping(family, tol, max_steps),
+        key, family, Rows(moved, y, weight), shift, options, start, count, *stopping
     )
-    if _em.is_invalid(result, x, y, weight, init):
+    if _em.is_invalid(result, x, y, weight, start):
         checks.non_negative("sample_weight", weight, dtype)
-        _em.check_labels("y", y, -1, count)
+        _em.check_labels("y", y, -1, count, True if weight is None else weight)
         _inputs.check_support(family, x, dtype, weight)
-        raise_failure(family, diagnosis, init, "class", "num_classes")
-    return result
+        raise_failure(family, diagnosis, start, "class", "num_classes")
+    return frames.attached(result, names)
 
 
-def check_start(start: Joint, family: Family, x: Any, count: int) -> None:
-    _inputs.rows(start.family, x, columns=start.num_columns)
+def check_start(key: Array, start: Joint | None, family: Family, x: Any, count: int) -> None:
+    """Check what EM starts from: the given joint or, without one, the key for k-means."""
+    if start is None:
+        checks.key(key)
+        return
+    _inputs.rows_for(start, x)
     if class_count(start.num_classes) != count:
         raise ValueError(f"init has {class_count(start.num_classes)} components, not {count}.")
     if (start.family._movable(x.shape[-1]) != family._movable(x.shape[-1])).any():
@@ -126,20 +122,18 @@ def raise_failure(
 def _fit_mixture(
     key: Array,
     family: Family,
-    x: Rows,
+    rows: Rows,
     shift: Array,
-    y: Array,
-    weight: Array | None,
     options: Regularisation,
     init: Joint | None,
     count: int,
     tol: Array,
     max_steps: int,
 ) -> tuple[EMFit, Diagnosis]:
-    dtype = shift.dtype
-    labels, is_bad = _em.partial_labels(y, count)
-    weights = jnp.ones(len(y), dtype) if weight is None else weight.astype(dtype)
-    weights = _inputs.spoiled(weights, is_bad | (weights < 0))
+    x, dtype = rows.with_tame_padding().x, shift.dtype
+    labels, is_bad = _em.partial_labels(rows.y, count)
+    weights = jnp.ones(len(labels), dtype) if rows.weight is None else rows.weight.astype(dtype)
+    weights = _inputs.spoiled(weights, is_bad & (weights != 0) | (weights < 0))
 
     def masses(shares: Array) -> Array:
         return shares * weights[:, None]

@@ -15,21 +15,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _data, likelihoods
-from jlogit._core import control, devices
+from jlogit import _data
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import (
     ArrayLike,
-    class_indices,
     first_index,
     float_dtype,
     is_traced,
-    weighted,
 )
 from jlogit._core.softmax import log_softmax
 from jlogit._matrix import Matrix, MatrixLike
 from jlogit.expfam import _count_draws, _inputs, _rows
-from jlogit.expfam._joint import Joint, Member, class_count
-from jlogit.expfam._rows import Rows
+from jlogit.expfam._joint import Joint, Member, class_count, labelling
+from jlogit.expfam._rows import Table
 from jlogit.expfam._special import choose
 
 T = TypeVar("T")
@@ -73,7 +71,8 @@ def sample(key: Array, model: Joint | Member, shape: int | tuple[int, ...] = ())
         ValueError: If a draw overflows its dtype, as at a Poisson rate beyond the integers. Under
             a trace it is -1 for a count, and otherwise not finite.
     """
-    joint, sizes = _inputs.joint(model, or_member=True), _inputs.shape(shape)
+    checks.key(key)
+    joint, sizes = _inputs.joint(model, or_member=True), checks.shape("shape", shape)
     _inputs.check_draws(math.prod(sizes) * (joint.num_columns + 1))
     x, y, is_lost = _sample(key, joint, sizes)
     check_drawn(joint, x, is_lost)
@@ -131,7 +130,7 @@ _Head = Callable[[Joint, Array, Array, Any], Array]
 
 def _log_proba(joint: Joint, scores: Array, common: Array, y: None) -> Array:
     log_probs = log_softmax(scores + joint.log_weights[:, None], 0)
-    return log_probs[1] if joint.num_classes is None else log_probs.T
+    return labelling(joint.num_classes).reported(log_probs)
 
 
 def _proba(joint: Joint, scores: Array, common: Array, y: None) -> Array:
@@ -153,13 +152,11 @@ def _marginal(joint: Joint, scores: Array, common: Array, y: None) -> Array:
 
 def _with_labels(joint: Joint, scores: Array, common: Array, y: Array) -> Array:
     scores += jax.nn.log_softmax(joint.log_weights)[:, None]
-    if joint.num_classes is None:
-        return weighted(1 - y, scores[0]) + weighted(y, scores[1]) + common
-    return jnp.where(y < 0, jnp.nan, jnp.take_along_axis(scores, y[None], 0)[0] + common)
+    return labelling(joint.num_classes).pick(scores, y) + common
 
 
 def call(head: _Head, joint: Joint, x: MatrixLike, y: ArrayLike | None = None) -> Array:
-    x = _inputs.rows(joint.family, x, columns=joint.num_columns)
+    x = _inputs.rows_for(joint, x)
     y = None if y is None else _data.labels(y, x.shape[:-1])
     dtype = float_dtype(x, joint.log_weights)
     moved, shift = _inputs.place(joint.family, x, dtype, fitted=True)
@@ -167,7 +164,7 @@ def call(head: _Head, joint: Joint, x: MatrixLike, y: ArrayLike | None = None) -
     if not is_traced(result, joint, x, y) and is_bad:
         devices.require_local(result)
         if y is not None:
-            likelihoods.resolve(num_classes=joint.num_classes).check_labels(y)
+            labelling(joint.num_classes).check_labels(y)
         found = np.asarray(result)
         found = found < 0 if head is _most_probable else np.isnan(found)
         raise_undefined(joint, x, dtype, found.reshape(*x.shape[:-1], -1).any(-1))
@@ -193,15 +190,9 @@ def raise_undefined(joint: Joint, x: Matrix, dtype: Any, is_bad: Any, counted: A
 
 @partial(control.jit, static_argnames="head")
 @devices.maps_rows
-def _evaluate(head: _Head, joint: Joint, x: Rows, shift: Array, y: Any) -> tuple[Array, Array]:
-    joint, count = _inputs.cast(joint, shift.dtype), joint.num_classes
-    if y is not None:
-        y = y.ravel()
-        y = (
-            likelihoods.Bernoulli().encode(y, shift.dtype)
-            if count is None
-            else class_indices(y, count)
-        )
+def _evaluate(head: _Head, joint: Joint, x: Table, shift: Array, y: Any) -> tuple[Array, Array]:
+    joint = _inputs.cast(joint, shift.dtype)
+    y = None if y is None else labelling(joint.num_classes).encode(y.ravel(), shift.dtype)
 
     def finish(scores: Array, common: Array, is_possible: Array, y: Any) -> Array:
         result, marker = head(joint, scores.T, common, y), -1 if head is _most_probable else jnp.nan
@@ -213,7 +204,7 @@ def _evaluate(head: _Head, joint: Joint, x: Rows, shift: Array, y: Any) -> tuple
 
 
 def map_densities(
-    finish: Callable[[Array, Array, Array, Any], T], joint: Joint, x: Rows, shift: Array, y: Any
+    finish: Callable[[Array, Array, Array, Any], T], joint: Joint, x: Table, shift: Array, y: Any
 ) -> T:
     """``finish(scores, common, is_possible, y)`` for blocks of rows and their part of `y`.
 
@@ -227,7 +218,7 @@ def map_densities(
     family = joint.family._moved(shift)
     score = family._scorer(joint.params)
 
-    def of_block(block: Rows, y: Any) -> T:
+    def of_block(block: Table, y: Any) -> T:
         block, is_possible = _inputs.sanitised(family, block, dtype)
         return finish(*score(block), is_possible, y)
 

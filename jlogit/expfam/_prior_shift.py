@@ -5,24 +5,34 @@ move the intercepts and nothing else.
 """
 
 import dataclasses
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit import _data, links, regression
-from jlogit._core import checks, control
-from jlogit._core.arrays import AnyArray, ArrayLike, as_array, float_dtype, is_traced, matmul
+from jlogit import _data
+from jlogit._core import checks, control, devices
+from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul, owned
 from jlogit._core.records import record
-from jlogit._core.status import BAD_VALUE, Result, Status, outcome, warn_unless_converged
-from jlogit._matrix import MatrixLike
+from jlogit._core.status import (
+    BAD_VALUE,
+    Result,
+    Status,
+    has_failed,
+    outcome,
+    warn_unless_converged,
+)
+from jlogit._data import Rows, frames
+from jlogit._matrix import MatrixLike, placed, placed_times
+from jlogit._solvers import implicit
+from jlogit.expfam import _inputs
 from jlogit.regression import Logistic, checked_model
 
 _MAX_STEPS = 100
-
-_State = tuple[Array, Array, Array, Array]
+# Each step aims at this share of the duality gap, and goes this much of the way to the boundary.
+_CENTRING, _TO_BOUNDARY = 0.2, 0.95
 
 
 @record
@@ -58,13 +68,15 @@ def shift_priors(model: Logistic, old_priors: ArrayLike, new_priors: ArrayLike) 
         new_priors: Likewise, in the new population. A zero rules its class out.
 
     Examples:
+        >>> import jlogit
         >>> model = shift_priors(Logistic(jnp.ones(1), jnp.zeros(())), [1, 1], [0.9, 0.1])
-        >>> round(float(regression.predict_proba(model, [0.0])), 4)
+        >>> round(float(jlogit.predict_proba(model, [0.0])), 4)
         0.1
     """
-    model = _checked_model(model)
+    model = _inputs.logit_model("shift_priors", model)
     old = _checked_priors("old_priors", old_priors, model, allow_zero=False)
-    return _shifted(model, old, _checked_priors("new_priors", new_priors, model, allow_zero=True))
+    new = _checked_priors("new_priors", new_priors, model, allow_zero=True)
+    return frames.attached(_shifted(owned(model), old, new), model.feature_names)
 
 
 def fit_prior_shift(
@@ -86,40 +98,37 @@ def fit_prior_shift(
         model: A binary or softmax model with the logit link.
         x: Unlabelled rows from the new population, dense or sparse.
         old_priors: As in `shift_priors`.
-        sample_weight: Non-negative; a weight of 2 counts a row twice.
+        sample_weight: Non-negative; a weight of 2 counts a row twice. A row of weight 0 may hold
+            anything.
         offset: Added to the scores, as in `jlogit.scores`.
         smoothing: How many rows the old shares count for. It is positive, so no class is ruled
             out, and shares that the rows cannot tell apart keep their old proportions.
 
     Warns:
-        ConvergenceWarning: If the optimum was not reached. Under a trace, read ``converged``.
+        ConvergenceWarning: If the optimum was not reached. Under a trace, read ``status``.
     """
-    model, x = _checked_model(model), _data.matrix(x)
+    model = _inputs.logit_model("fit_prior_shift", model)
+    frames.agreed(model.feature_names, x, "the model")
+    rows = _data.read(model.likelihood, x, None, sample_weight, offset, has_labels=False)
+    model, dtype = checked_model("model", model, rows.x.shape[1]), float_dtype(rows.x, model.coef)
     old = _checked_priors("old_priors", old_priors, model, allow_zero=False)
-    scores = regression.scores(model, x, offset=offset)
-    weight = _data.weights(sample_weight, x.shape[:1])
-    checks.non_negative("sample_weight", weight, scores.dtype)
-    amount = checks.real("smoothing", smoothing)
-    if amount.shape or not (is_traced(amount) or 0 < amount < np.inf):
-        raise ValueError(f"smoothing is {smoothing}; give one positive number, such as 0.001.")
-    result = _estimate(model, scores, old, weight, amount)
-    warn_unless_converged(result)
-    return result
-
-
-def _checked_model(model: Logistic) -> Logistic:
-    width = np.shape(as_array("coef", model.coef))[:1] if isinstance(model, Logistic) else ()
-    model = checked_model("model", model, width[0] if width else 0)
-    if model.link is not links.logit:
+    smoothing = checks.number("smoothing", smoothing, 0, above=True)
+    moved, origin = placed(rows.x, dtype, centre=True, weight=rows.weight)
+    result = _estimate(model, dataclasses.replace(rows, x=moved), origin, old, smoothing)
+    if has_failed(result) and int(result.status) == Status.INVALID_INPUT:
+        # An infinite offset or intercept only rules a class out.
+        dataclasses.replace(rows, offset=None).raise_cause(model.likelihood, dtype)
+        checks.finite("model.coef", model.coef, dtype)
         raise ValueError(
-            f"new priors add to the log-odds, which a {model.link.name} model's scores are not; "
-            "fit it with the logit link."
+            f"a score is undefined: offset or model.intercept holds NaN or rules out every class, "
+            f"or x @ coef overflows {dtype}."
         )
-    return model
+    warn_unless_converged(result)
+    return frames.attached(result, model.feature_names)
 
 
 def _checked_priors(name: str, value: ArrayLike, model: Logistic, *, allow_zero: bool) -> AnyArray:
-    priors, shape = checks.real(name, value), (model.num_classes or 2,)
+    priors, shape = checks.real(name, value), (model.likelihood.num_outcomes,)
     if priors.shape != shape:
         raise ValueError(
             f"{name} has shape {priors.shape}, expected {shape}; give each class's share or "
@@ -131,7 +140,7 @@ def _checked_priors(name: str, value: ArrayLike, model: Logistic, *, allow_zero:
         if len(empty) == len(priors) or (len(empty) and not allow_zero):
             need = "at least one class" if allow_zero else "every class"
             raise ValueError(f"{name} is zero for class {empty[0]}; {need} needs a positive share.")
-    return priors
+    return owned(priors)
 
 
 def _shares(counts: Array, dtype: np.dtype) -> Array:
@@ -144,39 +153,39 @@ def _shifted(model: Logistic, old: Array, new: Array) -> Logistic:
     dtype = float_dtype(model.coef)
     old, new = _shares(old, dtype), _shares(new, dtype)
     shift = jnp.where((old > 0).all(), jnp.log(new / old), jnp.nan)
-    if model.num_classes is None:
-        shift = shift[1] - shift[0]
-    else:
-        shift -= shift.mean(where=new > 0)
+    shift = (
+        shift - shift.mean(where=new > 0) if model.likelihood.coef_shape else shift[1] - shift[0]
+    )
     return dataclasses.replace(model, intercept=model.intercept + shift)
 
 
 @control.jit
+@devices.reduces_rows
 def _estimate(
-    model: Logistic, scores: Array, old: Array, weight: Array | None, smoothing: Array
+    model: Logistic, rows: Rows, origin: Array, old: Array, smoothing: Array
 ) -> PriorShift:
-    dtype = scores.dtype
-    if model.num_classes is None:
-        probs = jnp.stack([links.logit.inverse(-scores), links.logit.inverse(scores)], -1)
-    else:
-        probs = jax.nn.softmax(scores)
-    old = _shares(old, dtype)
-    weight = jnp.ones(len(scores)) if weight is None else jnp.where(weight >= 0, weight, jnp.nan)
-    weight, smoothing = weight.astype(dtype), jnp.where(smoothing > 0, smoothing, jnp.nan)
-    total = weight.sum() + smoothing.astype(dtype)
-    problem = _Mixture(probs / old, weight / total, old, smoothing.astype(dtype) / total)
+    likelihood, dtype = model.likelihood, origin.dtype
+    coef, intercept = model.coef.astype(dtype), model.intercept.astype(dtype)
+    rows = rows.with_tame_padding().encoded(likelihood, dtype)[0]
+    linear = placed_times(rows.x, origin, coef, intercept) + rows.offset
+    scores = likelihood.scores(linear, intercept)
+    scores = jnp.where((rows.weight != 0) | jnp.isfinite(scores), scores, 0)
+    probs, old = jnp.exp(likelihood.log_probs(scores)).T, _shares(old, dtype)
+    weight, smoothing = _inputs.spoiled(rows.weight, rows.weight < 0), smoothing.astype(dtype)
+    total = weight.sum() + smoothing
+    problem = _PriorProblem(probs / old, weight / total, old, smoothing / total)
 
-    priors, num_steps, converged = _interior_point(lax.stop_gradient(problem))
-    # Each Newton step from the optimum doubles the order to which derivatives are exact.
-    for _ in range(2):
-        priors *= 1 + problem.newton_step(priors, problem.floor, problem.floor)[0]
+    priors, _, num_steps, converged = _interior_point(lax.stop_gradient(problem))
+    priors, _ = implicit.stationary(
+        _conditions, _solve, problem, priors, jnp.zeros((), dtype), converged
+    )
     priors = _shares(priors, dtype)
     status = outcome(converged, ~jnp.isfinite(priors).all())
     return PriorShift(_shifted(model, old, priors), priors, status, num_steps)
 
 
 @record
-class _Mixture:
+class _PriorProblem:
     """Maximise ``sum(weight * log(ratios @ p)) + sum(floor * log(p)) - sum(p)``, which is concave.
 
     The weights and the floor add up to one, and so does the optimum.
@@ -191,42 +200,65 @@ class _Mixture:
     def floor(self) -> Array:
         return self.smoothing * self.old
 
-    def newton_step(self, priors: Array, barrier: Array, slack: Array) -> tuple[Array, Array]:
-        """The relative step with `barrier` in place of the floor, and the gradient in log(p)."""
+    def posterior(self, priors: Array) -> Float[Array, "rows classes"]:
         joint = self.ratios * priors
-        posterior = joint / joint.sum(-1, keepdims=True)
-        weight = self.weight[:, None]
-        gradient = (weight * (posterior - priors)).sum(0) + barrier - self.smoothing * priors
+        return joint / joint.sum(-1, keepdims=True)
+
+    def gradient(self, priors: Array, barrier: Array) -> Array:
+        """In ``log(priors)``, with `barrier` in place of the floor."""
+        residuals = self.weight[:, None] * (self.posterior(priors) - priors)
+        return residuals.sum(0) + barrier - self.smoothing * priors
+
+    def newton_step(self, priors: Array, gradient: Array, slack: Array) -> Array:
+        """The relative step. At the optimum, `slack` is the floor."""
+        posterior, weight = self.posterior(priors), self.weight[:, None]
         # The Hessian's rows add up to the expected shares. Taking those from a sum, and only the
         # covariance from a product, keeps the digits that a weak classifier needs.
         shares = (weight * posterior).sum(0)
         mean = shares / jnp.maximum(self.weight.sum(), jnp.finfo(shares.dtype).tiny)
-        spread = posterior - mean
-        hessian = matmul((weight * spread).T, spread) + jnp.outer(shares, mean) + jnp.diag(slack)
+        centred = posterior - mean
+        hessian = matmul((weight * centred).T, centred) + jnp.outer(shares, mean) + jnp.diag(slack)
         scale = lax.stop_gradient(lax.rsqrt(jnp.diag(hessian)))
-        step = scale * jnp.linalg.solve(scale * hessian * scale[:, None], scale * gradient)
-        return step, gradient
+        return scale * jnp.linalg.solve(scale * hessian * scale[:, None], scale * gradient)
 
 
-def _interior_point(problem: _Mixture) -> tuple[Array, Array, Array]:
-    """Primal-dual steps that lower a barrier to the floor: the optimum, steps and success."""
+def _conditions(problem: _PriorProblem, priors: Array) -> tuple[Array, Array]:
+    # The objective's value is not reported, so zero stands in for it.
+    return problem.gradient(priors, problem.floor), jnp.zeros((), priors.dtype)
+
+
+def _solve(problem: _PriorProblem, priors: Array, gradient: Array, _: Array) -> Array:
+    return -priors * problem.newton_step(priors, gradient, problem.floor)
+
+
+class _Iterate(NamedTuple):
+    priors: Array
+    dual: Array
+    num_steps: Array
+    converged: Array
+
+
+def _interior_point(problem: _PriorProblem) -> _Iterate:
+    """A primal-dual interior-point method, whose barrier falls to the floor."""
     eps = jnp.finfo(problem.old.dtype).eps
 
-    def advance(state: _State) -> _State:
-        priors, dual, count, _ = state
-        slack = priors * dual
-        level = jnp.maximum(problem.smoothing, 0.2 * slack.sum())
-        step, gradient = problem.newton_step(priors, level * problem.old, slack)
+    def advance(state: _Iterate) -> _Iterate:
+        priors, slack = state.priors, state.priors * state.dual
+        level = jnp.maximum(problem.smoothing, _CENTRING * slack.sum())
+        gradient = problem.gradient(priors, level * problem.old)
+        step = problem.newton_step(priors, gradient, slack)
         dual_step = level * problem.old / slack - 1 - step
-        length = 0.95 / jnp.maximum(0.95, -jnp.minimum(step, dual_step).min())
+        size = _TO_BOUNDARY / jnp.maximum(_TO_BOUNDARY, -jnp.minimum(step, dual_step).min())
         is_settled = (jnp.abs(step) < jnp.sqrt(eps)) | (jnp.abs(gradient) < 4 * eps * priors)
-        done = (level == problem.smoothing) & is_settled.all()
-        return priors * (1 + length * step), dual * (1 + length * dual_step), count + 1, done
+        return _Iterate(
+            priors=priors * (1 + size * step),
+            dual=state.dual * (1 + size * dual_step),
+            num_steps=state.num_steps + 1,
+            converged=(level == problem.smoothing) & is_settled.all(),
+        )
 
-    def is_running(state: _State) -> Array:
-        priors, _, count, done = state
-        return ~done & (count < _MAX_STEPS) & jnp.isfinite(priors).all()
+    def is_running(state: _Iterate) -> Array:
+        return ~state.converged & (state.num_steps < _MAX_STEPS) & jnp.isfinite(state.priors).all()
 
-    start = (problem.old, jnp.ones_like(problem.old), jnp.int32(0), jnp.bool_(False))
-    priors, _, count, done = control.while_loop(is_running, advance, start)
-    return priors, count, done
+    start = _Iterate(problem.old, jnp.ones_like(problem.old), jnp.int32(0), jnp.bool_(False))
+    return control.while_loop(is_running, advance, start)

@@ -87,6 +87,10 @@ class Product(Family):
     def _is_maximum_likelihood(self) -> bool:
         return all(family._is_maximum_likelihood for family in self.families)
 
+    def _statistic_names(self, names: tuple[str, ...]) -> tuple[str, ...] | None:
+        ordered = tuple(names[column] for group in self.columns for column in group)
+        return super()._statistic_names(ordered)
+
     def _support(self, column: int) -> str:
         family, index = self._owner(column)
         return family._support(index)

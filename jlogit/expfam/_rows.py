@@ -1,5 +1,6 @@
 """Rows of data, dense or sparse: their classes, their products and passes over them in blocks."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,16 +8,15 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit._core import control, devices
-from jlogit._core.arrays import einsum, matmul
+from jlogit._core import devices
+from jlogit._core.arrays import einsum
 from jlogit._core.records import record, static
-from jlogit._matrix import Sparse
+from jlogit._matrix import Sparse, over_blocks
 
 T = TypeVar("T")
-Rows = Array | Sparse
+Table = Array | Sparse
 
 _BLOCK_ENTRIES = 1 << 17
 _BLOCK_ROWS = (512, 1 << 13)
@@ -49,60 +49,41 @@ class Assignment:
         return self.matrix.sum(0)
 
 
-def flat(x: Rows) -> Rows:
+def flat(x: Table) -> Table:
     """An array of rows as a table."""
     return x if isinstance(x, Sparse) else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def times(x: Rows, coef: Float[Array, "classes columns"]) -> Float[Array, "rows classes"]:
+def times(x: Table, coef: Float[Array, "classes columns"]) -> Float[Array, "rows classes"]:
     """``x @ coef.T``."""
-    if not isinstance(x, Sparse):
-        return einsum("nd,kd->nk", x, coef)
-    return x.by_rows.times(coef.T) + matmul(coef, x.origin.astype(coef.dtype))
+    return x.times(coef.T) if isinstance(x, Sparse) else einsum("nd,kd->nk", x, coef)
 
 
-def totals(x: Rows, weights: Float[Array, "rows classes"]) -> Float[Array, "classes columns"]:
+def totals(x: Table, weights: Float[Array, "rows classes"]) -> Float[Array, "classes columns"]:
     """``weights.T @ x``."""
-    if not isinstance(x, Sparse):
-        return einsum("nk,nd->kd", weights, x)
-    return x.by_columns.times(weights).T + weights.sum(0)[:, None] * x.origin.astype(weights.dtype)
-
-
-def row_sums(x: Rows, function: Callable[[Array], Array]) -> Float[Array, " rows"]:
-    """The sum over each row of a function of one entry that is zero at zero."""
-    if not isinstance(x, Sparse):
-        return function(x).sum(-1)
-    mapped = x.by_rows.map_entries(
-        lambda values, columns: function(values + x.origin[columns]).astype(x.dtype)
+    return (
+        x.transposed_times(weights).T if isinstance(x, Sparse) else einsum("nk,nd->kd", weights, x)
     )
-    return mapped.times(jnp.ones(x.shape[1], x.dtype))
 
 
-def _split(per_row: T, rows: int, width: int) -> T | None:
-    """Equal blocks, padded with zeros, that stay in cache; None if one block will do."""
-    limit = int(np.clip(_BLOCK_ENTRIES // max(width, 1), *_BLOCK_ROWS))
-    if rows <= limit:
-        return None
-    # A size that divides the rows saves a padded copy of them.
-    size = next((size for size in range(limit, limit // 4, -1) if rows % size == 0), limit)
-    count = -(-rows // size)
-
-    def blocks(values: Array) -> Array:
-        padding = [(0, count * size - rows)] + [(0, 0)] * (values.ndim - 1)
-        return jnp.pad(values, padding).reshape(count, size, *values.shape[1:])
-
-    return jax.tree.map(blocks, per_row)
+def row_sums(x: Table, function: Callable[[Array], Array]) -> Float[Array, " rows"]:
+    """The sum over each row of a function of one entry that is zero at zero."""
+    return x.row_sums(function) if isinstance(x, Sparse) else function(x).sum(-1)
 
 
-def map_blocks(function: Callable[[Rows, Any], T], x: Rows, y: Any, width: int) -> T:
+def _block_rows(width: int) -> int:
+    """How many rows stay in cache, if the temporaries of each are `width` wide."""
+    return int(np.clip(_BLOCK_ENTRIES // max(width, 1), *_BLOCK_ROWS))
+
+
+def map_blocks(function: Callable[[Table, Any], T], x: Table, y: Any, width: int) -> T:
     """``function(x, y)`` for a function of each row whose temporaries are `width` wide."""
 
-    def of_shard(x: Array, y: Any) -> T:
-        blocks = _split((x, y), len(x), width)
-        if blocks is None:
-            return function(x, y)
-        parts = lax.map(lambda block: function(*block), blocks)
-        return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[: len(x)], parts)
+    def visit(block: tuple[Array, Any], *_: Any) -> tuple[T, None]:
+        return jax.tree.map(jnp.transpose, function(*block)), None
+
+    def of_shard(*rows: Any) -> T:
+        return jax.tree.map(jnp.transpose, over_blocks(visit, rows, None, _block_rows(width))[0])
 
     return function(x, y) if isinstance(x, Sparse) else devices.over_shards(of_shard, x, y)
 
@@ -110,21 +91,18 @@ def map_blocks(function: Callable[[Rows, Any], T], x: Rows, y: Any, width: int) 
 def fold_blocks(
     summarise: Callable[[Any, Assignment], T],
     merge: Callable[[T, T], T],
-    x: Rows,
+    x: Table,
     assignment: Assignment,
     width: int,
 ) -> T:
     """Merge the summaries of blocks, each short enough for a float32 product to be accurate."""
 
+    def visit(block: tuple[Array, Assignment], _: None, once: Callable) -> tuple[None, T]:
+        rows, part = block
+        return None, summarise(rows, dataclasses.replace(part, weights=once(part.weights.T).T))
+
     def of_shard(*rows: Any) -> T:
-        blocks = _split(rows, len(rows[0]), width)
-        if blocks is None:
-            return summarise(*rows)
-        shapes = jax.eval_shape(lambda parts: summarise(*member_of(parts, 0)), blocks)
-        empty = jax.tree.map(jnp.zeros_like, shapes)
-        return control.scan(
-            lambda done, part: (merge(done, summarise(*part)), None), empty, blocks
-        )[0]
+        return over_blocks(visit, rows, None, _block_rows(width), merge)[1]
 
     if isinstance(x, Sparse):
         return summarise(x, assignment)

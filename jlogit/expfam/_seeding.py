@@ -9,7 +9,7 @@ from jlogit._core import control
 from jlogit._core.control import replace_where
 from jlogit._matrix import Sparse
 from jlogit.expfam import _rows
-from jlogit.expfam._rows import Rows
+from jlogit.expfam._rows import Table
 from jlogit.expfam._special import choose, share
 
 _RESTARTS, _LLOYD_STEPS = 4, 8
@@ -18,7 +18,7 @@ _DOUBT = 0.05
 
 
 def first_guess(
-    key: Array, x: Rows, labels: Int[Array, " rows"], weights: Float[Array, " rows"], count: int
+    key: Array, x: Table, labels: Int[Array, " rows"], weights: Float[Array, " rows"], count: int
 ) -> Float[Array, "rows classes"]:
     """The share of each row that counts in each class. A label of -1 is unknown.
 
@@ -42,7 +42,9 @@ def first_guess(
     return jnp.where(is_unknown, guess, known)
 
 
-def _k_means(key: Array, x: Rows, labels: Array, weights: Array, count: int) -> tuple[Array, Array]:
+def _k_means(
+    key: Array, x: Table, labels: Array, weights: Array, count: int
+) -> tuple[Array, Array]:
     """Clusters that keep the known labels, and their cost.
 
     Dense columns are standardised. Sparse rows, which cannot be centred, get unit length.

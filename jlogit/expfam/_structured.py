@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jlogit import crf
 from jlogit._core import checks, control
-from jlogit._core.arrays import ArrayLike, as_array, describe_first, is_traced
+from jlogit._core.arrays import AnyArray, ArrayLike, as_array, describe_first, is_traced, owned
 from jlogit._core.records import record
 from jlogit.expfam import _inputs
 from jlogit.expfam._convert import from_logistic
@@ -42,7 +42,7 @@ def from_crf(
         transitions: The CRF's scores, as in `crf.Chain`, like `start` and `end`.
         base: The distribution of one position; anything that `from_logistic` takes.
     """
-    joint = from_logistic(model, base)
+    joint = from_logistic(_inputs.logit_model("from_crf", model), base)
     count, dtype = len(joint.log_weights), joint.log_weights.dtype
 
     def scores(name: str, value: Any, *shape: int) -> Array:
@@ -52,7 +52,7 @@ def from_crf(
         if not is_traced(value) and (is_bad := ~(np.asarray(value) < np.inf)).any():
             found = describe_first(name, value, is_bad)
             raise ValueError(f"{found}; a score is finite, or -inf to forbid.")
-        return jnp.asarray(value, dtype)
+        return jnp.asarray(owned(value), dtype)
 
     pairs = scores("transitions", transitions, count, count)
     return SequenceJoint(joint, pairs, scores("start", start, count), scores("end", end, count))
@@ -85,7 +85,8 @@ class ChainJoint:
             for name, own in _OWN_AXES.items()
             if name == "emissions" or len(shapes[name]) > own
         )
-        sizes = _inputs.shape(shape)
+        checks.key(key)
+        sizes = checks.shape("shape", shape)
         _inputs.check_draws(math.prod(sizes) * (copied + 1))
         return _sample(key, self, sizes)
 
@@ -95,18 +96,20 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
 
     Args:
         chain: The CRF's scores for each input, along one batch axis.
-        weights: In proportion to the base's probability of each input; equal by default.
+        weights: In proportion to the base's probability of each input; equal by default. An input
+            of weight 0 may hold any scores.
 
     Examples:
         >>> chain = crf.Chain(jnp.log(jnp.array([[[1.0, 1.0]], [[2.0, 4.0]]])), jnp.zeros((2, 2)))
         >>> jnp.exp(from_chain(chain).input_log_probs).round(2).tolist()
         [0.25, 0.75]
     """
+    weights = None if weights is None else checks.real("weights", weights)
+    chain = _held(chain, weights) if isinstance(chain, crf.Chain) else chain
     masses = crf.log_partition(chain)
     if masses.ndim != 1:
         raise ValueError(f"the chain has batch shape {masses.shape}; expected (inputs,).")
     if weights is not None:
-        weights = checks.real("weights", weights)
         if weights.shape != masses.shape:
             raise ValueError(
                 f"weights has shape {weights.shape}; give one per input, {masses.shape}."
@@ -115,11 +118,22 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
         masses += _inputs.logarithms(weights, masses.dtype)
     if not is_traced(masses) and not np.isfinite(masses).any():
         raise ValueError("no input has both a positive weight and a legal path.")
-    given = {name: getattr(chain, name) for name in _OWN_AXES}
-    arrays: Any = {
-        name: as_array(name, value) for name, value in given.items() if value is not None
-    }
-    return ChainJoint(replace(chain, **arrays), jax.nn.log_softmax(masses))
+    return ChainJoint(chain, jax.nn.log_softmax(masses))
+
+
+def _held(chain: crf.Chain, weights: AnyArray | None) -> crf.Chain:
+    """`chain` in arrays of its own, with zeros for the bad scores of the inputs of weight 0."""
+
+    def field(name: str) -> Any:
+        value, own = owned(as_array(name, getattr(chain, name))), _OWN_AXES[name]
+        if name == "mask" or weights is None or value.shape[:-own] != weights.shape:
+            return value
+        is_counted = (weights != 0).reshape(*weights.shape, *[1] * own)
+        return jnp.where(is_counted | (value < jnp.inf), value, jnp.zeros_like(value))
+
+    return replace(
+        chain, **{name: field(name) for name in _OWN_AXES if getattr(chain, name) is not None}
+    )
 
 
 @partial(control.jit, static_argnames="shape")

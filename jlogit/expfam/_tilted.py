@@ -50,7 +50,7 @@ class Tilted(Family):
     Attributes:
         base: A mixture, whose classes are summed out.
         is_linear: Whether the statistic is `x` itself and not that of the base's family.
-        shift: Rows arrive less this, when the statistic is `x`.
+        shift: Table arrive less this, when the statistic is `x`.
     """
 
     base: Joint
@@ -99,6 +99,9 @@ class Tilted(Family):
 
     def _support(self, column: int) -> str:
         return self._inner._support(column)
+
+    def _statistic_names(self, names: tuple[str, ...]) -> tuple[str, ...] | None:
+        return names if self.is_linear else self._inner._statistic_names(names)
 
     def _is_possible(self, x: Any) -> Array:
         return self._inner._is_possible(x)

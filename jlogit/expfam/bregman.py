@@ -23,6 +23,7 @@ from jlogit._core.arrays import (
     first_index,
     float_dtype,
     is_traced,
+    owned,
     weighted,
 )
 
@@ -90,11 +91,13 @@ def average(predictions: ArrayLike, *, weights: ArrayLike | None = None) -> Floa
 
     Args:
         predictions: One per predictor along the first axis, such as one per posterior draw.
-        weights: Non-negative, one per predictor, in any units. Equal by default.
+        weights: Non-negative, one per predictor, in any units. Equal by default. A predictor of
+            weight 0 may hold anything.
     """
     predictions = as_array("predictions", predictions)
-    checks.finite("predictions", predictions, float_dtype(predictions))
-    return _average(predictions, _checked_weights(weights, predictions))
+    weights = _checked_weights(weights, predictions)
+    checks.finite_rows("predictions", predictions, float_dtype(predictions), weights)
+    return _average(owned(predictions), weights)
 
 
 def information(
@@ -114,8 +117,14 @@ def information(
         raise ValueError(
             f"predictions has shape {predictions.shape}; expected (predictors, ..., size)."
         )
-    spread = divergence(phi, predictions, average(predictions, weights=weights))
-    return _average(spread, _checked_weights(weights, predictions))
+    mean, weights = average(predictions, weights=weights), _checked_weights(weights, predictions)
+    return _average(divergence(phi, _filled(predictions, weights, mean), mean), weights)
+
+
+@control.jit
+def _filled(predictions: Array, weights: Array, mean: Array) -> Array:
+    """With their mean for the predictions of weight 0, which may lie outside a domain."""
+    return jnp.where((weights != 0).reshape(-1, *[1] * mean.ndim), predictions, mean)
 
 
 def _checked_weights(weights: ArrayLike | None, predictions: AnyArray) -> AnyArray:
@@ -130,7 +139,7 @@ def _checked_weights(weights: ArrayLike | None, predictions: AnyArray) -> AnyArr
     checks.non_negative("weights", weights, float_dtype(predictions))
     if not is_traced(weights) and not np.any(np.asarray(weights)):
         raise ValueError("every weight is zero, so there is nothing to average.")
-    return weights
+    return owned(weights)
 
 
 @control.jit
@@ -149,15 +158,15 @@ def _divergences(phi: _Convex, p: Array, q: Array) -> Array:
 
 
 def _divergence(phi: _Convex, p: Array, q: Array) -> Array:
-    at_q, slope = jax.value_and_grad(phi)(q)
-    at_p, rises = phi(p), weighted(p - q, slope)
+    at_q, gradient = jax.value_and_grad(phi)(q)
+    at_p, rises = phi(p), weighted(p - q, gradient)
     direct = at_p - at_q - rises.sum()
     size = jnp.abs(at_p) + jnp.abs(at_q) + jnp.abs(rises).sum()
     eps = jnp.finfo(p.dtype).eps
 
     # The definition cancels when p is near q, which is just where the integral is accurate.
     # phi's own terms may cancel too, but its rounding stays near that of its argument.
-    rounding = 8 * eps * (size + weighted(jnp.abs(q), jnp.abs(slope)).sum())
+    rounding = 8 * eps * (size + weighted(jnp.abs(q), jnp.abs(gradient)).sum())
     integral = _integral_of_curvature(phi, lax.stop_gradient(p), lax.stop_gradient(q))
     is_near = jnp.isfinite(direct) & (jnp.abs(integral - direct) <= rounding)
     value = jnp.where(is_near, integral + (direct - lax.stop_gradient(direct)), direct)
@@ -170,7 +179,7 @@ def _integral_of_curvature(phi: _Convex, p: Array, q: Array) -> Array:
     times, step = jnp.asarray((nodes + 1) / 2, p.dtype), p - q
 
     def curvature(time: Array) -> Array:
-        bend = jax.jvp(jax.grad(phi), (q + time * step,), (step,))[1]
-        return jnp.where(step == 0, 0, bend * step).sum()
+        hessian_step = jax.jvp(jax.grad(phi), (q + time * step,), (step,))[1]
+        return jnp.where(step == 0, 0, hessian_step * step).sum()
 
     return (jax.vmap(curvature)(times) * (1 - times) * jnp.asarray(weights / 2, p.dtype)).sum()

@@ -73,9 +73,9 @@ def calibration(
     )
     bins = np.array([curve.predicted, curve.observed, curve.weight], float)
     predicted, observed, count = bins[:, bins[2] > 0]
-    pull = special.ndtri(0.975) ** 2 / count
-    centre = (observed + pull / 2) / (1 + pull)
-    half = np.sqrt(pull * observed * (1 - observed) + pull**2 / 4) / (1 + pull)
+    shrinkage = special.ndtri(0.975) ** 2 / count
+    centre = (observed + shrinkage / 2) / (1 + shrinkage)
+    half = np.sqrt(shrinkage * observed * (1 - observed) + shrinkage**2 / 4) / (1 + shrinkage)
 
     ax = _canvas.axes(ax, 4.8, 4.6)
     ax.axline((0, 0), slope=1, **GUIDE)

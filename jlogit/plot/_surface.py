@@ -8,7 +8,9 @@ import numpy as np
 
 from jlogit import bayes, likelihoods
 from jlogit._core.arrays import ArrayLike, as_array
+from jlogit._core.backend import on_host
 from jlogit._core.extras import require
+from jlogit._data import frames
 from jlogit.plot import _canvas
 from jlogit.plot._canvas import LITERAL, Axes
 from jlogit.regression import Logistic, predict_proba
@@ -36,15 +38,18 @@ def decision_surface(
         x: Shape ``(rows, 2)``. The plot covers these points.
         y: Their labels, as for `jlogit.fit` or as strings from `class_names`. A proportion takes
             the colour of its majority.
-        feature_names: By default a DataFrame's columns, or x0 and x1.
+        feature_names: By default a DataFrame's columns, the model's, or x0 and x1.
         class_names: One per class; for a binary model, the negative and then the positive.
         ax: Where to draw.
     """
-    columns = getattr(x, "columns", None) if feature_names is None else feature_names
+    frames.refuse_categories(x)
+    columns = getattr(x, "columns", frames.agreed(frames.known_by(model), x, "the model"))
     points = np.asarray(as_array("x", x), float)
     if points.shape[1:] != (2,) or not points.size or not np.isfinite(points).all():
         raise ValueError(f"x has shape {points.shape}; expected finite points of shape (rows, 2).")
-    features = _canvas.names("feature_names", columns, 2, "x")
+    features = _canvas.names(
+        "feature_names", columns if feature_names is None else feature_names, 2, "x"
+    )
     margin = np.where(np.ptp(points, 0) > 0, 0.15 * np.ptp(points, 0), 1)
     across, up = np.linspace(points.min(0) - margin, points.max(0) + margin, _GRID).T
     grid = np.stack(np.meshgrid(across, up), -1).reshape(-1, 2)
@@ -86,10 +91,12 @@ def _predictions(model: Any, grid: np.ndarray) -> tuple[np.ndarray, np.ndarray |
     """Each class's probability and, for a posterior, the share of draws that agree on the class."""
     agreement = None
     if isinstance(model, Logistic):
+        model.likelihood.need_outcomes("decision_surface")
         probs = predict_proba(model, grid)
     elif isinstance(model, bayes.Belief | bayes.Draws):
-        probs = bayes.predict_proba(model, grid)
-        agreement = _agreement(bayes.sample(jax.random.key(0), model, _DRAWS), grid)
+        draws = bayes.sample(jax.random.key(0), model, _DRAWS)
+        draws.likelihood.need_outcomes("decision_surface")
+        probs, agreement = bayes.predict_proba(model, grid), _agreement(draws, grid)
     elif callable(model):
         probs = model(grid)
     else:
@@ -106,13 +113,15 @@ def _predictions(model: Any, grid: np.ndarray) -> tuple[np.ndarray, np.ndarray |
 
 
 def _agreement(draws: Logistic, grid: np.ndarray) -> np.ndarray:
-    coefs, intercepts = np.asarray(draws.coef, float), np.asarray(draws.intercept, float)
-    votes, threshold = np.zeros((len(grid), draws.num_classes or 2)), float(draws.link(0.5))
-    for coef, intercept in zip(coefs, intercepts, strict=True):
-        scores = grid @ coef + intercept
-        chosen = scores > threshold if draws.num_classes is None else scores.argmax(1)
-        votes[np.arange(len(grid)), chosen.astype(int)] += 1
-    return votes.max(1) / len(coefs)
+    draws = jax.tree.map(lambda leaf: np.asarray(leaf, float), draws)
+    likelihood, votes = draws.likelihood, 0
+    outcomes = np.arange(likelihood.num_outcomes or 0)[:, None]
+    with on_host():
+        stack = likelihood.constants(draws.intercept, draws.thresholds)
+        for coef, constants in zip(draws.coef, stack, strict=True):
+            scores = likelihood.scores(grid @ coef + likelihood.lower(constants), constants)
+            votes += np.asarray(likelihood.most_probable(scores)) == outcomes
+    return np.max(votes, 0) / len(stack)
 
 
 def _class_indices(y: Any, rows: int, classes: list[str]) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from jlogit import bayes
+from jlogit._core import checks
 from jlogit.plot import _canvas
 from jlogit.plot._canvas import GUIDE, LITERAL, Axes
 from jlogit.regression import DROPPED, ONE_CLUSTER, ONE_ROW, SEPARATED, Fit, Summary
@@ -36,26 +37,26 @@ def coefficients(
     max_features: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each coefficient with its confidence or credible interval. The intercept is left out.
+    """Each coefficient with its confidence or credible interval.
 
-    A coefficient that is separated or not identified shows that word in place of a number.
+    The intercept and an ordinal model's thresholds are left out. A coefficient that is separated
+    or not identified shows that word in place of a number.
 
     Args:
         result: A `Summary`, or a posterior from `jlogit.bayes`. Draws give their quantiles.
-        feature_names: By default the summary's, or x0, x1 and so on.
+        feature_names: By default those that the result knows, or x0, x1 and so on.
         class_names: Likewise, for a softmax model.
         level: The coverage; by default the summary's, or 0.95.
         max_features: If there are more, show those furthest from zero for their interval's width.
             By default as many as make 40 intervals.
         ax: Where to draw.
     """
-    if level is not None and not 0 < level < 1:
-        raise ValueError(f"level is {level}; give a coverage between 0 and 1, such as 0.95.")
+    level = None if level is None else float(checks.number("level", level, 0, 1, above=True))
     read = _from_summary if isinstance(result, Summary) else _from_posterior
     found = read(result, feature_names, class_names, level)
     count, series = found.centre.shape
     limit = max(_MAX_INTERVALS // series, 1) if max_features is None else max_features
-    _check_counts(count, "max_features", limit)
+    limit = _checked_limit(count, "max_features", limit)
     rows = np.arange(count) if count <= limit else _clearest(found)[:limit]
     labels = [found.features[row] for row in rows]
 
@@ -78,25 +79,25 @@ def coefficients(
     return ax
 
 
-def _check_counts(features: int, name: str, limit: int) -> None:
+def _checked_limit(features: int, name: str, limit: int) -> int:
     if not features:
         raise ValueError("the model has no features to plot.")
-    if limit < 1:
-        raise ValueError(f"{name} is {limit}; give at least 1.")
+    return checks.count(name, limit)
 
 
 def _from_summary(table: Summary, features: Any, classes: Any, level: float | None) -> _Intervals:
     count, level = len(table.feature_names), table.level if level is None else level
     features = table.feature_names if features is None else features
     columns, series = [0], [""]
-    if table.estimate.num_classes is not None:
+    if table.estimate.likelihood.coef_shape:
         given = table.class_names if classes is None else classes
         classes = _canvas.names("class_names", given, len(table.class_names))
         columns = np.delete(range(len(classes)), table.reference_class)
         series = [f"{classes[k]} vs {classes[table.reference_class]}" for k in columns]
     centre, error = (_columns(model.coef)[:, columns] for model in (table.estimate, table.std_err))
     half = special.ndtri((1 + level) / 2) * error
-    marks = np.reshape(table.marks, (len(columns), -1))[:, int(table.fit_intercept) :].T
+    marks = np.reshape(table.marks, (len(columns), -1)).T
+    marks = marks[len(marks) - count :]
     caption = f"coefficient, with {100 * level:g}% confidence interval"
     caption += "" if table.converged else "\n(the fit did not converge)"
     features = _canvas.names("feature_names", features, count)
@@ -111,9 +112,9 @@ def _from_posterior(posterior: Any, features: Any, classes: Any, level: float | 
             ".posterior of a Bayesian result."
         )
     mean, tails = posterior.mean, np.array([1 - level, 1 + level]) / 2
-    if np.ndim(mean.coef) != (1 if mean.num_classes is None else 2):
+    if np.ndim(mean.coef) != 1 + len(mean.likelihood.coef_shape):
         raise ValueError("result is a stack of posteriors; pick one with jax.tree.map first.")
-    centre = _columns(mean.coef)
+    centre, features = _columns(mean.coef), mean.feature_names if features is None else features
     if isinstance(posterior, bayes.Draws):
         lower, upper = map(_columns, np.quantile(np.asarray(posterior.models.coef), tails, (0, 1)))
     else:
@@ -171,20 +172,21 @@ def penalty_path(
 
     Args:
         path: From `jlogit.fit_path`.
-        feature_names: By default x0, x1 and so on.
+        feature_names: By default those of the frame that was fitted, or x0, x1 and so on.
         class_index: For a softmax model, the class whose coefficients to draw.
         max_labels: How many of the largest coefficients get a colour and a name.
         ax: Where to draw.
     """
     if not isinstance(path, Fit) or np.ndim(path.status) != 1:
         raise ValueError("path must be the result of one call of jlogit.fit_path.")
+    feature_names = path.model.feature_names if feature_names is None else feature_names
     path = jax.device_get(path)
-    coef, classes = np.asarray(path.model.coef, float), path.model.num_classes
-    if class_index not in ([None] if classes is None else range(classes)):
-        expected = "None for a binary model" if classes is None else f"0 to {classes - 1}"
+    coef, classes = np.asarray(path.model.coef, float), path.model.likelihood.coef_shape
+    if class_index not in (range(*classes) if classes else [None]):
+        expected = f"0 to {classes[0] - 1}" if classes else "None unless the model is a softmax"
         raise ValueError(f"class_index is {class_index}; give {expected}.")
     coef = coef if class_index is None else coef[..., class_index]
-    _check_counts(coef.shape[1], "max_labels", max_labels)
+    max_labels = _checked_limit(coef.shape[1], "max_labels", max_labels)
     features = _canvas.names("feature_names", feature_names, coef.shape[1], "x")
     name, strengths = _varying_penalty(path)
     order = strengths.argsort()

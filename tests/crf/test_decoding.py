@@ -81,13 +81,13 @@ def test_a_repeated_call_does_not_compile(compilations):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: crf.top_k(C, 0), "from 1 to 10,000"),
+        (lambda: crf.top_k(C, 0), "k is 0.*at least 1"),
         (lambda: crf.top_k(C, 10**9), "from 1 to 10,000"),
-        (lambda: crf.top_k(C, 2.5), "integers"),
-        (lambda: jax.jit(crf.top_k)(C, 2), "static"),
+        (lambda: crf.top_k(C, 2.5), "give an integer"),
+        (lambda: jax.jit(crf.top_k)(C, 2), "outside any trace"),
         (lambda: crf.top_k(replace(C, emissions=np.zeros((500, 500, 2))), 10**4), "split"),
         (lambda: crf.sample(KEY, C, (10**6, 10**6)), "fewer paths"),
-        (lambda: crf.sample(KEY, C, -1), "negative"),
+        (lambda: crf.sample(KEY, C, -1), "number of draws"),
     ],
 )
 def test_bad_requests_are_refused(call, message):

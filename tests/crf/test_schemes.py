@@ -72,7 +72,7 @@ def test_constraining_keeps_the_precision():
     [
         (lambda: crf.allowed_transitions(["O", "S-PER"]), "'S-PER' is not a BIO tag"),
         (lambda: crf.allowed_transitions(["O", "INTJ"]), "'INTJ' is not a BIO tag"),
-        (lambda: crf.allowed_transitions(["O"], scheme="IO"), "BIO, BIOES, BILOU"),
+        (lambda: crf.allowed_transitions(["O"], scheme="IO"), "'BIO', 'BIOES', 'BILOU'"),
         (lambda: crf.allowed_transitions(range(3)), "not a string"),
         (lambda: crf.allowed_transitions({"B": 1, "O": 0}), "index order"),
         (lambda: crf.allowed_transitions([]), "empty"),

@@ -32,7 +32,7 @@ CHAINS = expfam.ChainJoint(crf.Chain(np.zeros((2, 50, 40)), np.eye(40)), np.zero
         (lambda: expfam.sample(KEY, COUNTS, 10**10), "in a loop"),
         (lambda: expfam.sample(KEY, COUNTS, (10**30, 2)), "in a loop"),
         (lambda: expfam.sample(KEY, COUNTS, 10**7), "in a loop"),
-        (lambda: expfam.sample(KEY, COUNTS, 2.5), "whole numbers"),
+        (lambda: expfam.sample(KEY, COUNTS, 2.5), "number of draws"),
         (lambda: expfam.sample_sequences(KEY, HMM, 10**10), "in a loop"),
         (lambda: expfam.sample_sequences(KEY, HMM, 1000, 10**4), "in a loop"),
         (lambda: CHAINS.sample(KEY, 10**6), "in a loop"),

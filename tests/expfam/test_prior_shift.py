@@ -67,6 +67,19 @@ def test_a_binary_model_recovers_the_new_share():
     np.testing.assert_allclose(result.model.intercept, special.logit(em(x, means, old)[1]), 1e-4)
 
 
+def test_two_derivatives_of_the_estimate_are_those_of_em():
+    model, x = population(MEANS, OLD, [0.6, 0.1, 0.3])
+    x, step = x[:100], 0.02
+
+    def first_share(shift):
+        return fit_prior_shift(model, x + shift, OLD).class_priors[0]
+
+    below, at, above = (em(x + shift, MEANS, OLD)[0] for shift in (-step, 0, step))
+    first, second = jax.jit(lambda at: jax.jvp(jax.grad(first_share), (at,), (1.0,)))(0.0)
+    assert first == pytest.approx((above - below) / (2 * step), rel=0.01)
+    assert second == pytest.approx((above - 2 * at + below) / step**2, rel=0.02)
+
+
 def test_without_rows_the_old_priors_stand():
     model, x = population(MEANS, OLD, OLD)
     np.testing.assert_allclose(fit_prior_shift(model, x[:0], OLD).class_priors, OLD, rtol=1e-6)
@@ -85,7 +98,7 @@ def test_a_bad_member_of_a_batch_spoils_only_itself():
         ({"old_priors": 0.5}, r"\[1 - p, p\]"),
         ({"old_priors": [1, 0, 1]}, "zero for class 1"),
         ({"old_priors": [1, -1, 1]}, "not be negative"),
-        ({"smoothing": 0}, "positive"),
+        ({"smoothing": 0}, r"smoothing is 0.* \(0, inf\)"),
         ({"sample_weight": -np.ones(ROWS)}, "not be negative"),
         ({"x": np.full((ROWS, 1), np.nan)}, r"x\[0, 0\] is nan"),
         ({"model": jlogit.Logistic(np.ones(1), 0.0, link=jlogit.links.probit)}, "logit link"),

@@ -4,6 +4,8 @@ Smooth kernels and repeated rows make most Gram matrices singular to working pre
 takes the least explained row next, and stops when the rows taken explain the rest up to rounding.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -17,7 +19,13 @@ _PANEL = 128
 # A row counts as explained when this many epsilons of its own variance are left.
 ROUNDING = 16
 
-_State = tuple[Array, Array, Array, Array, Array]
+
+class _Elimination(NamedTuple):
+    start: Array
+    schur_complement: Array
+    unexplained: Array
+    order: Array
+    columns: Array
 
 
 def pivoted_cholesky(
@@ -47,7 +55,7 @@ def _eliminate(gram: Array) -> tuple[Array, Array, Array]:
     length = -(-size // width) * width
     unit = jnp.where(variance == 0, 1, jnp.abs(variance))
 
-    def factor_panel(state: _State) -> _State:
+    def factor_panel(state: _Elimination) -> _Elimination:
         start, rest, left, order, columns = state
 
         def add_column(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -64,14 +72,13 @@ def _eliminate(gram: Array) -> tuple[Array, Array, Array]:
         left, order, panel = control.fori_loop(0, width, add_column, (left, order, empty))
         columns = lax.dynamic_update_slice_in_dim(columns, panel, start, 0)
         # One product per panel does nearly all the arithmetic.
-        return start + width, rest - matmul(panel.T, panel), left, order, columns
+        return _Elimination(start + width, rest - matmul(panel.T, panel), left, order, columns)
 
-    def is_unexplained(state: _State) -> Array:
-        start, _, left, _, _ = state
-        return (start < size) & (left > ROUNDING * eps * unit).any()
+    def is_unexplained(state: _Elimination) -> Array:
+        return (state.start < size) & (state.unexplained > ROUNDING * eps * unit).any()
 
     order, columns = jnp.full(length, -1, jnp.int32), jnp.zeros((length, size), gram.dtype)
-    start = (jnp.int32(0), gram, variance, order, columns)
+    start = _Elimination(jnp.int32(0), gram, variance, order, columns)
     _, rest, _, order, columns = control.while_loop(is_unexplained, factor_panel, start)
     root = jnp.sqrt(unit)
     return order, columns, (jnp.abs(rest) <= 8 * jnp.sqrt(eps) * root * root[:, None]).all()

@@ -1,10 +1,9 @@
 """Feature maps whose inner products approximate a kernel."""
 
 import abc
+import dataclasses
 import math
-import operator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from jlogit import _data
 from jlogit._core import checks, control, devices
 from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul
 from jlogit._core.records import annotation, record
+from jlogit._data import frames
 from jlogit.expfam.kernels import _kernel
 from jlogit.expfam.kernels._cholesky import pivoted_cholesky
 from jlogit.expfam.kernels._kernel import Kernel
@@ -30,7 +30,8 @@ class FeatureMap(abc.ABC):
     """A function from rows, ``(..., inputs)``, to features, ``(..., num_features)``.
 
     Its output suits any call that takes `x`. A bad row raises `ValueError`, or is NaN under a
-    trace. The dtype is that of the rows from which the map was made.
+    trace. The dtype is that of the rows from which the map was made. A map made from a frame
+    knows its columns, in `feature_names`, and refuses a frame with others.
     """
 
     # Rows are measured from here.
@@ -141,21 +142,22 @@ def nystrom(
     Args:
         num_features: How many landmarks, at most 10,000. With fewer rows than that, each row is
             one, and the map is exact on them. Static.
-        sample_weight: Rows are drawn in proportion to it.
+        sample_weight: Rows are drawn in proportion to it. A row of weight 0 may hold anything.
 
     Examples:
         >>> features = nystrom(jax.random.key(0), _kernel.RBF(), np.eye(5), 3)
         >>> features(np.ones((2, 5))).shape
         (2, 3)
     """
-    kernel, x = _checked(kernel, x)
-    count = min(_checked_count(num_features), len(x))
+    kernel, rows = _checked(key, kernel, x)
+    count = min(checks.count("num_features", num_features), len(rows))
     if count > MAX_LANDMARKS:
         raise ValueError(
             f"num_features is {num_features:,}, past the limit of {MAX_LANDMARKS:,} landmarks; "
             "use fewer, or kernels.random_fourier."
         )
-    return from_rows(key, kernel, x, count, sample_weight)[0]
+    features = from_rows(key, kernel, rows, count, _data.weights(sample_weight, rows.shape[:1]))[0]
+    return dataclasses.replace(features, feature_names=frames.names(x))
 
 
 def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) -> RandomFourier:
@@ -165,50 +167,54 @@ def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) 
         x: Typical rows; one is enough. They give only the width, the dtype and an origin.
         num_features: An even number, since each frequency gives a cosine and a sine. Static.
     """
-    kernel, x = _checked(kernel, x)
-    if _checked_count(num_features) % 2:
+    names, num_features = frames.names(x), checks.count("num_features", num_features)
+    kernel, x = _checked(key, kernel, x)
+    if num_features % 2:
         raise ValueError(f"num_features is {num_features}; give an even number.")
     if num_features > _MAX_FOURIER:
         raise ValueError(
             f"num_features is {num_features:,}, past the limit of {_MAX_FOURIER:,}; lower "
             "num_features."
         )
-    _kernel.check_entries(int(num_features) // 2, x.shape[1], "lower num_features")
+    _kernel.check_entries(num_features // 2, x.shape[1], "lower num_features")
     # A phase rounds in proportion to its size, so even rows that need no cast are centred.
     rows = x if is_traced(x) else np.asarray(x)[:: -(-len(x) // _TYPICAL_ROWS)].astype(np.float64)
     origin = _kernel.choose_origin(kernel, rows, float_dtype(x))
     checks.finite("x", x, origin.dtype)
-    features = _draw_frequencies(key, kernel, origin, int(num_features) // 2)
+    features = _draw_frequencies(key, kernel, origin, num_features // 2)
     if not is_traced(features) and not np.isfinite(features.frequencies).all():
         raise ValueError(
             "the kernel's frequencies overflow; rescale x and the kernel, or use kernels.nystrom."
         )
-    return features
+    return dataclasses.replace(features, feature_names=names)
 
 
 def from_rows(
-    key: Array | None, kernel: Kernel, x: AnyArray, count: int, sample_weight: ArrayLike | None
+    key: Array | None, kernel: Kernel, x: AnyArray, count: int, weight: AnyArray | None
 ) -> tuple[Nystrom, Int[Array, " features"]]:
     """The Nyström map of `count` checked rows, and its landmarks' places among them.
 
     Without a key they are the first rows.
     """
-    dtype, weight = float_dtype(x), _data.weights(sample_weight, x.shape[:1])
-    checks.finite("x", x, dtype)
+    dtype = float_dtype(x)
     checks.non_negative("sample_weight", weight, dtype)
+    checks.finite_rows("x", x, dtype, weight)
     if weight is not None and not is_traced(weight) and not np.asarray(weight).any():
         raise ValueError("every sample_weight is zero, so there is nothing to fit.")
     origin = _kernel.choose_origin(kernel, x, dtype, weight)
     rows = _kernel.shifted(x, origin)
     features, order, is_bad = _whiten(key, kernel, origin, rows, weight, count)
     if not is_traced(features, is_bad) and is_bad:
-        _kernel.check_domain(kernel, x, origin)
+        _kernel.check_domain(kernel, x, origin, weight)
         raise ValueError(f"the kernel is not finite and positive definite on x in {dtype}.")
     return features, order
 
 
-def evaluate(features: FeatureMap, x: ArrayLike, coef: AnyArray | None) -> Array:
+def evaluate(
+    features: FeatureMap, x: ArrayLike, coef: AnyArray | None, weight: AnyArray | None = None
+) -> Array:
     """The features of `x`, or their product with `coef`, which never holds them all at once."""
+    frames.agreed(features.feature_names, x, "the feature map")
     x, origin = _data.dense_rows(x), features.origin
     if origin.ndim != 1:
         raise ValueError("this is a stack of feature maps; use vmap.")
@@ -217,24 +223,19 @@ def evaluate(features: FeatureMap, x: ArrayLike, coef: AnyArray | None) -> Array
     if coef is None:
         remedy = "use fewer features, or map batches for a learner in jlogit.online"
         _kernel.check_entries(math.prod(x.shape[:-1]), features.num_features, remedy)
-    result, is_bad = _evaluate(features, _kernel.shifted(x, origin), coef)
+    result, is_bad = _evaluate(features, _kernel.shifted(x, origin), coef, weight)
     if not is_traced(result, is_bad, x) and is_bad:
         checks.finite("model.linear.coef", coef, result.dtype)
-        _kernel.raise_undefined(x, result)
+        _kernel.raise_undefined(x, ~np.isfinite(result), result.dtype, weight)
     return result
 
 
-def _checked(kernel: Kernel, x: ArrayLike) -> tuple[Kernel, AnyArray]:
+def _checked(key: Array, kernel: Kernel, x: ArrayLike) -> tuple[Kernel, AnyArray]:
+    checks.key(key)
     x = _data.table(x)
     if len(x) == 0:
         raise ValueError(f"x has shape {x.shape}; a feature map needs at least one row.")
     return _kernel.checked_kernel(kernel, x.shape[1]), x
-
-
-def _checked_count(num_features: Any) -> int:
-    if not isinstance(num_features, int | np.integer) or num_features < 1:
-        raise ValueError(f"num_features is {num_features!r}; give a static, positive integer.")
-    return operator.index(num_features)
 
 
 @partial(control.jit, static_argnames="count")
@@ -248,6 +249,7 @@ def _draw_frequencies(key: Array, kernel: Kernel, origin: Array, count: int) -> 
 def _whiten(
     key: Array | None, kernel: Kernel, origin: Array, x: Array, weight: Array | None, count: int
 ) -> tuple[Nystrom, Array, Array]:
+    x = _kernel.padded_safely(kernel, x, weight)
     weight = jnp.ones(len(x)) if weight is None else jax.lax.stop_gradient(weight)
     is_valid = ((weight >= 0) & (weight < jnp.inf)).all() & (weight > 0).any()
     if key is not None:
@@ -260,8 +262,11 @@ def _whiten(
 
 @control.jit
 @devices.maps_rows
-def _evaluate(features: FeatureMap, x: Array, coef: Array | None) -> tuple[Array, Array]:
+def _evaluate(
+    features: FeatureMap, x: Array, coef: Array | None, weight: Array | None
+) -> tuple[Array, Array]:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    rows = _kernel.padded_safely(getattr(features, "kernel", None), rows, weight)
     if coef is None:
         result = features._rows(rows)
     else:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jlogit import _data
 from jlogit._core import checks, control, devices
@@ -22,7 +22,9 @@ from jlogit._core.arrays import (
     is_traced,
 )
 from jlogit._core.records import record, static
-from jlogit._matrix import to_device
+from jlogit._data import frames
+from jlogit._matrix import placed, tamed
+from jlogit.expfam import _inputs
 
 _BLOCK_ENTRIES = 1 << 22
 _MAX_ENTRIES = 4_000_000_000
@@ -104,6 +106,7 @@ def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Arra
         >>> round(float(gram(RBF(2.0), [[0.0]], [[2.0]])[0, 0]), 4)
         0.6065
     """
+    _inputs.common_names("x and z", frames.names(x), frames.names(z))
     x = _data.table(x)
     z = x if z is None else _data.table(z)
     if x.shape[1] != z.shape[1]:
@@ -115,7 +118,7 @@ def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Arra
     if not is_traced(result) and not np.isfinite(result).all():
         check_domain(kernel, x, origin)
         check_domain(kernel, z, origin, name="z")
-        raise_undefined(x, result)
+        raise_undefined(x, ~np.isfinite(result), result.dtype)
     return result
 
 
@@ -135,9 +138,8 @@ def checked_kernel(kernel: Any, num_inputs: int) -> Kernel:
 
 def choose_origin(
     kernel: Kernel, x: AnyArray, dtype: np.dtype, weight: AnyArray | None = None
-) -> np.ndarray:
-    counted = None if weight is None or is_traced(weight) else np.asarray(weight) > 0
-    return to_device(x, dtype, centre=kernel.stationary, counted=counted)[1]
+) -> AnyArray:
+    return placed(x, dtype, centre=kernel.stationary, weight=weight)[1]
 
 
 @control.default_promotion
@@ -150,20 +152,56 @@ def shifted(x: AnyArray, origin: AnyArray) -> AnyArray:
         return (x - np.asarray(origin, np.float64)).astype(origin.dtype)
 
 
-def check_domain(kernel: Kernel, x: AnyArray, origin: AnyArray, *, name: str = "x") -> None:
-    """Raise for the first row whose kernel with itself is not finite."""
-    rows = jnp.asarray(shifted(x, origin))
-    variances = jnp.where(jnp.isfinite(rows).all(1), jax.vmap(kernel.pair)(rows, rows), jnp.nan)
-    if not np.isfinite(variances).all():
-        raise_undefined(x, variances, name=name)
+def is_defined(kernel: Kernel, rows: Array) -> Bool[Array, " rows"]:
+    """Whether each row is finite, and its kernel with itself too."""
+    return jnp.isfinite(rows).all(1) & jnp.isfinite(jax.vmap(kernel.pair)(rows, rows))
 
 
-def raise_undefined(x: AnyArray, result: Array, *, name: str = "x") -> None:
-    """Name the cause of the first row of `result` that is not finite."""
-    checks.finite(name, x, result.dtype)
-    row = first_index(~np.isfinite(result))[: x.ndim - 1]
+def padded_safely(kernel: Kernel | None, rows: Array, weight: Array | None) -> Array:
+    """`rows`, with one that counts in place of each row of weight 0 that could give a NaN.
+
+    Zeros would not do, since they may lie outside the kernel's domain.
+    """
+    if weight is None:
+        return rows
+    kernel, fixed = lax.stop_gradient((kernel, rows))
+    is_sound = (tamed(fixed, weight != 0) == fixed).all(1)
+    is_sound &= True if kernel is None else is_defined(kernel, fixed)
+    # Unlike an index, a sum leaves sharded rows where they are.
+    filler = jnp.where((jnp.arange(len(rows)) == weight.argmax())[:, None], fixed, 0).sum(0)
+    return jnp.where((is_sound | (weight != 0))[:, None], rows, filler)
+
+
+def check_domain(
+    kernel: Kernel,
+    x: AnyArray,
+    origin: AnyArray,
+    weight: AnyArray | None = None,
+    *,
+    name: str = "x",
+) -> None:
+    """Raise for the first counted row whose kernel with itself is not finite."""
+    is_bad = ~np.asarray(is_defined(kernel, jnp.asarray(shifted(x, origin))))
+    raise_undefined(x, is_bad, origin.dtype, weight, name=name)
+
+
+def raise_undefined(
+    x: AnyArray,
+    is_bad: np.ndarray,
+    dtype: np.dtype,
+    weight: AnyArray | None = None,
+    *,
+    name: str = "x",
+) -> None:
+    """Name the cause of the first flagged row that counts, if there is one."""
+    if weight is not None:
+        is_bad = (is_bad.T & (np.asarray(weight) != 0)).T
+    if not is_bad.any():
+        return
+    checks.finite_rows(name, x, dtype, weight)
+    row = first_index(is_bad)[: x.ndim - 1]
     raise ValueError(
-        f"the kernel is undefined or overflows {result.dtype} at {name}{list(row) if row else ''}; "
+        f"the kernel is undefined or overflows {dtype} at {name}{list(row) if row else ''}; "
         "keep the rows within its domain, and its parameters finite."
     )
 

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, Int
 
 from jlogit import _data, links, regression
 from jlogit._core import checks, control, devices
-from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, matmul
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, matmul, owned
 from jlogit._core.records import annotation, record
 from jlogit._core.status import BAD_VALUE, Result, warn_unless_converged
+from jlogit._data import frames
 from jlogit.expfam.kernels import _features, _kernel
 from jlogit.expfam.kernels._cholesky import ROUNDING
 from jlogit.expfam.kernels._features import FeatureMap, Nystrom, Similarities
@@ -106,13 +107,12 @@ def fit(
         >>> predict(fit(_kernel.RBF(0.5), x, y).model, x).tolist()
         [0, 1, 1, 0]
     """
-    x, strength = _data.table(x), checks.real("l2", l2)
-    if strength.shape or not (is_traced(strength) or 0 < strength < np.inf):
-        raise ValueError(f"l2 is {l2}; a kernel model needs one positive, finite number.")
-    y, weight = _data.labels(y, x.shape[:1]), _data.weights(sample_weight, x.shape[:1])
     is_map = isinstance(kernel, FeatureMap)
+    names = frames.agreed(kernel.feature_names if is_map else None, x, "the feature map")
+    x, strength = _data.table(x), checks.number("l2", l2, 0, above=True)
+    y, weight = owned((_data.labels(y, x.shape[:1]), _data.weights(sample_weight, x.shape[:1])))
     features, training = (kernel, None) if is_map else _exact_map(kernel, x, weight)
-    design = features(x)
+    design = _features.evaluate(features, x, None, weight)
     linear = regression.fit(
         design,
         y,
@@ -128,7 +128,10 @@ def fit(
     # The linear fit has warned of its own failure.
     if not is_traced(linear.status) and linear.converged:
         warn_unless_converged(result)
-    return result
+    named = dataclasses.replace(result.model.features, feature_names=names)
+    return dataclasses.replace(
+        result, model=KernelLogistic(named, result.model.linear, feature_names=names)
+    )
 
 
 def scores(model: KernelLogistic, x: ArrayLike) -> Float[Array, "*rows_classes"]:
@@ -156,9 +159,7 @@ def log_likelihood(model: KernelLogistic, x: ArrayLike, y: ArrayLike) -> Float[A
     return _apply(regression.log_likelihood, model, x, y)
 
 
-def _exact_map(
-    kernel: Kernel, x: Any, sample_weight: ArrayLike | None
-) -> tuple[Nystrom, _Training]:
+def _exact_map(kernel: Kernel, x: AnyArray, weight: AnyArray | None) -> tuple[Nystrom, _Training]:
     kernel = _kernel.checked_kernel(kernel, x.shape[1])
     if len(x) == 0:
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
@@ -168,7 +169,7 @@ def _exact_map(
             f"{_features.MAX_LANDMARKS:,}; in place of the kernel, pass a feature map from "
             "kernels.nystrom or kernels.random_fourier."
         )
-    features, order = _features.from_rows(None, kernel, x, len(x), sample_weight)
+    features, order = _features.from_rows(None, kernel, x, len(x), weight)
     return features, (_kernel.shifted(x, features.origin), order)
 
 
@@ -185,7 +186,8 @@ def _assemble(
     coef, status = linear.model.coef, linear.status
     if isinstance(features, Nystrom):
         duals = _duals(linear, design, y, weight)
-        rounding = _rounding(design, duals)
+        counts = jnp.ones(len(design), bool) if weight is None else weight > 0
+        rounding = _rounding(design, duals, counts)
         limit = _MAX_ROUNDING if training is None else _MAX_EXACT_ROUNDING
         status = jnp.where(linear.converged & (rounding > limit), Status.IMPRECISE, status)
         if training is None:
@@ -195,20 +197,12 @@ def _assemble(
             # not between or beyond it. So each row keeps its own coefficient, unless rounding
             # swamps that, and the landmarks take what is left.
             rows, order = training
-            counts = jnp.ones(len(rows), bool) if weight is None else weight > 0
             duals = jnp.where(counts & (rounding <= _MAX_ROUNDING), duals.T, 0).T
             coef = duals.at[order].add(_on_landmarks(features, coef - matmul(design.T, duals)))
             landmarks = jnp.where(counts[:, None], rows, features.landmarks[0])
         features = Similarities(features.kernel, features.origin, landmarks)
-    # A traced l2 has escaped the check on the host.
-    is_valid = (linear.l2 > 0).all()
-    model = dataclasses.replace(linear.model, coef=jnp.where(is_valid, coef, jnp.nan))
-    return KernelFit(
-        KernelLogistic(features, model),
-        jnp.where(is_valid, linear.objective, jnp.nan),
-        jnp.where(is_valid, status, Status.INVALID_INPUT).astype(jnp.int32),
-        linear.num_steps,
-    )
+    model = KernelLogistic(features, dataclasses.replace(linear.model, coef=coef))
+    return KernelFit(model, linear.objective, status.astype(jnp.int32), linear.num_steps)
 
 
 def _duals(linear: Fit, design: Array, y: Array, weight: Array | None) -> Array:
@@ -226,12 +220,12 @@ def _on_landmarks(features: Nystrom, coef: Array) -> Array:
     return solve_triangular(features.factor, (coef.T * features.used).T, lower=True, trans=1)
 
 
-def _rounding(design: Array, duals: Array) -> Array:
+def _rounding(design: Array, duals: Array, counts: Array) -> Array:
     """About how far a score moves when each dual coefficient multiplies a rounded kernel."""
     design, duals = jax.lax.stop_gradient((design, duals))
-    variances = (design**2).sum(-1)
-    spread = (duals.T**2 * variances).sum(-1).max() * variances.mean()
-    return ROUNDING * jnp.finfo(design.dtype).eps * jnp.sqrt(spread)
+    variances = jnp.where(counts, (design**2).sum(-1), 0)
+    variance = (duals.T**2 * variances).sum(-1).max() * variances.mean(where=counts)
+    return ROUNDING * jnp.finfo(design.dtype).eps * jnp.sqrt(variance)
 
 
 def _apply(function: Any, model: KernelLogistic, x: ArrayLike, *labels: ArrayLike) -> Array:
@@ -241,7 +235,8 @@ def _apply(function: Any, model: KernelLogistic, x: ArrayLike, *labels: ArrayLik
             f"model is a {type(model).__name__}, not a KernelLogistic; from a fit, pass fit.model."
         )
     linear = checked_model("model.linear", model.linear, model.features.num_features)
-    x = _data.dense_rows(x)
+    frames.agreed(model.feature_names, x, "the model")
     offset = _features.evaluate(model.features, x, linear.coef)
+    rows = offset.shape[: offset.ndim - len(linear.likelihood.coef_shape)]
     constant = dataclasses.replace(linear, coef=np.zeros((0, *linear.coef.shape[1:]), offset.dtype))
-    return function(constant, np.zeros((*x.shape[:-1], 0), offset.dtype), *labels, offset=offset)
+    return function(constant, np.zeros((*rows, 0), offset.dtype), *labels, offset=offset)
