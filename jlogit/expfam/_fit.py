@@ -119,7 +119,7 @@ def merge(first: Statistics, *others: Statistics) -> Statistics:
             raise ValueError("these statistics differ in family, columns or num_classes.")
     names = _inputs.common_names("these statistics", *(batch.feature_names for batch in batches))
     codings = [batch.label_coding for batch in batches]
-    if not is_traced(codings) and np.ptp(codings) == 2:
+    if not is_traced(codings) and np.ptp(np.array(codings)) == 2:
         raise ValueError(
             "across these batches, y mixes -1 with 0 or proportions. Use 0/1 or -1/+1 throughout."
         )

@@ -177,7 +177,7 @@ def _estimate(
 
     priors, _, num_steps, converged = _interior_point(lax.stop_gradient(problem))
     priors, _ = implicit.stationary(
-        _conditions, _solve, problem, priors, jnp.zeros((), dtype), converged
+        _conditions, _solve, problem, priors, jnp.zeros_like(priors[0]), converged
     )
     priors = _shares(priors, dtype)
     status = outcome(converged, ~jnp.isfinite(priors).all())

@@ -74,5 +74,5 @@ def test_a_tilt_outside_the_domain_names_its_class():
     assert np.isnan(jax.jit(lambda model: expfam.from_logistic(model, base).priors)(MODEL)).all()
     with pytest.raises(ValueError, match="class 1 lies outside"):
         expfam.from_logistic(Logistic(jnp.array([0, 0.6]), 0.0), distributions.Normal(0, 1))
-    with pytest.raises(ValueError, match="probit model.*logit link"):
+    with pytest.raises(ValueError, match=r"probit model.*logit link"):
         expfam.from_logistic(Logistic(np.zeros(1), 0.0, link=links.probit), base)
