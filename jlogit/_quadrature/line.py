@@ -25,7 +25,7 @@ _CORE = 2.0
 # Nodes and masses, exact to about 1e-8 for a score whose standard deviation is at most 1.
 HERMITE = np.polynomial.hermite_e.hermegauss(16)
 # If a log-likelihood differs by more at Hermite's two middle nodes, it tilts the normal past them.
-MAX_TILT = 0.8
+_MAX_TILT = 0.8
 
 # (order, scores) -> that derivative of one row's log-likelihood.
 Derivatives = Callable[[int, Array], Array]
@@ -79,18 +79,20 @@ def normal_rule(mean: Array, sd: Array) -> tuple[Array, Array]:
     return jax.nn.softmax(jnp.log(spacing) - nodes**2 / 2), mean + sd * nodes
 
 
-def expectations(
-    function: Derivatives,
-    orders: int,
-    mean: Array,
-    sd: Array,
-    focus: Array | float = 0.0,
-) -> list[Array]:
-    """Normal means of ``function(k, score)``, a `k`-th derivative, for k below `orders` (1 to 3).
+class Rule(NamedTuple):
+    """Nodes ``e`` of a standard normal with their weights, and the scores ``mean + sd * e``.
 
     Under a wide normal, a second derivative's mean is a tiny difference of large terms. So there
     the density is differentiated in place of the function: the scores stay, and their mass moves.
     """
+
+    nodes: Array
+    weights: Array
+    scores: Array
+    is_wide: Array
+
+
+def moving_rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> Rule:
     nodes, scores, spacing = _rule(mean, sd, focus)
     is_wide = _is_wide(mean + sd * focus, sd)
     fixed_mean, fixed_sd = lax.stop_gradient((mean, sd))
@@ -98,17 +100,27 @@ def expectations(
     scores += jnp.where(is_wide, 0, motion)
     nodes -= jnp.where(is_wide, motion, 0) / width
     weights = spacing * (lax.stop_gradient(width) / width) * jnp.exp(-(nodes**2) / 2)
+    return Rule(nodes, weights, scores, is_wide)
+
+
+def expectations(
+    function: Derivatives, orders: int, mean: Array, sd: Array, focus: Array | float = 0.0
+) -> list[Array]:
+    """Normal means of ``function(k, score)``, a `k`-th derivative, for k below `orders`."""
+    nodes, weights, scores, is_wide = moving_rule(mean, sd, focus)
     # The nodes are sparse far from zero, so the mass that they miss is put at the mean.
+    fixed_mean = lax.stop_gradient(mean)
     centres = [jnp.where(is_wide, function(k, fixed_mean), 0) for k in range(min(orders, 2))]
     terms = [function(k, scores) - centre for k, centre in enumerate(centres)]
     if orders > 2:
-        terms.append(jnp.where(is_wide, terms[1] * nodes / width, function(2, scores)))
+        by_parts = terms[1] * nodes / jnp.where(is_wide, sd, 1)
+        terms.append(jnp.where(is_wide, by_parts, function(2, scores)))
     return [(weights * t).sum() + centre for t, centre in zip(terms, [*centres, 0], strict=False)]
 
 
 def _total(terms: Array) -> Array:
     """The sum over the nodes. XLA spends two kernels on a sum of more than 32 terms."""
-    return jnp.add(*jnp.split(terms, 2, -1)).sum(-1)
+    return (terms if terms.shape[-1] <= 32 else jnp.add(*jnp.split(terms, 2, -1))).sum(-1)
 
 
 def tilted(function: Derivatives, mean: Array, sd: Array) -> Tilted:
@@ -153,13 +165,17 @@ def around_mode(function: Derivatives, mean: Array, sd: Array, curvature: Array)
     return found._replace(log_unit=found.log_unit - mode**2 / 2)
 
 
-def log_mean(function: Derivatives, mean: Array, sd: Array) -> Array:
-    """The log of the mean likelihood, by Gauss-Hermite wherever that is exact."""
+def summarised(function: Derivatives, mean: Array, sd: Array) -> tuple[Array, Array, Array]:
+    """The `log_total` and `moments` of `tilted`, by Gauss-Hermite wherever that is exact."""
     nodes, masses = (jnp.asarray(part, mean.dtype) for part in HERMITE)
     values = function(0, mean + jnp.minimum(sd, 1) * nodes)
     below, above = values[len(nodes) // 2 - 1], values[len(nodes) // 2]
-    narrow = above + jnp.log(
-        (masses * jnp.exp(jnp.minimum(values - above, 40))).sum() / masses.sum()
+    narrow = Tilted(nodes, masses / masses.sum() * jnp.exp(jnp.minimum(values - above, 40)), above)
+    is_resolved = (sd <= 1) & (jnp.abs(above - below) <= _MAX_TILT)
+
+    def summary(found: Tilted) -> tuple[Array, Array, Array]:
+        return found.log_total, *found.moments()
+
+    return control.replace_where(
+        ~is_resolved, lambda: summary(tilted(function, mean, sd)), summary(narrow)
     )
-    is_resolved = (sd <= 1) & (jnp.abs(above - below) <= MAX_TILT)
-    return control.replace_where(~is_resolved, lambda: tilted(function, mean, sd).log_total, narrow)

@@ -140,7 +140,7 @@ class Bernoulli(OneScore):
         def log_prob(order: int, scores: Array) -> Array:
             return jnp.where(is_positive, *self.link.derivatives(order, scores))
 
-        lesser = line.log_mean(log_prob, mean, scale)
+        lesser = line.summarised(log_prob, mean, scale)[0]
         is_lesser = is_positive == jnp.array([False, True])
         return jnp.where(is_lesser, lesser, jnp.log1p(-jnp.exp(lesser)))
 

@@ -37,14 +37,17 @@ class Interval(NamedTuple):
 
     def log_prob(self) -> Array:
         (value,), is_closed = self._terms(1)
-        inner = xp.where(is_closed, xp.log(-xp.expm1(-value.delta)), 0)
-        return value.upper + value.lower + inner
+        return _log_prob(value, is_closed)
 
-    def gradient(self) -> tuple[Array, Array]:
-        """In the edge and in the width."""
+    def log_prob_and_gradient(self) -> tuple[Array, Array, Array]:
+        """The value, and its derivatives in the edge and in the width."""
         (value, first), is_closed = self._terms(2)
         rate = _rate(value.delta, is_closed)
-        return first.upper + first.lower + rate * first.delta, first.upper + rate * first.upper_odds
+        return (
+            _log_prob(value, is_closed),
+            first.upper + first.lower + rate * first.delta,
+            first.upper + rate * first.upper_odds,
+        )
 
     def curvature(self, floor: float) -> tuple[Array, Array, Array]:
         """Minus the Hessian's three entries. Its diagonal is at least `floor` times the slopes."""
@@ -87,6 +90,10 @@ class Interval(NamedTuple):
             )
 
         return [terms(order) for order in range(orders)], is_closed
+
+
+def _log_prob(value: _Terms, is_closed: Array) -> Array:
+    return value.upper + value.lower + xp.where(is_closed, xp.log(-xp.expm1(-value.delta)), 0)
 
 
 def _rate(delta: Array, is_closed: Array) -> Array:

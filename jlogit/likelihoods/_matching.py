@@ -22,6 +22,8 @@ _NARROW = 1e-3
 # A heavy row is learned in pieces that double, so that none outweighs what is known. This many
 # pieces hold any weight up to 4e9.
 _PIECES = 32
+# With this power, half the nodes are trusted to 0.4% and a tenth of them to about a half.
+_DISTRUST = 8
 
 
 class Slices(NamedTuple):
@@ -60,15 +62,21 @@ def by_nodes(
 
     def of_slice(scores: Array) -> tuple[Array, Array, Array]:
         function, mean = along_last(scores)
-        tilted = line.tilted(lambda k, s: weighted(weight, function(k, s)), mean, slices.sd)
-        return tilted.log_total, *tilted.moments()
+        return line.summarised(lambda k, s: weighted(weight, function(k, s)), mean, slices.sd)
 
     log_totals, shifts, variances = jax.vmap(of_slice, 1)(slices.scores)
     masses = jax.nn.softmax(log_totals + jnp.log(slices.weights))
-    points = jnp.concatenate([slices.nodes, jnp.where(masses > 0, shifts, 0)[None]])
+    shifts = jnp.where(jnp.isfinite(shifts), shifts, 0)
+    points = jnp.concatenate([slices.nodes, shifts[None]])
     shift, identity = (masses * points).sum(1), jnp.eye(len(points), dtype=points.dtype)
     within = root_of(weighted(masses, variances).sum()) * identity[:, -1:]
-    deviations = jnp.concatenate([root_of(masses) * (points - shift[:, None]), within], 1)
+    between = root_of(masses) * (points - shift[:, None])
+    # A very surprising label puts all the mass on a few outer nodes, whose covariance says nothing.
+    # The fewer they are, the more of the earlier one is kept.
+    effective_share = 1 / (masses**2 / slices.weights).sum()
+    kept = (1 - effective_share) ** _DISTRUST
+    earlier = identity[:, :-1].at[-1].set(matmul(slices.weights * shifts, slices.nodes.T))
+    deviations = jnp.concatenate([root_of(1 - kept) * between, root_of(kept) * earlier, within], 1)
     return Update(shift, identity - cubature.triangular_root(deviations))
 
 

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from jlogit import links
 from jlogit._core import checks
-from jlogit._core.arrays import root_of, weighted
+from jlogit._core.arrays import matmul, root_of, weighted
 from jlogit._core.backend import xp
 from jlogit._core.softmax import log_softmax
 from jlogit._quadrature import cubature, line
@@ -25,7 +25,7 @@ from jlogit.likelihoods._base import SeveralScores, Site
 from jlogit.likelihoods._interval import Interval
 
 # Given the gaps, the last score has a rule of its own. So the gaps need few nodes.
-_FIT_NODES, _PREDICTION_NODES = 6, 64
+_FIT_NODES, _PREDICTION_NODES, _FILTER_NODES = 6, 64, 256
 
 
 class _Curvature(NamedTuple):
@@ -120,7 +120,7 @@ class Ordinal(SeveralScores):
         return Interval(self.link, edges, widths, index > 0, index <= self.num_shared).log_prob()
 
     def gradient(self, scores: Array, y: Array) -> Array:
-        by_edge, by_width = self._interval(scores, y).gradient()
+        by_edge, by_width = self._interval(scores, y).log_prob_and_gradient()[1:]
         edge, width = self._gradients(y, scores.dtype)
         return weighted(edge, by_edge) + weighted(width, by_width)
 
@@ -204,9 +204,8 @@ class Ordinal(SeveralScores):
         """
         found = self._interval(scores, y)
 
-        def log_prob(order: int, distance: Array) -> Array:
-            moved = found._replace(edge=-distance - found.width / 2)
-            return -moved.gradient()[0] if order else moved.log_prob()
+        def log_prob(_: int, distance: Array) -> Array:
+            return found._replace(edge=-distance - found.width / 2).log_prob()
 
         return log_prob, -found.edge - found.width / 2
 
@@ -222,7 +221,7 @@ class Ordinal(SeveralScores):
         slices = self._given_gaps(mean, scale, _PREDICTION_NODES)
 
         def given(scores: Array, label: Array) -> Array:
-            return line.log_mean(*self._along_last(scores, label), slices.sd)
+            return line.summarised(*self._along_last(scores, label), slices.sd)[0]
 
         each = jax.vmap(jax.vmap(given, (1, None)), (None, 0))
         log_probs = each(slices.scores, jnp.arange(self.num_classes)) + jnp.log(slices.weights)
@@ -237,17 +236,29 @@ class Ordinal(SeveralScores):
     def expected(
         self, mean: Array, scale: Array, y: Array, num_nodes: int = cubature.FIT_NODES
     ) -> tuple[Array, Array, Array]:
-        def average(mean: Array, scale: Array) -> Array:
-            slices = self._given_gaps(mean, scale, _FIT_NODES)
+        slices = self._given_gaps(mean, scale, _FIT_NODES)
+        edge, width = self._gradients(y, mean.dtype)
 
-            def given(scores: Array) -> Array:
-                function, last = self._along_last(scores, y)
-                return line.expectations(function, 1, last, slices.sd)[0]
+        def given(scores: Array) -> tuple[Array, Array, Array]:
+            found = self._interval(scores, y)
+            middle = found.edge + found.width / 2
+            rule = line.moving_rule(middle, slices.sd)
+            # One more node, at the mean, takes the mass that the others miss.
+            middles = jnp.append(rule.scores, jax.lax.stop_gradient(middle))
+            terms = jnp.stack(
+                found._replace(edge=middles - found.width / 2).log_prob_and_gradient()
+            )
+            changes = rule.weights * (terms[:, :-1] - terms[:, -1:])
+            value, by_edge, by_width = terms[:, -1] + changes.sum(1)
+            gradient = scores.at[-1].set(1) * (edge * by_edge + width * by_width)
+            return value, gradient, (changes[1] * rule.nodes).sum()
 
-            return (slices.weights * jax.vmap(given, 1)(slices.scores)).sum()
-
-        value, gradients = jax.value_and_grad(average, (0, 1))(mean, scale)
-        return value, *gradients
+        values, gradients, by_sd = jax.vmap(given, 1, -1)(slices.scores)
+        gradients *= slices.weights
+        by_last = jnp.zeros_like(mean).at[-1].set((slices.weights * by_sd).sum())
+        by_scale = jnp.column_stack([matmul(gradients, slices.nodes.T), by_last])
+        by_scale = jnp.diag(by_scale) if scale.ndim == 1 else by_scale
+        return (slices.weights * values).sum(), gradients.sum(1), by_scale
 
     def mean_curvature(self, mean: Array, scale: Array, y: Array) -> _Curvature:
         # Gauss-Newton at the median gaps. What it leaves out sums to nearly zero at an optimum.
@@ -270,7 +281,7 @@ class Ordinal(SeveralScores):
 
     def _update(self, mean: Array, lower: Array, y: Array, weight: Array) -> _matching.Update:
         def by_nodes(mean: Array, lower: Array, weight: Array) -> _matching.Update:
-            slices = self._given_gaps(mean, lower, _PREDICTION_NODES)
+            slices = self._given_gaps(mean, lower, _FILTER_NODES)
             return _matching.by_nodes(slices, lambda scores: self._along_last(scores, y), weight)
 
         def terms(mean: Array, lower: Array) -> tuple[Array, Array]:
