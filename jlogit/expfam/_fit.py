@@ -41,7 +41,7 @@ class Statistics:
     num_columns: int = static()
     num_classes: int | None = static()
     label_coding: Float[Array, ""] | float = 0.0
-    feature_names: tuple[str, ...] | None = annotation()
+    feature_names: tuple[str, ...] | None = annotation(default=None)
 
 
 def fit(

@@ -29,7 +29,7 @@ class Member:
     family: Family
     params: Params
     num_columns: int = static()
-    feature_names: tuple[str, ...] | None = annotation()
+    feature_names: tuple[str, ...] | None = annotation(default=None)
 
     @property
     def natural(self) -> Float[Array, " statistics"]:
@@ -71,7 +71,7 @@ class Joint:
     log_weights: Float[Array, " classes"]
     num_columns: int = static()
     num_classes: int | None = static()
-    feature_names: tuple[str, ...] | None = annotation()
+    feature_names: tuple[str, ...] | None = annotation(default=None)
 
     @property
     def priors(self) -> Float[Array, " classes"]:

@@ -176,9 +176,8 @@ def _estimate(
     problem = _PriorProblem(probs / old, weight / total, old, smoothing / total)
 
     priors, _, num_steps, converged = _interior_point(lax.stop_gradient(problem))
-    priors, _ = implicit.stationary(
-        _conditions, _solve, problem, priors, jnp.zeros_like(priors[0]), converged
-    )
+    value = lax.stop_gradient(problem.objective(priors))
+    priors, _ = implicit.stationary(_conditions, _solve, problem, priors, value, converged)
     priors = _shares(priors, dtype)
     status = outcome(converged, ~jnp.isfinite(priors).all())
     return PriorShift(_shifted(model, old, priors), priors, status, num_steps)
@@ -199,6 +198,10 @@ class _PriorProblem:
     @property
     def floor(self) -> Array:
         return self.smoothing * self.old
+
+    def objective(self, priors: Array) -> Array:
+        likelihood = (self.weight * jnp.log(matmul(self.ratios, priors))).sum()
+        return likelihood + (self.floor * jnp.log(priors) - priors).sum()
 
     def posterior(self, priors: Array) -> Float[Array, "rows classes"]:
         joint = self.ratios * priors
@@ -223,8 +226,7 @@ class _PriorProblem:
 
 
 def _conditions(problem: _PriorProblem, priors: Array) -> tuple[Array, Array]:
-    # The objective's value is not reported, so zero stands in for it.
-    return problem.gradient(priors, problem.floor), jnp.zeros((), priors.dtype)
+    return problem.gradient(priors, problem.floor), problem.objective(priors)
 
 
 def _solve(problem: _PriorProblem, priors: Array, gradient: Array, _: Array) -> Array:

@@ -64,7 +64,7 @@ class Similarities(FeatureMap):
     kernel: Kernel
     origin: Float[Array, " inputs"]
     landmarks: Float[Array, "features inputs"]
-    feature_names: tuple[str, ...] | None = annotation()
+    feature_names: tuple[str, ...] | None = annotation(default=None)
 
     @property
     def num_features(self) -> int:
@@ -92,7 +92,7 @@ class Nystrom(FeatureMap):
     landmarks: Float[Array, "features inputs"]
     factor: Float[Array, "features features"]
     used: Bool[Array, " features"]
-    feature_names: tuple[str, ...] | None = annotation()
+    feature_names: tuple[str, ...] | None = annotation(default=None)
 
     @property
     def num_features(self) -> int:
@@ -112,7 +112,7 @@ class RandomFourier(FeatureMap):
 
     origin: Float[Array, " inputs"]
     frequencies: Float[Array, "half_features inputs"]
-    feature_names: tuple[str, ...] | None = annotation()
+    feature_names: tuple[str, ...] | None = annotation(default=None)
 
     @property
     def num_features(self) -> int:

@@ -44,7 +44,7 @@ class KernelLogistic:
 
     features: FeatureMap
     linear: Logistic
-    feature_names: tuple[str, ...] | None = annotation()
+    feature_names: tuple[str, ...] | None = annotation(default=None)
 
 
 @record
