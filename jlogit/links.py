@@ -266,8 +266,8 @@ def _quantile_by_bisection(log_cdf: Entrywise, log_sf: Entrywise) -> Entrywise:
             return jnp.where(below, middle, low), jnp.where(below, high, middle)
 
         # Bisecting asinh(score) reaches heavy tails in a fixed number of steps.
-        reach = jnp.full_like(p, math.log(jnp.finfo(p.dtype).max))
-        low, high = control.fori_loop(0, jnp.finfo(p.dtype).bits + 8, halve, (-reach, reach))
+        end = jnp.full_like(p, math.log(jnp.finfo(p.dtype).max))
+        low, high = control.fori_loop(0, jnp.finfo(p.dtype).bits + 8, halve, (-end, end))
         score = jnp.select([p == 0, p == 1], [-jnp.inf, jnp.inf], jnp.sinh((low + high) / 2))
         return jnp.where((p >= 0) & (p <= 1), score, jnp.nan)
 

@@ -21,7 +21,7 @@ from jlogit.likelihoods import Curvature
 _MAX_PRODUCTS = 300
 
 
-class _Terms(NamedTuple):
+class _Expected(NamedTuple):
     """Each row's mean log-likelihood, gradient and Hessian's diagonal, and its curvature."""
 
     values: Array
@@ -56,23 +56,23 @@ def cautious_guide(evidence: Evidence) -> Guide:
     return Guide(jnp.zeros_like(scale), scale, jnp.log(scale).sum())
 
 
-def _terms(evidence: Evidence, guide: Guide, at_mean: bool) -> _Terms:
+def _terms(evidence: Evidence, guide: Guide, at_mean: bool) -> _Expected:
     means, sds = evidence.scores(guide.loc), None
     if not at_mean:
         sds = root_of(_times(evidence, (_prior_sds(evidence) * guide.root) ** 2, squared=True))
     if not evidence.likelihood.score_shape:
         values, gradients, hessians = evidence.one_score_terms(3, means, sds)
-        return _Terms(values, gradients, hessians, -hessians)
+        return _Expected(values, gradients, hessians, -hessians)
     likelihood = evidence.several
 
-    def at_the_mean(mean: Array, y: Array) -> _Terms:
+    def at_the_mean(mean: Array, y: Array) -> _Expected:
         value, gradient, curvature = likelihood.latent_terms(mean, y)
-        return _Terms(value, gradient, -likelihood.hessian_diagonal(curvature), curvature)
+        return _Expected(value, gradient, -likelihood.hessian_diagonal(curvature), curvature)
 
-    def averaged(mean: Array, sd: Array, y: Array) -> _Terms:
+    def averaged(mean: Array, sd: Array, y: Array) -> _Expected:
         value, gradient, by_sd = likelihood.expected(mean, sd, y)
         hessians = by_sd / jnp.where(sd > 0, sd, 1)
-        return _Terms(value, gradient, hessians, likelihood.mean_curvature(mean, sd, y))
+        return _Expected(value, gradient, hessians, likelihood.mean_curvature(mean, sd, y))
 
     if sds is None:
         return jax.vmap(at_the_mean)(means, evidence.y)

@@ -26,7 +26,7 @@ _LEAST_RATE = 1e-6
 _Evaluate = Callable[[Guide], Point]
 
 
-class _Progress(NamedTuple):
+class _Ascent(NamedTuple):
     point: Point
     converged: Array
     steps: Array
@@ -46,20 +46,18 @@ def finish(
     eps = float(jnp.finfo(point.value.dtype).eps)
     target = 8 * eps if tol is None else tol
 
-    def step(state: _Progress) -> _Progress:
+    def step(state: _Ascent) -> _Ascent:
         change, gain = _direction(evaluate, state.point)
         trial = _search(evaluate, state.point, change)
         is_higher = _is_higher(trial, state.point)
         # A small gain that no step can realise is rounding.
         converged = gain <= target + jnp.where(is_higher, 0, 1e4 * eps)
-        return _Progress(
-            select(is_higher, trial, state.point), converged, state.steps + 1, is_higher
-        )
+        return _Ascent(select(is_higher, trial, state.point), converged, state.steps + 1, is_higher)
 
-    def goes_on(state: _Progress) -> Array:
+    def goes_on(state: _Ascent) -> Array:
         return ~state.converged & state.is_moving & (state.steps < max_steps)
 
-    start = _Progress(point, converged, steps, jnp.isfinite(point.value))
+    start = _Ascent(point, converged, steps, jnp.isfinite(point.value))
     end = control.while_loop(goes_on, step, start)
     return end.point, end.converged, end.steps
 

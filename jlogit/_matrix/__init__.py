@@ -35,7 +35,7 @@ def placed(x: Matrix, dtype: Any, *, centre: bool, weight: Any = None) -> tuple[
     """`to_device` for a dense or sparse matrix."""
     if not isinstance(x, Sparse):
         is_known = isinstance(x, np.ndarray) and weight is not None and not is_traced(weight)
-        counted = np.ravel(weight) > 0 if is_known else None
+        counted = np.asarray(weight).ravel() > 0 if is_known else None
         return to_device(x, dtype, centre=centre, counted=counted)
     return x, x.origin.astype(dtype) if centre else np.zeros(x.shape[1], dtype)
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jlogit._matrix.layout import WIDTHS, Bucket, Layout, to_tiles
-from jlogit._matrix.sparse import Triplets, Sparse
+from jlogit._matrix.sparse import Sparse, Triplets
 
 
 class Room(NamedTuple):

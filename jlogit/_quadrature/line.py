@@ -31,7 +31,7 @@ _MAX_TILT = 0.8
 Derivatives = Callable[[int, Array], Array]
 
 
-class Tilted(NamedTuple):
+class Masses(NamedTuple):
     """A standard normal times a likelihood, as masses on nodes, in units of ``exp(log_unit)``."""
 
     nodes: Array
@@ -123,7 +123,7 @@ def _total(terms: Array) -> Array:
     return (terms if terms.shape[-1] <= 32 else jnp.add(*jnp.split(terms, 2, -1))).sum(-1)
 
 
-def tilted(function: Derivatives, mean: Array, sd: Array) -> Tilted:
+def tilted(function: Derivatives, mean: Array, sd: Array) -> Masses:
     """The standardised score times a likelihood that bends near a score of zero."""
 
     def log_likelihood(nodes: Array) -> Array:
@@ -137,13 +137,13 @@ def tilted(function: Derivatives, mean: Array, sd: Array) -> Tilted:
     return _scaled(nodes, spacing, log_likelihood(nodes) - nodes**2 / 2)
 
 
-def _scaled(nodes: Array, spacing: Array, log_density: Array) -> Tilted:
+def _scaled(nodes: Array, spacing: Array, log_density: Array) -> Masses:
     top = lax.stop_gradient(jnp.maximum(*jnp.split(log_density, 2)).max())
     top = jnp.where(top > -jnp.inf, top, 0)
-    return Tilted(nodes, spacing * jnp.exp(log_density - top), top)
+    return Masses(nodes, spacing * jnp.exp(log_density - top), top)
 
 
-def around_mode(function: Derivatives, mean: Array, sd: Array, curvature: Array) -> Tilted:
+def around_mode(function: Derivatives, mean: Array, sd: Array, curvature: Array) -> Masses:
     """`tilted` for a likelihood of any place and width, on nodes that crowd around the mode.
 
     They resolve the `curvature` given or that at the mode, whichever is greater.
@@ -170,10 +170,10 @@ def summarised(function: Derivatives, mean: Array, sd: Array) -> tuple[Array, Ar
     nodes, masses = (jnp.asarray(part, mean.dtype) for part in HERMITE)
     values = function(0, mean + jnp.minimum(sd, 1) * nodes)
     below, above = values[len(nodes) // 2 - 1], values[len(nodes) // 2]
-    narrow = Tilted(nodes, masses / masses.sum() * jnp.exp(jnp.minimum(values - above, 40)), above)
+    narrow = Masses(nodes, masses / masses.sum() * jnp.exp(jnp.minimum(values - above, 40)), above)
     is_resolved = (sd <= 1) & (jnp.abs(above - below) <= _MAX_TILT)
 
-    def summary(found: Tilted) -> tuple[Array, Array, Array]:
+    def summary(found: Masses) -> tuple[Array, Array, Array]:
         return found.log_total, *found.moments()
 
     return control.replace_where(

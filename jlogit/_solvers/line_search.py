@@ -34,7 +34,7 @@ class _Trial(NamedTuple):
     losses: Array
 
 
-class _Search(NamedTuple):
+class _Backtracking(NamedTuple):
     next_length: Array
     done: Array
     best: _Trial
@@ -52,7 +52,7 @@ def backtrack(
     rounding, gain = rounding_of(losses), step.gain
     is_worth_extending = gain > problem.loss.weight.mean()
 
-    def attempt(search: _Search) -> _Search:
+    def attempt(search: _Backtracking) -> _Backtracking:
         length = search.next_length
         trial = problem.loss.values(scores + length * step.scores)
         midpoint = params + length / 2 * step.params
@@ -65,7 +65,7 @@ def backtrack(
         accepted = xp.where(length > 1, rise < search.best.rise, is_enough)
         surplus = (-rise - rounding) / gain - 1
         extends = accepted & (length == 1) & (surplus > _SURPLUS) & is_worth_extending
-        return _Search(
+        return _Backtracking(
             xp.where(extends, xp.minimum(1 + _EXTRAPOLATION * surplus, _LONGEST), length / 2),
             (accepted | (length > 1)) & ~extends,
             control.select(accepted, _Trial(length, rise, trial), search.best),
@@ -73,6 +73,6 @@ def backtrack(
 
     zero = xp.zeros((), params.dtype)
     is_hopeless = ~(xp.isfinite(step.largest_change) & xp.isfinite(gain))
-    start = _Search(zero + 1, is_hopeless, _Trial(zero, zero, losses))
+    start = _Backtracking(zero + 1, is_hopeless, _Trial(zero, zero, losses))
     best = control.while_loop(lambda search: ~search.done, attempt, start).best
     return best.length, best.losses

@@ -151,21 +151,21 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
     return progress.run(problem, iterate, state, max_steps)
 
 
-class _Trial(NamedTuple):
+class _Clipped(NamedTuple):
     length: Array
     params: Array
     change: Array
     losses: Array
 
 
-def _search(problem: Problem, s: _State, step: Array, orthant: Array, gradient: Array) -> _Trial:
+def _search(problem: Problem, s: _State, step: Array, orthant: Array, gradient: Array) -> _Clipped:
     """Backtrack along the step clipped to the orthant."""
     l1, rounding = problem.l1, rounding_of(s.losses)
     assert l1 is not None
     crossings = xp.where((step * orthant < 0) & (l1 > 0), xp.abs(s.params / step), xp.inf)
     first = xp.where(crossings > 0, crossings, xp.inf).min()
 
-    def attempt(search: tuple[Array, _Trial]) -> tuple[Array, _Trial]:
+    def attempt(search: tuple[Array, _Clipped]) -> tuple[Array, _Clipped]:
         # A shortened step ends where a parameter reaches zero. Merely approaching zero would
         # cut every later step short too.
         longer = search[1].length
@@ -179,12 +179,12 @@ def _search(problem: Problem, s: _State, step: Array, orthant: Array, gradient: 
         penalty_gradient = problem.l2 * (s.params + taken / 2) + l1 * orthant
         rise = xp.sum(losses - s.losses) + dot(penalty_gradient, taken)
         accepted = rise <= rounding + _ARMIJO * xp.minimum(dot(gradient, taken), 0)
-        return accepted, _Trial(length, params, change, losses)
+        return accepted, _Clipped(length, params, change, losses)
 
-    def goes_on(search: tuple[Array, _Trial]) -> Array:
+    def goes_on(search: tuple[Array, _Clipped]) -> Array:
         accepted, trial = search
         return ~accepted & (trial.length > _SHORTEST)
 
-    stay = _Trial(xp.zeros((), step.dtype), s.params, xp.zeros_like(s.scores), s.losses)
+    stay = _Clipped(xp.zeros((), step.dtype), s.params, xp.zeros_like(s.scores), s.losses)
     start = xp.bool_(False), stay._replace(length=stay.length + 2)
     return select(*control.while_loop(goes_on, attempt, start), stay)

@@ -37,15 +37,15 @@ def sample_rows(problem: Problem) -> Array | None:
     return xp.asarray(np.random.default_rng(0).integers(edges[:-1], edges[1:]), xp.int32)
 
 
-class _Point(NamedTuple):
+class _Visited(NamedTuple):
     params: Array
     scores: Array
     gradient: Array
     gain: Array
 
 
-class _Passes(NamedTuple):
-    best: _Point
+class _HeadStart(NamedTuple):
+    best: _Visited
     step: Array
     goes_on: Array
     num_steps: Array
@@ -57,26 +57,26 @@ def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, t
     preconditioner = precondition(sample, sample.loss.curvature(scores), full=True)
     target = tol * problem.loss.weight.mean()
 
-    def advance(s: _Passes) -> _Passes:
+    def advance(s: _HeadStart) -> _HeadStart:
         params = s.best.params + s.step
         scores, gradient = problem.scores_and_gradient(params)
         step = -problem.loss.identify(preconditioner.solve(gradient))
         gain = -0.5 * dot(gradient, step)
         goes_on = (gain > target) & (gain < _SLOW * s.best.gain) & ~preconditioner.is_weak
         is_better = (gain < s.best.gain) | (s.num_steps == 0)
-        best = select(is_better, _Point(params, scores, gradient, gain), s.best)
-        return _Passes(best, step, goes_on, s.num_steps + 1)
+        best = select(is_better, _Visited(params, scores, gradient, gain), s.best)
+        return _HeadStart(best, step, goes_on, s.num_steps + 1)
 
     zeros, no_scores = xp.zeros_like(params), xp.zeros(problem.loss.score_shape, params.dtype)
-    first = _Point(params, no_scores, zeros, xp.full((), xp.inf, zeros.dtype))
-    start = _Passes(first, zeros, xp.bool_(True), xp.int32(0))
+    first = _Visited(params, no_scores, zeros, xp.full((), xp.inf, zeros.dtype))
+    start = _HeadStart(first, zeros, xp.bool_(True), xp.int32(0))
     best = control.while_loop(
         lambda s: s.goes_on & (s.num_steps < _MAX_PASSES), advance, start
     ).best
     return Start(best.params, best.scores, best.gradient, preconditioner, ~preconditioner.is_weak)
 
 
-class _Iterate(NamedTuple):
+class _SampleFit(NamedTuple):
     params: Array
     scores: Array
     losses: Array
@@ -89,7 +89,7 @@ def _fit_sample(sample: Problem, null: Array) -> tuple[Array, Array]:
     row_weight = sample.loss.weight.mean()
     sample = sample.lightly_penalised()
 
-    def advance(s: _Iterate) -> _Iterate:
+    def advance(s: _SampleFit) -> _SampleFit:
         gradient = sample.gradient(s.params, s.scores)
         preconditioner = precondition(sample, sample.loss.curvature(s.scores), full=True)
         step = -sample.loss.identify(preconditioner.solve(gradient))
@@ -97,12 +97,12 @@ def _fit_sample(sample: Problem, null: Array) -> tuple[Array, Array]:
         planned = Step(step, change, gain, xp.abs(change).max())
         length, losses = backtrack(sample, s.params, s.scores, s.losses, planned)
         params, scores = s.params + length * step, s.scores + length * change
-        return _Iterate(params, scores, losses, gain, s.num_steps + 1)
+        return _SampleFit(params, scores, losses, gain, s.num_steps + 1)
 
-    def goes_on(s: _Iterate) -> Array:
+    def goes_on(s: _SampleFit) -> Array:
         return (s.num_steps < _MAX_SAMPLE_STEPS) & (s.gain > 0.5 * null.size * row_weight)
 
     scores, unknown = sample.scores(null), xp.full((), xp.inf, null.dtype)
-    start = _Iterate(null, scores, sample.loss.values(scores), unknown, xp.int32(0))
+    start = _SampleFit(null, scores, sample.loss.values(scores), unknown, xp.int32(0))
     end = control.while_loop(goes_on, advance, start)
     return end.params, end.scores

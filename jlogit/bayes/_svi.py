@@ -62,7 +62,7 @@ class Approximation(status.Result):
 
 
 @record
-class _Outcome:
+class _Run:
     """One run of `_fit`.
 
     Attributes:
@@ -187,7 +187,7 @@ def approximate(
     rows = _rows.on_device(_priors.base_of(prior), rows)
     fit = partial(_fit, key, prior, rows, tol, batch_size=batch_size)
 
-    def solved() -> _Outcome:
+    def solved() -> _Run:
         if key is None or (not is_traced(max_steps) and max_steps <= variational.NATURAL_STEPS):
             return fit(max_steps)
         # Few fits need Newton's steps, so an eager call compiles them only when it does.
@@ -198,7 +198,7 @@ def approximate(
                 return first
         return fit(max_steps, is_thorough=True)
 
-    def refined(rough: _Outcome) -> _Outcome:
+    def refined(rough: _Run) -> _Run:
         steps, guess = rough.result.num_steps, lax.stop_gradient(rough.guide)
         fine = fit(max_steps - steps, guess=guess, num_nodes=cubature.FINE_NODES)
         result = dataclasses.replace(fine.result, num_steps=steps + fine.result.num_steps)
@@ -224,7 +224,7 @@ def _fit(
     is_thorough: bool = False,
     guess: Guide | None = None,
     num_nodes: int = cubature.FIT_NODES,
-) -> _Outcome:
+) -> _Run:
     base = _priors.base_of(prior)
     clean, is_skipped = rows.cleaned(base.likelihood, base.loc.dtype)
     base, clean, origin = _rows.centred(base, clean, is_on_centred=_priors.is_centred(prior))
@@ -253,4 +253,4 @@ def _fit(
     result = Approximation(
         posterior, value, status.outcome(converged, is_bad, steps >= max_steps), steps
     )
-    return _Outcome(result, guide, is_rough)
+    return _Run(result, guide, is_rough)

@@ -36,8 +36,8 @@ def _divergence(log_p: Array, log_q: Array) -> Array:
     in_p, in_q = log_p > -jnp.inf, log_q > -jnp.inf
     gap = jnp.where(in_p & in_q, log_p - log_q, 0)
     is_near = in_p & in_q & (jnp.abs(gap) < 1)
-    excess = jnp.where(is_near, p * jnp.expm1(-jnp.where(is_near, gap, 0)), q - p)
-    terms = jnp.where(in_p.any(0), p * gap + excess, 0)
+    difference = jnp.where(is_near, p * jnp.expm1(-jnp.where(is_near, gap, 0)), q - p)
+    terms = jnp.where(in_p.any(0), p * gap + difference, 0)
     return jnp.where(in_p & ~in_q, jnp.inf, terms)
 
 

@@ -17,7 +17,7 @@ from jlogit._matrix import Sparse
 from jlogit.expfam import _count_draws, _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment, Table
-from jlogit.expfam._special import excess, log_gamma_rest, log_ratio, safe_log, share
+from jlogit.expfam._special import itakura_saito, log_gamma_rest, log_ratio, safe_log, share
 
 # Poisson scores about common rates cancel too far if a class expects this many more counts.
 _SPREAD = 1024
@@ -145,7 +145,7 @@ def _poisson_log_probs(x: Table, rates: Array, labels: Array) -> Array:
         scores = _rows.times(x, jnp.log(rates)) - rates.sum(1)
         return jnp.take_along_axis(scores, labels[:, None], 1)[:, 0] - _log_factorials(x)
     rate, count = rates[labels], jnp.where(x == 0, 1, x)
-    surprise = count * excess(rate, count) + log_gamma_rest(count) + jnp.log(count)
+    surprise = count * itakura_saito(rate, count) + log_gamma_rest(count) + jnp.log(count)
     return -jnp.where(x == 0, rate, surprise).sum(1)
 
 
@@ -230,7 +230,7 @@ class Poisson(_Counts):
         return params * jnp.exp(step), jnp.sum(params * jnp.expm1(step))
 
     def _kl(self, p: Array, other: Family, q: Array) -> Array:
-        return jnp.where(p == 0, q, p * excess(q, jnp.where(p == 0, 1, p))).sum()
+        return jnp.where(p == 0, q, p * itakura_saito(q, jnp.where(p == 0, 1, p))).sum()
 
     def _numpyro(self, distributions: Any, params: Array) -> Any:
         return distributions.Poisson(params).to_event(1)

@@ -257,22 +257,22 @@ class Gaussian(Family):
         mean, root = params.offset, params.root
         if root is None:
             root = self._root(params)
-            pull = matmul(step, root)
-            gain = matmul(step, mean) + (pull**2).sum() / 2
-            return GaussianParams(mean + matmul(root, pull), None), gain
+            white_shift = matmul(step, root)
+            gain = matmul(step, mean) + (white_shift**2).sum() / 2
+            return GaussianParams(mean + matmul(root, white_shift), None), gain
         if self.covariance == "diagonal":
             linear, square = jnp.split(step, 2)
             stretch = lax.rsqrt(1 - 2 * square * root**2)
-            pull = (linear + 2 * square * mean) * root * stretch
-            gain = (linear + square * mean) * mean + pull**2 / 2 + jnp.log(stretch)
-            return GaussianParams(mean + root * stretch * pull, root * stretch), gain.sum()
+            white_shift = (linear + 2 * square * mean) * root * stretch
+            gain = (linear + square * mean) * mean + white_shift**2 / 2 + jnp.log(stretch)
+            return GaussianParams(mean + root * stretch * white_shift, root * stretch), gain.sum()
         linear, precision = _normal.unpack(step)
-        identity, bend = jnp.eye(len(mean), dtype=mean.dtype), matmul(precision, mean)
+        identity, at_mean = jnp.eye(len(mean), dtype=mean.dtype), matmul(precision, mean)
         stretch = _inverse_root(identity + matmul(root.T, matmul(precision, root)))
         root = matmul(root, stretch)
-        pull = matmul(linear - bend, root)
-        gain = (linear - bend / 2) * mean + pull**2 / 2 + jnp.log(jnp.diagonal(stretch))
-        return GaussianParams(mean + matmul(root, pull), root), gain.sum()
+        white_shift = matmul(linear - at_mean, root)
+        gain = (linear - at_mean / 2) * mean + white_shift**2 / 2 + jnp.log(jnp.diagonal(stretch))
+        return GaussianParams(mean + matmul(root, white_shift), root), gain.sum()
 
     def _is_comparable(self, other: Family) -> bool:
         return isinstance(other, Gaussian)

@@ -29,7 +29,7 @@ _MAX_STATES = 30_000
 
 
 @record
-class _Task:
+class _Sequences:
     family: Family
     x: Table
     shift: Array
@@ -142,7 +142,7 @@ def _task(
     added: Any,
     *options: Any,
     is_em: bool = False,
-) -> tuple[Any, _Task]:
+) -> tuple[Any, _Sequences]:
     if count > _MAX_STATES:
         raise ValueError(
             f"num_states is {count:,}, past the limit of {_MAX_STATES:,}, as every pair has a "
@@ -161,15 +161,15 @@ def _task(
         _inputs.regularisation(family, x.shape[-1], *options, is_em=is_em),
         added,
     )
-    return x, _Task(family, *parts)
+    return x, _Sequences(family, *parts)
 
 
-def _check_values(x: Any, task: _Task, lowest: int, count: int) -> None:
+def _check_values(x: Any, task: _Sequences, lowest: int, count: int) -> None:
     _em.check_labels("states", task.states, lowest, count, task.mask)
     _inputs.check_support(task.family, x, task.shift.dtype, task.mask)
 
 
-def _weights(task: _Task, is_bad_state: Array) -> Array:
+def _weights(task: _Sequences, is_bad_state: Array) -> Array:
     """1 for each position in use, 0 for the masked ones and NaN for bad ones."""
     is_bad = (task.mask != 0) & (is_bad_state | (task.mask != 1)) | jnp.isnan(
         task.transition_smoothing
@@ -177,7 +177,7 @@ def _weights(task: _Task, is_bad_state: Array) -> Array:
     return _inputs.spoiled(task.mask.astype(task.shift.dtype), is_bad).ravel()
 
 
-def _maximise(task: _Task, counts: _Occupancy) -> tuple[HMM, Diagnosis]:
+def _maximise(task: _Sequences, counts: _Occupancy) -> tuple[HMM, Diagnosis]:
     def normalised(values: Array) -> Array:
         dtype = task.shift.dtype
         values = values.astype(dtype) + task.transition_smoothing.astype(dtype)
@@ -194,7 +194,7 @@ def _maximise(task: _Task, counts: _Occupancy) -> tuple[HMM, Diagnosis]:
 
 @partial(control.jit, static_argnames="count")
 @devices.reduces_rows
-def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
+def _fit_hmm(task: _Sequences, count: int) -> tuple[HMM, Diagnosis]:
     states, is_used = class_indices(task.states, count), task.mask != 0
     weights, states = _weights(task, states < 0), jnp.maximum(states, 0)
     latest = lax.cummax(jnp.where(is_used, jnp.arange(is_used.shape[-1]), -1), is_used.ndim - 1)
@@ -212,7 +212,7 @@ def _fit_hmm(task: _Task, count: int) -> tuple[HMM, Diagnosis]:
 @partial(control.jit, static_argnames=("count", "max_steps"))
 @devices.reduces_rows
 def _fit_hmm_em(
-    key: Array, task: _Task, init: HMM | None, count: int, tol: Array, max_steps: int
+    key: Array, task: _Sequences, init: HMM | None, count: int, tol: Array, max_steps: int
 ) -> tuple[EMFit, Diagnosis]:
     dtype = task.shift.dtype
     states, is_bad = _em.partial_labels(task.states, count)

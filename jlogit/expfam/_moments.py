@@ -122,10 +122,10 @@ def round_origin(moments: Moments, variances: Array, weights: Array) -> tuple[Ar
     """
     moments, variances, weights = lax.stop_gradient((moments, variances, weights))
     means, least = moments.anchor + moments.offset, variances.min(0)
-    pulls = (weights / weights.sum())[:, None] * (least / variances)
-    first = jnp.take_along_axis(means, pulls.argmax(0)[None], 0)[0]
-    middle = first + (pulls * (means - first)).sum(0) / pulls.sum(0)
-    spread = jnp.sqrt(least / pulls.sum(0))
+    precisions = (weights / weights.sum())[:, None] * (least / variances)
+    first = jnp.take_along_axis(means, precisions.argmax(0)[None], 0)[0]
+    middle = first + (precisions * (means - first)).sum(0) / precisions.sum(0)
+    spread = jnp.sqrt(least / precisions.sum(0))
     step = jnp.ldexp(jnp.ones_like(spread), jnp.frexp(spread)[1])
     origin = jnp.round(middle / step) * step
     # Subtracting it must not round away the digits of a class that lies much nearer to zero.

@@ -14,7 +14,7 @@ from jlogit._core.records import record
 from jlogit.expfam import _rows
 from jlogit.expfam._family import Family, Regularisation, Scorer
 from jlogit.expfam._rows import Assignment
-from jlogit.expfam._special import excess, log_gamma, log_gamma_rest, log_ratio, share
+from jlogit.expfam._special import itakura_saito, log_gamma, log_gamma_rest, log_ratio, share
 
 
 class Exponential(Family):
@@ -138,7 +138,7 @@ class Gamma(Family):
             shares = share(weights, weights.sum())[:, None]
             anchor = lax.stop_gradient(x[weights.argmax()])
             mean = anchor + (shares * (x - anchor)).sum(0)
-            return GammaMoments(mean, (shares * excess(x, mean)).sum(0))
+            return GammaMoments(mean, (shares * itakura_saito(x, mean)).sum(0))
 
         return jax.vmap(of_class, 1)(assignment.matrix)
 
@@ -146,7 +146,7 @@ class Gamma(Family):
         share_a, share_b = (share(w, weight_a + weight_b)[:, None] for w in (weight_a, weight_b))
         mean_a, mean_b = jnp.where(share_a > 0, a.mean, 1), jnp.where(share_b > 0, b.mean, 1)
         mean = jnp.where(mean_a == mean_b, mean_a, share_a * mean_a + share_b * mean_b)
-        gap_a, gap_b = a.gap + excess(mean_a, mean), b.gap + excess(mean_b, mean)
+        gap_a, gap_b = a.gap + itakura_saito(mean_a, mean), b.gap + itakura_saito(mean_b, mean)
         return GammaMoments(mean, share_a * gap_a + share_b * gap_b)
 
     def _estimate(self, moments: Any, weights: Array, options: Regularisation) -> tuple:
@@ -169,13 +169,15 @@ class Gamma(Family):
     def _scorer(self, stack: GammaParams) -> Scorer:
         rest = log_gamma_rest(stack.shape).sum(1)
         return lambda x: (
-            -(stack.shape * excess(x[:, None], stack.mean)).sum(2) - rest,
+            -(stack.shape * itakura_saito(x[:, None], stack.mean)).sum(2) - rest,
             -jnp.log(x).sum(1),
         )
 
     def _kl(self, p: GammaParams, other: Family, q: GammaParams) -> Array:
         rest, slope = jax.jvp(log_gamma_rest, (p.shape,), (q.shape - p.shape,))
-        return (q.shape * excess(p.mean, q.mean) + log_gamma_rest(q.shape) - rest - slope).sum()
+        return (
+            q.shape * itakura_saito(p.mean, q.mean) + log_gamma_rest(q.shape) - rest - slope
+        ).sum()
 
     def _draw(self, key: Array, stack: GammaParams, labels: Array) -> Array:
         rows = _rows.member_of(stack, labels)

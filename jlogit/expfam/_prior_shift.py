@@ -233,18 +233,18 @@ def _solve(problem: _PriorProblem, priors: Array, gradient: Array, _: Array) -> 
     return -priors * problem.newton_step(priors, gradient, problem.floor)
 
 
-class _Iterate(NamedTuple):
+class _Shares(NamedTuple):
     priors: Array
     dual: Array
     num_steps: Array
     converged: Array
 
 
-def _interior_point(problem: _PriorProblem) -> _Iterate:
+def _interior_point(problem: _PriorProblem) -> _Shares:
     """A primal-dual interior-point method, whose barrier falls to the floor."""
     eps = jnp.finfo(problem.old.dtype).eps
 
-    def advance(state: _Iterate) -> _Iterate:
+    def advance(state: _Shares) -> _Shares:
         priors, slack = state.priors, state.priors * state.dual
         level = jnp.maximum(problem.smoothing, _CENTRING * slack.sum())
         gradient = problem.gradient(priors, level * problem.old)
@@ -252,15 +252,15 @@ def _interior_point(problem: _PriorProblem) -> _Iterate:
         dual_step = level * problem.old / slack - 1 - step
         size = _TO_BOUNDARY / jnp.maximum(_TO_BOUNDARY, -jnp.minimum(step, dual_step).min())
         is_settled = (jnp.abs(step) < jnp.sqrt(eps)) | (jnp.abs(gradient) < 4 * eps * priors)
-        return _Iterate(
+        return _Shares(
             priors=priors * (1 + size * step),
             dual=state.dual * (1 + size * dual_step),
             num_steps=state.num_steps + 1,
             converged=(level == problem.smoothing) & is_settled.all(),
         )
 
-    def is_running(state: _Iterate) -> Array:
+    def is_running(state: _Shares) -> Array:
         return ~state.converged & (state.num_steps < _MAX_STEPS) & jnp.isfinite(state.priors).all()
 
-    start = _Iterate(problem.old, jnp.ones_like(problem.old), jnp.int32(0), jnp.bool_(False))
+    start = _Shares(problem.old, jnp.ones_like(problem.old), jnp.int32(0), jnp.bool_(False))
     return control.while_loop(is_running, advance, start)

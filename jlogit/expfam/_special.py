@@ -30,7 +30,7 @@ def log_ratio(a: Array, b: Array) -> Array:
     return jnp.where(is_close, jnp.log1p(jnp.where(is_close, (a - b) / b, 0)), safe_log(a / b))
 
 
-def excess(a: Array, b: Array) -> Array:
+def itakura_saito(a: Array, b: Array) -> Array:
     """``r - 1 - log(r)`` for ``r = a / b``, likewise."""
     step = (a - b) / b
     is_close = jnp.abs(step) < 0.1

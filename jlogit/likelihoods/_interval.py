@@ -17,7 +17,7 @@ from jlogit.links import Link
 _NEGLIGIBLE = 80.0
 
 
-class _Terms(NamedTuple):
+class _Order(NamedTuple):
     """One order of derivative: of the outer factors' logs, of the upper log-odds, of `delta`."""
 
     upper: Array
@@ -63,7 +63,7 @@ class Interval(NamedTuple):
             upper + by_width * (by_width + first.upper_odds) + least,
         )
 
-    def _terms(self, orders: int) -> tuple[list[_Terms], Array]:
+    def _terms(self, orders: int) -> tuple[list[_Order], Array]:
         """The terms of each order below `orders`, and where both ends matter."""
         link, low, high = self.link, self.edge, self.edge + self.width
         # Beyond a negligible end the link's derivatives may overflow, so it is not evaluated there.
@@ -78,11 +78,11 @@ class Interval(NamedTuple):
         tails = [link.derivatives(order, ends) for order in range(min(orders + 1, 3))]
         odds = [xp.where(is_closed, log_cdf - log_sf, 0) for log_cdf, log_sf in tails]
 
-        def terms(order: int) -> _Terms:
+        def terms(order: int) -> _Order:
             delta = odds[order][1] - odds[order][0]
             if order < 2:
                 delta = xp.where(is_thin, self.width * odds[order + 1].mean(0), delta)
-            return _Terms(
+            return _Order(
                 xp.where(has_upper, tails[order][0][1], 0),
                 xp.where(self.has_lower, tails[order][1][0], 0),
                 odds[order][1],
@@ -92,7 +92,7 @@ class Interval(NamedTuple):
         return [terms(order) for order in range(orders)], is_closed
 
 
-def _log_prob(value: _Terms, is_closed: Array) -> Array:
+def _log_prob(value: _Order, is_closed: Array) -> Array:
     return value.upper + value.lower + xp.where(is_closed, xp.log(-xp.expm1(-value.delta)), 0)
 
 

@@ -27,13 +27,13 @@ class ADFState(LearnerState):
     """The state of `adf`. Its size does not depend on the rows seen.
 
     Attributes:
-        excess: The rounding error of the belief's mean.
+        compensation: The rounding error of the belief's mean.
         prior: Kept only for drift or forgetting.
         num_waiting: Rows whose drift a full covariance has yet to receive.
     """
 
     belief: Belief
-    excess: Float[Array, " weights"]
+    compensation: Float[Array, " weights"]
     prior: Belief | None
     num_waiting: Int[Array, ""] | None
 
@@ -52,12 +52,17 @@ class ADF(Learner[ADFState]):
         return ADFState(_filter.aligned(prior), jnp.zeros_like(prior.loc), *rest)
 
     def _learn(self, state: ADFState, rows: Rows, batch_size: int) -> tuple[ADFState, Array, Flags]:
-        filtered, num_waiting, drift = Filtered(state.belief, state.excess), state.num_waiting, None
+        filtered, num_waiting, drift = (
+            Filtered(state.belief, state.compensation),
+            state.num_waiting,
+            None,
+        )
         if (state.prior is None) != (self.drift is None):
             raise ValueError("state and learner differ in whether they drift; call learner.init.")
         if state.prior is not None:
             rates = (
-                jnp.asarray(rate, state.excess.dtype) for rate in (self.drift, self.forgetting)
+                jnp.asarray(rate, state.compensation.dtype)
+                for rate in (self.drift, self.forgetting)
             )
             drift = Drift(state.prior, *rates)
 
@@ -67,12 +72,12 @@ class ADF(Learner[ADFState]):
             filtered, moments = _settled.filter_rows(filtered, rows)
         else:
             (filtered, num_waiting), moments = _with_drift(filtered, num_waiting, rows, drift)
-        state = ADFState(filtered.belief, filtered.excess, state.prior, num_waiting)
+        state = ADFState(filtered.belief, filtered.compensation, state.prior, num_waiting)
         return state, _scores.log_predictive(state.belief, *moments, rows.y), {}
 
 
 def _with_drift(filtered: Filtered, num_waiting: Any, rows: Rows, drift: Drift) -> tuple[Any, Any]:
-    wait = max(len(filtered.excess) // _WEIGHTS_PER_WAIT, 1)
+    wait = max(len(filtered.compensation) // _WEIGHTS_PER_WAIT, 1)
 
     def step(carry: tuple[Filtered, Array], row: Rows) -> tuple[tuple[Filtered, Array], Any]:
         filtered, moments = _filter.step(carry[0], row)

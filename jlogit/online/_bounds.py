@@ -256,16 +256,16 @@ def _regret(
     losses = jnp.zeros_like(rows.weight).at[: len(y)].set(log_loss.astype(rows.weight.dtype))
     rows, is_bad = rows.masked(~jnp.isnan(losses)), is_bad | jnp.isnan(log_loss)
 
-    def excess(rows: Rows) -> tuple[Array, Array]:
+    def regrets(rows: Rows) -> tuple[Array, Array]:
         _, fixed, converged = _fixed_model(prior, rows, 0.0)
         return jnp.where(rows.weight > 0, losses - fixed, 0), converged
 
     if prefixes is None:
-        steps, converged = excess(rows)
+        steps, converged = regrets(rows)
         return jnp.cumsum(steps)[: len(y)], converged, is_bad
 
     def total(count: Array) -> tuple[Array, Array]:
-        steps, converged = excess(_first(rows, count))
+        steps, converged = regrets(_first(rows, count))
         return steps.sum(), converged
 
     return *lax.map(total, prefixes), is_bad

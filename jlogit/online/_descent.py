@@ -26,14 +26,14 @@ class DescentState(LearnerState):
 
     Attributes:
         belief: The weights, as a diagonal belief without uncertainty.
-        excess: With a radius, their rounding error.
+        compensation: With a radius, their rounding error.
         longest: With a radius, the largest squared length of a row so far.
         columns: Without a radius, each column's running statistics and standardised weights.
         num_rows: Without a radius, the rows learned.
     """
 
     belief: Belief
-    excess: Float[Array, " weights"]
+    compensation: Float[Array, " weights"]
     longest: Float[Array, ""]
     columns: _standardised.Table | None = None
     num_rows: Float[Array, ""] | None = None
@@ -95,15 +95,19 @@ class GradientDescent(Learner[DescentState]):
             is_sound = jnp.isfinite(scores + slope + longest).all()
 
             def write(table: Array, columns: Any, values: Array) -> Array:
-                loc, excess = jnp.unstack(_scores.gather(table, columns), axis=1)
-                moved = accumulate((loc, excess), values[:, None] * jnp.where(is_sound, slope, 0))
+                loc, compensation = jnp.unstack(_scores.gather(table, columns), axis=1)
+                moved = accumulate(
+                    (loc, compensation), values[:, None] * jnp.where(is_sound, slope, 0)
+                )
                 return table.at[columns].set(jnp.stack(moved, 1), mode="drop")
 
             longest = jnp.where(is_sound & (row.weight > 0), longest, before)
             carry = _stream.fold(write, table, row, belief), longest
             return carry, jnp.where(is_sound, scores, jnp.nan)
 
-        table = jnp.stack([_scores.by_column(belief, v) for v in (belief.loc, state.excess)], 1)
+        table = jnp.stack(
+            [_scores.by_column(belief, v) for v in (belief.loc, state.compensation)], 1
+        )
         (table, longest), scores = _stream.scan(step, (table, state.longest), rows)
         state = DescentState(
             dataclasses.replace(belief, loc=table[:, 0].ravel()), table[:, 1].ravel(), longest

@@ -18,11 +18,11 @@ class Filtered:
     """A belief whose mean is Kahan's sum, since late rows move it by less than its last bit.
 
     Attributes:
-        excess: How far rounding has left ``belief.loc`` above the true sum.
+        compensation: How far rounding has left ``belief.loc`` above the true sum.
     """
 
     belief: Belief
-    excess: Float[Array, " weights"]
+    compensation: Float[Array, " weights"]
 
 
 def aligned(prior: Belief) -> Belief:
@@ -45,9 +45,11 @@ def step(state: Filtered, row: Rows) -> tuple[Filtered, tuple[Array, Array]]:
     slope, shrink, loadings = (jnp.where(is_sound, part, 0) for part in (slope, shrink, loadings))
 
     columns = matmul(belief.root, loadings.T)
-    loc, excess = accumulate((belief.loc, state.excess), _product(columns, slope[:, None])[:, 0])
+    loc, compensation = accumulate(
+        (belief.loc, state.compensation), _product(columns, slope[:, None])[:, 0]
+    )
     root = belief.root - _product(_product(columns, shrink), loadings)
-    learned = Filtered(dataclasses.replace(belief, loc=loc, root=root), excess)
+    learned = Filtered(dataclasses.replace(belief, loc=loc, root=root), compensation)
     return learned, (jnp.where(is_sound, mean, jnp.nan), scale)
 
 

@@ -27,14 +27,14 @@ class ReplayState(LearnerState):
     """The state of `replay`.
 
     Attributes:
-        excess: The rounding error of the belief's mean.
+        compensation: The rounding error of the belief's mean.
         history: The rows so far, then padding.
         count: How many those are.
         num_fitted: How many there were at the last refit.
     """
 
     belief: Belief
-    excess: Float[Array, " weights"]
+    compensation: Float[Array, " weights"]
     prior: Belief
     history: Rows
     count: Int[Array, ""]
@@ -80,9 +80,14 @@ class Replay(Learner[ReplayState]):
                 flags,
             )
 
-        start = Filtered(state.belief, state.excess), state.history, state.count, state.num_fitted
+        start = (
+            Filtered(state.belief, state.compensation),
+            state.history,
+            state.count,
+            state.num_fitted,
+        )
         (filtered, *stored), (moments, flags) = control.scan(step, start, rows)
-        state = ReplayState(filtered.belief, filtered.excess, state.prior, *stored)
+        state = ReplayState(filtered.belief, filtered.compensation, state.prior, *stored)
         return state, _scores.log_predictive(state.belief, *moments, rows.y), flags
 
     def _refit(

@@ -84,8 +84,8 @@ def _filter_settled(
         )
 
     forecasts, changes = jnp.split(control.fori_loop(0, count, step, table), [count], 1)
-    loc, excess = accumulate((belief.loc, state.excess), changes[-1])
+    loc, compensation = accumulate((belief.loc, state.compensation), changes[-1])
     learned = Filtered(
-        dataclasses.replace(belief, loc=loc, root=belief.root + changes[:-1].T), excess
+        dataclasses.replace(belief, loc=loc, root=belief.root + changes[:-1].T), compensation
     )
     return learned, (signs * forecasts[-1], root_of((forecasts[:-1] ** 2).sum(0)))

@@ -300,23 +300,23 @@ def _renew(
     origin = solve_triangular(root, (cloud.particles[picks] - mean).T, lower=True).T
 
     def log_excess(white: Array) -> Array:
-        excess = log_target(mean + matmul(white, root.T)) + (white**2).sum(1) / 2
-        return jnp.where(is_known, excess, 0)
+        log_ratio = log_target(mean + matmul(white, root.T)) + (white**2).sum(1) / 2
+        return jnp.where(is_known, log_ratio, 0)
 
     def is_stuck(white: Array) -> Array:
         return ((white * origin).sum(0) > _CORRELATION * (origin**2).sum(0)).any()
 
     def move(carry: tuple) -> tuple:
-        key, white, excess, size, num_moves = carry
+        key, white, log_ratio, size, num_moves = carry
         key, noise_key, accept_key = jax.random.split(key, 3)
         noise = jax.random.normal(noise_key, white.shape, dtype)
         # The first trip evaluates the start, which saves compiling the target again.
         proposal = jnp.where(num_moves == 0, white, jnp.sqrt(1 - size**2) * white + size * noise)
         proposed = log_excess(proposal)
-        is_taken = jnp.log(jax.random.uniform(accept_key, (count,), dtype)) < proposed - excess
+        is_taken = jnp.log(jax.random.uniform(accept_key, (count,), dtype)) < proposed - log_ratio
         size = jnp.minimum(size * jnp.exp(is_taken.mean(dtype=dtype) - _ACCEPTANCE), 1)
         white = jnp.where(is_taken[:, None], proposal, white)
-        return key, white, jnp.where(is_taken, proposed, excess), size, num_moves + 1
+        return key, white, jnp.where(is_taken, proposed, log_ratio), size, num_moves + 1
 
     def goes_on(carry: tuple) -> Array:
         return is_stuck(carry[1]) & (carry[4] < _MAX_MOVES)

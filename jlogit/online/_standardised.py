@@ -33,7 +33,7 @@ _LEAST_SCALE = 100.0
 _LARGEST_COUNT = 2**23
 
 
-class _Columns(NamedTuple):
+class _Running(NamedTuple):
     """For some columns, one entry per score.
 
     Attributes:
@@ -64,7 +64,7 @@ Table = Float[Array, "columns fields scores"]
 
 def start(prior: Belief) -> Table:
     loc = _scores.by_column(prior, prior.loc)
-    return jnp.stack([loc, loc] + [jnp.zeros_like(loc)] * (len(_Columns._fields) - 2), 1)
+    return jnp.stack([loc, loc] + [jnp.zeros_like(loc)] * (len(_Running._fields) - 2), 1)
 
 
 def descend(
@@ -98,7 +98,7 @@ def descend(
                 old, values[:, None], is_centred[:, None], num_rows, slope, step_size, row.weight
             )
             is_touched = (is_learned & (values != 0))[:, None]
-            new = _Columns(*(jnp.where(is_touched, a, b) for a, b in zip(new, old, strict=True)))
+            new = _Running(*(jnp.where(is_touched, a, b) for a, b in zip(new, old, strict=True)))
             table = table.at[columns].set(jnp.stack(new, 1), mode="drop")
             return table, shift + (new.shift - old.shift).sum(0)
 
@@ -111,36 +111,36 @@ def descend(
     loc = columns.loc.at[num_features(belief) :].add(-columns.shift.sum(0, keepdims=True))
     # Halving all counts keeps each column's share of the rows.
     kept = jnp.where(num_rows > _LARGEST_COUNT, 0.5, 1).astype(table.dtype)
-    table = table.at[:, _Columns._fields.index("num_entries")].multiply(kept)
+    table = table.at[:, _Running._fields.index("num_entries")].multiply(kept)
     return dataclasses.replace(belief, loc=loc.ravel()), table, kept * num_rows, scores
 
 
-def _read(table: Table, columns: Any) -> _Columns:
-    return _Columns(*jnp.unstack(_scores.gather(table, columns), axis=1))
+def _read(table: Table, columns: Any) -> _Running:
+    return _Running(*jnp.unstack(_scores.gather(table, columns), axis=1))
 
 
 def _stepped(
-    old: _Columns,
+    old: _Running,
     values: Array,
     is_centred: Array,
     num_rows: Array,
     slope: Array,
     step_size: Array,
     weight: Array,
-) -> _Columns:
+) -> _Running:
     """Columns after one more non-zero entry each."""
     count = old.num_entries + 1
     share = jnp.where(is_centred, count / jnp.maximum(num_rows, count), 0)
     # The zeros spread a column too. One that is not centred is measured from zero.
     from_zeros = root_of(1 - share)
-    reach = _FARTHEST * (old.deviation + from_zeros * jnp.abs(old.mean))
-    is_outlier = jnp.abs(values - old.mean) > reach
-    distance = jnp.where(reach > 0, jnp.clip(values - old.mean, -reach, reach), values - old.mean)
+    limit = _FARTHEST * (old.deviation + from_zeros * jnp.abs(old.mean))
+    is_outlier = jnp.abs(values - old.mean) > limit
+    distance = jnp.where(limit > 0, jnp.clip(values - old.mean, -limit, limit), values - old.mean)
     # Entry n has weight n, so an outlier among the first, which nothing could clip, soon fades.
     gain = 2 / (count + 1)
     mean = old.mean + gain * distance
     gap = jnp.abs(distance) * (old.num_entries > 0)
-    least = jnp.where((old.was_outlier > 0) | (reach == 0), gap / _FAR, 0)
+    least = jnp.where((old.was_outlier > 0) | (limit == 0), gap / _FAR, 0)
     deviation = jnp.maximum(old.deviation + gain * (gap - old.deviation), least)
 
     centre, scale = share * mean, deviation + from_zeros * jnp.abs(mean)
@@ -154,4 +154,4 @@ def _stepped(
     standard = old.standard + step_size[None, :] * ratio(gradient, jnp.where(norm > 0, norm, 1))
     change = ratio(standard, scale)
     statistics = count, mean, deviation, is_outlier.astype(count.dtype)
-    return _Columns(old.start + change, old.start, standard, centre * change, squares, *statistics)
+    return _Running(old.start + change, old.start, standard, centre * change, squares, *statistics)

@@ -116,17 +116,17 @@ def transitions(
     labels, order = _named(tag_names, own, len(scores))
     scores = scores[np.ix_(order, order)]
     is_legal, is_small = scores > -np.inf, len(scores) <= _MAX_NUMBERED_TAGS
-    reach = np.abs(scores[is_legal]).max(initial=0) or 1
+    largest = np.abs(scores[is_legal]).max(initial=0) or 1
 
     colours = _canvas.pyplot().get_cmap("RdBu_r").with_extremes(bad="0.8")
     caption = "score" + "; crossed: forbidden" * (not is_legal.all())
     cell = 0.5 if is_small else 0.2
-    ax = _grid(ax, scores, labels, labels, cell, caption, cmap=colours, vmin=-reach, vmax=reach)
+    ax = _grid(ax, scores, labels, labels, cell, caption, cmap=colours, vmin=-largest, vmax=largest)
     size = 4 * min(1, _MAX_NAMES / len(scores))
     ax.plot(*np.nonzero(~is_legal.T), "x", color="0.5", markersize=size, mew=size / 6)
     for i, j in np.argwhere(is_legal & is_small):
-        ink = "white" if abs(scores[i, j]) > 0.6 * reach else "black"
-        text = f"{scores[i, j]:.2f}" if reach < 10 else f"{scores[i, j]:.3g}"
+        ink = "white" if abs(scores[i, j]) > 0.6 * largest else "black"
+        text = f"{scores[i, j]:.2f}" if largest < 10 else f"{scores[i, j]:.3g}"
         ax.text(j, i, text, color=ink, ha="center", va="center", fontsize="small")
     ax.set(xlabel="next tag", ylabel="tag")
     return ax

@@ -285,5 +285,5 @@ def _log_probs(belief: bayes.Belief, x: Any) -> np.ndarray:
 
 
 def _interval(mean: np.ndarray, std: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
-    reach = float(special.ndtri((1 + _base.number("level", level, 0, 1)) / 2)) * std
-    return mean - reach, mean + reach
+    margin = float(special.ndtri((1 + _base.number("level", level, 0, 1)) / 2)) * std
+    return mean - margin, mean + margin

@@ -10,7 +10,7 @@ from jlogit._core import status
 from jlogit.regression import Fit, Logistic
 from jlogit.sklearn import _base
 from jlogit.sklearn._linear import LinearClassifier, reciprocal
-from jlogit.sklearn._problem import Problem, has_failed
+from jlogit.sklearn._problem import Training, has_failed
 
 
 class LogisticRegression(LinearClassifier):
@@ -107,7 +107,7 @@ class LogisticRegression(LinearClassifier):
         C = self._inverse_strength(l1_ratio)
         x, indices, weight = self._read_training(X, y, sample_weight)
         weight = weight * self._class_weights(indices, weight)
-        problem = Problem(x, indices, self._options())
+        problem = Training(x, indices, self._options())
 
         init = self._start(problem.zero_model()) if self.warm_start else None
         result = problem.fit(weight, C, l1_ratio, init)

@@ -19,7 +19,7 @@ from jlogit.regression import Fit
 from jlogit.sklearn import _base, _reading, _scoring
 from jlogit.sklearn._linear import LinearClassifier, reciprocal
 from jlogit.sklearn._logistic import LogisticRegression
-from jlogit.sklearn._problem import Problem, has_failed
+from jlogit.sklearn._problem import Training, has_failed
 
 _PEER_VERSION = tuple(int(part) for part in sklearn.__version__.split(".")[:2])
 # What each fit of a search has in common with the search itself.
@@ -134,7 +134,7 @@ class LogisticRegressionCV(LinearClassifier):
         folds = [(rows[train], rows[test]) for train, test in splits]
         if not folds:
             raise ValueError("cv gave no folds; if it is a generator, it has been used up.")
-        problem = Problem(x, indices, self._options())
+        problem = Training(x, indices, self._options())
 
         shape = len(folds), len(self.l1_ratios_), len(self.Cs_)
         fits: dict[tuple[int, ...], Fit] = {}
@@ -231,7 +231,7 @@ class LogisticRegressionCV(LinearClassifier):
         return "use smaller, finite Cs" if self.alphas is None else "raise alphas"
 
     def _paths(
-        self, problem: Problem, weight: np.ndarray, fold: int
+        self, problem: Training, weight: np.ndarray, fold: int
     ) -> Iterator[tuple[tuple[int, ...], Fit]]:
         """Each fit of one fold with its index, from the strongest penalty to the weakest."""
         for i, l1_ratio in enumerate(self.l1_ratios_.tolist()):

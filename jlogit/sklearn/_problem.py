@@ -41,7 +41,7 @@ class Options:
     constant: float | None
 
 
-class Problem:
+class Training:
     """Rows and class indices, padded and moved to the device once."""
 
     def __init__(self, x: Any, y: np.ndarray, options: Options) -> None:
@@ -169,5 +169,5 @@ class Problem:
 
 
 def has_failed(result: Fit) -> bool:
-    """Whether a `Problem` fell short of its optimum. With an empty class that is a limit."""
+    """Whether a `Training` fell short of its optimum. With an empty class that is a limit."""
     return int(result.status) not in (Status.CONVERGED, Status.EMPTY_CLASS)

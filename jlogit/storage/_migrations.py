@@ -52,6 +52,10 @@ def _prior_shift(converged: Any, **rest: Any) -> Fields:
     return rest | _status(converged, np.isnan(rest["class_priors"]).any(-1))
 
 
+def _with_compensation(excess: Any, **rest: Any) -> Fields:
+    return rest | {"compensation": excess}
+
+
 def _status(converged: Any, is_bad: Any, ran_out: Any = True) -> Fields:
     """The field that replaces `converged`, in the same kind of array."""
     causes = [np.asarray(flag) for flag in (is_bad, converged, ran_out)]
@@ -66,6 +70,9 @@ _MIGRATIONS: dict[int, dict[str, Callable[..., Fields]]] = {
         "Logistic": _logistic,
         "bayes.Belief": _with_likelihood,
         "bayes.Approximation": _approximation,
+        "online.ADFState": _with_compensation,
+        "online.DescentState": _with_compensation,
+        "online.ReplayState": _with_compensation,
         "expfam.EMFit": _em_fit,
         "expfam.PriorShift": _prior_shift,
     },

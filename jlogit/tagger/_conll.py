@@ -46,7 +46,7 @@ def read_conll(
     text = _text(name, encoding)
     lines = [_MARK.sub("", line) for line in _NEWLINE.split(text)]
     lines = [line if line.strip() and not _MARKER.match(line) else "" for line in lines]
-    layout = _Layout(name, lines)
+    layout = _Dialect(name, lines)
     # CoNLL-2008, 2009 and 2012 add a column for each predicate of a sentence.
     may_vary = layout.width > _CONLLU_WIDTH and (layout.is_numbered or "#begin document" in text)
 
@@ -85,7 +85,7 @@ def read_conll(
     return list(filter(None, sentences))
 
 
-class _Layout:
+class _Dialect:
     """What a file's rows look like, judged by the lines that cannot be comments."""
 
     def __init__(self, name: str, lines: list[str]) -> None:

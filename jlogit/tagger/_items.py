@@ -117,7 +117,7 @@ def locate(lengths: np.ndarray, token: int) -> tuple[int, int]:
     return sentence, int(token - lengths[:sentence].sum())
 
 
-class _Entries(dict):
+class _Occurrences(dict):
     """Numbers each entry of a dict item, as ``self[key][value]``, and lists its attribute.
 
     Two look-ups by plain keys are quicker than one by a pair.
@@ -138,7 +138,7 @@ class _Entries(dict):
 
 class _Values(dict):
     __slots__ = "entries", "key"
-    entries: _Entries
+    entries: _Occurrences
     key: str
 
     def __missing__(self, value: Any) -> int:
@@ -167,7 +167,7 @@ def _encode(
     sentences = as_lists("sentences", sentences, remedy)
     lengths = np.fromiter(map(len, sentences), np.int64, len(sentences))
     items = list(_flat(sentences))
-    entries = _Entries()
+    entries = _Occurrences()
 
     def read(block: list[Any]) -> tuple[np.ndarray, np.ndarray, bool]:
         """The size of each item, the code of each entry, and whether those index `entries`."""
