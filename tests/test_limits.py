@@ -33,7 +33,7 @@ def wide_prior():
         (WIDE, lambda x: bayes.sample(KEY, wide_prior(), MILLION), "in a loop"),
         (WIDE, lambda x: expfam.fit(expfam.Gaussian(), x, labels(x), num_classes=2), "diagonal"),
         (TALL, lambda x: kernels.fit(kernels.RBF(), x, labels(x), l2=1.0), "nystrom"),
-        (SMALL, lambda x: online.replay(capacity=10**10), r"2\*\*31"),
+        (SMALL, lambda x: online.replay(capacity=10**10), r"2,147,483,647"),
         (SMALL, lambda x: crf.top_k(crf.Chain(x, x[:2]), 10**9), "crf.sample"),
         ((64, 2000, 50), lambda x: crf.top_k(crf.Chain(x, x[0, :50]), 10**4), "split the batch"),
         ((8, 2000, 2000), lambda x: crf.pair_marginals(crf.Chain(x, x[0])), "split the batch"),

@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 
 from jlogit._core import checks
-from jlogit._core.arrays import AnyArray, as_array, as_indices, is_traced
+from jlogit._core.arrays import AnyArray, ArrayLike, as_array, as_indices, is_traced
 from jlogit._data import frames
 from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse, to_scipy
 from jlogit.likelihoods import Bernoulli, Likelihood
 
 
-def matrix(x: Any, weight: Any = None, *, any_rank: bool = False) -> Matrix:
+def matrix(x: Any, weight: ArrayLike | None = None, *, any_rank: bool = False) -> Matrix:
     """`x` as a sparse matrix, or as a `table` or any `dense_rows`."""
     if not is_sparse(x):
         return dense_rows(x) if any_rank else table(x)
     return as_sparse(with_tame_padding(x, weight))
 
 
-def with_tame_padding(x: Any, weight: Any) -> Any:
+def with_tame_padding(x: Any, weight: ArrayLike | None) -> Any:
     """A sparse matrix without the entries of its rows of weight 0 that no `Sparse` may hold."""
     if isinstance(x, Sparse) or weight is None or is_traced(weight):
         return x
@@ -62,7 +62,7 @@ def _dense(x: Any) -> AnyArray:
     return as_array("x", x)
 
 
-def labels(y: Any, rows: tuple[int, ...], likelihood: Likelihood | None = None) -> AnyArray:
+def labels(y: ArrayLike, rows: tuple[int, ...], likelihood: Likelihood | None = None) -> AnyArray:
     are_classes = likelihood is None or likelihood.num_outcomes is not None
     y = as_indices("y", y) if are_classes else checks.real("y", y)
     if y.shape != rows:
@@ -77,7 +77,7 @@ def labels(y: Any, rows: tuple[int, ...], likelihood: Likelihood | None = None) 
     return y
 
 
-def weights(sample_weight: Any, rows: tuple[int, ...]) -> AnyArray | None:
+def weights(sample_weight: ArrayLike | None, rows: tuple[int, ...]) -> AnyArray | None:
     if sample_weight is None:
         return None
     weight = checks.real("sample_weight", sample_weight)
@@ -88,7 +88,9 @@ def weights(sample_weight: Any, rows: tuple[int, ...]) -> AnyArray | None:
     return weight
 
 
-def offsets(offset: Any, rows: tuple[int, ...], likelihood: Likelihood) -> AnyArray | None:
+def offsets(
+    offset: ArrayLike | None, rows: tuple[int, ...], likelihood: Likelihood
+) -> AnyArray | None:
     if offset is None:
         return None
     offset = checks.real("offset", offset)

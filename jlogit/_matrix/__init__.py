@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
-from jlogit._core.arrays import AnyArray, is_traced
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
 from jlogit._core.backend import stop_gradient, xp
 from jlogit._matrix import dense
 from jlogit._matrix.affine import (
@@ -31,7 +31,9 @@ Matrix = AnyArray | Sparse
 MatrixLike = Any
 
 
-def placed(x: Matrix, dtype: Any, *, centre: bool, weight: Any = None) -> tuple[Matrix, AnyArray]:
+def placed(
+    x: Matrix, dtype: np.dtype, *, centre: bool, weight: ArrayLike | None = None
+) -> tuple[Matrix, AnyArray]:
     """`to_device` for a dense or sparse matrix."""
     if not isinstance(x, Sparse):
         is_known = isinstance(x, np.ndarray) and weight is not None and not is_traced(weight)

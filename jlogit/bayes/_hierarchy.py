@@ -13,6 +13,7 @@ from jlogit import _data
 from jlogit._core import checks
 from jlogit._core.arrays import (
     AnyArray,
+    ArrayLike,
     as_indices,
     class_indices,
     describe_first,
@@ -54,12 +55,12 @@ def fixed(prior: Prior) -> Hierarchy:
 def checked(
     prior: Prior | None,
     x: AnyArray | Sparse,
-    groups: Any,
+    groups: ArrayLike | None,
     num_groups: int | None,
     slopes: Sequence[int],
     group_scale: Any,
     learn_scale: str | None,
-    sample_weight: Any,
+    sample_weight: ArrayLike | None,
 ) -> tuple[Hierarchy, AnyArray | None]:
     """The arguments of a hierarchical model, and `groups` as an array."""
     count, width = x.shape

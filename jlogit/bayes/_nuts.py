@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from jaxtyping import Array
 
@@ -132,7 +131,7 @@ def _sample(
     hierarchy: Hierarchy,
     rows: _data.Rows,
     names: frames.Names,
-    groups: Any,
+    groups: ArrayLike | None,
     target_accept: float,
     sizes: tuple[int, ...],
 ) -> Chains:

@@ -11,15 +11,22 @@ from typing import Any
 from jaxtyping import Array
 
 from jlogit import _data
+from jlogit._core.arrays import ArrayLike
 from jlogit._data import Rows, frames
 from jlogit._gaussian import Belief, belief
-from jlogit._matrix import column_means, less, placed
+from jlogit._matrix import MatrixLike, column_means, less, placed
 
 # A full covariance works on a dense table of rows by weights, whatever the form of x.
 MAX_TABLE = 2**32
 
 
-def read(prior: Any, x: Any, y: Any, sample_weight: Any, offset: Any) -> tuple[Rows, frames.Names]:
+def read(
+    prior: Any,
+    x: MatrixLike,
+    y: ArrayLike,
+    sample_weight: ArrayLike | None,
+    offset: ArrayLike | None,
+) -> tuple[Rows, frames.Names]:
     """The arguments as arrays, if they fit each other and `prior`; and the columns' names."""
     names = frames.agreed(getattr(prior, "feature_names", None), x, "the prior")
     x = _data.matrix(x, sample_weight)

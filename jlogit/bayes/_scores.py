@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._core.arrays import einsum, standard_deviation
+from jlogit._core.arrays import ArrayLike, einsum, standard_deviation
 from jlogit._matrix import Sparse, as_dense, map_rows, times
 from jlogit._quadrature import cubature
 from jlogit.bayes import _draws, _hierarchy
@@ -39,7 +39,7 @@ def over_draws(
     repeats = 1 if effects is None else max(_NEW_GROUP_NODES // shape[-1], 2)
     is_multiplied = isinstance(x, Sparse) and x.shape[1] > flat.shape[1]
 
-    def row(features: Array, offset: Array, columns: Array, group: Array, y: Any) -> Any:
+    def row(features: Array, offset: Array, columns: Array, group: Array, y: ArrayLike) -> Any:
         scores = features if is_multiplied else times(features, flat)
         scores = scores.reshape(shape) + offset[..., None]
         if effects is not None and scales is not None:

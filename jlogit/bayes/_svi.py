@@ -2,7 +2,6 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -178,8 +177,8 @@ def approximate(
     key: Array | None,
     prior: Prior,
     rows: Rows,
-    tol: Any,
-    max_steps: Any,
+    tol: ArrayLike | None,
+    max_steps: ArrayLike | None,
     batch_size: int | None = None,
 ) -> Approximation:
     """SVI, or without a key Laplace's approximation, for rows of checked shapes. It is silent."""

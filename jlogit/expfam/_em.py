@@ -9,7 +9,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._core import checks, control
-from jlogit._core.arrays import AnyArray, as_indices, class_indices, describe_first, is_traced
+from jlogit._core.arrays import (
+    AnyArray,
+    ArrayLike,
+    as_indices,
+    class_indices,
+    describe_first,
+    is_traced,
+)
 from jlogit._core.control import replace_where, select
 from jlogit._core.records import record
 from jlogit._core.status import BAD_VALUE, Result, Status, outcome, warn_unless_converged
@@ -163,7 +170,9 @@ def check_labels(name: str, labels: AnyArray, lowest: int, count: int, used: Any
         )
 
 
-def stopping(family: Family, tol: Any, max_steps: Any) -> tuple[AnyArray, int]:
+def stopping(
+    family: Family, tol: ArrayLike | None, max_steps: ArrayLike | None
+) -> tuple[AnyArray, int]:
     if not family._is_maximum_likelihood:
         raise ValueError("an unbiased covariance maximises no likelihood; EM needs unbiased=False.")
     tolerance, limit = checks.number("tol", tol, 0), checks.count("max_steps", max_steps)

@@ -166,7 +166,7 @@ def posterior(model: Sequences, x: Table, shift: Array, mask: Array) -> crf.Chai
     return dataclasses.replace(prior, emissions=emissions)
 
 
-def _prior(model: Sequences, mask: Array, dtype: Any) -> crf.Chain:
+def _prior(model: Sequences, mask: Array, dtype: np.dtype) -> crf.Chain:
     """The distribution of the states alone."""
     shape = (mask.shape[-1], len(model.emissions.log_weights))
     if isinstance(model, SequenceJoint):

@@ -137,7 +137,7 @@ def _task(
     family: Family,
     x: Any,
     states: Any,
-    mask: Any,
+    mask: ArrayLike | None,
     count: int,
     added: Any,
     *options: Any,

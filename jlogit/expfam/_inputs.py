@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jlogit import _data, likelihoods, links
 from jlogit._core import checks
-from jlogit._core.arrays import AnyArray, first_index, is_traced, owned
+from jlogit._core.arrays import AnyArray, ArrayLike, first_index, is_traced, owned
 from jlogit._data import frames
 from jlogit._matrix import Matrix, Sparse, is_sparse, placed, to_scipy
 from jlogit.expfam._family import MAX_PARAMS, Family, Regularisation
@@ -79,7 +79,7 @@ def logit_model(call: str, value: Any) -> Logistic:
     return model
 
 
-def rows(family: Any, x: Any, weight: Any = None, *, any_rank: bool = False) -> Matrix:
+def rows(family: Any, x: Any, weight: ArrayLike | None = None, *, any_rank: bool = False) -> Matrix:
     """`_data.matrix`, if `family` takes such rows."""
     if is_sparse(x) and isinstance(family, Family) and not family._takes_sparse:
         raise ValueError(
@@ -89,7 +89,7 @@ def rows(family: Any, x: Any, weight: Any = None, *, any_rank: bool = False) -> 
     return _data.matrix(x, weight, any_rank=any_rank)
 
 
-def rows_for(model: Joint, x: Any, weight: Any = None) -> Matrix:
+def rows_for(model: Joint, x: Any, weight: ArrayLike | None = None) -> Matrix:
     """Any array of rows that has the columns of `model`."""
     frames.agreed(model.feature_names, x, "the model")
     x = rows(model.family, x, weight, any_rank=True)
@@ -136,7 +136,7 @@ def place(
     return moved, np.where(movable, shift, 0)
 
 
-def sanitised(family: Family, x: Any, dtype: Any) -> tuple[Any, Array]:
+def sanitised(family: Family, x: Any, dtype: np.dtype) -> tuple[Any, Array]:
     """Traced rows with a harmless one in place of each outside the support, and the good ones."""
     if isinstance(x, Sparse):
         return x, family._is_possible(x)
@@ -146,7 +146,7 @@ def sanitised(family: Family, x: Any, dtype: Any) -> tuple[Any, Array]:
     return jnp.where(is_possible[:, None], x, lax.stop_gradient(filler)), is_possible
 
 
-def cast(tree: T, dtype: Any) -> T:
+def cast(tree: T, dtype: np.dtype) -> T:
     """`tree` with its floats in `dtype`."""
 
     def one(leaf: Any) -> Any:
@@ -186,14 +186,16 @@ def regularisation(
     return Regularisation(**options)
 
 
-def prepared(options: Regularisation, columns: int, dtype: Any) -> tuple[Regularisation, Array]:
+def prepared(
+    options: Regularisation, columns: int, dtype: np.dtype
+) -> tuple[Regularisation, Array]:
     """Traced options in `dtype`, and whether any is out of range."""
     smoothing, shrinkage, ridge = (jnp.asarray(v, dtype) for v in jax.tree.leaves(options))
     is_good = (smoothing >= 0) & (shrinkage >= 0) & (shrinkage <= 1) & (ridge >= 0).all()
     return Regularisation(smoothing, shrinkage, jnp.broadcast_to(ridge, columns)), ~is_good
 
 
-def logarithms(values: AnyArray, dtype: Any) -> Array:
+def logarithms(values: AnyArray, dtype: np.dtype) -> Array:
     """In `dtype`. Host values are cast afterwards, as a probability of 1e-50 is not a zero."""
     if not isinstance(values, np.ndarray):
         return safe_log(values.astype(dtype))
@@ -245,7 +247,7 @@ def check_shares(rows: int, count: int, name: str) -> None:
         )
 
 
-def check_support(family: Family, x: Matrix, dtype: Any, counted: Any = None) -> None:
+def check_support(family: Family, x: Matrix, dtype: np.dtype, counted: Any = None) -> None:
     """Raise for the first entry of a counted row that the family rules out."""
     counted = np.broadcast_to(True if counted is None else np.asarray(counted) != 0, x.shape[:-1])
     if isinstance(x, Sparse):

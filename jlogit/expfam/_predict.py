@@ -176,7 +176,9 @@ def check_model(joint: Joint) -> None:
         raise ValueError("the model holds NaN; make it outside jit and vmap to see why.")
 
 
-def raise_undefined(joint: Joint, x: Matrix, dtype: Any, is_bad: Any, counted: Any = None) -> None:
+def raise_undefined(
+    joint: Joint, x: Matrix, dtype: np.dtype, is_bad: Any, counted: Any = None
+) -> None:
     check_model(joint)
     _inputs.check_support(joint.family, x, dtype, counted)
     remedy = (
@@ -194,7 +196,7 @@ def _evaluate(head: _Head, joint: Joint, x: Table, shift: Array, y: Any) -> tupl
     joint = _inputs.cast(joint, shift.dtype)
     y = None if y is None else labelling(joint.num_classes).encode(y.ravel(), shift.dtype)
 
-    def finish(scores: Array, common: Array, is_possible: Array, y: Any) -> Array:
+    def finish(scores: Array, common: Array, is_possible: Array, y: ArrayLike) -> Array:
         result, marker = head(joint, scores.T, common, y), -1 if head is _most_probable else jnp.nan
         return jnp.where(lax.expand_dims(is_possible, range(1, result.ndim)), result, marker)
 
@@ -204,7 +206,11 @@ def _evaluate(head: _Head, joint: Joint, x: Table, shift: Array, y: Any) -> tupl
 
 
 def map_densities(
-    finish: Callable[[Array, Array, Array, Any], T], joint: Joint, x: Table, shift: Array, y: Any
+    finish: Callable[[Array, Array, Array, Any], T],
+    joint: Joint,
+    x: Table,
+    shift: Array,
+    y: ArrayLike,
 ) -> T:
     """``finish(scores, common, is_possible, y)`` for blocks of rows and their part of `y`.
 
@@ -218,7 +224,7 @@ def map_densities(
     family = joint.family._moved(shift)
     score = family._scorer(joint.params)
 
-    def of_block(block: Table, y: Any) -> T:
+    def of_block(block: Table, y: ArrayLike) -> T:
         block, is_possible = _inputs.sanitised(family, block, dtype)
         return finish(*score(block), is_possible, y)
 

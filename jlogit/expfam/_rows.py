@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jlogit._core import devices
-from jlogit._core.arrays import einsum
+from jlogit._core.arrays import ArrayLike, einsum
 from jlogit._core.records import record, static
 from jlogit._matrix import Sparse, over_blocks
 
@@ -76,7 +76,7 @@ def _block_rows(width: int) -> int:
     return int(np.clip(_BLOCK_ENTRIES // max(width, 1), *_BLOCK_ROWS))
 
 
-def map_blocks(function: Callable[[Table, Any], T], x: Table, y: Any, width: int) -> T:
+def map_blocks(function: Callable[[Table, Any], T], x: Table, y: ArrayLike, width: int) -> T:
     """``function(x, y)`` for a function of each row whose temporaries are `width` wide."""
 
     def visit(block: tuple[Array, Any], *_: Any) -> tuple[T, None]:

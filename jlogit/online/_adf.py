@@ -73,7 +73,7 @@ class ADF(Learner[ADFState]):
         else:
             (filtered, num_waiting), moments = _with_drift(filtered, num_waiting, rows, drift)
         state = ADFState(filtered.belief, filtered.compensation, state.prior, num_waiting)
-        return state, _scores.log_predictive(state.belief, *moments, rows.y), {}
+        return state, _scores.log_predictive(state.belief, *moments, y=rows.y), {}
 
 
 def _with_drift(filtered: Filtered, num_waiting: Any, rows: Rows, drift: Drift) -> tuple[Any, Any]:

@@ -116,7 +116,7 @@ def regret(
     return curve
 
 
-def _arguments(prior: Any, x: Any, y: Any, offset: Any, prefixes: Any) -> tuple:
+def _arguments(prior: Any, x: Any, y: ArrayLike, offset: ArrayLike | None, prefixes: Any) -> tuple:
     beliefs.check_values("prior", beliefs.checked("prior", prior))
     kinds = likelihoods.Bernoulli, likelihoods.Categorical
     likelihoods.require(prior.likelihood, "a loss bound or regret", *kinds)
@@ -137,7 +137,9 @@ def _arguments(prior: Any, x: Any, y: Any, offset: Any, prefixes: Any) -> tuple:
     return prior, x, _stream.numbers("y", y), _stream.numbers("offset", offset), prefixes
 
 
-def _warn_of_bad_rows(is_bad: Array, prior: Belief, x: Any, y: Any, offset: Any) -> None:
+def _warn_of_bad_rows(
+    is_bad: Array, prior: Belief, x: Any, y: ArrayLike, offset: ArrayLike | None
+) -> None:
     if is_traced(is_bad):
         return
     _report.warn_if_mixed(prior, y, None, is_bad)
@@ -154,7 +156,9 @@ def _warn_unless(converged: Array, consequence: str) -> None:
         )
 
 
-def _dense_rows(prior: Belief, x: Any, y: Any, offset: Any) -> tuple[Rows, Bool[Array, " rows"]]:
+def _dense_rows(
+    prior: Belief, x: Any, y: ArrayLike, offset: ArrayLike | None
+) -> tuple[Rows, Bool[Array, " rows"]]:
     rows, is_bad = _stream.cleaned(prior, x, y, None, offset)
     # A fit needs a row, so a stream without any gets one of padding.
     return _stream.dense(rows, prior) if len(rows.y) else _stream.empty(prior, 1), is_bad
@@ -166,7 +170,7 @@ def _first(rows: Rows, count: Array) -> Rows:
 
 @control.jit
 def _bounds(
-    prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None
+    prior: Belief, x: Any, y: ArrayLike, offset: ArrayLike | None, prefixes: Array | None
 ) -> tuple[Bounds, Array]:
     prior = beliefs.with_full_root(prior)
     rows, is_bad = _dense_rows(prior, x, y, offset)

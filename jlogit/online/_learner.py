@@ -187,7 +187,13 @@ def check_full(name: str, prior: Belief) -> None:
 
 
 def _checked_run(
-    learner: Learner[State], state: State, x: Any, y: Any, weight: Any, offset: Any, size: Any
+    learner: Learner[State],
+    state: State,
+    x: Any,
+    y: ArrayLike,
+    weight: ArrayLike | None,
+    offset: ArrayLike | None,
+    size: Any,
 ) -> tuple[State, Info]:
     names = names_in(state)
     names = names if type(x) is np.ndarray else frames.agreed(names, x, "the state")

@@ -88,7 +88,7 @@ class Replay(Learner[ReplayState]):
         )
         (filtered, *stored), (moments, flags) = control.scan(step, start, rows)
         state = ReplayState(filtered.belief, filtered.compensation, state.prior, *stored)
-        return state, _scores.log_predictive(state.belief, *moments, rows.y), flags
+        return state, _scores.log_predictive(state.belief, *moments, y=rows.y), flags
 
     def _refit(
         self, prior: Belief, history: Rows, count: Array, filtered: Belief

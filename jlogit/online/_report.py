@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jlogit import likelihoods, links
 from jlogit._core import control, status
-from jlogit._core.arrays import AnyArray, describe_first, is_traced
+from jlogit._core.arrays import AnyArray, ArrayLike, describe_first, is_traced
 from jlogit._core.records import record
 from jlogit._core.status import ConvergenceWarning
 from jlogit._gaussian import Belief
@@ -96,7 +96,9 @@ def is_plain(values: Any) -> bool:
     return is_short and math.hypot(*values.ravel().tolist()) < _FAR_FROM_OVERFLOW
 
 
-def are_plainly_good(belief: Belief, x: Any, y: Any, weight: Any, offset: Any) -> bool:
+def are_plainly_good(
+    belief: Belief, x: Any, y: ArrayLike, weight: ArrayLike | None, offset: ArrayLike | None
+) -> bool:
     """Whether the host can tell at a glance that no row is bad, and need not wait for the device.
 
     The wait would add a third to the time of a single row's update.
@@ -141,7 +143,7 @@ def warn_of_skipped(
     )
 
 
-def warn_if_mixed(belief: Belief, y: Any, weight: Any, skipped: Array) -> None:
+def warn_if_mixed(belief: Belief, y: ArrayLike, weight: ArrayLike | None, skipped: Array) -> None:
     """Both -1 and 0 are negatives, but together they suggest a third class or a missing label."""
     is_binary = isinstance(belief.likelihood, likelihoods.Bernoulli)
     if not is_binary or is_traced(y, weight) or not (is_signed := np.asarray(y) == -1).any():

@@ -56,7 +56,7 @@ def moments(belief: Belief, rows: Rows) -> tuple[Array, Array]:
 
 
 def log_predictive(
-    belief: Belief, means: Array, scales: Array, y: Array | None = None
+    belief: Belief, means: Array, scales: Array, *, y: Array | None = None
 ) -> Float[Array, "rows outcomes"]:
     return predictive.log_probs(belief.likelihood, means, scales, y, _COST)
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool
 
 from jlogit import _data
 from jlogit._core import control
-from jlogit._core.arrays import AnyArray, as_array
+from jlogit._core.arrays import AnyArray, ArrayLike, as_array
 from jlogit._data import Rows, frames
 from jlogit._gaussian.belief import Belief, num_features
 from jlogit._matrix import (
@@ -67,7 +67,9 @@ def as_batch(x: Any, y: AnyArray, weight: Any, offset: Any) -> tuple[Any, Any, A
     return x[None] if len(x.shape) == 1 else x, y, weight, offset
 
 
-def read(belief: Belief, x: Any, y: Any, weight: Any, offset: Any) -> Rows:
+def read(
+    belief: Belief, x: Any, y: ArrayLike, weight: ArrayLike | None, offset: ArrayLike | None
+) -> Rows:
     """The arguments as `Rows`, with a sparse matrix as spans of entries. Bad shapes raise."""
     x = compressed.of_sparse(x) if isinstance(x, Sparse) else x
     x, entries, width = (

@@ -90,7 +90,7 @@ class SVI(Learner[SVIState]):
         state, (moments, converged) = _stream.in_batches(self._learn_batch, state, rows, batch_size)
         return (
             state,
-            _scores.log_predictive(state.belief, *moments, rows.y),
+            _scores.log_predictive(state.belief, *moments, y=rows.y),
             {"unconverged": ~converged},
         )
 

@@ -124,7 +124,7 @@ def _agreement(draws: Logistic, grid: np.ndarray) -> np.ndarray:
     return np.max(votes, 0) / len(stack)
 
 
-def _class_indices(y: Any, rows: int, classes: list[str]) -> np.ndarray:
+def _class_indices(y: ArrayLike, rows: int, classes: list[str]) -> np.ndarray:
     y = _canvas.indices("y", y, classes, "class_names") if _canvas.is_text(y) else y
     labels, count = np.asarray(as_array("y", y)), len(classes)
     if labels.shape != (rows,):

@@ -112,7 +112,7 @@ def cross_validate(
     y: ArrayLike,
     folds: Any = 5,
     *,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     l1: ArrayLike | str | None = None,
     l2: ArrayLike | str | None = None,
     num_penalties: int = 30,

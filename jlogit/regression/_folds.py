@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from jlogit._core.arrays import AnyArray, is_traced
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
 
 _MAX_CELLS = 10**9
 
 
 def memberships(
-    folds: Any, y: AnyArray, weight: AnyArray | None, groups: Any
+    folds: Any, y: AnyArray, weight: AnyArray | None, groups: ArrayLike | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """How often each row is trained on, and held out, in each fold: two (folds, rows) arrays."""
     rows, is_count = len(y), isinstance(folds, int | np.integer)
@@ -81,7 +81,7 @@ def _stratified(y: np.ndarray, count: int) -> np.ndarray:
     return ids
 
 
-def group_indices(groups: Any, rows: int, kept: np.ndarray) -> np.ndarray:
+def group_indices(groups: ArrayLike | None, rows: int, kept: np.ndarray) -> np.ndarray:
     """The groups of the `kept` rows, numbered from 0."""
     groups = np.asarray(groups)
     if groups.shape != (rows,):

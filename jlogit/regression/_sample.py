@@ -11,8 +11,9 @@ import scipy  # Its subpackages are slow to load, and this way load on first use
 
 from jlogit import _data
 from jlogit._core import checks
+from jlogit._core.arrays import ArrayLike
 from jlogit._core.backend import HostArray
-from jlogit._matrix import is_sparse, to_scipy
+from jlogit._matrix import MatrixLike, is_sparse, to_scipy
 from jlogit.regression._covariance import Matrix
 from jlogit.regression._folds import group_indices
 from jlogit.regression._model import checked_model
@@ -36,7 +37,14 @@ class Sample:
     class_names: tuple[str, ...]
 
 
-def read(fit: Fit, x: Any, y: Any, sample_weight: Any, offset: Any, groups: Any) -> Sample:
+def read(
+    fit: Fit,
+    x: MatrixLike,
+    y: ArrayLike,
+    sample_weight: ArrayLike | None,
+    offset: ArrayLike | None,
+    groups: ArrayLike | None,
+) -> Sample:
     x = to_scipy(x) if is_sparse(x) else _data.table(x)
     likelihood, (count, features) = fit.model.likelihood, x.shape
     checked_model("fit.model", fit.model, features)

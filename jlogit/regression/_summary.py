@@ -13,6 +13,7 @@ from jlogit._core.arrays import ArrayLike, is_traced
 from jlogit._core.backend import on_host, xp
 from jlogit._core.status import Status
 from jlogit._data import Rows, frames
+from jlogit._matrix import MatrixLike
 from jlogit.likelihoods import Likelihood
 from jlogit.regression import _effects, _notes, _sample
 from jlogit.regression._covariance import Information, Parameters
@@ -38,14 +39,14 @@ _VANISHING = 1e-5
 @on_host()
 def summary(
     fit: Fit,
-    x: Any,
+    x: MatrixLike,
     y: ArrayLike,
     *,
     sample_weight: ArrayLike | None = None,
     weights: str | None = None,
     offset: ArrayLike | None = None,
     covariance: str | None = None,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     information: str = "observed",
     feature_names: Sequence[str] | None = None,
     class_names: Sequence[str] | None = None,
@@ -216,7 +217,9 @@ def _check_fit(fit: Fit, *data: Any) -> None:
         raise ValueError(f"there is no estimate to summarise: {fit.explain()}")
 
 
-def _check_covariance(covariance: str | None, groups: Any, weights: str | None) -> None:
+def _check_covariance(
+    covariance: str | None, groups: ArrayLike | None, weights: str | None
+) -> None:
     if not isinstance(weights, str | None):
         raise ValueError(
             "weights is the kind of weight, 'frequency' or 'sampling'; pass the numbers as "
