@@ -21,7 +21,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 LAYERS = [
     "_core",
     "links _quadrature",
-    *("likelihoods", "metrics", "_matrix", "_data", "_solvers", "regression", "crf", "sharding"),
+    *("likelihoods", "_matrix", "_data", "metrics", "_solvers", "regression", "crf", "sharding"),
     *("_gaussian", "bayes", "online", "expfam", "tagger"),
     "datasets storage plot sklearn __main__",
 ]
