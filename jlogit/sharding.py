@@ -67,7 +67,7 @@ def shard_rows(
     _check_agreement(placement, x, *others, weight)
     size = placement.shard_size(rows)
     if is_sparse(x):
-        x = sparse_rows(placement, _data.with_tame_padding(x, weight), size)
+        x = sparse_rows(placement, _data.without_bad_padding(x, weight), size)
     else:
         _check_digits(placement, x, weight > 0)
         # JAX would wrap a 64-bit integer.

@@ -89,6 +89,9 @@ def test_a_model_knows_its_frames_columns():
             call(FRAME[["dose", "age"]])
     with pytest.raises(ValueError, match="lacks the column 'dose' and has the unknown column 'mg'"):
         jlogit.predict(model, FRAME.rename(columns={"dose": "mg"}).iloc[0])
+    years = FRAME.set_axis(["age", 2020], axis=1)
+    with pytest.raises(ValueError, match="in other places"):
+        jlogit.predict(jlogit.fit(years, Y).model, years[[2020, "age"]])
     assert jax.tree.structure(model) == jax.tree.structure(MODEL)
     assert jax.jit(lambda m: m)(model).feature_names is None
 

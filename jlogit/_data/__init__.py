@@ -8,7 +8,7 @@ from jlogit._data.reading import (
     offsets,
     table,
     weights,
-    with_tame_padding,
+    without_bad_padding,
 )
 from jlogit._data.rows import Rows, read
 
@@ -22,5 +22,5 @@ __all__ = [
     "read",
     "table",
     "weights",
-    "with_tame_padding",
+    "without_bad_padding",
 ]

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any, TypeVar
 
+from jlogit.likelihoods import Likelihood
+
 T = TypeVar("T")
 Names = tuple[str, ...] | None
 
@@ -10,11 +12,28 @@ _SHOWN = 6
 
 
 def names(x: Any) -> Names:
-    """The columns of a frame, or of one of its rows, if text names them all."""
-    found = x.index if hasattr(x, "iloc") and x.ndim == 1 else getattr(x, "columns", None)
-    if found is None or not all(isinstance(name, str) for name in found):
-        return None
-    return tuple(map(str, found))
+    """The columns of a frame or of one of its rows, as text; None if they are only numbered."""
+    if hasattr(x, "iloc") and x.ndim == 1:
+        found = x.index if any(isinstance(name, str) for name in x.index) else ()
+    else:
+        found = getattr(x, "columns", ()) if hasattr(x, "dtypes") else ()
+    found = tuple(map(str, found))
+    return None if found == tuple(map(str, range(len(found)))) else found
+
+
+def is_ordered(y: Any) -> bool:
+    """Whether `y` is an ordered categorical of pandas."""
+    return bool(getattr(getattr(y, "dtype", None), "ordered", False))
+
+
+def ranks(y: Any, likelihood: Likelihood) -> Any:
+    """`y`, or the ranks of its levels if it and the likelihood both have an order."""
+    return getattr(y, "cat", y).codes if likelihood.has_thresholds and is_ordered(y) else y
+
+
+def levels(y: Any, count: int) -> list[Any] | None:
+    """Those of an ordered categorical, if it has `count`."""
+    return list(y.dtype.categories) if is_ordered(y) and len(y.dtype.categories) == count else None
 
 
 def categorical(x: Any) -> list[Any]:

@@ -15,10 +15,10 @@ def matrix(x: Any, weight: ArrayLike | None = None, *, any_rank: bool = False) -
     """`x` as a sparse matrix, or as a `table` or any `dense_rows`."""
     if not is_sparse(x):
         return dense_rows(x) if any_rank else table(x)
-    return as_sparse(with_tame_padding(x, weight))
+    return as_sparse(without_bad_padding(x, weight))
 
 
-def with_tame_padding(x: Any, weight: ArrayLike | None) -> Any:
+def without_bad_padding(x: Any, weight: ArrayLike | None) -> Any:
     """A sparse matrix without the entries of its rows of weight 0 that no `Sparse` may hold."""
     if isinstance(x, Sparse) or weight is None or is_traced(weight):
         return x
@@ -63,6 +63,7 @@ def _dense(x: Any) -> AnyArray:
 
 
 def labels(y: ArrayLike, rows: tuple[int, ...], likelihood: Likelihood | None = None) -> AnyArray:
+    y = y if likelihood is None else frames.ranks(y, likelihood)
     are_classes = likelihood is None or likelihood.num_outcomes is not None
     y = as_indices("y", y) if are_classes else checks.real("y", y)
     if y.shape != rows:

@@ -1,8 +1,8 @@
-"""Labelled rows, as every engine takes them.
+"""Labelled rows, from a caller's arguments to the form that engines take.
 
-`read` checks shapes. Under the trace, `Rows.cleaned` turns bad rows into padding and flags them.
-A caller then skips those rows or, on the host, has `Rows.raise_cause` name the first. A row of
-weight 0 is never bad, whatever it holds.
+`read` checks shapes, and leaves the values as they were given. Under the trace, `Rows.cleaned`
+turns bad rows into padding and flags them. A caller then skips those rows or, on the host, has
+`Rows.raise_cause` name the first. A row of weight 0 is never bad, whatever it holds.
 """
 
 import dataclasses
@@ -76,7 +76,7 @@ class Rows:
         is_bad, counts = functools.reduce(xp.logical_or, faults.values()), rows.weight != 0
         return rows.masked(counts & ~is_bad), counts & is_bad
 
-    def in_place(self, likelihood: Likelihood, dtype: np.dtype) -> tuple["Rows", Flags]:
+    def cleaned_except_x(self, likelihood: Likelihood, dtype: np.dtype) -> tuple["Rows", Flags]:
         """`cleaned` for a table too large to copy: `x` is not read, so a bad one is not flagged.
 
         Sound padding keeps its values, and with them a derivative in its weight.
@@ -88,7 +88,7 @@ class Rows:
         return Rows(self.x, sound.y, sound.weight, offset), is_bad & (rows.weight != 0)
 
     def with_tame_padding(self) -> "Rows":
-        """The same rows, with zeros for the entries of padding that would spoil a sum."""
+        """The same rows, with zeros in the padding's `x` for NaN and for what could overflow."""
         if self.weight is None or isinstance(self.x, Sparse):
             return self
         return dataclasses.replace(self, x=tamed(self.x, self.weight != 0))

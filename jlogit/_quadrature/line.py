@@ -26,6 +26,9 @@ _CORE = 2.0
 HERMITE = np.polynomial.hermite_e.hermegauss(16)
 # If a log-likelihood differs by more at Hermite's two middle nodes, it tilts the normal past them.
 _MAX_TILT = 0.8
+# A log-likelihood is rough if it rounds by this many nats, and quadratic between two scores if its
+# second derivatives there differ by less than this share.
+_ROUGH, _NEARLY_EQUAL = 1e-3, 0.1
 
 # (order, scores) -> that derivative of one row's log-likelihood.
 Derivatives = Callable[[int, Array], Array]
@@ -143,6 +146,22 @@ def _scaled(nodes: Array, spacing: Array, log_density: Array) -> Masses:
     return Masses(nodes, spacing * jnp.exp(log_density - top), top)
 
 
+def differences(function: Derivatives, origin: Array, scores: Array) -> Array:
+    """The log-likelihood at `scores` less that at `origin`.
+
+    A very sharp one, as of a count of millions, is a difference of large terms whose rounding
+    hides its shape. Where it is nearly quadratic, its gradient is then integrated instead.
+    """
+    (value, first, second), (at, first_at, second_at) = (
+        [function(order, place) for order in range(3)] for place in (scores, origin)
+    )
+    step, rounding = scores - origin, jnp.finfo(origin.dtype).eps * (1 + jnp.abs(origin))
+    is_rough = rounding * jnp.abs(second_at) > _ROUGH
+    is_quadratic = jnp.abs(second - second_at) < _NEARLY_EQUAL * jnp.abs(second_at)
+    integral = step / 2 * (first + first_at) - step**2 / 12 * (second - second_at)
+    return jnp.where(is_rough & is_quadratic, integral, value - at)
+
+
 def around_mode(function: Derivatives, mean: Array, sd: Array, curvature: Array) -> Masses:
     """`tilted` for a likelihood of any place and width, on nodes that crowd around the mode.
 
@@ -160,9 +179,10 @@ def around_mode(function: Derivatives, mean: Array, sd: Array, curvature: Array)
     grid = np.linspace(-1, 1, 2 * NODES, dtype=mean.dtype) * end
     steps = narrowest * jnp.sinh(grid)
     spacing = narrowest * jnp.cosh(grid) * end * (2 / (2 * NODES - 1) * (2 * jnp.pi) ** -0.5)
-    log_density = function(0, mean + sd * (mode + steps)) - steps * (mode + steps / 2)
+    peak = mean + sd * mode
+    log_density = differences(function, peak, peak + sd * steps) - steps * (mode + steps / 2)
     found = _scaled(mode + steps, spacing, log_density)
-    return found._replace(log_unit=found.log_unit - mode**2 / 2)
+    return found._replace(log_unit=found.log_unit + function(0, peak) - mode**2 / 2)
 
 
 def summarised(function: Derivatives, mean: Array, sd: Array) -> tuple[Array, Array, Array]:

@@ -40,16 +40,17 @@ class _Backtracking(NamedTuple):
     best: _Trial
 
 
-def rounding_of(losses: Array) -> Array:
+def rounding_of(problem: Problem, scores: Array, losses: Array) -> Array:
     """The rounding error of a difference between two sums of such losses."""
-    return 4 * xp.finfo(losses.dtype).eps * xp.sqrt(dot(losses, losses))
+    sizes = problem.loss.magnitudes(scores, losses)
+    return 4 * xp.finfo(losses.dtype).eps * xp.sqrt(dot(sizes, sizes))
 
 
 def backtrack(
     problem: Problem, params: Array, scores: Array, losses: Array, step: Step
 ) -> tuple[Array, Array]:
     """A step length that lowers the objective, or zero, and the rows' losses there."""
-    rounding, gain = rounding_of(losses), step.gain
+    rounding, gain = rounding_of(problem, scores, losses), step.gain
     is_worth_extending = gain > problem.loss.weight.mean()
 
     def attempt(search: _Backtracking) -> _Backtracking:

@@ -30,6 +30,11 @@ class RowLoss:
     def values(self, scores: Array) -> Float[Array, " rows"]:
         return weighted(self.weight, -self.likelihood.log_prob(scores, self.y))
 
+    def magnitudes(self, scores: Array, values: Array) -> Float[Array, " rows"]:
+        """What the rounding of each of the `values` at `scores` is in proportion to."""
+        found = self.likelihood.magnitude(scores, self.y)
+        return values if found is None else weighted(self.weight, found)
+
     def gradient(self, scores: Array) -> Float[Array, "*scores rows"]:
         return weighted(self.weight, -self.likelihood.gradient(scores, self.y))
 

@@ -77,8 +77,8 @@ def minimise(
         preconditioner = replace_where(
             renew, lambda: precondition(problem, curvature, full=full), s.preconditioner
         )
-        value = s.losses.sum()
-        noise = preconditioner.noise(value)
+        magnitude = loss.magnitudes(s.scores, s.losses).sum()
+        noise = preconditioner.noise(magnitude)
         solve = conjugate_gradients(
             problem,
             curvature,
@@ -104,7 +104,9 @@ def minimise(
         num_stalls = xp.where(is_stalled, s.num_stalls + 1, 0)
         is_settled = is_minor & (move <= xp.minimum(tol, MAX_MOVE)) & solve.done
         at_limit = (
-            (num_stalls >= _STALLS_AT_LIMIT) & solve.done & (is_minor | (gain <= 4 * eps * value))
+            (num_stalls >= _STALLS_AT_LIMIT)
+            & solve.done
+            & (is_minor | (gain <= 4 * eps * magnitude))
         )
         # A factor made while one row dominated several columns hides their other directions, even
         # once that row's curvature has faded. So confirm with a new one.

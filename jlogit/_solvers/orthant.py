@@ -78,8 +78,8 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             free=~is_held & ~is_waiting,
         )
         preconditioner = precondition(local, curvature, full=full, diagonal=diagonal)
-        value = s.losses.sum()
-        noise = preconditioner.noise(value)
+        magnitude = loss.magnitudes(s.scores, s.losses).sum()
+        noise = preconditioner.noise(magnitude)
 
         def solver(part: Problem, scaling: Preconditioner, rhs: Array) -> tuple[Array, Array]:
             solve = conjugate_gradients(
@@ -112,7 +112,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             is_still = is_still | ((length == 1) & (largest <= limit))
         is_optimal = own_gain.max() <= (2 * tol) ** 2 * mean_weight
         is_settled = is_optimal & is_minor & is_still & is_undamped
-        is_noise = (gain + own_gain.max() <= 4 * eps * value) & (move < 2 * MAX_MOVE)
+        is_noise = (gain + own_gain.max() <= 4 * eps * magnitude) & (move < 2 * MAX_MOVE)
         num_stalls = xp.where((length == 0) | is_noise, s.num_stalls + 1, 0)
         status = progress.status(
             smooth,
@@ -160,7 +160,7 @@ class _Clipped(NamedTuple):
 
 def _search(problem: Problem, s: _State, step: Array, orthant: Array, gradient: Array) -> _Clipped:
     """Backtrack along the step clipped to the orthant."""
-    l1, rounding = problem.l1, rounding_of(s.losses)
+    l1, rounding = problem.l1, rounding_of(problem, s.scores, s.losses)
     assert l1 is not None
     crossings = xp.where((step * orthant < 0) & (l1 > 0), xp.abs(s.params / step), xp.inf)
     first = xp.where(crossings > 0, crossings, xp.inf).min()

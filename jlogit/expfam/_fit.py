@@ -150,7 +150,7 @@ def estimate(
 @devices.reduces_rows
 def _statistics(family: Family, given: Rows, shift: Array, num_classes: int | None) -> Statistics:
     likelihood, dtype = labelling(num_classes), shift.dtype
-    rows, is_bad = given.in_place(likelihood, dtype)
+    rows, is_bad = given.cleaned_except_x(likelihood, dtype)
     is_binary = isinstance(likelihood, likelihoods.Bernoulli)
     assignment = Assignment(rows.weight, rows.y.astype(jnp.int32), class_count(num_classes))
     if is_binary and jnp.issubdtype(given.y.dtype, jnp.floating):

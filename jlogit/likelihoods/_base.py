@@ -21,7 +21,7 @@ from jlogit._quadrature import cubature
 
 # Second derivatives in a likelihood's own form: a pytree with the rows as each leaf's last axis.
 Curvature = Any
-# `Design.gram`.
+# (values, to_weights) -> the design's Gram matrix under each row of ``to_weights(values)``.
 Gram = Callable[[Array, Callable[[Array], Array]], Array]
 
 
@@ -93,7 +93,7 @@ class Likelihood(abc.ABC):
         return linear
 
     def lower(self, scores: Array, axis: int = 0) -> Array:
-        """The transpose of `lift`."""
+        """The transpose of `lift`: the scores that are a row's own, without the shared ones."""
         return scores
 
     def constants(self, intercept: Array, thresholds: Array | None) -> Array:
@@ -232,6 +232,10 @@ class Likelihood(abc.ABC):
     def retreat(self, change: Array, y: Array) -> Float[Array, " rows"]:
         """How far a change of scores moves each row in a direction where its loss is unbounded."""
 
+    def magnitude(self, scores: Array, y: Array) -> Array | None:
+        """The size of the terms that cancel in `log_prob`; None if it is accurate throughout."""
+        return None
+
     @property
     def tail_step(self) -> float:
         """The least that a Newton step moves a score whose loss is vanishing."""
@@ -249,7 +253,7 @@ class Likelihood(abc.ABC):
         return self.gradient(latent, y)
 
     def to_scores(self, weights: Array, *, signed: bool = True) -> Array:
-        """The latent `constants`, from a belief's last weights along the first axis.
+        """The latent `constants`, from the entries of a belief's mean that follow the coefficients.
 
         Unless `signed`, they are only put in order, as standard deviations must be.
         """

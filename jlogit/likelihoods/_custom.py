@@ -105,9 +105,17 @@ class Custom(OneScore):
         far = self.log_prob(xp.sign(change) * _FAR, y)
         return xp.where(far > self.log_prob(xp.zeros_like(change), y), 0, xp.abs(change))
 
+    def magnitude(self, scores: Array, y: Array) -> Array:
+        # In an exponential family the terms are about the curvature times the score.
+        curvature = xp.abs(self.derivative(2, scores, y))
+        return xp.abs(self.log_prob(scores, y)) + curvature * (1 + xp.abs(scores))
+
     @property
     def tail_step(self) -> float:
         return 0.03
+
+    def _relative(self, function: line.Derivatives, origin: Array, scores: Array) -> Array | None:
+        return line.differences(function, origin, scores)
 
     def log_predictive(self, mean: Array, scale: Array, y: Array | None = None) -> Array:
         assert y is not None

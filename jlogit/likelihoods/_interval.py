@@ -13,7 +13,8 @@ from jaxtyping import Array
 from jlogit._core.backend import stop_gradient, xp
 from jlogit.links import Link
 
-# An end with this much less of the log-probability beyond it than beyond the other has no effect.
+# The upper end is ignored if the tail above it is smaller, by this many nats, than that above the
+# lower end.
 _NEGLIGIBLE = 80.0
 
 

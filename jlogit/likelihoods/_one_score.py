@@ -69,7 +69,7 @@ class OneScore(Likelihood):
         return line.expectations(partial(self.derivative, y=y), orders, mean, sd)
 
     def site(self, mean: Array, sd: Array, y: Array, weight: Array) -> Site:
-        narrow = _narrow_site(self._of_row(y, weight), mean, jnp.minimum(sd, 1))
+        narrow = self._narrow_site(self._of_row(y, weight), mean, jnp.minimum(sd, 1))
         is_resolved = (sd <= 1) & (jnp.abs(narrow.slope) * sd <= 1) & (narrow.ratio >= _LEAST_RATIO)
 
         def wide() -> Site:
@@ -93,18 +93,23 @@ class OneScore(Likelihood):
     def _of_row(self, y: Array, weight: Array) -> line.Derivatives:
         return lambda order, scores: weighted(weight, self.derivative(order, scores, y))
 
+    def _relative(self, function: line.Derivatives, origin: Array, scores: Array) -> Array | None:
+        """The log-likelihood up to a constant, if that can be had with less rounding."""
+        return None
 
-def _narrow_site(function: line.Derivatives, mean: Array, sd: Array) -> Site:
-    """Gauss-Hermite on the log-likelihood's derivatives.
+    def _narrow_site(self, function: line.Derivatives, mean: Array, sd: Array) -> Site:
+        """Gauss-Hermite on the log-likelihood's derivatives.
 
-    Late in a stream a row moves the moments by less than their rounding error, so the changes
-    are integrated and not the moments.
-    """
-    nodes, masses = (jnp.asarray(part, mean.dtype) for part in line.HERMITE)
-    value, slope, hessian = (function(order, mean + sd * nodes) for order in range(3))
-    middle = len(nodes) // 2
-    mass = masses * jnp.exp(jnp.minimum(value - value[middle], 40))
-    change = slope - slope[middle]
-    total, first, second = jnp.stack([mass, mass * change, mass * (hessian + change**2)]).sum(1)
-    curvature = (first / total) ** 2 - second / total
-    return Site(slope[middle] + first / total, curvature, 1 - curvature * sd**2)
+        Late in a stream a row moves the moments by less than their rounding error, so the changes
+        are integrated and not the moments.
+        """
+        nodes, masses = (jnp.asarray(part, mean.dtype) for part in line.HERMITE)
+        value, slope, hessian = (function(order, mean + sd * nodes) for order in range(3))
+        middle = len(nodes) // 2
+        relative = self._relative(function, mean, mean + sd * nodes)
+        value = value if relative is None else relative
+        mass = masses * jnp.exp(jnp.minimum(value - value[middle], 40))
+        change = slope - slope[middle]
+        total, first, second = jnp.stack([mass, mass * change, mass * (hessian + change**2)]).sum(1)
+        curvature = (first / total) ** 2 - second / total
+        return Site(slope[middle] + first / total, curvature, 1 - curvature * sd**2)

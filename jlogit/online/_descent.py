@@ -50,7 +50,9 @@ class GradientDescent(Learner[DescentState]):
 
     def _start(self, key: Array, prior: Belief) -> DescentState:
         kinds = likelihoods.Bernoulli, likelihoods.Categorical
-        likelihoods.require(prior.likelihood, "online.gradient_descent", *kinds)
+        likelihoods.require(
+            prior.likelihood, "online.gradient_descent, which adaptive includes,", *kinds
+        )
         zeros = jnp.zeros_like(prior.loc)
         belief = dataclasses.replace(prior, root=zeros, is_diagonal=True)
         rest = (_standardised.start(prior), zeros[0]) if self.radius is None else ()

@@ -197,6 +197,9 @@ def _checked_run(
 ) -> tuple[State, Info]:
     names = names_in(state)
     names = names if type(x) is np.ndarray else frames.agreed(names, x, "the state")
+    if type(y) is not np.ndarray and frames.is_ordered(y):
+        learner._check(state)
+        y = frames.ranks(y, learner._belief_at_hand(state).likelihood)
     given = (
         _stream.features(x),
         _stream.numbers("y", np.nan if y is None else y),

@@ -125,7 +125,7 @@ class Guarded(Mixture):
         if prior.likelihood != likelihoods.Bernoulli():
             raise ValueError(
                 "guarded is for binary models with the logit link, for which its bound is proven; "
-                "otherwise use online.mixture([learner, online.gradient_descent()])."
+                f"for {prior.likelihood} use the learner alone, or an online.mixture."
             )
         state = super()._start(key, prior)
         at_zero = dataclasses.replace(prior, loc=jnp.zeros_like(prior.loc))

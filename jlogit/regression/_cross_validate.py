@@ -56,7 +56,9 @@ class CrossValidation(Result):
         )
 
     def _explain(self, status: Status) -> str:
-        return status.name
+        # Any other bad value raises, outside a trace.
+        cause = " (too few classes in its training rows, or a bad value)"
+        return status.name + cause * (status == Status.INVALID_INPUT)
 
     @property
     def counted(self) -> Bool[Array, "folds fits"]:

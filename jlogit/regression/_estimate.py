@@ -61,7 +61,7 @@ def _is_non_negative(values: Array) -> Array:
 
 def _pose(task: Task, l2: Array, l1: Array | None) -> _Posed:
     likelihood, dtype = task.likelihood, task.origin.dtype
-    rows, is_bad = task.rows.in_place(likelihood, dtype)
+    rows, is_bad = task.rows.cleaned_except_x(likelihood, dtype)
     loss = RowLoss(rows.y, rows.weight, likelihood)
     totals, total = stop_gradient((loss.class_weights(), rows.weight.sum()))
     has_classes = (totals > 0).sum() >= likelihood.fewest_classes(task.fit_intercept)

@@ -151,8 +151,9 @@ def _check_size(x: MatrixLike, classes: int) -> None:
 def _obstacle_to_firth(task: Task, l1: AnyArray | None) -> str | None:
     if not isinstance(task.likelihood, likelihoods.Bernoulli) or l1 is not None:
         return (
-            "firth=True is for binary models without l1; leave it out. A positive l1 or l2 also "
-            "keeps the estimate finite."
+            f"firth=True is for binary models without l1, and this is {task.likelihood}"
+            f"{' with l1' * (l1 is not None)}; leave it out. A positive l1 or l2 also keeps the "
+            "estimate finite."
         )
     if task.num_features > _firth.MAX_PARAMS:
         return (

@@ -32,6 +32,8 @@ class Terms:
         self._is_expected = expected and not likelihood.is_canonical
         self._scores, self._y = self._own(scores), y
         self.log_likelihood = np.asarray(likelihood.log_prob(self._scores, y))
+        magnitude = likelihood.magnitude(self._scores, y)
+        self.magnitude = abs(self.log_likelihood) if magnitude is None else magnitude
         self._scores, self._is_open = self._limit(self._scores, y)
         self.gradient = self._columns(likelihood.gradient(self._scores, y))
         self._curvature = likelihood.curvature(self._scores, y, xp.ones(len(y)))

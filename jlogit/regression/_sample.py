@@ -94,7 +94,7 @@ def check_was_fitted(fit: Fit, sample: Sample, params: np.ndarray, terms: Terms)
         + abs(sample.offset).reshape(len(sample.y), -1)
     )
     rounding = sample.weight @ (shift * (abs(terms.gradient) + shift) + eps).sum(1)
-    rounding += eps * sample.weight @ abs(terms.log_likelihood)
+    rounding += eps * sample.weight @ terms.magnitude
     fitted = float(fit.objective)
     if not (
         np.isfinite(objective) and abs(objective - fitted) <= 1e-4 * abs(fitted) + 2 * rounding

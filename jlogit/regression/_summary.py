@@ -101,6 +101,8 @@ def summary(
     unit = sample.weight.mean() if is_sampled else 1.0
     likelihood, weight, num_features = fit.model.likelihood, sample.weight / unit, sample.x.shape[1]
     features = _sample.names("feature_names", columns, [f"x{j}" for j in range(num_features)])
+    if class_names is None and likelihood.has_thresholds:
+        class_names = frames.levels(y, likelihood.num_classes)
     classes = _sample.names("class_names", class_names, sample.class_names)
 
     display = Display(fit, reference_class)

@@ -96,3 +96,25 @@ def test_calls_that_need_classes_refuse_by_name():
             call()
     with pytest.raises(ValueError, match="must give one float"):
         from_log_prob(lambda s, y: jnp.stack([s, y]))
+
+
+@pytest.mark.parametrize("is_normalised", [True, False])
+def test_large_counts_converge_though_their_terms_cancel(is_normalised):
+    likelihood = POISSON if is_normalised else from_log_prob(lambda s, y: y * s - jnp.exp(s))
+    y = RNG.poisson(np.exp(X @ [0.5, -0.3] + 12))
+    got = jlogit.summary(jlogit.fit(X, y, likelihood=likelihood), X, y)
+    right = sm.GLM(y, sm.add_constant(X), sm.families.Poisson()).fit()
+    assert_allclose([flat(got.estimate), flat(got.std_err)], [right.params, right.bse], 1e-4)
+    if not is_normalised:
+        path = jlogit.fit_path(X, y, likelihood=likelihood, l1="auto", num_penalties=5)
+        assert path.converged.all() and not path.model.coef[0].any()
+        assert_allclose(path.model.coef[-1], right.params[1:], atol=2e-3)
+
+
+def test_the_filter_learns_all_that_counts_of_millions_teach():
+    y, learner = RNG.poisson(np.exp(X @ [0.5, -0.3] + 16)), online.adf()
+    start = learner.init(KEY, bayes.normal_prior(2, scale=10.0, likelihood=POISSON))
+    belief = learner.posterior(online.run(learner, start, X, y)[0])
+    right = sm.GLM(y, sm.add_constant(X), sm.families.Poisson()).fit()
+    assert_allclose(flat(belief.std), right.bse, rtol=0.05)
+    assert_allclose((flat(belief.mean) - right.params) / right.bse, 0, atol=0.5)

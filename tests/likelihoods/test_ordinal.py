@@ -188,3 +188,12 @@ def test_an_empty_level_separation_and_bad_models_are_named():
         jlogit.fit(X, Y, likelihood=FOUR, firth=True)
     with pytest.raises(ValueError, match="contradicts"):
         jlogit.fit(X, Y, likelihood=FOUR, link=links.probit)
+
+
+def test_an_ordered_categorical_counts_in_its_declared_order():
+    y = pd.Series(pd.Categorical.from_codes(Y, [9, 5, 2, 0], ordered=True))
+    fit, right = (jlogit.fit(X, labels, likelihood=FOUR) for labels in (y, Y))
+    assert_allclose(flat(fit.model), flat(right.model))
+    assert jlogit.summary(fit, X, y).parameter_names[:3] == ("9|5", "5|2", "2|0")
+    batched = jlogit.fit_batches([(X, y)], likelihood=FOUR)
+    assert_allclose(flat(batched.model), flat(right.model), atol=1e-3)

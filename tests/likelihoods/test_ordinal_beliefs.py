@@ -131,7 +131,7 @@ def test_online_svi_is_near_the_exact_posterior_after_rows_leave_its_window():
 
 
 def test_learners_without_a_rule_for_thresholds_say_so():
-    with pytest.raises(ValueError, match=r"gradient_descent takes .* not Ordinal"):
+    with pytest.raises(ValueError, match=r"gradient_descent.* takes .* not Ordinal"):
         online.gradient_descent().init(KEY, prior())
     with pytest.raises(ValueError, match=r"bandit.* not Ordinal"):
         online.thompson(KEY, prior(), X)

@@ -120,7 +120,7 @@ class Source:
             )
         parts: Any = *batch, None, None
         x, y, weight, offset = parts[:4]
-        y = as_array("y", y)
+        y = as_array("y", frames.ranks(y, self.likelihood))
         if y.shape == (0,) == np.shape(x)[:1]:
             return
         x, likelihood = self._matrix(x), self.likelihood
