@@ -61,12 +61,16 @@ class Rows:
         elif not isinstance(x, Sparse):
             x = xp.asarray(x, dtype)
             is_finite = xp.isfinite((x**2).sum(1))
-        return Rows(x, y, weight, offset, entries), {
+        faults = {
             "x": ~is_finite,
-            "y": ~likelihood.is_label(y) & (self.y is not None),
+            "y": ~likelihood.is_label(y),
             "sample_weight": ~(xp.isfinite(weight) & (weight >= 0)),
             "offset": ~xp.isfinite(offset).all(tuple(range(1, offset.ndim))),
         }
+        # XLA would take seconds to work out that the stand-ins for what was not given are sound.
+        given = {"y": self.y, "sample_weight": self.weight, "offset": self.offset}
+        absent = {name: xp.zeros(rows, bool) for name, value in given.items() if value is None}
+        return Rows(x, y, weight, offset, entries), faults | absent
 
     def cleaned(
         self, likelihood: Likelihood, dtype: np.dtype, *, alone: bool = False

@@ -10,6 +10,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -107,6 +108,15 @@ class Likelihood(abc.ABC):
     def scores(self, linear: Float[Array, "*rows classes"], constants: Array) -> Array:
         """All scores, which come first, from the rows' own and any that `constants` shares."""
         return xp.moveaxis(linear, -1, 0) if self.coef_shape else linear
+
+    def rowwise(self, function: Callable[..., Array], rank: int) -> Callable[..., Array]:
+        """`function`, for arguments whose rows come first, the first of them having this `rank`.
+
+        Mapping it over the rows spares the two transposes of moving the classes first and back.
+        """
+        for _ in range(rank - 1 if self.coef_shape else 0):
+            function = jax.vmap(function)
+        return function
 
     # Labels
 

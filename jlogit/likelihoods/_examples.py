@@ -88,10 +88,11 @@ def _checked(likelihood: Likelihood, scores: AnyArray, y: AnyArray) -> Array:
 def _log_prob(likelihood: Likelihood, scores: AnyArray, y: AnyArray) -> tuple[Array, Array]:
     dtype = float_dtype(scores)
     values, labels = jnp.asarray(scores, dtype), likelihood.encode(y, dtype)
-    if likelihood.score_shape:
-        shape = (*np.broadcast_shapes(scores.shape[:-1], y.shape), *likelihood.score_shape)
-        values = jnp.moveaxis(jnp.broadcast_to(values, shape), -1, 0)
-    log_probs = likelihood.log_prob(values, labels)
+    if likelihood.coef_shape:
+        rows = np.broadcast_shapes(scores.shape[:-1], y.shape)
+        values = jnp.broadcast_to(values, (*rows, *likelihood.coef_shape))
+        labels = jnp.broadcast_to(labels, rows)
+    log_probs = likelihood.rowwise(likelihood.log_prob, values.ndim)(values, labels)
     return log_probs, jnp.isnan(log_probs).any()
 
 

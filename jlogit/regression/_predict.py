@@ -26,6 +26,7 @@ from jlogit._core.arrays import (
 )
 from jlogit._data import Rows, frames
 from jlogit._matrix import MatrixLike, placed, placed_times
+from jlogit.likelihoods import Likelihood
 from jlogit.regression._model import Logistic, check_thresholds, checked_model
 
 
@@ -92,51 +93,76 @@ class _Penalty(NamedTuple):
     l1: AnyArray | None = None
 
 
-# What a call makes of the scores, which come first as a likelihood takes them.
-_Head = Callable[[Logistic, Array, Rows, _Penalty], Array]
+class _Scores(NamedTuple):
+    """The rows' own scores, and the constants that hold any which they share."""
+
+    likelihood: Likelihood
+    linear: Array
+    constants: Array
+
+    def each(self, function: Callable[..., Array], *per_row: Array) -> Array:
+        """``function(scores, *per_row)``, where the scores are as the likelihood takes them."""
+
+        def apply(linear: Array, *per_row: Array) -> Array:
+            return function(self.likelihood.scores(linear, self.constants), *per_row)
+
+        return self.likelihood.rowwise(apply, self.linear.ndim)(self.linear, *per_row)
 
 
-def _scores(model: Logistic, scores: Array, *_: Any) -> Array:
+# What a call makes of the scores.
+_Head = Callable[[Logistic, _Scores, Rows, _Penalty], Array]
+
+
+def _scores(model: Logistic, scores: _Scores, *_: Any) -> Array:
+    return scores.linear
+
+
+def _log_proba(model: Logistic, scores: _Scores, *_: Any) -> Array:
     likelihood = model.likelihood
-    return jnp.moveaxis(scores, 0, -1) if likelihood.coef_shape else likelihood.lower(scores)
+    likelihood.need_outcomes("predict_proba or predict_log_proba")
+    return scores.each(lambda s: likelihood.reported(likelihood.log_probs(s)))
 
 
-def _log_proba(model: Logistic, scores: Array, *_: Any) -> Array:
-    model.likelihood.need_outcomes("predict_proba or predict_log_proba")
-    return model.likelihood.reported(model.likelihood.log_probs(scores))
-
-
-def _proba(model: Logistic, scores: Array, *_: Any) -> Array:
+def _proba(model: Logistic, scores: _Scores, *_: Any) -> Array:
     return jnp.exp(_log_proba(model, scores))
 
 
-def _most_probable(model: Logistic, scores: Array, *_: Any) -> Array:
+def _most_probable(model: Logistic, scores: _Scores, *_: Any) -> Array:
     likelihood = model.likelihood
     likelihood.need_outcomes("predict")
-    is_nan = jnp.isnan(likelihood.log_probs(scores) if likelihood.has_thresholds else scores)
-    if likelihood.score_shape:
-        is_nan = is_nan.any(0) | (likelihood.ignores_shift & (scores == -jnp.inf).all(0))
-    return jnp.where(is_nan, -1, likelihood.most_probable(scores).astype(jnp.int32))
+
+    def best(scores: Array) -> Array:
+        is_nan = jnp.isnan(likelihood.log_probs(scores) if likelihood.has_thresholds else scores)
+        if likelihood.score_shape:
+            is_nan = is_nan.any(0) | (likelihood.ignores_shift & (scores == -jnp.inf).all(0))
+        return jnp.where(is_nan, -1, likelihood.most_probable(scores).astype(jnp.int32))
+
+    return scores.each(best)
 
 
-def _log_likelihood(model: Logistic, scores: Array, rows: Rows, _: Any) -> Array:
-    return model.likelihood.log_prob(scores, model.likelihood.encode(rows.y, scores.dtype))
+def _log_likelihood(model: Logistic, scores: _Scores, rows: Rows, _: Any) -> Array:
+    y = model.likelihood.encode(rows.y, scores.linear.dtype)
+    return scores.each(model.likelihood.log_prob, y)
 
 
-def _objective(model: Logistic, scores: Array, rows: Rows, penalty: _Penalty) -> Array:
+def _objective(model: Logistic, scores: _Scores, rows: Rows, penalty: _Penalty) -> Array:
+    likelihood, dtype = model.likelihood, scores.linear.dtype
+
     def checked(values: AnyArray) -> Array:
-        array = jnp.asarray(values, scores.dtype)
+        array = jnp.asarray(values, dtype)
         return jnp.where((array >= 0) & (array < jnp.inf), array, jnp.nan)
 
-    likelihood, weight = model.likelihood, rows.weight
-    y = likelihood.encode(rows.y, scores.dtype, weight)
-    if weight is None:
-        total = -likelihood.log_prob(scores, y).sum()
-    else:
-        # Masking only the losses would leave their derivatives NaN.
+    def weighted_log_prob(scores: Array, y: Array, weight: Array) -> Array:
+        # Masking only the losses of padding would leave their derivatives NaN.
         y = jnp.where((weight != 0) | likelihood.is_label(y), y, 0)
         scores = jnp.where((weight != 0) | jnp.isfinite(scores), scores, 0)
-        total = -weighted(checked(weight), likelihood.log_prob(scores, y)).sum()
+        return weighted(weight, likelihood.log_prob(scores, y))
+
+    y = likelihood.encode(rows.y, dtype, rows.weight)
+    if rows.weight is None:
+        total = -scores.each(likelihood.log_prob, y).sum()
+    else:
+        total = -scores.each(weighted_log_prob, y, checked(rows.weight)).sum()
     coef = model.coef.T
     if penalty.l2 is not None:
         total += 0.5 * jnp.sum(checked(penalty.l2) * coef**2)
@@ -210,4 +236,4 @@ def _apply(head: _Head, model: Logistic, rows: Rows, origin: Any, penalty: _Pena
     linear = placed_times(rows.x, origin, model.coef, likelihood.lower(constants))
     if rows.offset is not None:
         linear += rows.offset.astype(origin.dtype)
-    return head(model, likelihood.scores(linear, constants), rows, penalty)
+    return head(model, _Scores(likelihood, linear, constants), rows, penalty)
