@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from evaluation.data import UnavailableError
+from jlogit._core import dispatch
 
 settings.register_profile(
     "seeded",
@@ -50,6 +51,20 @@ def pytest_runtest_call(item):
 def _free_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(params=["numpy", "jax"])
+def either_backend(request, monkeypatch):
+    """Runs a test twice: with small host tables in NumPy, as by default, and with them compiled."""
+    if request.param == "jax":
+        monkeypatch.setattr(dispatch, "HOST_SECONDS", 0)
+    return request.param
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """For tests of what only a compiled call does."""
+    monkeypatch.setattr(dispatch, "HOST_SECONDS", 0)
 
 
 @pytest.fixture

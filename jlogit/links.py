@@ -59,12 +59,17 @@ class Link:
         """The `order`-th derivatives of ``log F`` and of ``log(1 - F)``."""
         return derivative(self._log_cdf, order)(scores), derivative(self._log_sf, order)(scores)
 
+    @property
+    def is_built_in(self) -> bool:
+        """False for a link from `from_log_cdf`."""
+        return globals().get(self.name) is self
+
     def __repr__(self) -> str:
         return f"Link({self.name})"
 
     def __reduce_ex__(self, protocol: object) -> str | tuple[object, ...]:
         # The built-in links are compared by identity, so copies and pickles refer to them by name.
-        if globals().get(self.name) is self:
+        if self.is_built_in:
             return self.name
         return Link, (self.name, self._log_cdf, self._log_sf, self._quantile)
 

@@ -62,6 +62,11 @@ class Likelihood(abc.ABC):
         """Whether the curvature is the same for every label."""
         return False
 
+    @property
+    def is_built_in(self) -> bool:
+        """False if it calls a user's own JAX function."""
+        return self.link.is_built_in
+
     def check(self) -> None:
         """Raise for a bad option."""
         if not isinstance(self.link, links.Link):

@@ -62,6 +62,10 @@ class Custom(OneScore):
         return f"Regression, {self.name} likelihood"
 
     @property
+    def is_built_in(self) -> bool:
+        return False
+
+    @property
     def label_rule(self) -> str:
         return f"labels are finite, and {self} must be finite for them at a score of zero"
 

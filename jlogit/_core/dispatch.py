@@ -1,0 +1,82 @@
+"""Which back end serves a call, in what precision, and how results come back from the host."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from jlogit._core import checks
+from jlogit._core.arrays import is_traced
+from jlogit._core.backend import on_host
+
+T = TypeVar("T")
+
+# Work that takes longer than this in NumPy is compiled.
+HOST_SECONDS = 0.25
+
+
+def stays_on_host(
+    backend: str, x: Any, others: Any, *, seconds: float, is_built_in: bool = True
+) -> bool:
+    """Whether a call runs in NumPy.
+
+    Args:
+        backend: The caller's choice.
+        x: The rows, as they were read. If they are JAX's, the call compiles.
+        others: The other arguments, which follow `x` unless they are traced or sharded.
+        seconds: About how long the call takes in NumPy, going by shapes alone.
+        is_built_in: False if the call runs a user's own JAX function.
+    """
+    checks.choice("backend", backend, ("auto", "numpy", "jax"))
+    leaves = jax.tree.leaves((x, others))
+    is_readable = not is_traced(leaves) and all(
+        len(leaf.devices()) == 1 for leaf in leaves if isinstance(leaf, Array)
+    )
+    if backend == "numpy" and not is_readable:
+        raise ValueError(
+            "backend='numpy' cannot read traced or sharded arguments; under jit, vmap or grad "
+            "and on a mesh, leave backend out."
+        )
+    if backend != "auto":
+        return backend == "numpy"
+    is_host_data = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x))
+    return is_readable and is_host_data and is_built_in and seconds < HOST_SECONDS
+
+
+def in_numpy(function: Callable[..., T], *args: Any) -> T:
+    """``function(*args)`` on the host, with every floating array among `args` in float64."""
+    with on_host():
+        return function(*jax.tree.map(_widened, args))
+
+
+def _widened(leaf: Any) -> Any:
+    if not isinstance(leaf, Array | np.ndarray | np.generic):
+        return leaf
+    return np.asarray(leaf, np.float64 if jax.dtypes.issubdtype(leaf.dtype, np.floating) else None)
+
+
+def to_jax(tree: T, dtype: np.dtype) -> T:
+    """Host results as JAX arrays, with floats in `dtype`. Nothing compiles."""
+
+    def narrowed(leaf: Any) -> np.ndarray:
+        leaf = np.asarray(leaf)
+        return leaf.astype({"f": dtype, "i": np.int32}.get(leaf.dtype.kind, leaf.dtype))
+
+    with np.errstate(over="ignore"):
+        return jax.device_put(jax.tree.map(narrowed, tree))
+
+
+def exceeds_float32(*trees: Any) -> bool:
+    """Whether some host array is float64, or of integers that float32 may round."""
+    return any(
+        not isinstance(leaf, Array) and hasattr(leaf, "dtype") and not np.can_cast(leaf.dtype, "f4")
+        for leaf in jax.tree.leaves(trees)
+    )
+
+
+def float64_scope(is_needed: bool) -> contextlib.AbstractContextManager[None]:
+    """JAX with 64 bits inside the scope, if they are needed. Read results out before leaving it."""
+    return jax.enable_x64() if is_needed else contextlib.nullcontext()
