@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from jlogit._core import control
 from jlogit._core.arrays import ArrayLike, as_array, float_dtype
-from jlogit._core.backend import special, xp
+from jlogit._core.backend import is_host, special, xp
 from jlogit._core.derivatives import Entrywise, Formulas, derivative, ratio
 
 __all__ = ["Link", "cauchit", "cloglog", "from_log_cdf", "logit", "probit"]
@@ -72,6 +72,11 @@ class Link:
         if self.is_built_in:
             return self.name
         return Link, (self.name, self._log_cdf, self._log_sf, self._quantile)
+
+
+def log_cdf_derivative(link: Link, order: int, scores: Array) -> Array:
+    """The first of `Link.derivatives` alone."""
+    return derivative(link._log_cdf, order)(scores)
 
 
 def _as_float(values: ArrayLike) -> Array:
@@ -181,9 +186,12 @@ def _from_terms(terms: Callable[[Array], tuple[Array, Array, Array]]) -> Entrywi
     return Formulas(lambda s: terms(s)[0], lambda s: terms(s)[1], lambda s: terms(s)[2])
 
 
-logit = _symmetric(
-    "logit", Formulas(_logit_value, _logit_slope, _logit_curvature), lambda p: special.logit(p)
-)
+def _logit_quantile(p: Array) -> Array:
+    # A first fit in NumPy takes far less time than loading `scipy.special`.
+    return xp.log(p / (1 - p)) if is_host() else special.logit(p)
+
+
+logit = _symmetric("logit", Formulas(_logit_value, _logit_slope, _logit_curvature), _logit_quantile)
 """The logistic distribution: a score is the log-odds."""
 
 probit = _symmetric("probit", _from_terms(_probit_terms), lambda p: special.ndtri(p))

@@ -21,6 +21,9 @@ T = TypeVar("T")
 # A NumPy array in code that hands it to functions written against `xp`, which are typed for JAX.
 HostArray = Any
 
+# Loading `scipy.linalg` takes as long as thousands of NumPy's general solves of this size.
+_SMALL_FACTOR = 100
+
 _is_host = ContextVar("is_host", default=False)
 is_host = _is_host.get
 
@@ -81,7 +84,10 @@ def rsqrt(values: Array) -> Array:
 
 def softmax(scores: Array) -> Array:
     """Along the first axis."""
-    return special.softmax(scores, axis=0) if is_host() else jax.nn.softmax(scores, axis=0)
+    if not is_host():
+        return jax.nn.softmax(scores, axis=0)
+    odds = xp.exp(scores - scores.max(0))
+    return odds / odds.sum(0)
 
 
 def cholesky(matrix: Array) -> Array:
@@ -95,5 +101,15 @@ def cholesky(matrix: Array) -> Array:
 
 
 def cho_solve(lower: Array, values: Array) -> Array:
+    if is_host() and len(lower) <= _SMALL_FACTOR:
+        return xp.linalg.solve(lower.T, solve_lower(lower, values))
     linalg: Any = scipy.linalg if is_host() else jax.scipy.linalg
     return linalg.cho_solve((lower, True), values, check_finite=False)
+
+
+def solve_lower(lower: Array, values: Array) -> Array:
+    if is_host() and len(lower) <= _SMALL_FACTOR:
+        # Reversed, the matrix is upper triangular, so elimination is plain back substitution.
+        return xp.linalg.solve(lower[::-1, ::-1], values[::-1])[::-1]
+    linalg: Any = scipy.linalg if is_host() else jax.scipy.linalg
+    return linalg.solve_triangular(lower, values, lower=True, check_finite=False)

@@ -77,7 +77,7 @@ class Dense:
         probe = to_weights(values[:, :0]) if is_host() else jax.eval_shape(to_weights, values)
         count, columns = probe.shape[0], self.shape[1]
         # Multiply out whichever pair of the three factors gives the narrower operand.
-        by_pairs = count > columns / 2 + 1
+        by_pairs = count > (2 * columns if is_host() else columns / 2 + 1)
         first, second = np.triu_indices(columns if by_pairs else 0)
 
         def block_gram(z: Array, part: Array, once: Once) -> tuple[None, Array]:
@@ -85,6 +85,8 @@ class Dense:
             z = self._completed(z)
             if by_pairs:
                 return None, sum_over_rows(w, (z.T[first] * z.T[second]).T)
+            if is_host():
+                return None, xp.stack([matmul(row * z.T, z) for row in w])
             return None, sum_over_rows(w[:, None] * z.T, z)
 
         width = len(first) + count if by_pairs else count * columns
@@ -120,7 +122,7 @@ class Dense:
     def _times(self, z: Array, params: Array) -> Array:
         coef = params[..., : z.shape[1]]
         if coef.ndim > 1:
-            product = einsum("kd,nd->kn", coef, z)
+            product = matmul(coef, z.T) if is_host() else einsum("kd,nd->kn", coef, z)
         else:
             product = matmul(z, coef) if is_host() or devices.is_cpu() else (z * coef).sum(1)
         return product + params[..., -1:] if self.intercept else product
@@ -211,6 +213,8 @@ def standardise(
     scale = xp.maximum(scale, stop_gradient(min_scale))
 
     counted = None if weight is None else weight != 0
+    # NumPy is quick along the axis that is contiguous, which should be the long one.
+    x = xp.asarray(x, order="F") if is_host() else x
     design = Dense(x, centre, scale, intercept, shards=shards, counted=counted)
     is_small = len(x) // shards <= _block_rows(x.shape[1])
     return design.stored() if is_small else design, centre, scale

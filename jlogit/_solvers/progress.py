@@ -60,11 +60,20 @@ def movement(problem: Problem, scores: Array, change: Array) -> tuple[Array, Arr
 def status(
     gradient: Array, *, is_separated: Array, is_converged: Array, is_stalled: Array
 ) -> Array:
-    return xp.select(
-        [~xp.isfinite(gradient).all(), is_separated, is_converged, is_stalled],
-        [Status.INVALID_INPUT, Status.SEPARATED, Status.CONVERGED, Status.STALLED],
-        RUNNING,
-    ).astype(xp.int32)
+    return first_of(
+        (~xp.isfinite(gradient).all(), Status.INVALID_INPUT),
+        (is_separated, Status.SEPARATED),
+        (is_converged, Status.CONVERGED),
+        (is_stalled, Status.STALLED),
+        otherwise=RUNNING,
+    )
+
+
+def first_of(*cases: tuple[Array | bool, Status], otherwise: Array | int) -> Array:
+    """The first status whose flag holds. `select` would cost a search, on either back end."""
+    for flag, code in reversed(cases):
+        otherwise = xp.where(flag, code.value, otherwise)
+    return xp.asarray(otherwise, xp.int32)
 
 
 def run(

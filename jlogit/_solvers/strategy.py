@@ -1,6 +1,7 @@
 """Choosing a preconditioner and a starting point from the shape of a problem."""
 
 import dataclasses
+import math
 
 import numpy as np
 from jaxtyping import Array
@@ -13,6 +14,7 @@ from jlogit._solvers.newton import minimise
 from jlogit._solvers.preconditioners import placeholder, precondition
 from jlogit._solvers.problem import Problem
 from jlogit._solvers.progress import Solution, Start
+from jlogit.likelihoods import Likelihood
 
 _ALWAYS_FACTOR = 512
 _MAX_FACTOR = 2048
@@ -22,11 +24,26 @@ _MAX_SAMPLED_FACTOR = 200
 
 def can_factor(problem: Problem) -> bool:
     """Whether the whole Hessian is worth forming."""
-    rows, columns = problem.design.shape
-    size = problem.l2.size
-    if problem.design.gram_rows < rows:
-        return size <= _MAX_SAMPLED_FACTOR
+    if problem.design.gram_rows < problem.design.shape[0]:
+        return problem.l2.size <= _MAX_SAMPLED_FACTOR
+    return _can_factor_dense(*problem.design.shape, problem.l2.size)
+
+
+def _can_factor_dense(rows: int, columns: int, size: int) -> bool:
     return size <= _ALWAYS_FACTOR or (size <= _MAX_FACTOR and rows >= columns)
+
+
+def host_seconds(
+    rows: int, features: int, likelihood: Likelihood, has_l1: bool, firth: bool
+) -> float:
+    """About how long a dense fit takes in NumPy, within a factor of two of timings on one core."""
+    classes, columns = math.prod(likelihood.coef_shape), features + 1
+    size = classes * columns
+    per_score = 1e-6 * (1 if likelihood.is_canonical else 2.5)
+    seconds = 5e-3 + rows * (per_score * math.prod(likelihood.score_shape) + 3e-8 * size)
+    if firth or _can_factor_dense(rows, columns, size):
+        seconds += 1.5e-10 * size**2 * (rows + size / 3)
+    return seconds * (2.5 if has_l1 or firth else 1)
 
 
 def solve(

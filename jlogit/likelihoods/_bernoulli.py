@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jlogit import links
 from jlogit._core import control
 from jlogit._core.arrays import AnyArray, weighted
-from jlogit._core.backend import special, xp
+from jlogit._core.backend import is_host, special, xp
 from jlogit._core.derivatives import custom_jvp_except
 from jlogit._quadrature import line
 from jlogit.likelihoods._base import refuse_labels
@@ -21,6 +21,7 @@ from jlogit.likelihoods._one_score import OneScore
 
 # Above this weight a row's likelihood can be narrower than the spacing of the general rule.
 _HEAVY = 4.0
+_SYMMETRIC = links.logit, links.probit, links.cauchit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,6 +165,11 @@ def _derivative(link: links.Link, order: int, scores: Array, y: Array) -> Array:
     Each order masks the unused term afresh. Masking only the value would leave zero times
     infinity in the derivatives.
     """
+    if is_host() and link in _SYMMETRIC and ((y == 0) | (y == 1)).all():
+        # XLA finds for itself that both tails share their work.
+        side = 2 * y - 1
+        value = links.log_cdf_derivative(link, order, side * scores)
+        return side * value if order % 2 else value
     positive, negative = link.derivatives(order, scores)
     return weighted(y, positive) + weighted(1 - y, negative)
 

@@ -35,6 +35,8 @@ class Task:
     likelihood: Likelihood = static()
     fit_intercept: bool = static()
     firth: bool = static(False)
+    # The machine epsilon of the dtype in which the caller gave the features.
+    resolution: float = static(0.0)
 
     @property
     def num_features(self) -> int:
@@ -97,7 +99,7 @@ def fit_constants(task: Task) -> Fit:
     """The fit of the intercept or thresholds alone, beside any offset."""
     rows = dataclasses.replace(task.rows, x=xp.zeros((len(task.rows.y), 0), task.origin.dtype))
     alone = Task(rows, task.origin[:0], task.likelihood, fit_intercept=True)
-    fit = _estimate if is_host() else estimate
+    fit = solve_task if is_host() else estimate
     return fit(alone, np.zeros(()), None, None, None, np.array(_NULL_STEPS), "auto")
 
 
@@ -118,7 +120,7 @@ def penalty_scales(task: Task) -> tuple[Array, Array]:
     ) * coordinates.scale**2
 
 
-def _estimate(
+def solve_task(
     task: Task,
     l2: AnyArray,
     l1: AnyArray | None,
@@ -189,7 +191,7 @@ def _estimate(
     )
 
 
-estimate = control.jit(devices.reduces_rows(_estimate), static_argnames="solver")
+estimate = control.jit(devices.reduces_rows(solve_task), static_argnames="solver")
 
 
 def _null_model(posed: _Posed) -> tuple[Array, Array]:
