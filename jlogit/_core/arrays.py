@@ -75,6 +75,12 @@ def float_dtype(*arrays: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
 
 
+def resolution(array: Any) -> float:
+    """The relative rounding of the entries as given. Half precision counts as float32."""
+    is_single = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
+    return float(np.finfo(np.float32 if is_single else np.float64).eps)
+
+
 def first_index(flags: Any) -> tuple[int, ...]:
     return tuple(int(i) for i in np.argwhere(np.asarray(flags))[0])
 

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.sharding import SingleDeviceSharding
 
 # Below this many numbers, arithmetic costs nothing beside a compilation.
 _SMALL = 1 << 16
-_STEPS_PER_DOUBLING = 8
+# Past this many, a few percent more work soon costs as much as a compilation.
+_LARGE = 1 << 24
 _LEAST = 8
 # Past this many numbers, a JAX array costs too much to bring to the host and back.
 _LARGE_ON_DEVICE = 1 << 18
@@ -22,28 +24,37 @@ _LARGE_ON_DEVICE = 1 << 18
 def bucket(size: int, width: int = 1) -> int:
     """`size` rounded up, for an axis that has `width` numbers at each position.
 
-    Small work rounds up to a power of two, and other work by at most an eighth. Sizes 0 and 1 stay.
+    Small work rounds up to a power of two, other work by at most an eighth, and large work by at
+    most a thirty-second. Sizes 0 and 1 stay.
     """
     if size <= 1:
         return size
     power = 1 << (size - 1).bit_length()
     if max(power, _LEAST) * width <= _SMALL:
         return max(power, _LEAST)
-    step = max(power // (2 * _STEPS_PER_DOUBLING), 1)
+    step = max(power // (16 if size * width <= _LARGE else 64), 1)
     return -(-size // step) * step
 
 
 def may_pad(*trees: Any) -> bool:
-    """Whether every array is on the host, or is concrete, small and on the one default device."""
-    return all(map(_is_paddable, jax.tree.leaves(trees)))
+    """Whether any JAX arrays among the leaves are concrete, small and on the one default device."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, Array)]
+    return sum(array.size for array in arrays) <= _LARGE_ON_DEVICE and all(map(_is_near, arrays))
 
 
-def _is_paddable(leaf: Any) -> bool:
-    if not isinstance(leaf, Array):
-        return True
-    if isinstance(leaf, Tracer) or leaf.size > _LARGE_ON_DEVICE:
+def _is_near(array: Array) -> bool:
+    if isinstance(array, Tracer):
         return False
-    return not leaf.committed or leaf.devices() == {jax.local_devices()[0]}
+    return not array.committed or (
+        isinstance(array.sharding, SingleDeviceSharding)
+        and array.devices() == {jax.local_devices()[0]}
+    )
+
+
+def extends_draws(key: Array) -> bool:
+    """Whether a longer array of draws with this key begins with a shorter one's."""
+    is_threefry = "threefry" in str(jax.random.key_impl(key))
+    return is_threefry and jax.config.values.get("jax_threefry_partitionable", True)
 
 
 def padded(values: Any, size: int, axis: int = 0, fill: Any = 0) -> np.ndarray:
@@ -56,10 +67,16 @@ def padded(values: Any, size: int, axis: int = 0, fill: Any = 0) -> np.ndarray:
     return result
 
 
-def trimmed(values: Array, size: int, axis: int = 0) -> Array:
-    """The first `size` entries along `axis` of a padded call's result."""
-    if values.shape[axis] == size:
+def trimmed(
+    values: Array, size: int, axis: int = 0, *, shape: tuple[int, ...] | None = None
+) -> Array:
+    """The first `size` entries along `axis` of a padded result, with that axis in `shape`."""
+    axis %= values.ndim
+    whole = (*values.shape[:axis], *(shape or (size,)), *values.shape[axis + 1 :])
+    if values.shape == whole:
         return values
-    part = (slice(None),) * (axis % values.ndim) + (slice(size),)
+    part = (slice(None),) * axis + (slice(size),)
     # Concrete arguments still give a tracer inside the caller's `jit`.
-    return values[part] if isinstance(values, Tracer) else jax.device_put(np.asarray(values)[part])
+    if isinstance(values, Tracer):
+        return values[part].reshape(whole)
+    return jax.device_put(np.asarray(values)[part].reshape(whole))

@@ -1,6 +1,7 @@
 """Which back end serves a call, in what precision, and how results come back from the host."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,9 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jlogit._core import checks
-from jlogit._core.arrays import is_traced
-from jlogit._core.backend import on_host
+from jlogit._core import buckets, checks, control
+from jlogit._core.arrays import float_dtype, is_traced
+from jlogit._core.backend import is_host, on_host
 
 T = TypeVar("T")
 
@@ -46,10 +47,33 @@ def stays_on_host(
     return is_readable and is_host_data and is_built_in and seconds < HOST_SECONDS
 
 
+def is_eager() -> bool:
+    """False inside the caller's `jit` or loop, where even concrete arguments give tracers."""
+    return not is_traced(jax.device_put(np.False_))
+
+
+def either(function: Callable[..., T], **options: Any) -> Callable[..., T]:
+    """`function` as it is on the host, and elsewhere under `control.jit` with these options."""
+    compiled = control.jit(function, **options)
+    return lambda *args: (function if is_host() else compiled)(*args)
+
+
 def in_numpy(function: Callable[..., T], *args: Any) -> T:
     """``function(*args)`` on the host, with every floating array among `args` in float64."""
     with on_host():
         return function(*jax.tree.map(_widened, args))
+
+
+def at_once(method: Callable[[Any], T]) -> Callable[[Any], T]:
+    """A cheap method of a small record, written against `xp`, that compiles only under a trace."""
+
+    @functools.wraps(method)
+    def run(record: Any) -> T:
+        if is_host() or not buckets.may_pad(record):
+            return method(record)
+        return to_jax(in_numpy(method, record), float_dtype(*jax.tree.leaves(record)))
+
+    return run
 
 
 def _widened(leaf: Any) -> Any:

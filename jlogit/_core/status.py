@@ -6,11 +6,12 @@ import inspect
 import warnings
 from typing import Any, cast
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jaxtyping import Array, Bool
 
 from jlogit._core.arrays import is_traced
+from jlogit._core.backend import xp
 
 
 class Status(enum.IntEnum):
@@ -44,7 +45,11 @@ class Result(abc.ABC):
 
     @property
     def converged(self) -> Bool[Array, "..."]:
-        return self._status == Status.CONVERGED.value
+        status = self._status
+        if isinstance(status, jax.Array) and not (is_traced(status) or status.committed):
+            # Comparing in JAX would compile.
+            return jax.device_put(np.asarray(status) == Status.CONVERGED.value)
+        return status == Status.CONVERGED.value
 
     def explain(self) -> str:
         """How one concrete fit ended, in words, with a remedy if it failed."""
@@ -69,9 +74,9 @@ BAD_VALUE = "the input holds a bad value; the call names it outside jit and vmap
 
 def outcome(converged: Array, is_bad: Array | bool, ran_out: Array | bool = True) -> Array:
     """The status of an iteration that converged, met a bad value, ran out of steps or stalled."""
-    unfinished = jnp.where(ran_out, Status.MAX_STEPS.value, Status.STALLED.value)
-    status = jnp.where(converged, Status.CONVERGED.value, unfinished)
-    return jnp.where(is_bad, Status.INVALID_INPUT.value, status).astype(jnp.int32)
+    unfinished = xp.where(ran_out, Status.MAX_STEPS.value, Status.STALLED.value)
+    status = xp.where(converged, Status.CONVERGED.value, unfinished)
+    return xp.where(is_bad, Status.INVALID_INPUT.value, status).astype(np.int32)
 
 
 def has_failed(result: Result) -> bool:

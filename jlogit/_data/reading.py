@@ -7,23 +7,31 @@ import numpy as np
 from jlogit._core import checks
 from jlogit._core.arrays import AnyArray, ArrayLike, as_array, as_indices, is_traced
 from jlogit._data import frames
-from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse, to_scipy
+from jlogit._matrix import Matrix, Sparse, as_sparse, checked_rows, is_sparse, to_scipy
 from jlogit.likelihoods import Bernoulli, Likelihood
 
 
-def matrix(x: Any, weight: ArrayLike | None = None, *, any_rank: bool = False) -> Matrix:
-    """`x` as a sparse matrix, or as a `table` or any `dense_rows`."""
+def matrix(
+    x: Any, weight: ArrayLike | None = None, *, any_rank: bool = False, converts: bool = True
+) -> Matrix:
+    """`x` as a sparse matrix, or as a `table` or any `dense_rows`.
+
+    Unless it `converts`, a sparse matrix that is not a `Sparse` yet becomes SciPy's CSR array.
+    """
     if not is_sparse(x):
         return dense_rows(x) if any_rank else table(x)
-    return as_sparse(without_bad_padding(x, weight))
+    x = without_bad_padding(x, weight)
+    return as_sparse(x) if converts or isinstance(x, Sparse) else checked_rows(x, exact=True)[0]
 
 
 def without_bad_padding(x: Any, weight: ArrayLike | None) -> Any:
     """A sparse matrix without the entries of its rows of weight 0 that no `Sparse` may hold."""
-    if isinstance(x, Sparse) or weight is None or is_traced(weight):
+    if isinstance(x, Sparse) or weight is None or is_traced(weight) or len(x.shape) != 2:
+        return x
+    is_ignored = np.asarray(weights(weight, x.shape[:1])) == 0
+    if not is_ignored.any():
         return x
     x = to_scipy(x)
-    is_ignored = np.asarray(weights(weight, x.shape[:1])) == 0
     is_dropped = np.repeat(is_ignored, np.diff(x.indptr)) & ~(np.abs(x.data) < _FLOAT32_ROOT)
     if is_dropped.any():
         x = type(x)((np.where(is_dropped, 0, x.data), x.indices, x.indptr), x.shape)

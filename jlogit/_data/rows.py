@@ -14,12 +14,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jlogit._core import checks, devices
+from jlogit._core import buckets, checks, devices
 from jlogit._core.arrays import is_traced
 from jlogit._core.backend import xp
 from jlogit._core.records import record
 from jlogit._data import reading
-from jlogit._matrix import Entries, Sparse, tamed
+from jlogit._matrix import Entries, Sparse, is_sparse, tamed
 from jlogit.likelihoods import Likelihood
 
 Flags = Bool[Array, " rows"]
@@ -48,7 +48,7 @@ class Rows:
 
         With `alone`, the meaning of a label does not depend on the other rows.
         """
-        rows = self.x.shape[:1]
+        rows = (self.y if self.x is None else self.x).shape[:1]
         weight = xp.ones(rows, dtype) if self.weight is None else xp.asarray(self.weight, dtype)
         offset = xp.asarray(0 if self.offset is None else self.offset, dtype)
         offset = xp.broadcast_to(offset, (*rows, *likelihood.coef_shape))
@@ -58,7 +58,7 @@ class Rows:
         # A row whose squares overflow has a score of infinite variance.
         if entries is not None:
             x, entries, is_finite = entries.checked(x, dtype)
-        elif not isinstance(x, Sparse):
+        elif x is not None and not isinstance(x, Sparse):
             x = xp.asarray(x, dtype)
             is_finite = xp.isfinite((x**2).sum(1))
         faults = {
@@ -85,17 +85,26 @@ class Rows:
 
         Sound padding keeps its values, and with them a derivative in its weight.
         """
-        rows, faults = self.encoded(likelihood, dtype)
+        rows, faults = dataclasses.replace(self, x=None).encoded(likelihood, dtype)
         is_bad = faults["y"] | faults["sample_weight"] | faults["offset"]
-        sound = rows if self.weight is None else dataclasses.replace(rows, x=None).masked(~is_bad)
+        sound = rows if self.weight is None else rows.masked(~is_bad)
         offset = None if self.offset is None else sound.offset
         return Rows(self.x, sound.y, sound.weight, offset), is_bad & (rows.weight != 0)
 
     def with_tame_padding(self) -> "Rows":
         """The same rows, with zeros in the padding's `x` for NaN and for what could overflow."""
-        if self.weight is None or isinstance(self.x, Sparse):
+        if self.weight is None or is_sparse(self.x):
             return self
         return dataclasses.replace(self, x=tamed(self.x, self.weight != 0))
+
+    def padded(self, size: int) -> "Rows":
+        """Concrete rows lengthened on the host with weight 0. `_matrix.placed` pads `x`."""
+        weight = np.ones(self.x.shape[0], np.int8) if self.weight is None else self.weight
+        y, weight, offset = (
+            part if np.ndim(part) == 0 else buckets.padded(part, size)
+            for part in (self.y, weight, self.offset)
+        )
+        return Rows(self.x, y, weight, offset, self.entries)
 
     def per_row(self, function: Callable[..., Array], *others: "Rows") -> "Rows":
         """Apply `function` to each array that has one entry per row."""
@@ -119,7 +128,7 @@ class Rows:
         if is_traced(self.weight):
             return
         counted = None if self.weight is None else np.asarray(self.weight) != 0
-        if not isinstance(self.x, Sparse):
+        if not is_sparse(self.x):
             checks.finite("x", self.x, dtype, counted)
         if self.y is not None and not is_traced(self.y):
             likelihood.check_labels(self.y, self.weight)
@@ -135,9 +144,10 @@ def read(
     *,
     any_rank: bool = False,
     has_labels: bool = True,
+    converts: bool = True,
 ) -> Rows:
-    """The arguments as arrays whose shapes fit each other. With `any_rank`, `x` may be one row."""
-    x = reading.matrix(x, sample_weight, any_rank=any_rank)
+    """The arguments as arrays whose shapes fit each other. The options are those of `matrix`."""
+    x = reading.matrix(x, sample_weight, any_rank=any_rank, converts=converts)
     rows = x.shape[:-1]
     return Rows(
         x,

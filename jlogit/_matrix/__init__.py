@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
 from jlogit._core.backend import stop_gradient, xp
-from jlogit._matrix import dense
+from jlogit._matrix import dense, padding
 from jlogit._matrix.affine import (
     as_dense,
     column_means,
@@ -23,7 +23,7 @@ from jlogit._matrix.design import Design
 from jlogit._matrix.host import aligned_empty, to_device
 from jlogit._matrix.products import product, split_product
 from jlogit._matrix.shared import WithShared
-from jlogit._matrix.sparse import Sparse, as_sparse, is_sparse, shifted, to_scipy
+from jlogit._matrix.sparse import Sparse, as_sparse, checked_rows, is_sparse, shifted, to_scipy
 from jlogit._matrix.sparse_design import SparseDesign
 
 Matrix = AnyArray | Sparse
@@ -32,14 +32,22 @@ MatrixLike = Any
 
 
 def placed(
-    x: Matrix, dtype: np.dtype, *, centre: bool, weight: ArrayLike | None = None
+    x: MatrixLike,
+    dtype: np.dtype,
+    *,
+    centre: bool,
+    weight: ArrayLike | None = None,
+    rows: int | None = None,
 ) -> tuple[Matrix, AnyArray]:
-    """`to_device` for a dense or sparse matrix."""
-    if not isinstance(x, Sparse):
+    """`to_device` for a dense or sparse matrix. With `rows`, it is padded to that many."""
+    if not is_sparse(x):
         is_known = isinstance(x, np.ndarray) and weight is not None and not is_traced(weight)
         counted = np.asarray(weight).ravel() > 0 if is_known else None
-        return to_device(x, dtype, centre=centre, counted=counted)
-    return x, x.origin.astype(dtype) if centre else np.zeros(x.shape[1], dtype)
+        return to_device(x, dtype, centre=centre, counted=counted, size=rows)
+    x = as_sparse(x) if rows is None else padding.bucketed(x, rows)
+    if not centre:
+        return x, np.zeros(x.shape[1], dtype)
+    return x, (np.asarray(x.origin) if rows else x.origin).astype(dtype)
 
 
 def standardise(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlogit._core.arrays import AnyArray, matmul
-from jlogit._core.backend import xp
+from jlogit._core.backend import is_host, xp
 from jlogit._matrix.products import product, split_product
 from jlogit._matrix.sparse import Sparse
 
@@ -33,7 +33,7 @@ def transposed_times(
         result = ((x**2 if squared else x) * values[:, None]).sum(0)
     else:
         result = matmul((x**2 if squared else x).T, values)
-    return jnp.concatenate([result, values.sum(0, keepdims=True)]) if intercept else result
+    return xp.concatenate([result, values.sum(0, keepdims=True)]) if intercept else result
 
 
 def placed_times(x: Array | Sparse, origin: Array, coef: Array, intercept: Array) -> Array:
@@ -41,7 +41,12 @@ def placed_times(x: Array | Sparse, origin: Array, coef: Array, intercept: Array
 
     The intercept first cancels the origin's part, so a column far from zero keeps its digits.
     """
-    linear = x.by_rows.times(coef) if isinstance(x, Sparse) else product(x.astype(coef.dtype), coef)
+    if is_host():
+        linear = x @ coef
+    elif isinstance(x, Sparse):
+        linear = x.by_rows.times(coef)
+    else:
+        linear = product(x.astype(coef.dtype), coef)
     leading, rest = split_product(origin, coef)
     return linear + xp.where(xp.isfinite(linear), (intercept + leading) + rest, jnp.nan)
 
@@ -49,7 +54,7 @@ def placed_times(x: Array | Sparse, origin: Array, coef: Array, intercept: Array
 def as_dense(x: Array | Sparse, dtype: jnp.dtype) -> Array:
     if isinstance(x, Sparse):
         return x.times(jnp.eye(x.shape[1], dtype=dtype))
-    return jnp.asarray(x, dtype)
+    return xp.asarray(x, dtype)
 
 
 def less(x: Any, origin: AnyArray | None) -> Any:

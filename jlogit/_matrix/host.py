@@ -1,5 +1,6 @@
 """Moving a host matrix to the device without losing the digits that tell its rows apart."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -14,7 +15,12 @@ _LARGE = 1 << 21
 
 
 def to_device(
-    x: AnyArray, dtype: np.dtype, *, centre: bool, counted: np.ndarray | None = None
+    x: AnyArray,
+    dtype: np.dtype,
+    *,
+    centre: bool,
+    counted: np.ndarray | None = None,
+    size: int | None = None,
 ) -> tuple[AnyArray, np.ndarray]:
     """`x` minus an origin, ready for a jitted call, and that origin.
 
@@ -23,16 +29,19 @@ def to_device(
         dtype: The precision of the computation.
         centre: Whether columns far from zero may be moved to it before a cast that could round.
         counted: The rows that matter; all by default.
+        size: If given, the result is a table of this many rows, the new ones copies of a real one.
     """
     origin = np.zeros(x.shape[-1], dtype)
-    if not isinstance(x, np.ndarray) or x.size == 0:
-        return x, origin
-    if x.dtype == dtype and (x.size < _LARGE or not devices.is_cpu()):
-        return x, origin
-    rows = x.reshape(-1, x.shape[-1])
+    if size is None or x.shape[:-1] == (size,):
+        if not isinstance(x, np.ndarray) or x.size == 0:
+            return x, origin
+        if x.dtype == dtype and (x.size < _LARGE or not devices.is_cpu()):
+            return x, origin
+    rows = np.asarray(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if centre and not np.can_cast(x.dtype, dtype):
         origin = _origin(rows, counted, dtype)
-    moved = aligned_empty(rows.shape, dtype)
+    shape = x.shape if size is None else (size, x.shape[-1])
+    moved = aligned_empty((size or len(rows), x.shape[-1]), dtype)
 
     def fill(part: slice) -> None:
         # An overflow becomes inf, which the caller reports with its position.
@@ -44,14 +53,17 @@ def to_device(
                     rows[part], origin.astype(np.float64), out=moved[part], casting="unsafe"
                 )
 
-    if x.size < _LARGE:
-        fill(slice(None))
-        return moved.reshape(x.shape), origin
-    # On a CPU, JAX adopts an aligned buffer as it is; its own copy takes several times as long.
     half = len(rows) // 2
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(fill, [slice(half), slice(half, None)]))
-    return jax.device_put(moved.reshape(x.shape)), origin
+    if x.size < _LARGE:
+        fill(slice(len(rows)))
+    else:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(fill, [slice(half), slice(half, len(rows))]))
+    if len(moved) > len(rows):
+        # A real row is valid wherever the data is, and has no outlying score.
+        moved[len(rows) :] = moved[0 if counted is None else counted.argmax()]
+    # On a CPU, JAX adopts an aligned buffer as it is; its own copy takes several times as long.
+    return moved.reshape(shape) if x.size < _LARGE else jax.device_put(moved.reshape(shape)), origin
 
 
 def _origin(rows: np.ndarray, counted: np.ndarray | None, dtype: np.dtype) -> np.ndarray:

@@ -21,8 +21,8 @@ from jlogit._core.records import record, static
 # Longer rows are cut into pieces of the last width.
 WIDTHS = (1, 2, 4, 8, 16)
 _PIECES_PER_RUN = 256
-_LANES = 16
-_PIECES_AT_ONCE = 256 * _LANES
+LANES = 16
+_PIECES_AT_ONCE = 256 * LANES
 
 
 @record
@@ -178,11 +178,11 @@ def _bucket(
 ) -> Bucket:
     """The pieces from `starts`, a few thousand at a time so that the work stays in cache."""
     steps = np.arange(min(width, (ends - starts).max()))
-    shape = -(-len(starts) // _LANES), len(steps), _LANES
+    shape = -(-len(starts) // LANES), len(steps), LANES
     indices, values = np.empty(shape, np.int32), np.empty(shape, compressed.data.dtype)
     for first in range(0, len(starts), _PIECES_AT_ONCE):
         block = slice(first, first + _PIECES_AT_ONCE)
-        tiles = slice(block.start // _LANES, block.stop // _LANES)
+        tiles = slice(block.start // LANES, block.stop // LANES)
         slots, last = starts[block, None] + steps, ends[block, None] - 1
         # Padding repeats a row's last index with value zero, so it reads nothing foreign.
         source = np.minimum(slots, last)
@@ -203,8 +203,8 @@ def join(parts: list[Array], axis: int) -> Array:
 
 
 def to_tiles(pieces: Shaped[np.ndarray, "pieces width"]) -> Shaped[np.ndarray, "tiles width lanes"]:
-    padded = np.pad(pieces, ((0, -len(pieces) % _LANES), (0, 0)))
-    return padded.reshape(-1, _LANES, pieces.shape[1]).swapaxes(1, 2)
+    padded = np.pad(pieces, ((0, -len(pieces) % LANES), (0, 0)))
+    return padded.reshape(-1, LANES, pieces.shape[1]).swapaxes(1, 2)
 
 
 def build(compressed: Any) -> Layout:

@@ -5,15 +5,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jlogit._matrix.layout import WIDTHS, Bucket, Layout, to_tiles
-from jlogit._matrix.sparse import Sparse, Triplets
+from jlogit._core.buckets import bucket
+from jlogit._matrix.layout import LANES, WIDTHS, Bucket, Layout
+from jlogit._matrix.sparse import Sparse, Triplets, checked_rows, on_host, stored
+
+# In a matrix of few non-zeros, every width of row gets a multiple of this many slots.
+_LEAST_SLOTS = 1 << 13
+_FEW_NON_ZEROS = 1 << 17
+_WIDTHS = np.array([*WIDTHS, WIDTHS[-1]])
 
 
 class Room(NamedTuple):
     """The lengths of a sparse matrix's arrays that its shape does not fix.
 
     Attributes:
-        by_rows: The pieces of short rows of each width, and then those of long rows.
+        by_rows: For short rows of each width and then for long rows, the number of pieces and
+            their slots; and last the numbers of runs and of long rows.
         by_columns: Likewise.
         has_values: Whether some entry is not 1.
     """
@@ -25,12 +32,35 @@ class Room(NamedTuple):
 
 
 def room_of(x: Sparse) -> Room:
-    by_rows, by_columns = (
-        np.array([part.size if part else 0 for part in _parts(layout)])
-        for layout in (x.by_rows, x.by_columns)
-    )
+    def of_layout(layout: Layout) -> np.ndarray:
+        pieces = [(part.size, part.values.shape[1]) if part else (0, 0) for part in _parts(layout)]
+        # Padding pieces join a spare run, which belongs to a spare row.
+        return np.array([*pieces, (len(layout.owners) + 1, layout.num_long + 1)])
+
     has_values = any(part.tails is None for part in x.by_rows.buckets)
-    return Room(by_rows, by_columns, 0 if x.entries is None else len(x.entries.values), has_values)
+    entries = 0 if x.entries is None else len(x.entries.values)
+    return Room(of_layout(x.by_rows), of_layout(x.by_columns), entries, has_values)
+
+
+def bucketed(x: Any, rows: int, columns: int | None = None) -> Sparse:
+    """Any sparse `x` with empty rows and columns, in arrays whose lengths are rounded up."""
+    x = jax.device_get(x) if isinstance(x, Sparse) else on_host(*stored(*checked_rows(x)))
+    room = room_of(x)
+    slots = bucket(int(room.by_rows[:-1].prod(1).sum()))
+
+    def rounded(needs: np.ndarray) -> np.ndarray:
+        pieces, widths = needs[:-1].T
+        # One coarse step serves every width, so that few counts can fall on either side of a step.
+        steps = max(1 << max(slots.bit_length() - 7, 0), _LEAST_SLOTS) // _WIDTHS
+        if slots <= _FEW_NON_ZEROS:
+            pieces, widths = np.maximum(pieces, 1), _WIDTHS
+        pieces = [bucket(int(count)) for count in -(-pieces // steps)] * steps
+        runs = min(bucket(int(max(needs[-1, 0], steps[-1]))), pieces[-1] // 2 + 1)
+        return np.array([*zip(pieces, widths, strict=True), (runs, runs)])
+
+    entries = bucket(max(room.entries, _LEAST_SLOTS))
+    room = Room(rounded(room.by_rows), rounded(room.by_columns), entries, room.has_values)
+    return jax.device_put(padded(x, (rows, x.shape[1] if columns is None else columns), room))
 
 
 def extended(values: Any, *shape: int, fill: float = 0) -> np.ndarray:
@@ -42,7 +72,7 @@ def extended(values: Any, *shape: int, fill: float = 0) -> np.ndarray:
 
 
 def padded(x: Sparse, shape: tuple[int, int], room: Room) -> Sparse:
-    """`x` with empty rows and columns. The shapes of its arrays depend on the arguments alone."""
+    """A host `x` with empty rows and columns. Its arrays' shapes depend on the others alone."""
     rows, columns = shape
     entries: Any = x.entries and (
         extended(x.entries.rows, room.entries),
@@ -67,29 +97,28 @@ def _parts(layout: Layout) -> list[Bucket | None]:
 
 
 def _padded_layout(
-    layout: Layout, rows: int, pieces: np.ndarray, dtype: np.dtype, is_unit: bool
+    layout: Layout, rows: int, room: np.ndarray, dtype: np.dtype, is_unit: bool
 ) -> Layout:
     buckets, moved, start = [], [np.zeros(1, np.int32)], 1
-    widths = (*WIDTHS, WIDTHS[-1])
-    for width, part, count in zip(widths, _parts(layout), pieces.tolist(), strict=True):
+    *pieces, (runs, num_long) = room.tolist()
+    for part, (count, width) in zip(_parts(layout), pieces, strict=True):
         if count:
-            given = jax.device_get(part).untiled() if part else np.zeros((2, 0, 0), np.int32)
-            used, own = given[0].shape
-            indices, values = (extended(array, width, count) for array in given)
-            # As in `layout.build`, a padding slot repeats the index before it.
-            indices[used:] = indices[used - 1]
-            indices = np.ascontiguousarray(to_tiles(indices.T))
-            values = np.ascontiguousarray(to_tiles(values.T), dtype)
+            shape = -(-count // LANES), width, LANES
+            indices, values = np.zeros(shape, np.int32), np.zeros(shape, dtype)
+            if part:
+                tiles, used = part.values.shape[:2]
+                indices[:tiles, :used], values[:tiles, :used] = part.indices, part.values
+                # As in `layout.build`, a padding slot repeats the index before it.
+                indices[:, used:] = indices[:, used - 1, None]
+                moved.append(start + np.arange(part.size, dtype=np.int32))
             buckets.append(Bucket.of_tiles(indices, values, count, is_unit))
-            moved.append(start + np.arange(own, dtype=np.int32))
             start += count
 
-    # A long row has at least two pieces for each of its runs. The padding joins a spare run.
-    count = int(pieces[-1])
-    runs = count and count // 2 + 1
+    count = pieces[-1][0]
+    runs, num_long = (runs, num_long) if count else (0, 0)
     rest: Any = (
         extended(layout.runs, count, fill=runs - 1),
-        extended(layout.owners, runs, fill=runs - 1),
+        extended(layout.owners, runs, fill=num_long - 1),
         extended(np.concatenate(moved)[layout.positions], rows),
     )
-    return Layout(tuple(buckets), *rest, num_long=runs)
+    return Layout(tuple(buckets), *rest, num_long=num_long)

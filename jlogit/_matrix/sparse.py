@@ -17,7 +17,7 @@ from jlogit._matrix import columns, layout
 from jlogit._matrix.layout import Layout, Stacked
 
 # Past this width a Hessian is not worth estimating.
-_NARROW = 512
+NARROW = 512
 # Even an empty column costs some 50 bytes to convert. Hashed features rarely pass 2**26.
 MAX_COLUMNS = 2**28
 # Indices have 32 bits, and padding takes a few.
@@ -125,10 +125,14 @@ def as_sparse(matrix: Any) -> Sparse:
     return jax.device_put(on_host(*stored(*checked_rows(matrix))))
 
 
-def checked_rows(matrix: Any) -> tuple[Any, np.dtype]:
-    """`to_scipy` of a matrix that is finite and not too large, and the dtype to compute in."""
+def checked_rows(matrix: Any, *, exact: bool = False) -> tuple[Any, np.dtype]:
+    """`to_scipy` of a matrix that is finite and not too large, and the dtype to compute in.
+
+    With `exact`, float64 entries are computed with as they are.
+    """
     rows = to_scipy(matrix)
     dtype = float_dtype(as_array("x", rows.data))
+    dtype = np.promote_types(dtype, rows.dtype) if exact else dtype
     if rows.nnz >= _MAX_INDEX:
         raise ValueError("x has 2**31 non-zeros or more; split it.")
     bad = np.flatnonzero(~(np.abs(rows.data) <= np.finfo(dtype).max))
@@ -253,7 +257,7 @@ def _origin(rows: Any, dtype: np.dtype, largest: Largest) -> np.ndarray:
 
 def _triplets(rows: Any, scale: np.ndarray) -> Triplets | None:
     count, width = rows.shape
-    if width > _NARROW:
+    if width > NARROW:
         return None
     with np.errstate(over="ignore"):
         values = np.minimum((rows.data / scale[rows.indices]) ** 2, np.finfo(scale.dtype).max)

@@ -3,7 +3,8 @@
 A row has one score or several. Several come first in every array here, so that sums over them run
 along whole rows of memory. The methods on normal scores take one row, whose scores are
 ``mean + scale @ e`` for a standard normal ``e``; `scale` is a lower triangular matrix, or the
-standard deviations if the scores are independent.
+standard deviations if the scores are independent. For one score, those that predict also take
+arrays of rows.
 """
 
 import abc
@@ -11,13 +12,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import links
 from jlogit._core.arrays import AnyArray, class_indices, describe_first
-from jlogit._core.backend import xp
+from jlogit._core.backend import is_host, xp
 from jlogit._quadrature import cubature
 
 # Second derivatives in a likelihood's own form: a pytree with the rows as each leaf's last axis.
@@ -119,7 +119,7 @@ class Likelihood(abc.ABC):
 
         Mapping it over the rows spares the two transposes of moving the classes first and back.
         """
-        for _ in range(rank - 1 if self.coef_shape else 0):
+        for _ in range(rank - 1 if self.coef_shape and not is_host() else 0):
             function = jax.vmap(function)
         return function
 
@@ -282,14 +282,14 @@ class Likelihood(abc.ABC):
         """What matters of the scores along `axis`: if a shift does not, all less the first."""
         if not self.ignores_shift:
             return values
-        first, rest = jnp.split(values, [1], axis)
+        first, rest = xp.split(values, [1], axis)
         return rest - first
 
     def with_reference(self, contrasts: Array, axis: int = 0) -> Array:
         """Scores that have these `contrasts`."""
         padding = [(0, 0)] * contrasts.ndim
         padding[axis] = (int(self.ignores_shift), 0)
-        return jnp.pad(contrasts, padding) if self.ignores_shift else contrasts
+        return xp.pad(contrasts, padding) if self.ignores_shift else contrasts
 
     @abc.abstractmethod
     def scale_of(self, loadings: Float[Array, "*scores weights"]) -> Array:
@@ -337,8 +337,8 @@ class SeveralScores(Likelihood):
         return self.with_reference(cubature.triangular_root(self.contrasts(loadings)))
 
     def latent_terms(self, latent: Array, y: Array) -> tuple[Array, Array, Curvature]:
-        """One row's log-likelihood, gradient and curvature in the latent scores."""
-        one = jnp.ones((), latent.dtype)
+        """The log-likelihood, gradient and curvature in the latent scores."""
+        one = xp.ones_like(latent[0])
         return self.log_prob(latent, y), self.gradient(latent, y), self.curvature(latent, y, one)
 
     @abc.abstractmethod

@@ -4,9 +4,16 @@ from jlogit._core.status import ConvergenceWarning, Status
 from jlogit._matrix import Sparse, as_sparse
 from jlogit.regression._batches import fit_batches
 from jlogit.regression._cross_validate import CrossValidation, cross_validate
-from jlogit.regression._fit import fit
-from jlogit.regression._model import Logistic, check_model_values, checked_model, checked_start
+from jlogit.regression._fit import attempt, fit, make_task
+from jlogit.regression._model import (
+    Logistic,
+    check_model_values,
+    checked_model,
+    checked_start,
+    refuse_rounding,
+)
 from jlogit.regression._path import fit_path
+from jlogit.regression._precision import narrowed, needs_float64
 from jlogit.regression._predict import (
     log_likelihood,
     objective,
@@ -17,6 +24,7 @@ from jlogit.regression._predict import (
 )
 from jlogit.regression._reference import with_reference_class, without_reference_class
 from jlogit.regression._result import Fit
+from jlogit.regression._routes import stays_on_host
 from jlogit.regression._summary import summary
 from jlogit.regression._table import (
     DROPPED,

@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jlogit import likelihoods, links
-from jlogit._core import control, devices
+from jlogit._core import buckets, control, devices, dispatch
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
+from jlogit._core.backend import xp
 from jlogit._core.control import select
 from jlogit._core.records import record
 from jlogit._core.status import Result, Status, has_failed, warn
@@ -61,6 +60,7 @@ class CrossValidation(Result):
         return status.name + cause * (status == Status.INVALID_INPUT)
 
     @property
+    @dispatch.at_once
     def counted(self) -> Bool[Array, "folds fits"]:
         """The fits behind `mean_log_loss`: all sound, and of the same folds for each penalty.
 
@@ -77,36 +77,41 @@ class CrossValidation(Result):
         is_near &= has_rows
         is_sound |= is_near & (is_near.sum() > is_sound.sum())
 
-        order = jnp.argsort(-is_sound.sum(1))
-        shared = jnp.cumsum(~is_sound[order], 0) == 0
+        order = xp.argsort(-is_sound.sum(1), stable=True)
+        shared = xp.cumsum(~is_sound[order], 0) == 0
         is_kept = 2 * shared.sum(1) >= shared[0].sum()
         penalties = (shared | ~is_kept[:, None]).all(0)
-        return is_kept[jnp.argsort(order), None] & penalties[None, :]
+        return is_kept[xp.argsort(order), None] & penalties[None, :]
 
     @property
+    @dispatch.at_once
     def mean_log_loss(self) -> Float[Array, " fits"]:
         """The mean over the held-out rows of the `counted` fits; NaN for a penalty with none."""
         counted = self.counted
-        weight = jnp.where(counted, self.held_out_weight[:, None], 0)
-        total = jnp.where(counted.any(0), weight.sum(0), 1)
-        mean = (weight * jnp.where(counted, self.log_loss, 0)).sum(0) / total
-        return jnp.where(counted.any(0), mean, jnp.nan)
+        weight = xp.where(counted, self.held_out_weight[:, None], 0)
+        total = xp.where(counted.any(0), weight.sum(0), 1)
+        mean = (weight * xp.where(counted, self.log_loss, 0)).sum(0) / total
+        return xp.where(counted.any(0), mean, xp.nan)
 
     @property
+    @dispatch.at_once
     def best_index(self) -> Int[Array, ""]:
         """Where `mean_log_loss` is least; -1 if it is NaN throughout."""
-        return jnp.nanargmin(self.mean_log_loss)
+        loss = self.mean_log_loss
+        return xp.where(xp.isnan(loss).all(), -1, xp.argmin(xp.where(xp.isnan(loss), np.inf, loss)))
 
     @property
+    @dispatch.at_once
     def best_l2(self) -> Float[Array, " *features"]:
         return self._best(self.l2)
 
     @property
+    @dispatch.at_once
     def best_l1(self) -> Float[Array, " *features"] | None:
         return None if self.l1 is None else self._best(self.l1)
 
     def _best(self, penalties: Array) -> Array:
-        return jnp.where(self.best_index < 0, jnp.nan, penalties[self.best_index])
+        return xp.where(self.best_index < 0, xp.nan, penalties[self.best_index])
 
 
 def cross_validate(
@@ -127,8 +132,9 @@ def cross_validate(
     solver: str = "auto",
     tol: float | None = None,
     max_steps: int | None = None,
+    backend: str = "auto",
 ) -> CrossValidation:
-    """`fit_path` on each fold's training rows, scored on its held-out rows, in one compilation.
+    """`fit_path` on each fold's training rows, scored on its held-out rows.
 
     Args:
         folds: A number of folds, stratified by label after a fixed shuffle; or each row's fold,
@@ -139,35 +145,34 @@ def cross_validate(
     A fit that fails gives a warning, and has no part in the choice of penalties.
     """
     likelihood = likelihoods.resolve(likelihood, link, num_classes)
-    task, raw = _fit.make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
-    l2s, l1s = _path.grid(task, l1, l2, num_penalties)
+    task = _fit.make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
+    grid = _path.Grid.of(task, l1, l2, num_penalties)
     devices.require_local(task, "cross_validate draws its folds on one host; use fit_path.")
     train, test = _folds.memberships(folds, task.rows.y, task.rows.weight, groups)
-    result = _validate(
-        task, train, test, l2s, l1s, *_fit.solver_options(task, solver, tol, max_steps)
-    )
+
+    def validate(task: Task, *args: Any) -> CrossValidation:
+        # Any padding is in no fold.
+        size = task.rows.x.shape[0]
+        return _validate(task, *(buckets.padded(part, size, 1) for part in (train, test)), *args)
+
+    options = _fit.solver_options(task, solver, tol, max_steps)
+    result = grid.run(validate, task, options, backend, repeats=len(train))
     if has_failed(result):
         if not is_traced(result):
-            _check_folds(raw, task, train, np.asarray(result.status), (l2s, l1s), (l2, l1))
+            _check_folds(task, train, np.asarray(result.status), grid)
         warn(result.explain())
-    return result
+    is_on_host = isinstance(result.status, np.ndarray)
+    return dispatch.to_jax(result, task.origin.dtype) if is_on_host else result
 
 
-def _check_folds(
-    x: MatrixLike,
-    task: Task,
-    train: np.ndarray,
-    status: np.ndarray,
-    penalties: _path.Penalties,
-    given: tuple[Any, Any],
-) -> None:
+def _check_folds(task: Task, train: np.ndarray, status: np.ndarray, grid: _path.Grid) -> None:
     """Raise for a bad value. A fold with too few classes merely fails, unless all folds do."""
     is_invalid = status == Status.INVALID_INPUT
     for fold in np.flatnonzero(is_invalid.any(1)):
         trained = _weighted(task, train[fold])
         if is_invalid.all() or _fit.missing_classes(trained) is None:
             try:
-                _path.raise_cause(x, trained, penalties, given)
+                grid.raise_cause(trained)
             except ValueError as error:
                 raise ValueError(f"in fold {fold}, {error}") from None
 
@@ -179,10 +184,10 @@ def _weighted(task: Task, counts: AnyArray) -> Task:
 
 def _harmless(leaf: Array) -> Array:
     """Finite parameters that, as thresholds, rise."""
-    return jnp.arange(leaf.size, dtype=leaf.dtype).reshape(leaf.shape) * jnp.finfo(leaf.dtype).eps
+    return xp.arange(leaf.size, dtype=leaf.dtype).reshape(leaf.shape) * xp.finfo(leaf.dtype).eps
 
 
-@partial(control.jit, static_argnames="solver")
+@partial(dispatch.either, static_argnames="solver")
 @devices.reduces_rows
 def _validate(
     task: Task,
@@ -205,17 +210,19 @@ def _validate(
             labels = task.likelihood.encode(task.rows.y, task.origin.dtype)
             is_unseen = fits.empty_classes[0][labels] & (labels >= 0)
             held = _weighted(held, ~is_unseen)
-        total = jnp.asarray(held.rows.weight).sum()
+        total = xp.asarray(held.rows.weight).sum()
 
         def mean_loss(fit: Fit) -> Array:
             # A NaN that is only masked afterwards would still spoil the other fits' gradients.
             is_valid = fit.status != Status.INVALID_INPUT
             model = select(is_valid, fit.model, jax.tree.map(_harmless, fit.model))
             loss = weighted_loss(model, held.rows, held.origin)
-            return jnp.where(is_valid & (total > 0), loss / jnp.where(total > 0, total, 1), jnp.nan)
+            return xp.where(is_valid & (total > 0), loss / xp.where(total > 0, total, 1), xp.nan)
 
-        return lax.map(mean_loss, fits), total, fits.status
+        return control.map_over(mean_loss, fits), total, fits.status
 
     return CrossValidation(
-        jnp.asarray(l2), None if l1 is None else jnp.asarray(l1), *lax.map(one, (train, test))
+        xp.asarray(l2),
+        None if l1 is None else xp.asarray(l1),
+        *control.map_over(one, (train, test)),
     )

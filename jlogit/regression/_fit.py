@@ -8,14 +8,14 @@ import numpy as np
 
 from jlogit import _data, likelihoods, links
 from jlogit._core import checks, status
-from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced
+from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced, resolution
 from jlogit._core.status import Status
 from jlogit._data import frames
-from jlogit._matrix import MatrixLike, Sparse, is_sparse, placed
-from jlogit._matrix.sparse import MAX_COLUMNS
+from jlogit._matrix import MatrixLike, is_sparse
+from jlogit._matrix.sparse import MAX_COLUMNS, NARROW
 from jlogit.likelihoods import Likelihood
-from jlogit.regression import _firth
-from jlogit.regression._estimate import Task, estimate
+from jlogit.regression import _firth, _routes
+from jlogit.regression._estimate import Task, estimate, solve_task
 from jlogit.regression._model import Logistic, check_model_values, checked_start
 from jlogit.regression._result import Fit, advice
 
@@ -44,6 +44,7 @@ def fit(
     solver: str = "auto",
     tol: float | None = None,
     max_steps: int | None = None,
+    backend: str = "auto",
 ) -> Fit:
     """Fit a binary, softmax or ordinal model, or one with your own likelihood.
 
@@ -53,7 +54,7 @@ def fit(
 
     Args:
         x: Shape ``(rows, features)``: dense, a frame, SciPy sparse, BCOO or from `as_sparse`.
-            Its dtype sets the precision.
+            Float64 or integer host data is fitted to float64's accuracy.
         y: For a binary model bool, 0/1, -1/+1 or proportions; else class indices.
         likelihood: One from `jlogit.likelihoods`, in place of `num_classes` and `link`. Static.
         num_classes: The number of softmax classes. None means binary. Static.
@@ -73,6 +74,8 @@ def fit(
         tol: Stop after a step that gains less than this many nats, per unit of mean weight, and
             changes no score by more than this, relative to one plus its size.
         max_steps: The limit on Newton steps; 500 by default.
+        backend: "numpy" runs the solver on the host in float64, and "jax" compiles it. "auto"
+            keeps a small host table on the host, so that its first fit compiles nothing.
 
     Raises:
         ValueError: For a bad shape or value. Under a trace a bad value gives a NaN model and
@@ -88,23 +91,42 @@ def fit(
         (True, 2.1972)
     """
     likelihood = likelihoods.resolve(likelihood, link, num_classes)
-    task, raw = make_task(likelihood, x, y, sample_weight, offset, fit_intercept, firth)
+    task = make_task(likelihood, x, y, sample_weight, offset, fit_intercept, firth)
     l2 = checks.per_feature("l2", l2, task.num_features)
     l1 = None if l1 is None else checks.per_feature("l1", l1, task.num_features)
-    obstacle = _obstacle_to_firth(task, l1)
-    if firth and obstacle:
-        raise ValueError(obstacle)
     if init is not None:
         init = checked_start("init", init, task.num_features, likelihood)
         frames.agreed(init.feature_names, x, "init")
-    result = estimate(task, l2, l1, init, *solver_options(task, solver, tol, max_steps))
-    result = frames.attached(result, frames.names(x))
-
+    result = attempt(task, l2, l1, init, solver, tol, max_steps, backend)
+    if not is_traced(result) and int(result.status) == Status.INVALID_INPUT:
+        raise_cause(task, l2, l1, init)
+    result = frames.attached(_routes.released(result, task), frames.names(x))
     if status.has_failed(result):
-        if int(result.status) == Status.INVALID_INPUT and not is_traced(result):
-            raise_cause(raw, task, l2, l1, init)
-        status.warn(advice(result, takes_firth=not obstacle))
+        status.warn(advice(result, takes_firth=not _obstacle_to_firth(task, l1)))
     return result
+
+
+def attempt(
+    task: Task,
+    l2: AnyArray,
+    l1: AnyArray | None,
+    init: Logistic | None,
+    solver: str,
+    tol: ArrayLike | None,
+    max_steps: ArrayLike | None,
+    backend: str,
+) -> Fit:
+    """The fit in the arrays of the back end that made it. A failure shows in its status alone."""
+    if task.firth and (obstacle := _obstacle_to_firth(task, l1)):
+        raise ValueError(obstacle)
+    if init is not None:
+        # A start need not be exact.
+        init = dataclasses.replace(init, needs_float64=False)
+    args = l2, l1, init, *solver_options(task, solver, tol, max_steps)
+    given = task.rows.x, (task, args), task.likelihood, backend
+    if _routes.stays_on_host(*given, has_l1=l1 is not None, firth=task.firth):
+        return _routes.judged(_routes.on_host(solve_task, task, *args), task)
+    return _routes.judged(_routes.compiled(estimate, task, *args, least_l2=l2), task)
 
 
 def make_task(
@@ -115,19 +137,18 @@ def make_task(
     offset: ArrayLike | None,
     fit_intercept: bool,
     firth: bool = False,
-) -> tuple[Task, MatrixLike]:
-    """The task, and the features as they were read, in which to look for a bad value."""
+) -> Task:
+    """The task with its rows as they were read, and an origin of zeros in the result's dtype."""
     # A fit that is too large is refused before a sparse matrix is converted.
     x = x if is_sparse(x) else _data.table(x)
     if len(x.shape) == 2:
         _check_size(x, math.prod(likelihood.score_shape))
-    rows = _data.read(likelihood, x, y, sample_weight, offset)
+    rows = _data.read(likelihood, x, y, sample_weight, offset, converts=False)
     fit_intercept = bool(fit_intercept) or likelihood.has_thresholds
     if x.shape[0] == 0 or (x.shape[1] == 0 and not fit_intercept):
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
-    moved, origin = placed(rows.x, float_dtype(rows.x), centre=fit_intercept, weight=rows.weight)
-    task = Task(dataclasses.replace(rows, x=moved), origin, likelihood, fit_intercept, bool(firth))
-    return task, rows.x
+    origin = np.zeros(x.shape[1], float_dtype(rows.x))
+    return Task(rows, origin, likelihood, fit_intercept, bool(firth), resolution(rows.x))
 
 
 def _check_size(x: MatrixLike, classes: int) -> None:
@@ -164,7 +185,7 @@ def _obstacle_to_firth(task: Task, l1: AnyArray | None) -> str | None:
 
 
 def solver_options(
-    task: Task, solver: str, tol: float | None, max_steps: int | None
+    task: Task, solver: str, tol: ArrayLike | None, max_steps: ArrayLike | None
 ) -> tuple[AnyArray | None, AnyArray, str]:
     checks.choice("solver", solver, _SOLVERS)
     x, likelihood = task.rows.x, task.likelihood
@@ -174,18 +195,20 @@ def solver_options(
             f"solver='newton' would form a Hessian of {size:,} parameters, past the limit of "
             f"{MAX_HESSIAN_PARAMS:,}; use solver='cg' or 'auto'."
         )
-    if solver == "newton" and isinstance(x, Sparse) and x.entries is None:
+    if solver == "newton" and is_sparse(x) and x.shape[1] > NARROW:
         # A wide sparse matrix has no Hessian to factor, and both solvers reach the same optimum.
         solver = "cg"
     return *checks.stopping(tol, max_steps, MAX_STEPS), solver
 
 
 def raise_cause(
-    x: MatrixLike, task: Task, l2: AnyArray | None, l1: AnyArray | None, init: Logistic | None
+    task: Task, l2: AnyArray | None, l1: AnyArray | None, init: Logistic | None
 ) -> None:
     """Find the value behind `Status.INVALID_INPUT`. Searching only then keeps good calls fast."""
     dtype = task.origin.dtype
-    dataclasses.replace(task.rows, x=x).raise_cause(task.likelihood, dtype)
+    if _routes.is_wide(task):
+        task.rows.raise_cause(task.likelihood, np.dtype(np.float64))
+    task.rows.raise_cause(task.likelihood, dtype)
     checks.non_negative("l2", l2, dtype)
     checks.non_negative("l1", l1, dtype)
     if init is not None:

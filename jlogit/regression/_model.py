@@ -1,9 +1,10 @@
 """The model of a row: coefficients, an intercept or thresholds, and a likelihood."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from jlogit import likelihoods, links
@@ -27,6 +28,8 @@ class Logistic:
         intercept: Shape ``()`` or ``(classes,)``. It is zero in a fitted ordinal model.
         thresholds: An ordinal model's, rising: ``P(y <= k) = F(thresholds[k] - score)``.
         likelihood: Static, so a stack of models from `vmap` keeps its kind.
+        needs_float64: Static. If true, float32 cannot hold the model, as on a column of timestamps,
+            so its arrays are NumPy's, in float64. Tracing it needs ``jax_enable_x64``.
         feature_names: The columns of the frame that was fitted. A frame with other columns is then
             refused. Transformations such as `jit` drop the names, and `save` keeps them.
 
@@ -39,6 +42,7 @@ class Logistic:
     intercept: Float[Array, " *classes"]
     thresholds: Float[Array, " classes-1"] | None
     likelihood: Likelihood = static()
+    needs_float64: bool = static(False)
     feature_names: tuple[str, ...] | None = annotation()
 
     def __init__(
@@ -50,8 +54,11 @@ class Logistic:
         likelihood: Likelihood | None = None,
         link: links.Link = links.logit,
         num_classes: int | None = _FROM_SHAPES,
+        needs_float64: bool = False,
         feature_names: tuple[str, ...] | None = None,
     ) -> None:
+        if needs_float64 and isinstance(coef, Tracer) and coef.dtype != np.float64:
+            refuse_rounding("the model")
         if likelihood is None and thresholds is not None:
             likelihood = likelihoods.Ordinal(np.shape(thresholds)[-1] + 1, link)
         if num_classes is _FROM_SHAPES:
@@ -62,6 +69,7 @@ class Logistic:
             intercept=intercept,
             thresholds=thresholds,
             likelihood=likelihoods.resolve(likelihood, link, num_classes),
+            needs_float64=needs_float64,
             feature_names=feature_names,
         )
 
@@ -75,6 +83,14 @@ class Logistic:
         return self.likelihood.num_classes
 
 
+def refuse_rounding(name: str) -> NoReturn:
+    raise ValueError(
+        f"{name} needs float64, and JAX would round it to float32, as jit, vmap and grad do. "
+        "Centre the columns and fit again, or first call "
+        'jax.config.update("jax_enable_x64", True).'
+    )
+
+
 def checked_model(name: str, value: Any, num_features: int) -> Logistic:
     """`value` as one model of arrays that fits rows of `num_features`."""
     if not isinstance(value, Logistic):
@@ -82,6 +98,8 @@ def checked_model(name: str, value: Any, num_features: int) -> Logistic:
             f"{name} is a {type(value).__name__}, not a Logistic; from a fit, pass fit.model."
         )
     coef, intercept = as_array("coef", value.coef), as_array("intercept", value.intercept)
+    if value.needs_float64 and coef.dtype != np.float64:
+        refuse_rounding(name)
     likelihood, classes = value.likelihood, value.likelihood.coef_shape
     if coef.ndim != 1 + len(classes) or coef.shape[1:] != classes or intercept.shape != classes:
         raise ValueError(

@@ -2,29 +2,30 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jlogit import likelihoods, links
-from jlogit._core import checks, control, devices, status
+from jlogit._core import buckets, checks, control, devices, dispatch, status
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
+from jlogit._core.backend import stop_gradient, xp
 from jlogit._core.control import select
+from jlogit._core.records import record, static
 from jlogit._core.status import Status
 from jlogit._data import frames
 from jlogit._matrix import MatrixLike
 from jlogit.likelihoods import Likelihood
-from jlogit.regression import _fit
-from jlogit.regression._estimate import Task, estimate, penalty_scales
+from jlogit.regression import _fit, _routes
+from jlogit.regression._estimate import Task, penalty_scales, solve_task
 from jlogit.regression._model import Logistic
 from jlogit.regression._result import Fit, advice
 
-Penalties = tuple[AnyArray, AnyArray | None]
+T = TypeVar("T")
 
 _MAX_COEFFICIENTS = 2**31
 
@@ -45,8 +46,9 @@ def fit_path(
     solver: str = "auto",
     tol: float | None = None,
     max_steps: int | None = None,
+    backend: str = "auto",
 ) -> Fit:
-    """`fit` for each pair of penalties, in the order given, in one compiled loop.
+    """`fit` for each pair of penalties, in the order given, each started from the one before.
 
     Args:
         l1: One number, one per fit ``(fits,)``, one per fit and feature ``(fits, features)``, or
@@ -60,78 +62,112 @@ def fit_path(
         The other arguments are those of `fit`.
     """
     likelihood = likelihoods.resolve(likelihood, link, num_classes)
-    task, raw = _fit.make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
-    l2s, l1s = grid(task, l1, l2, num_penalties)
-    fits = follow(task, l2s, l1s, *_fit.solver_options(task, solver, tol, max_steps))
+    task = _fit.make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
+    grid = Grid.of(task, l1, l2, num_penalties)
+    fits = grid.run(follow, task, _fit.solver_options(task, solver, tol, max_steps), backend)
+    fits = _routes.judged(fits, task)
+    if not is_traced(fits) and (np.asarray(fits.status) == Status.INVALID_INPUT).any():
+        grid.raise_cause(task)
+    fits = _routes.released(fits, task)
     if status.has_failed(fits):
-        if (np.asarray(fits.status) == Status.INVALID_INPUT).any() and not is_traced(fits):
-            raise_cause(raw, task, (l2s, l1s), (l2, l1))
         failed = np.flatnonzero(fits.status)
-        first = jax.tree.map(lambda leaf: leaf[failed[0]], lax.stop_gradient(fits))
+        first = jax.tree.map(lambda leaf: _on_host(leaf)[failed[0]], fits)
         cause = advice(frames.attached(first, frames.names(x)))
-        status.warn(f"{len(failed)} of {len(l2s)} fits failed; number {failed[0]}: {cause}")
+        status.warn(f"{len(failed)} of {grid.size} fits failed; number {failed[0]}: {cause}")
     return frames.attached(fits, frames.names(x))
 
 
-def raise_cause(x: MatrixLike, task: Task, penalties: Penalties, given: tuple[Any, Any]) -> None:
-    # An automatic grid is NaN when the data is bad, and then it is not the cause.
-    l2, l1 = (
-        None if isinstance(g, str | None) else p for p, g in zip(penalties, given, strict=True)
-    )
-    _fit.raise_cause(x, task, l2, l1, None)
+def _on_host(leaf: AnyArray) -> AnyArray:
+    """Under `grad` a fit's status is concrete, and so are its values once they are held fixed."""
+    return np.asarray(stop_gradient(leaf) if is_traced(leaf) else leaf)
 
 
-def grid(task: Task, l1: Any, l2: Any, count: int) -> Penalties:
-    """The penalties with one leading axis of fits, and then none or one of features."""
-    if l2 is None:
-        l2 = "auto" if l1 is None else 0.0
-    count = checks.count("num_penalties", count)
-    found: dict[str, AnyArray] = {}
-    for name, value in (("l2", l2), ("l1", l1)):
-        if isinstance(value, str):
-            if value != "auto":
-                raise ValueError(f"{name} is {value!r}; give numbers or 'auto'.")
-            found[name] = _automatic(task, name, count)
-        elif value is not None:
-            array = checks.real(name, value)
-            if array.size == 0 or array.shape[1:] not in ((), (task.num_features,)):
-                raise ValueError(
-                    f"{name} has shape {array.shape}; expected (fits,) or (fits, features)."
-                )
-            found[name] = array if array.ndim else array.reshape(1)
-    size = max(map(len, found.values()))
-    if any(len(values) not in (1, size) for values in found.values()):
-        raise ValueError(
-            f"l1 has {len(found['l1'])} values and l2 {len(found['l2'])}; they must broadcast."
-        )
-    if size * task.num_features * math.prod(task.likelihood.coef_shape) > _MAX_COEFFICIENTS:
-        raise ValueError(
-            f"{size:,} fits of {task.num_features:,} features are past the limit of "
-            f"{_MAX_COEFFICIENTS:,} coefficients in all; use fewer penalties, or loop over "
-            "jlogit.fit with init."
-        )
-    found = {name: values.repeat(size // len(values), 0) for name, values in found.items()}
-    return found["l2"], found.get("l1")
+@record
+class Grid:
+    """Penalties with one leading axis of `size` fits, and then none or one of features.
+
+    Attributes:
+        automatic: The names and lengths of those that are None here, because the data decides them.
+    """
+
+    l2: AnyArray | None
+    l1: AnyArray | None
+    automatic: tuple[tuple[str, int], ...] = static()
+    size: int = static()
+
+    @staticmethod
+    def of(task: Task, l1: Any, l2: Any, count: int) -> "Grid":
+        if l2 is None:
+            l2 = "auto" if l1 is None else 0.0
+        count = checks.count("num_penalties", count)
+        found: dict[str, AnyArray] = {}
+        sizes: dict[str, int] = {}
+        for name, value in (("l2", l2), ("l1", l1)):
+            if isinstance(value, str):
+                if value != "auto":
+                    raise ValueError(f"{name} is {value!r}; give numbers or 'auto'.")
+                sizes[name] = count
+            elif value is not None:
+                array = checks.real(name, value)
+                if array.size == 0 or array.shape[1:] not in ((), (task.num_features,)):
+                    raise ValueError(
+                        f"{name} has shape {array.shape}; expected (fits,) or (fits, features)."
+                    )
+                array = array if is_traced(array) or not buckets.may_pad(array) else np.array(array)
+                found[name] = array if array.ndim else array.reshape(1)
+                sizes[name] = len(found[name])
+        size = max(sizes.values())
+        if any(length not in (1, size) for length in sizes.values()):
+            raise ValueError(
+                f"l1 has {sizes['l1']} values and l2 {sizes['l2']}; they must broadcast."
+            )
+        if size * task.num_features * math.prod(task.likelihood.coef_shape) > _MAX_COEFFICIENTS:
+            raise ValueError(
+                f"{size:,} fits of {task.num_features:,} features are past the limit of "
+                f"{_MAX_COEFFICIENTS:,} coefficients in all; use fewer penalties, or loop over "
+                "jlogit.fit with init."
+            )
+        found = {name: values.repeat(size // len(values), 0) for name, values in found.items()}
+        automatic = tuple((name, sizes[name]) for name in sizes if name not in found)
+        return Grid(found.get("l2"), found.get("l1"), automatic, size)
+
+    def run(
+        self, kernel: Callable[..., T], task: Task, options: tuple, backend: str, repeats: int = 1
+    ) -> T:
+        """``kernel(task, l2, l1, *options)``, which follows the path `repeats` times."""
+
+        def job(task: Task, grid: Grid, *options: Any) -> T:
+            found = {name: _automatic(task, name, n, self.size) for name, n in self.automatic}
+            return kernel(task, found.get("l2", grid.l2), found.get("l1", grid.l1), *options)
+
+        has_l1 = self.l1 is not None or "l1" in dict(self.automatic)
+        given = task.rows.x, (task, self, options), task.likelihood, backend
+        if _routes.stays_on_host(*given, has_l1=has_l1, fits=repeats * self.size):
+            return _routes.on_host(job, task, self, *options)
+        least = self.l2.min(0) if isinstance(self.l2, np.ndarray) else 0.0
+        return _routes.compiled(job, task, self, *options, least_l2=least)
+
+    def raise_cause(self, task: Task) -> None:
+        _fit.raise_cause(task, self.l2, self.l1, None)
 
 
-@partial(control.jit, static_argnames=["name", "count"])
+@partial(dispatch.either, static_argnames=["name", "count", "size"])
 @devices.reduces_rows
-def _automatic(task: Task, name: str, count: int) -> Array:
-    gradients, curvatures = lax.stop_gradient(penalty_scales(task))
+def _automatic(task: Task, name: str, count: int, size: int) -> Array:
+    gradients, curvatures = stop_gradient(penalty_scales(task))
     if name == "l1":
         # A little above the threshold, so that rounding cannot release a coefficient.
         high = 1.001 * gradients.max(initial=0)
         low = 1e-3 * high
     else:
         is_varying = curvatures > 0
-        typical = jnp.exp(jnp.log(jnp.where(is_varying, curvatures, 1)).sum() / is_varying.sum())
+        typical = xp.exp(xp.log(xp.where(is_varying, curvatures, 1)).sum() / is_varying.sum())
         high, low = 10 * curvatures.max(initial=0), 1e-4 * typical
-    return jnp.where(
-        high > 0, high * (low / high) ** jnp.linspace(0, 1, count, dtype=high.dtype), 1
-    )
+    powers = xp.linspace(0, 1, count, dtype=high.dtype)
+    return xp.broadcast_to(xp.where(high > 0, high * (low / high) ** powers, 1), size)
 
 
-@partial(control.jit, static_argnames="solver")
+@partial(dispatch.either, static_argnames="solver")
 @devices.reduces_rows
 def follow(
     task: Task,
@@ -146,14 +182,14 @@ def follow(
         start = jax.tree.map(lambda a, b: b + stride * (b - a), before, last)
         if l1 is not None:
             keeps_sign = start.coef * last.coef > 0
-            start = dataclasses.replace(start, coef=jnp.where(keeps_sign, start.coef, 0))
-        fit = estimate(task, *penalties, start, tol, max_steps, solver)
-        model = jax.tree.map(jnp.nan_to_num, lax.stop_gradient(fit.model))
+            start = dataclasses.replace(start, coef=xp.where(keeps_sign, start.coef, 0))
+        fit = solve_task(task, *penalties, start, tol, max_steps, solver)
+        model = jax.tree.map(xp.nan_to_num, stop_gradient(fit.model))
         return (select(fit.converged, last, model), model), fit
 
     likelihood, dtype = task.likelihood, task.origin.dtype
-    coef = jnp.zeros((task.num_features, *likelihood.coef_shape), dtype)
-    constants = likelihood.from_constants(jnp.zeros(likelihood.score_shape, dtype))
+    coef = xp.zeros((task.num_features, *likelihood.coef_shape), dtype)
+    constants = likelihood.from_constants(xp.zeros(likelihood.score_shape, dtype))
     zero = Logistic(coef, *constants, likelihood=likelihood)
     return control.scan(step, (zero, zero), ((l2, l1), _strides(l2, l1).astype(dtype)))[1]
 
@@ -163,8 +199,8 @@ def _strides(l2: AnyArray, l1: AnyArray | None) -> Array:
 
     A path is nearly straight in the logarithm of the penalty. A grid that jumps or turns gets 0.
     """
-    total = sum(jnp.reshape(p, (len(p), -1)).sum(1) for p in (l2, l1) if p is not None)
-    moves = jnp.diff(jnp.log(lax.stop_gradient(total)))
+    total = sum(xp.reshape(p, (len(p), -1)).sum(1) for p in (l2, l1) if p is not None)
+    moves = xp.diff(xp.log(stop_gradient(total)))
     ratios = moves[1:] / moves[:-1]
-    ratios = jnp.where((ratios > 0) & (ratios < 2) & (jnp.abs(moves[1:]) < 1.5), ratios, 0)
-    return jnp.pad(ratios, (min(len(l2), 2), 0))
+    ratios = xp.where((ratios > 0) & (ratios < 2) & (xp.abs(moves[1:]) < 1.5), ratios, 0)
+    return xp.pad(ratios, (min(len(l2), 2), 0))

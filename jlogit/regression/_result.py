@@ -11,7 +11,7 @@ from jlogit._core.status import BAD_VALUE, Result, Status
 from jlogit.regression._model import Logistic
 
 # The most that rounding the raw coefficients may shift the scores of a converged fit.
-_MAX_ROUNDING = 0.1
+MAX_ROUNDING = 0.1
 # A feature that moves the scores less than this share of the most that one does is not named.
 _LEAST_PART = 1e-2
 
@@ -105,7 +105,7 @@ def final_status(
             solved == Status.INVALID_INPUT,
             lacks_class & ~is_unfinished,
             has_outliers,
-            (solved == Status.CONVERGED) & (rounding > _MAX_ROUNDING),
+            (solved == Status.CONVERGED) & (rounding > MAX_ROUNDING),
         ],
         [Status.INVALID_INPUT, Status.EMPTY_CLASS, Status.OUTLIERS, Status.IMPRECISE],
         solved,

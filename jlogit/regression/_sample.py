@@ -11,7 +11,7 @@ import scipy  # Its subpackages are slow to load, and this way load on first use
 
 from jlogit import _data
 from jlogit._core import checks
-from jlogit._core.arrays import ArrayLike
+from jlogit._core.arrays import ArrayLike, resolution
 from jlogit._core.backend import HostArray
 from jlogit._matrix import MatrixLike, is_sparse, to_scipy
 from jlogit.regression._covariance import Matrix
@@ -54,7 +54,7 @@ def read(
             f"the model has {size:,} pairs of a column and a score, and summary inverts a matrix "
             f"of that size; its limit is {MAX_PARAMETERS:,}. Refit on fewer columns."
         )
-    eps = np.finfo(np.float64 if x.dtype.itemsize > 4 or x.dtype.kind in "biu" else np.float32).eps
+    eps = resolution(x)
     x = scipy.sparse.csr_matrix(x, dtype=float, copy=True) if is_sparse(x) else np.asarray(x, float)
     given = _data.read(likelihood, np.zeros((count, 0)), y, sample_weight, offset)
     given = jax.tree.map(np.asarray, given)
@@ -70,7 +70,7 @@ def read(
         if not groups.any():
             raise ValueError("groups holds one group; clustered errors need at least two.")
     names = likelihood.class_names(given.y[kept])
-    return Sample(x, rows.y[kept], rows.weight[kept], rows.offset[kept], groups, float(eps), names)
+    return Sample(x, rows.y[kept], rows.weight[kept], rows.offset[kept], groups, eps, names)
 
 
 def names(argument: str, given: Any, default: Sequence[str]) -> tuple[str, ...]:

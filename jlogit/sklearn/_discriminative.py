@@ -1,16 +1,13 @@
 """What the classifiers that fit scores share: prediction through a link, and class weights."""
 
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
 from jlogit import links
-from jlogit._core import control
-from jlogit.sklearn import _base, _padding
+from jlogit._core import dispatch
+from jlogit.sklearn import _base
 
 
 class Discriminative(_base.Classifier):
@@ -27,8 +24,7 @@ class Discriminative(_base.Classifier):
         scores = self._scores(X)
         if self._link is links.logit:
             return scores
-        with _base.precision(scores.dtype):
-            return scores - float(self._link(0.5))
+        return scores - float(dispatch.in_numpy(self._link, np.array(0.5)))
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
@@ -42,8 +38,10 @@ class Discriminative(_base.Classifier):
             return special.log_softmax(scores, axis=1)
         if self._link is links.logit:
             return special.log_expit(np.stack([-scores, scores], 1))
-        with _base.precision(scores.dtype):
-            return _padding.by_rows(partial(_both_tails, self._link), scores)
+        tails = [
+            dispatch.in_numpy(tail, scores) for tail in (self._link.log_sf, self._link.log_cdf)
+        ]
+        return np.stack(tails, 1).astype(scores.dtype)
 
     def _scores(self, X: Any) -> np.ndarray:
         raise NotImplementedError
@@ -71,8 +69,3 @@ class Discriminative(_base.Classifier):
             )
         factors = [self.class_weight.get(label, 1) for label in labels]
         return np.array([_base.number("a class_weight", factor, 0) for factor in factors])[y]
-
-
-@partial(control.jit, static_argnames="link")
-def _both_tails(link: links.Link, scores: jax.Array) -> jax.Array:
-    return jnp.stack([link.log_sf(scores), link.log_cdf(scores)], 1)

@@ -45,21 +45,29 @@ class LinearClassifier(Discriminative):
     multi_class: str
     link: str | links.Link
     firth: bool
+    backend: str
 
     coef_: Any
     intercept_: np.ndarray
     result_: Fit | None
     _training: _Training | None = None
+    _needs_float64 = False
 
     @property
     def model_(self) -> Logistic:
         """The coefficients as a `jlogit.Logistic`, for the functional calls."""
         check_is_fitted(self)
+        return self._fitted_model
+
+    @property
+    def _fitted_model(self) -> Logistic:
         coef = self.coef_.toarray() if sparse.issparse(self.coef_) else self.coef_
         parts: Any = (coef.T, self.intercept_)
         if self._is_binary:
             parts = coef[0], self.intercept_.reshape(())
-        return self._named(Logistic(*parts, likelihood=self._likelihood(self._link)))
+        is_wide = self._needs_float64 and coef.dtype == np.float64
+        likelihood = self._likelihood(self._link)
+        return self._named(Logistic(*parts, likelihood=likelihood, needs_float64=is_wide))
 
     def summary(
         self,
@@ -155,6 +163,11 @@ class LinearClassifier(Discriminative):
 
     def _set_training(self, x: Any, indices: np.ndarray, weight: np.ndarray) -> None:
         self._training = _Training(x, indices, weight, _reading.fingerprint(x))
+        model = self._fitted_model
+        self._needs_float64 = x.dtype == np.float64 and regression.needs_float64(model, x, weight)
+        if self.result_ is not None:
+            model = dataclasses.replace(self.result_.model, needs_float64=self._needs_float64)
+            self.result_ = dataclasses.replace(self.result_, model=model)
 
     def _more_penalty(self) -> str:
         """How to strengthen the penalty, in the arguments that this estimator reads."""
@@ -209,6 +222,7 @@ class LinearClassifier(Discriminative):
             solver=self.solver if self.solver in _OWN_SOLVERS else "auto",
             stopping=_base.stopping(self.tol, self.max_iter),
             constant=scaling if is_liblinear and self.fit_intercept else None,
+            backend=self.backend,
         )
 
     def _l1_ratios(self, name: str, given: list[Any] | None) -> list[float]:

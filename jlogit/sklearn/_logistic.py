@@ -17,7 +17,7 @@ class LogisticRegression(LinearClassifier):
     """Binary or softmax regression, with the arguments and attributes of scikit-learn's.
 
     Minimises ``C * sum(weight * nll) + (1 - l1_ratio)/2 * |coef|^2 + l1_ratio * |coef|_1``. Float32
-    input is fitted in float32, and any other in float64.
+    input gives float32 results, and any other float64.
 
     Args:
         penalty: "l1", "l2" or None override `l1_ratio`; "auto" and "elasticnet" follow it.
@@ -39,6 +39,7 @@ class LogisticRegression(LinearClassifier):
         n_jobs: Has no effect: XLA manages the threads.
         link: For two classes: "logit", "probit", "cloglog", "cauchit" or a `jlogit.links.Link`.
         firth: Add Firth's penalty, for two classes. Set ``C=np.inf`` for that penalty alone.
+        backend: "auto", "numpy" or "jax", as in `jlogit.fit`.
 
     Attributes:
         classes_: The sorted labels. Of two, the second is the positive class.
@@ -75,6 +76,7 @@ class LogisticRegression(LinearClassifier):
         n_jobs: int | None = None,
         link: str | links.Link = "logit",
         firth: bool = False,
+        backend: str = "auto",
     ) -> None:
         self.penalty = penalty
         self.C = C
@@ -94,6 +96,7 @@ class LogisticRegression(LinearClassifier):
         self.n_jobs = n_jobs
         self.link = link
         self.firth = firth
+        self.backend = backend
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to an array, a sparse matrix or a data frame, with labels of any one type.

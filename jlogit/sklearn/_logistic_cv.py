@@ -32,7 +32,7 @@ _SHARED = (
 class LogisticRegressionCV(LinearClassifier):
     """`LogisticRegression` with `C` and `l1_ratio` chosen by cross-validation.
 
-    A fold is a choice of row weights, so all folds, penalties and the refit share one compilation.
+    A fold is a choice of row weights, so on a large table all fits share one compilation.
 
     Args:
         Cs: The values of `C`, or how many to space evenly in the logarithm from 1e-4 to 1e4.
@@ -82,6 +82,7 @@ class LogisticRegressionCV(LinearClassifier):
         use_legacy_attributes: bool | None = None,
         link: str | links.Link = "logit",
         firth: bool = False,
+        backend: str = "auto",
     ) -> None:
         self.Cs = Cs
         self.alphas = alphas
@@ -92,6 +93,7 @@ class LogisticRegressionCV(LinearClassifier):
         self.use_legacy_attributes = use_legacy_attributes
         self.link = link
         self.firth = firth
+        self.backend = backend
         self.fit_intercept = fit_intercept
         self.class_weight = class_weight
         self.penalty = penalty

@@ -1,6 +1,7 @@
-"""One table on the device, to be fitted under any weights and penalties by one compiled program."""
+"""One table, to be fitted under any weights and penalties: in NumPy, or by one compiled program."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,16 +9,15 @@ import numpy as np
 from scipy import sparse
 
 from jlogit import regression
-from jlogit._core import control
+from jlogit._core import buckets
+from jlogit._matrix import aligned_empty, padding
 from jlogit.likelihoods import Likelihood
 from jlogit.regression import Fit, Logistic, Status
-from jlogit.sklearn import _empty_classes, _padding
-from jlogit.sklearn._base import on_host, precision, rewording
+from jlogit.sklearn import _empty_classes
+from jlogit.sklearn._base import precision, rewording
 
-# Under a trace `fit` reports by status alone, which leaves the warning to the estimator.
-_fit = control.jit(
-    regression.fit, static_argnames=["likelihood", "fit_intercept", "firth", "solver"]
-)
+# A sparse table past this width gets many empty columns: its vocabulary changes from fold to fold.
+_VOCABULARY = 512
 _TERMS = {
     "use l2 instead": "leave firth out and use an L2 penalty",
     "check num_classes, or use jlogit.fit_batches": "fit fewer rows, or merge rare classes",
@@ -39,10 +39,11 @@ class Options:
     solver: str
     stopping: tuple[np.ndarray | None, np.ndarray]
     constant: float | None
+    backend: str
 
 
 class Training:
-    """Rows and class indices, padded and moved to the device once."""
+    """Rows and class indices. If their fits compile, they are padded and moved only once."""
 
     def __init__(self, x: Any, y: np.ndarray, options: Options) -> None:
         self._options, self._dtype, self._features = options, x.dtype, x.shape[1]
@@ -50,14 +51,23 @@ class Training:
         if options.constant is not None:
             column = np.full((len(y), 1), options.constant, x.dtype)
             x = sparse.hstack([x, column], "csr") if sparse.issparse(x) else np.hstack([x, column])
-        self._labels, self._width = y, x.shape[1]
-        rows, columns = _padding.padded_shape(x)
+        self._labels, self._table = y, x
+
+    @functools.cached_property
+    def _on_device(self) -> Any:
+        """The table with rows and columns added, so that a search's folds share one program."""
+        x, is_sparse = self._table, sparse.issparse(self._table)
+        rows = buckets.bucket(x.shape[0], 32 if is_sparse else max(x.shape[1], 256))
+        if not is_sparse:
+            result = aligned_empty((rows, x.shape[1]), x.dtype)
+            result[: len(x)], result[len(x) :] = x, x[0]
+            return jax.device_put(result)
         # An empty column would make the determinant in Firth's penalty zero.
-        self._shape = rows, self._width if options.firth else columns
-        with precision(x.dtype):
-            self._data = jax.device_put(
-                (_padding.padded(x, *self._shape), _padding.extended(y, rows))
-            )
+        width = x.shape[1]
+        step = (
+            1 if self._options.firth else 8 if width <= _VOCABULARY else 1 << width.bit_length() - 2
+        )
+        return padding.bucketed(x, rows, -(-width // step) * step)
 
     def zero_model(self) -> Logistic:
         likelihood = self._options.likelihood
@@ -69,11 +79,11 @@ class Training:
         likelihood = self._options.likelihood
         kept = _empty_classes.has_weight(self._labels, weight, likelihood.num_outcomes or 0)
         if kept.all() or not self._has_free_intercept:
-            return self._solve(self._data[1], likelihood, weight, C, l1_ratio, init)
+            return self._solve(self._labels, likelihood, weight, C, l1_ratio, init)
         if kept.sum() == 1:
             return self._of_one_class(kept, C, l1_ratio)
         result = self._solve(
-            _padding.extended(_empty_classes.renumbered(self._labels, kept), self._shape[0]),
+            _empty_classes.renumbered(self._labels, kept),
             _empty_classes.of_kept(kept, likelihood),
             weight,
             C,
@@ -120,33 +130,36 @@ class Training:
         l1_ratio: float,
         init: Logistic | None,
     ) -> Fit:
-        options, (rows, columns) = self._options, self._shape
-        tol, max_steps = options.stopping
+        options, x, l1 = self._options, self._table, l1_ratio / C
+        given = x, (), likelihood, options.backend
+        is_small = regression.stays_on_host(*given, has_l1=l1 > 0, firth=options.firth)
         with precision(self._dtype), rewording(_TERMS):
-            result = _fit(
-                self._data[0],
-                y,
-                # A penalty holds the empty columns at zero and keeps the Hessian regular.
-                l2=_padding.extended(np.full(self._width, (1 - l1_ratio) / C), columns, fill=1),
-                l1=l1_ratio / C if l1_ratio / C > 0 else None,
-                sample_weight=_padding.extended(weight, rows),
-                init=None if init is None else self._padded_model(init),
-                fit_intercept=self._has_free_intercept,
-                likelihood=likelihood,
-                firth=options.firth,
-                solver=options.solver,
-                tol=tol,
-                max_steps=max_steps,
+            x = x if is_small else self._on_device
+            y, weight = (buckets.padded(part, x.shape[0]) for part in (y, weight))
+            task = regression.make_task(
+                likelihood, x, y, weight, None, self._has_free_intercept, options.firth
             )
-        result = on_host(result)
+            # A penalty holds the empty columns at zero and keeps the Hessian regular.
+            l2 = buckets.padded(np.full(self._table.shape[1], (1 - l1_ratio) / C), x.shape[1], 0, 1)
+            result = regression.attempt(
+                task,
+                l2,
+                np.array(l1) if l1 > 0 else None,
+                None if init is None else self._padded_model(init, x.shape[1]),
+                options.solver,
+                *options.stopping,
+                "numpy" if is_small else "jax",
+            )
+        with np.errstate(over="ignore"):
+            result = jax.tree.map(lambda leaf: _in_dtype(leaf, self._dtype), result)
         if result.status == Status.INVALID_INPUT:
             raise ValueError(
                 f"the fit overflows {self._dtype}; rescale X, the penalty or the weights."
             )
         return self._trimmed(result)
 
-    def _padded_model(self, model: Logistic) -> Logistic:
-        coef = _padding.extended(model.coef, self._shape[1]).astype(self._dtype)
+    def _padded_model(self, model: Logistic, columns: int) -> Logistic:
+        coef = buckets.padded(model.coef, columns).astype(self._dtype)
         intercept = np.asarray(model.intercept, self._dtype)
         if self._options.constant is not None:
             coef[self._features] = intercept / self._options.constant
@@ -166,6 +179,10 @@ class Training:
             l1=None if result.l1 is None else result.l1[real],
             fit_intercept=self._options.fit_intercept,
         )
+
+
+def _in_dtype(leaf: Any, dtype: np.dtype) -> np.ndarray:
+    return np.array(leaf, {"f": dtype, "i": np.int32}.get(leaf.dtype.kind))
 
 
 def has_failed(result: Fit) -> bool:

@@ -89,5 +89,7 @@ MOVED: dict[str, dict[str, str]] = {
 # The attributes that an estimator's older pickles lack, with values that give the old behaviour.
 NEW_ATTRIBUTES: dict[str, Fields] = {
     "BayesianLogisticRegression": {"_origin": None, "_stream_origin": None, "_centred": None},
+    "LogisticRegression": {"backend": "auto"},
+    "LogisticRegressionCV": {"backend": "auto"},
     "GenerativeClassifier": {"fallback_variance": None, "binarize": 0.0},
 }
