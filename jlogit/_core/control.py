@@ -6,7 +6,6 @@ may not change a type. So a loop that starts from constants first marks them as 
 """
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jlogit._core import buckets, programs
 from jlogit._core.backend import is_host, on_jax, xp
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
         with on_jax():
             return function(*args, **kwargs)
 
-    return jax.jit(default_promotion(run), **options)
+    return programs.jit(default_promotion(run), **options)
 
 
 def jax_only(function: F) -> F:
@@ -62,7 +62,7 @@ def jax_only(function: F) -> F:
         arrays = np.broadcast_arrays(*arrays)
         # Rounding the size up spares most compilations.
         shape, size = arrays[0].shape, arrays[0].size
-        spare = max(1 << (size - 1).bit_length(), _LEAST_PADDED) - size
+        spare = buckets.bucket(max(size, _LEAST_PADDED)) - size
         with jax.enable_x64():
             values = compiled(*(np.pad(array.ravel(), (0, spare)) for array in arrays))
         return np.asarray(values)[:size].reshape(shape)
@@ -73,10 +73,12 @@ def jax_only(function: F) -> F:
 def scan(step: Callable[..., Any], start: Any, xs: Any = None, **options: Any) -> tuple[Any, Any]:
     if is_host():
         carry, outputs = start, []
-        for i in range(options.get("length") or len(jax.tree.leaves(xs)[0])):
-            carry, output = step(carry, jax.tree.map(operator.itemgetter(i), xs))
+        arrays, structure = jax.tree.flatten(xs)
+        order = slice(None, None, -1 if options.get("reverse") else 1)
+        for i in range(options.get("length") or len(arrays[0]))[order]:
+            carry, output = step(carry, structure.unflatten([array[i] for array in arrays]))
             outputs.append(output)
-        return carry, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
+        return carry, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs[order])
 
     def probe() -> Any:
         return step(start, jax.tree.map(lambda leaf: leaf[0], xs))
@@ -96,6 +98,16 @@ def map_over(function: Callable[[Any], T], xs: Any, *, batch_size: int | None = 
     return lax.map(function, xs, batch_size=batch_size)
 
 
+def vmap(function: Callable[..., T]) -> Callable[..., T]:
+    """`jax.vmap`. On the host `function` gets the mapped axis last, and must broadcast over it."""
+
+    def run(*args: Any) -> T:
+        moved = jax.tree.map(lambda leaf: np.ascontiguousarray(np.moveaxis(leaf, 0, -1)), args)
+        return jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0), function(*moved))
+
+    return run if is_host() else jax.vmap(function)
+
+
 def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], start: T) -> T:
     if is_host():
         while goes_on(start):
@@ -106,6 +118,8 @@ def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], start: T) ->
 
 
 def fori_loop(lower: Any, upper: Any, step: Callable[[Any, T], T], start: T) -> T:
+    if is_host():
+        return functools.reduce(lambda carry, i: step(i, carry), np.arange(lower, upper), start)
     axes = _varying_axes((lower, upper, start), lambda: step(jnp.asarray(lower), start))
     # A bound that is a Python number stays one, or the loop would lose its reverse derivative.
     lower = _vary(lower, axes) if _varying_axes(upper) else lower
