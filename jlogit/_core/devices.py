@@ -16,6 +16,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jlogit._core import control
 from jlogit._core.arrays import is_traced
+from jlogit._core.backend import is_host
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -90,7 +91,8 @@ def _automatic_size(mesh: Any) -> int:
 def num_shards(rows: int) -> int:
     """Inside a kernel, a number of equal stretches of the rows that each lie on one device."""
     # A trace shows the mesh, but not which of its automatic axes split the rows.
-    return math.gcd(rows, _automatic_size(jax.sharding.get_abstract_mesh())) if rows else 1
+    mesh = jax.sharding.get_abstract_mesh()
+    return math.gcd(rows, _automatic_size(mesh)) if rows and not is_host() else 1
 
 
 def split_rows(per_row: T, shards: int, axis: int = 0) -> T:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jlogit._core import buckets, checks, control
-from jlogit._core.arrays import float_dtype, is_traced
+from jlogit._core.arrays import float_dtype, is_traced, owned
 from jlogit._core.backend import is_host, on_host
 
 T = TypeVar("T")
@@ -58,6 +58,11 @@ def either(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     return lambda *args: (function if is_host() else compiled)(*args)
 
 
+def is_staging() -> bool:
+    """Whether a caller's `jit` is tracing, so that even concrete arguments give tracers."""
+    return is_traced(jax.device_put(0))
+
+
 def in_numpy(function: Callable[..., T], *args: Any) -> T:
     """``function(*args)`` on the host, with every floating array among `args` in float64."""
     with on_host():
@@ -91,6 +96,22 @@ def to_jax(tree: T, dtype: np.dtype) -> T:
 
     with np.errstate(over="ignore"):
         return jax.device_put(jax.tree.map(narrowed, tree))
+
+
+def light(function: Callable[..., T], typed_by: int = 1, **options: Any) -> Callable[..., T]:
+    """`control.jit` for a function written against `xp` that is too cheap to be worth compiling.
+
+    On host arrays and small concrete ones it runs in NumPy. The first `typed_by` arguments give
+    the result its dtype.
+    """
+    compiled = control.jit(function, **options)
+
+    def run(*args: Any) -> T:
+        if not buckets.may_pad(args):
+            return compiled(*owned(args))
+        return to_jax(in_numpy(function, *args), float_dtype(*args[:typed_by]))
+
+    return run
 
 
 def exceeds_float32(*trees: Any) -> bool:

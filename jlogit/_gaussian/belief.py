@@ -1,8 +1,10 @@
 """A Gaussian belief about a row model's weights."""
 
+import contextlib
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +12,23 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import links
-from jlogit._core import checks, control
+from jlogit._core import checks, control, dispatch
 from jlogit._core.arrays import float_dtype, is_traced, matmul, root_of
+from jlogit._core.backend import xp
 from jlogit._core.records import annotation, record, static
+from jlogit._data import frames
 from jlogit._gaussian import layout
 from jlogit._matrix import product
 from jlogit.likelihoods import Bernoulli, Likelihood
-from jlogit.regression import Logistic
+from jlogit.regression import Logistic, refuse_rounding
+
+T = TypeVar("T")
 
 MAX_WEIGHTS = 20_000
+# If terms of this size cancel in a score, float32 changes its probability by about 1e-4.
+_LARGE_INTERCEPT = 3000.0
+# What NumPy takes for one number of a root, and for one term of a matrix product.
+SECONDS_PER_NUMBER, SECONDS_PER_TERM = 5e-9, 1e-10
 
 
 @record
@@ -37,6 +47,7 @@ class Belief:
         origin: If given, `root` is for the weights of the columns less this row, while `loc` is
             still for the columns as given. A diagonal posterior that was fitted on centred
             columns keeps in this way how its intercept depends on its coefficients.
+        needs_float64: As in `Logistic`. An estimator's `posterior_` on timestamps has it set.
         feature_names: As in `Logistic`.
     """
 
@@ -46,6 +57,7 @@ class Belief:
     fit_intercept: bool = static(True, kw_only=True)
     is_diagonal: bool = static(False, kw_only=True)
     origin: Float[Array, " features"] | None = dataclasses.field(default=None, kw_only=True)
+    needs_float64: bool = static(False, kw_only=True)
     feature_names: tuple[str, ...] | None = annotation()
 
     @property
@@ -59,21 +71,55 @@ class Belief:
     @property
     def mean(self) -> Logistic:
         """The mean of each weight. To predict, use `bayes.predict_proba` and not this model."""
-        return _summary(self, self.loc, 0)
+        return _derived(means, self)
 
     @property
     def std(self) -> Logistic:
         """The standard deviation of each weight."""
-        return _summary(self, marginal_sds(self), 1)
+        return _derived(standard_deviations, self)
 
     @property
     def covariance(self) -> Float[Array, "weights weights"]:
         if self.is_diagonal:
             check_size(self.root.shape[-1], "use .std")
-        if self.is_diagonal and self.origin is None:
-            return _diagonal_matrix(self.root**2)
-        root = with_full_root(self).root
-        return matmul(root, jnp.swapaxes(root, -1, -2))
+        size = np.shape(self.loc)[-1]
+        return _derived(_covariance, self, np.size(self.loc) * size**2 * SECONDS_PER_TERM)
+
+
+def _derived(function: Callable[[Belief], T], belief: Belief, seconds: float = 0.0) -> T:
+    """``function(belief)``, which NumPy computes if it can read `belief` and is quick."""
+    seconds += np.size(belief.root) * SECONDS_PER_NUMBER
+    backend = "numpy" if belief.needs_float64 and isinstance(belief.loc, np.ndarray) else "auto"
+    if not dispatch.stays_on_host(backend, None, belief, seconds=seconds):
+        return function(belief)
+    result = returned(dispatch.in_numpy(function, belief), belief)
+    return frames.attached(result, belief.feature_names)
+
+
+def returned(result: T, belief: Belief) -> T:
+    """Weights that the host has found from `belief`, in its dtype and, if it allows, in JAX."""
+    dtype = jax.dtypes.canonicalize_dtype(belief.loc.dtype)
+    if belief.needs_float64 and dtype != np.float64:
+        return jax.tree.map(np.array, result)
+    return dispatch.to_jax(result, dtype)
+
+
+def precision_scope(belief: Any, *others: Any) -> contextlib.AbstractContextManager[None]:
+    """Where a float64 belief keeps its digits, unless a trace has rounded it or the `others`."""
+    dtype = getattr(getattr(belief, "loc", None), "dtype", None)
+    is_rounded = dtype == np.float64 != jax.dtypes.canonicalize_dtype(np.float64)
+    return dispatch.float64_scope(
+        is_rounded and not (is_traced(belief, others) or dispatch.is_staging())
+    )
+
+
+def flagged(belief: Belief) -> Belief:
+    """A host `belief` with `needs_float64` set if its intercept shows columns far from zero."""
+    if belief.loc.dtype != np.float64:
+        return belief
+    sizes = np.abs(belief.loc) + dispatch.in_numpy(marginal_sds, belief)
+    is_far = (sizes[..., num_coefficients(belief) :] > _LARGE_INTERCEPT).any()
+    return dataclasses.replace(belief, needs_float64=bool(is_far))
 
 
 def check_size(size: int, remedy: str) -> None:
@@ -94,17 +140,32 @@ def num_coefficients(belief: Belief) -> int:
 
 def per_weight(belief: Belief, factors: Float[Array, " features"]) -> Float[Array, " weights"]:
     """Each feature's factor for its coefficients, and 1 for the other weights."""
-    factors = jnp.repeat(factors, math.prod(belief.likelihood.coef_shape))
-    return jnp.pad(factors, (0, len(belief.loc) - len(factors)), constant_values=1)
+    factors = xp.repeat(factors, math.prod(belief.likelihood.coef_shape))
+    return xp.pad(factors, (0, len(belief.loc) - len(factors)), constant_values=1)
 
 
 def marginal_sds(belief: Belief) -> Array:
     if not belief.is_diagonal:
-        return jnp.linalg.norm(with_full_root(belief).root, axis=-1)
+        return xp.linalg.norm(with_full_root(belief).root, axis=-1)
     if belief.origin is None:
-        return jnp.abs(belief.root)
+        return xp.abs(belief.root)
     squares = belief.root**2, -(belief.origin**2)
-    return jnp.sqrt(layout.uncentred(belief.likelihood, *squares, signed=False))
+    return xp.sqrt(layout.uncentred(belief.likelihood, *squares, signed=False))
+
+
+def means(belief: Belief) -> Logistic:
+    return _summary(belief, belief.loc, 0)
+
+
+def standard_deviations(belief: Belief) -> Logistic:
+    return _summary(belief, marginal_sds(belief), 1)
+
+
+def _covariance(belief: Belief) -> Array:
+    if belief.is_diagonal and belief.origin is None:
+        return _diagonal_matrix(belief.root**2)
+    root = with_full_root(belief).root
+    return matmul(root, xp.swapaxes(root, -1, -2))
 
 
 def _summary(belief: Belief, values: Array, moment: int) -> Logistic:
@@ -123,28 +184,28 @@ def _threshold_moments(belief: Belief) -> tuple[Array, Array]:
         covariance = _diagonal_matrix(marginal_sds(belief)[..., count:] ** 2)
     else:
         root = with_full_root(belief).root[..., count:, :]
-        covariance = matmul(root, jnp.swapaxes(root, -1, -2))
-    loc, is_gap = belief.loc[..., count:], jnp.arange(covariance.shape[-1]) > 0
-    exponents = loc + jnp.diagonal(covariance, 0, -2, -1) / 2
-    factors = jnp.exp(jnp.where(is_gap, exponents, 0))
+        covariance = matmul(root, xp.swapaxes(root, -1, -2))
+    loc, is_gap = belief.loc[..., count:], xp.arange(covariance.shape[-1]) > 0
+    exponents = loc + xp.diagonal(covariance, 0, -2, -1) / 2
+    factors = xp.exp(xp.where(is_gap, exponents, 0))
     are_gaps = is_gap[:, None] & is_gap
-    covariance = jnp.where(are_gaps, jnp.expm1(covariance * are_gaps), covariance)
+    covariance = xp.where(are_gaps, xp.expm1(covariance * are_gaps), covariance)
     sums = (factors[..., None] * covariance * factors[..., None, :]).cumsum(-1).cumsum(-2)
-    return jnp.where(is_gap, factors, loc).cumsum(-1), root_of(jnp.diagonal(sums, 0, -2, -1))
+    return xp.where(is_gap, factors, loc).cumsum(-1), root_of(xp.diagonal(sums, 0, -2, -1))
 
 
 def _diagonal_matrix(values: Array) -> Array:
-    values = jnp.asarray(values)
-    unit = jnp.eye(values.shape[-1], dtype=values.dtype)
-    return values[..., None] * jnp.broadcast_to(unit, (*values.shape, len(unit)))
+    values = xp.asarray(values)
+    unit = xp.eye(values.shape[-1], dtype=values.dtype)
+    return values[..., None] * xp.broadcast_to(unit, (*values.shape, len(unit)))
 
 
 def with_full_root(belief: Belief) -> Belief:
     """The same Gaussian, with a matrix for its root and no origin."""
     root = _diagonal_matrix(belief.root) if belief.is_diagonal else belief.root
     if belief.origin is not None:
-        columns, origin = jnp.swapaxes(root, -1, -2), belief.origin[..., None, :]
-        root = jnp.swapaxes(layout.uncentred(belief.likelihood, columns, origin), -1, -2)
+        columns, origin = xp.swapaxes(root, -1, -2), belief.origin[..., None, :]
+        root = xp.swapaxes(layout.uncentred(belief.likelihood, columns, origin), -1, -2)
     return dataclasses.replace(belief, root=root, is_diagonal=False, origin=None)
 
 
@@ -160,7 +221,7 @@ def without_origin(belief: Belief) -> Belief:
     likelihood = belief.likelihood
     sds = layout.by_score(likelihood, belief.root, signed=False)
     ratios = belief.origin.reshape(-1, *[1] * (sds.ndim - 1)) * sds[:-1] / sds[-1:]
-    sds = jnp.concatenate([sds[:-1] / jnp.hypot(1, jnp.nan_to_num(ratios)), sds[-1:]])
+    sds = xp.concatenate([sds[:-1] / xp.hypot(1, xp.nan_to_num(ratios)), sds[-1:]])
     root = layout.by_weight(likelihood, sds, signed=False)
     return dataclasses.replace(belief, root=root, origin=None)
 
@@ -183,35 +244,37 @@ def uncentred(belief: Belief, origin: Any) -> Belief:
 def colour(belief: Belief, noise: Array) -> Array:
     """The weights that standard normal `noise`, of shape ``(..., weights)``, stands for."""
     if belief.is_diagonal:
-        change = noise * jnp.broadcast_to(belief.root, noise.shape)
+        change = noise * xp.broadcast_to(belief.root, noise.shape)
     else:
         change = matmul(noise, belief.root.T)
     if belief.origin is not None:
         change = layout.uncentred(belief.likelihood, change, belief.origin)
-    return jnp.broadcast_to(belief.loc, change.shape) + change
+    return xp.broadcast_to(belief.loc, change.shape) + change
 
 
 def to_model(belief: Belief, weights: Array) -> Logistic:
     """The models of weights ``(..., weights)``."""
     likelihood, stack = belief.likelihood, weights.shape[:-1]
-    coef, rest = jnp.split(weights, [num_coefficients(belief)], axis=-1)
-    constants = jnp.zeros((*stack, *likelihood.score_shape), jnp.result_type(weights))
+    coef, rest = xp.split(weights, [num_coefficients(belief)], axis=-1)
+    constants = xp.zeros((*stack, *likelihood.score_shape), xp.result_type(weights))
     if belief.fit_intercept:
-        latent = likelihood.to_scores(jnp.moveaxis(rest, -1, 0))
+        latent = likelihood.to_scores(xp.moveaxis(rest, -1, 0))
         constants = layout.scores_last(likelihood, likelihood.constrain(latent))
     return Logistic(
         coef.reshape(*stack, num_features(belief), *likelihood.coef_shape),
         *likelihood.from_constants(constants),
         likelihood=likelihood,
+        needs_float64=belief.needs_float64,
         feature_names=belief.feature_names,
     )
 
 
 def to_weights(model: Logistic, fit_intercept: bool, dtype: np.dtype) -> Array:
     """The inverse of `to_model`, for one model."""
-    model, likelihood = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), model), model.likelihood
-    latent = likelihood.unconstrain(likelihood.constants(model.intercept, model.thresholds))
-    return jnp.concatenate([model.coef.ravel(), *[likelihood.to_weights(latent)] * fit_intercept])
+    likelihood, parts = model.likelihood, (model.coef, model.intercept, model.thresholds)
+    coef, *constants = jax.tree.map(lambda leaf: xp.asarray(leaf, dtype), parts)
+    latent = likelihood.unconstrain(likelihood.constants(*constants))
+    return xp.concatenate([coef.ravel(), *[likelihood.to_weights(latent)] * fit_intercept])
 
 
 def linear_scores(belief: Belief, x: Array, values: Array) -> Array:
@@ -237,7 +300,7 @@ def whiten(belief: Belief, x: Array, offset: Array | None) -> tuple[Array, Array
         root = (table - table[:, :1]).reshape(root.shape)
     centres = linear_scores(belief, x, belief.loc)
     if offset is not None:
-        centres += likelihood.lift(offset.astype(x.dtype), x.ndim - 1)
+        centres = centres + likelihood.lift(offset.astype(x.dtype), x.ndim - 1)
     return centres, linear_scores(belief, x, root)
 
 
@@ -270,11 +333,13 @@ def checked(name: str, belief: Any, width: int | None = None) -> Belief:
         )
     if width is not None and width != num_features(belief):
         raise ValueError(f"x has {width} features but {name} has {num_features(belief)}.")
-    if not isinstance(belief.loc, jax.Array):
-        dtype = float_dtype(np.asarray(belief.loc))
-        arrays = jax.tree.map(lambda leaf: jnp.array(leaf, dtype), belief)
-        return dataclasses.replace(arrays, feature_names=belief.feature_names)
-    return belief
+    dtype = float_dtype(belief.loc)
+    if belief.needs_float64 and dtype != np.float64:
+        refuse_rounding(name)
+    if isinstance(belief.loc, jax.Array):
+        return belief
+    arrays = jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.array(leaf, dtype), belief)
+    return frames.attached(jax.device_put(arrays), belief.feature_names)
 
 
 def check_values(name: str, belief: Belief) -> None:

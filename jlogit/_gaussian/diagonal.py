@@ -3,15 +3,16 @@
 Correlated columns would make the mean zigzag, so it takes Newton steps by conjugate gradients.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import scipy
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
+from jlogit._core import control
 from jlogit._core.arrays import root_of, standard_deviation, weighted
+from jlogit._core.backend import is_host, rsqrt, stop_gradient, xp
 from jlogit._gaussian import layout
 from jlogit._gaussian.evidence import Change, Evidence, Guide, Point, prior_terms
 from jlogit._matrix import map_rows, times, transposed_times
@@ -42,7 +43,7 @@ def _times(evidence: Evidence, weights: Array, *, squared: bool = False) -> Arra
 
 def _pull_back(evidence: Evidence, sds: Array, terms: Array, *, squared: bool = False) -> Array:
     """The weighted sum of the rows' `terms`, in weights whose units are `sds`."""
-    x, terms = evidence.loadings, jax.vmap(weighted)(evidence.weight, terms)
+    x, terms = evidence.loadings, control.vmap(weighted)(evidence.weight, terms)
     has_constants = len(layout.by_score(evidence.likelihood, sds)) > x.shape[1]
     sums = transposed_times(x, terms, intercept=has_constants, squared=squared)
     sums = layout.by_weight(evidence.likelihood, sums, signed=not squared)
@@ -51,9 +52,9 @@ def _pull_back(evidence: Evidence, sds: Array, terms: Array, *, squared: bool = 
 
 def cautious_guide(evidence: Evidence) -> Guide:
     """The prior, narrowed until no row's score is wide."""
-    ones = jnp.ones_like(evidence.centres)
-    scale = lax.rsqrt(1 + _pull_back(evidence, _prior_sds(evidence), ones, squared=True) / 4)
-    return Guide(jnp.zeros_like(scale), scale, jnp.log(scale).sum())
+    ones = xp.ones_like(evidence.centres)
+    scale = rsqrt(1 + _pull_back(evidence, _prior_sds(evidence), ones, squared=True) / 4)
+    return Guide(xp.zeros_like(scale), scale, xp.log(scale).sum())
 
 
 def _terms(evidence: Evidence, guide: Guide, at_mean: bool) -> _Expected:
@@ -71,17 +72,17 @@ def _terms(evidence: Evidence, guide: Guide, at_mean: bool) -> _Expected:
 
     def averaged(mean: Array, sd: Array, y: Array) -> _Expected:
         value, gradient, by_sd = likelihood.expected(mean, sd, y)
-        hessians = by_sd / jnp.where(sd > 0, sd, 1)
+        hessians = by_sd / xp.where(sd > 0, sd, 1)
         return _Expected(value, gradient, hessians, likelihood.mean_curvature(mean, sd, y))
 
     if sds is None:
-        return jax.vmap(at_the_mean)(means, evidence.y)
+        return control.vmap(at_the_mean)(means, evidence.y)
     return map_rows(averaged, means, sds, evidence.y, cost=means.shape[1] * cubature.FIT_NODES)
 
 
 def _unit_rows(rows: Array) -> Array:
     lengths = standard_deviation(rows)[..., None]
-    return rows / jnp.where(lengths > 0, lengths, 1)
+    return rows / xp.where(lengths > 0, lengths, 1)
 
 
 def _projected(unit_rows: Array, vector: Array) -> Array:
@@ -94,7 +95,7 @@ def _shifts(evidence: Evidence, sds: Array) -> tuple[Array, Array]:
     """For each column, the shift of all its classes in ``u`` and in the guide's coordinates."""
     prior, own = (layout.by_score(evidence.likelihood, v) for v in (_prior_sds(evidence), sds))
     is_free = prior * own != 0
-    shifts = _unit_rows(jnp.where(is_free.all(-1, keepdims=True), 1 / (prior + ~is_free), 0))
+    shifts = _unit_rows(xp.where(is_free.all(-1, keepdims=True), 1 / (prior + ~is_free), 0))
     return shifts, _unit_rows(shifts * own)
 
 
@@ -110,7 +111,7 @@ def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | fl
     units = _prior_sds(evidence) * sds
     gradient = _pull_back(evidence, units, terms.gradients) + sds * prior_gradients
     precision = -_pull_back(evidence, units, terms.hessians, squared=True) - sds**2 * prior_hessians
-    ridge = memory + sds**2 * jnp.abs(prior_hessians)
+    ridge = memory + sds**2 * xp.abs(prior_hessians)
 
     # Only the prior resists a shift of all classes, and far too weakly for conjugate gradients.
     # A normal prior's best shift is known, so that direction is given curvature and then set.
@@ -118,22 +119,34 @@ def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | fl
 
     def multiply(direction: Array) -> Array:
         change = _times(evidence, units * direction)
-        response = jax.vmap(likelihood.hessian_product)(terms.curvature, change)
+        response = control.vmap(likelihood.hessian_product)(terms.curvature, change)
         product = _pull_back(evidence, units, response) + ridge * direction
         return product if shifts is None else product + _projected(shifts[1], direction)
 
-    diagonal = lax.stop_gradient(jnp.maximum(precision + memory, ridge))
-    eps = float(jnp.finfo(gradient.dtype).eps)
-    step, _ = cg(multiply, gradient, tol=eps**0.5, maxiter=_MAX_PRODUCTS, M=lambda v: v / diagonal)
+    diagonal = stop_gradient(xp.maximum(precision + memory, ridge))
+    eps = float(xp.finfo(gradient.dtype).eps)
+    step = _solve(multiply, gradient, diagonal, eps**0.5)
     # Away from the optimum a link with heavy tails can curve the wrong way. After an overflow the
     # solver returns zero, which must not pass for convergence.
     plain = gradient / diagonal
-    step = jnp.where((step * gradient).sum() >= eps * (plain * gradient).sum(), step, plain)
+    step = xp.where((step * gradient).sum() >= eps * (plain * gradient).sum(), step, plain)
     if shifts is not None:
-        step -= _projected(shifts[0], guide.loc + sds * step) / sds
-    value += weighted(evidence.weight, terms.values).sum()
+        step = step - _projected(shifts[0], guide.loc + sds * step) / sds
+    value = value + weighted(evidence.weight, terms.values).sum()
     return Point(guide, value, gradient, precision, (1 + memory) * step)
 
 
+def _solve(multiply: Callable[[Array], Array], rhs: Array, diagonal: Array, tol: float) -> Array:
+    """Conjugate gradients, preconditioned by the matrix's `diagonal`."""
+    if not is_host():
+        return cg(multiply, rhs, tol=tol, maxiter=_MAX_PRODUCTS, M=lambda v: v / diagonal)[0]
+    linalg: Any = scipy.sparse.linalg
+    matrix, inverse = (
+        linalg.LinearOperator(2 * rhs.shape, function, dtype=rhs.dtype)
+        for function in (multiply, lambda v: v / diagonal)
+    )
+    return linalg.cg(matrix, rhs, rtol=tol, maxiter=_MAX_PRODUCTS, M=inverse)[0]
+
+
 def natural_step(point: Point, rate: Array | float) -> Change:
-    return rate * point.direction, lax.rsqrt(1 + rate * (point.precision - 1))
+    return rate * point.direction, rsqrt(1 + rate * (point.precision - 1))

@@ -1,16 +1,18 @@
 """Data and a Gaussian guess at the posterior, in coordinates ``u`` that whiten the prior."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.scipy import special, stats
 from jaxtyping import Array, Float
 
 from jlogit._core.arrays import matmul, standard_deviation
-from jlogit._core.control import select
+from jlogit._core.backend import stop_gradient, xp
+from jlogit._core.control import fori_loop, select
 from jlogit._core.derivatives import derivative
 from jlogit._core.records import record, static
 from jlogit._data import Rows
@@ -20,6 +22,7 @@ from jlogit._matrix import as_dense, map_rows, take_rows, times
 from jlogit._quadrature import cubature, line
 from jlogit.likelihoods import Likelihood, OneScore, SeveralScores
 
+T = TypeVar("T")
 # A shift of a guide's mean and a triangular change of its root, in its own coordinates.
 Change = tuple[Array, Array]
 
@@ -50,6 +53,7 @@ class Evidence:
             ``(features + intercept, contrasts, weights)``.
         tails: None if the prior is Gaussian.
         num_nodes: On how many a full covariance integrates a row of several scores.
+        num_blocks: If given, only this many first blocks of `block_size` rows have any weight.
     """
 
     centres: Float[Array, " rows *scores"]
@@ -61,6 +65,8 @@ class Evidence:
     tails: Tails | None = None
     is_diagonal: bool = static(False)
     num_nodes: int = static(cubature.FIT_NODES)
+    num_blocks: Array | None = None
+    block_size: int = static(0)
 
     @property
     def several(self) -> SeveralScores:
@@ -75,6 +81,27 @@ class Evidence:
         rows = {name: take_rows(v, index, shards, 0) for name, v in self.per_row().items()}
         return dataclasses.replace(self, **rows | {"weight": rows["weight"] * weight})
 
+    def first(self, count: Array, block_size: int) -> "Evidence":
+        """The first `count` rows. `fold` visits whole blocks of them, which must all fit."""
+        weight = jnp.where(jnp.arange(len(self.y)) < count, self.weight, 0)
+        num_blocks = None if block_size >= len(self.y) else jnp.maximum(-(-count // block_size), 1)
+        return dataclasses.replace(
+            self, weight=weight, num_blocks=num_blocks, block_size=block_size
+        )
+
+    def fold(self, function: Callable[[T, "Evidence"], T], start: T) -> T:
+        """Fold over the blocks, so that one program serves few rows and many at their own cost."""
+        if self.num_blocks is None:
+            return function(start, self)
+        size = self.block_size
+
+        def visit(index: Array, carry: T) -> T:
+            take = partial(jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
+            rows = jax.tree.map(take, self.per_row())
+            return function(carry, dataclasses.replace(self, **rows, num_blocks=None))
+
+        return fori_loop(jnp.int32(0), self.num_blocks, visit, start)
+
     def scores(self, u: Array) -> Array:
         if self.root is None:
             return self.centres + times(self.loadings, u)
@@ -88,7 +115,7 @@ class Evidence:
         """Each row's mean log-likelihood and its derivatives; without `sds`, those at the means."""
         assert isinstance(self.likelihood, OneScore)
         # Nothing holds back the score of a row of weight zero, so its terms could overflow.
-        means, sds = jax.tree.map(lambda v: jnp.where(self.weight > 0, v, 0), (means, sds))
+        means, sds = jax.tree.map(lambda v: xp.where(self.weight > 0, v, 0), (means, sds))
         if sds is None:
             return [self.likelihood.derivative(k, means, self.y) for k in range(orders)]
         expected = partial(self.likelihood.expected, orders)
@@ -109,11 +136,11 @@ class Guide:
 
     def moved(self, shift: Array, factor: Array) -> "Guide":
         """This guide changed within its own coordinates; `factor` is triangular."""
-        diagonal = factor if factor.ndim == 1 else jnp.diag(factor)
+        diagonal = factor if factor.ndim == 1 else xp.diag(factor)
         return Guide(
             self.loc + compose(self.root, shift),
             compose(self.root, factor),
-            self.log_det + jnp.log(diagonal).sum(),
+            self.log_det + xp.log(diagonal).sum(),
         )
 
     def belief(self, prior: Belief) -> Belief:
@@ -142,7 +169,7 @@ class Point:
     def residual(self) -> Array:
         """Roughly the nats that a full step would gain."""
         error = self.precision - unit_like(self.precision)
-        return jnp.abs((self.gradient * self.direction).sum()) / 2 + (error**2).sum() / 4
+        return xp.abs((self.gradient * self.direction).sum()) / 2 + (error**2).sum() / 4
 
 
 def compose(root: Array, other: Array) -> Array:
@@ -150,7 +177,7 @@ def compose(root: Array, other: Array) -> Array:
 
 
 def unit_like(root: Array) -> Array:
-    return jnp.ones_like(root) if root.ndim == 1 else jnp.eye(len(root), dtype=root.dtype)
+    return xp.ones_like(root) if root.ndim == 1 else xp.eye(len(root), dtype=root.dtype)
 
 
 def rotation_of(prior: Belief) -> Float[Array, "weights weights"] | None:
@@ -161,9 +188,9 @@ def rotation_of(prior: Belief) -> Float[Array, "weights weights"] | None:
     """
     if not prior.likelihood.ignores_shift or prior.is_diagonal:
         return None
-    root = layout.by_score(prior.likelihood, lax.stop_gradient(prior.root))
+    root = layout.by_score(prior.likelihood, stop_gradient(prior.root))
     contrasts = prior.likelihood.contrasts(root, 1).reshape(-1, len(prior.loc))
-    return jnp.linalg.qr(contrasts.T, mode="complete")[0]
+    return xp.linalg.qr(contrasts.T, mode="complete")[0]
 
 
 def axes(prior: Belief) -> Array:
@@ -173,8 +200,8 @@ def axes(prior: Belief) -> Array:
         return prior.root
     size, rotated = len(rotation), layout.by_score(prior.likelihood, matmul(prior.root, rotation))
     # Along the last axes the classes differ only by rounding.
-    exact = jnp.where(jnp.arange(size) < size - len(rotated), rotated, rotated[:, :1])
-    return (lax.stop_gradient(exact) + (rotated - lax.stop_gradient(rotated))).reshape(size, size)
+    exact = xp.where(xp.arange(size) < size - len(rotated), rotated, rotated[:, :1])
+    return (stop_gradient(exact) + (rotated - stop_gradient(rotated))).reshape(size, size)
 
 
 def evidence_of(prior: Belief, rows: Rows) -> Evidence:
@@ -198,7 +225,7 @@ def prior_terms(
     if tails is None:
         # Subtracted entry by entry, or millions of untouched weights would drown the rest.
         width = 0 if at_mean else (unit_like(root) - root**2).sum() / 2 + guide.log_det
-        return width - (loc**2).sum() / 2, root, -loc, -jnp.ones_like(loc)
+        return width - (loc**2).sum() / 2, root, -loc, -xp.ones_like(loc)
     if tails.basis is not None:
         loc, root = matmul(tails.basis, loc), matmul(tails.basis, root)
     sds = root if root.ndim == 1 else standard_deviation(root)

@@ -9,25 +9,28 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
-from jlogit._core import devices
+from jlogit._core import backend, control, devices
 from jlogit._core.arrays import einsum, matmul, root_of, standard_deviation, weighted
+from jlogit._core.backend import is_host, rsqrt, xp
 from jlogit._gaussian.evidence import Change, Evidence, Guide, Point, prior_terms, unit_like
 from jlogit._matrix import map_rows, over_blocks, times
 from jlogit._matrix.blocks import Once
 from jlogit._quadrature import cubature
 
 _NUMBERS_AT_ONCE = 1 << 21
+# NumPy takes this many rows times weights at a time, which stay in cache.
+_IN_CACHE = 1 << 14
 
 
 def cautious_guide(evidence: Evidence) -> Guide:
     """The prior, narrowed until no row's score is wide. From a wide one, steps start tiny."""
     rows = _condensed(evidence)
-    scale = lax.rsqrt(1 + (rows**2).sum(tuple(range(rows.ndim - 1))) / 4)
-    return Guide(jnp.zeros_like(scale), jnp.diag(scale), jnp.log(scale).sum())
+    scale = rsqrt(1 + (rows**2).sum(tuple(range(rows.ndim - 1))) / 4)
+    return Guide(xp.zeros_like(scale), xp.diag(scale), xp.log(scale).sum())
 
 
 def score_variance(evidence: Evidence, guide: Guide) -> Array:
@@ -38,17 +41,17 @@ def score_variance(evidence: Evidence, guide: Guide) -> Array:
 
 def _condensed(evidence: Evidence) -> Array:
     """Loadings on ``u`` with the same sums of squares as those of the weighted rows."""
-    rows = jnp.sqrt(evidence.weight)[:, None] * _with_ones(evidence)
+    rows = xp.sqrt(evidence.weight)[:, None] * _with_ones(evidence)
     if evidence.root is None:
         return rows
-    rows = devices.over_shards(partial(jnp.linalg.qr, mode="r"), rows)
+    rows = devices.over_shards(partial(xp.linalg.qr, mode="r"), rows)
     return einsum("ni,ikp->nkp", rows, evidence.root)
 
 
 def _with_ones(evidence: Evidence) -> Array:
     x = evidence.loadings
     missing = 0 if evidence.root is None else len(evidence.root) - x.shape[1]
-    return jnp.pad(x, [(0, 0), (0, missing)], constant_values=1)
+    return xp.pad(x, [(0, 0), (0, missing)], constant_values=1)
 
 
 def _contrast_loadings(x: Array, root: Array) -> Float[Array, "rows contrasts weights"]:
@@ -61,13 +64,10 @@ def _row_terms(
     """A row's log-likelihood, its gradient in the contrasts, and its Hessian times `loadings`."""
     likelihood, contrasts = evidence.several, slice(-len(loadings), None)
     if at_mean:
-        value, gradient, curvature = likelihood.latent_terms(mean, y)
-        multiply = jax.vmap(partial(likelihood.hessian_product, curvature), 1, 1)
-        return [
-            value,
-            gradient[contrasts],
-            -multiply(likelihood.with_reference(loadings))[contrasts],
-        ]
+        # The new axis lines the curvature up with the columns of the loadings.
+        value, gradient, curvature = likelihood.latent_terms(mean[:, None], y[None])
+        product = likelihood.hessian_product(curvature, likelihood.with_reference(loadings))
+        return [value[0], gradient[contrasts, 0], -product[contrasts]]
     lower = cubature.triangular_root(loadings)
     scale = likelihood.with_reference(lower)
     value, gradient, by_scale = likelihood.expected(mean, scale, y, evidence.num_nodes)
@@ -84,23 +84,37 @@ def _sums_of_several(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Ar
     root = matmul(evidence.root, guide.root)
     _, contrasts, size = root.shape
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def sums(block: Evidence) -> list[Array]:
         loadings = _contrast_loadings(block.loadings, root)
-        rows = jax.vmap(partial(_row_terms, evidence, at_mean))(
+        rows = control.vmap(partial(_row_terms, evidence, at_mean))(
             block.scores(guide.loc), loadings, block.y
         )
-        values, gradients, products = (jax.vmap(weighted)(block.weight, terms) for terms in rows)
+        values, gradients, products = (
+            control.vmap(weighted)(block.weight, terms) for terms in rows
+        )
         by_weight = einsum("ni,nkp->ikp", _with_ones(block), products)
         return [values.sum(), (gradients[..., None] * loadings).sum((0, 1)), by_weight]
 
     def visit(rows: dict[str, Array], _: None, once: Once) -> tuple[None, list[Array]]:
-        return None, sums(dataclasses.replace(evidence, **rows | {"weight": once(rows["weight"])}))
+        block = dataclasses.replace(evidence, **rows | {"weight": once(rows["weight"])})
+        return None, jax.checkpoint(sums)(block)  # pyright: ignore[reportPrivateImportUsage]
 
     most = max(_NUMBERS_AT_ONCE // (contrasts * max(size, evidence.num_nodes)), 64)
-    value, gradient, by_weight = devices.sum_shards(
-        lambda rows: over_blocks(visit, rows, None, most)[1], evidence.per_row()
-    )
+    if is_host():
+        blocks = np.array_split(np.arange(len(evidence.y)), len(evidence.y) * size // _IN_CACHE + 1)
+        parts = (
+            sums(
+                dataclasses.replace(
+                    evidence, **{k: v[block] for k, v in evidence.per_row().items()}
+                )
+            )
+            for block in blocks
+        )
+        value, gradient, by_weight = map(sum, zip(*parts, strict=True))
+    else:
+        value, gradient, by_weight = devices.sum_shards(
+            lambda rows: over_blocks(visit, rows, None, most)[1], evidence.per_row()
+        )
     hessian = einsum("ikp,ikq->pq", root, by_weight)
     return [value, gradient, (hessian + hessian.T) / 2]
 
@@ -129,27 +143,44 @@ def elbo(evidence: Evidence, guide: Guide) -> Array:
 
 def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | float = 0.0) -> Point:
     """The objective and its derivatives. Only a diagonal guide has a use for `memory`."""
-    if evidence.root is None:
-        loadings, (values, *terms) = _rows_of_one(evidence, guide, 3, at_mean)
-        fit, (gradient, hessian) = values.sum(), _sums(loadings, *terms)
-    else:
-        fit, gradient, hessian = _sums_of_several(evidence, guide, at_mean)
+
+    def add(totals: list[Array], block: Evidence) -> list[Array]:
+        if block.root is None:
+            loadings, (values, *terms) = _rows_of_one(block, guide, 3, at_mean)
+            sums = [values.sum(), *_sums(loadings, *terms)]
+        else:
+            sums = _sums_of_several(block, guide, at_mean)
+        return [total + part for total, part in zip(totals, sums, strict=True)]
+
     value, *factors = prior_terms(evidence.tails, guide, at_mean)
-    prior_gradient, prior_hessian = _sums(*factors)
-    gradient += prior_gradient
-    return Point(guide, fit + value, gradient, -hessian - prior_hessian, gradient)
+    value, gradient, hessian = evidence.fold(add, [value, *_sums(*factors)])
+    return Point(guide, value, gradient, -hessian, gradient)
 
 
 def natural_step(point: Point, rate: Array | float) -> Change:
     """A natural-gradient step, which at rate 1 is Newton's."""
     identity = unit_like(point.precision)
-    lower = lax.linalg.cholesky(identity + rate * (point.precision - identity))
-    shift = rate * cho_solve((lower, True), point.gradient)
-    return shift, solve_triangular(lower, identity, lower=True).T
+    lower = backend.cholesky(identity + rate * (point.precision - identity))
+    shift = rate * backend.cho_solve(lower, point.gradient)
+    return shift, backend.solve_lower(lower, identity).T
 
 
 def absorb(evidence: Evidence, guide: Guide) -> Guide:
     """The prior times a Gaussian stand-in for the likelihood that is accurate around `guide`."""
+
+    def add(totals: tuple[Array, Array], block: Evidence) -> tuple[Array, Array]:
+        gradient, roots = _sites(block, guide)
+        # The precision can be very ill-conditioned here, so factor it without forming it.
+        return totals[0] + gradient, jnp.linalg.qr(jnp.concatenate([totals[1], roots]), mode="r")
+
+    gradient, upper = evidence.fold(add, (-matmul(guide.loc, guide.root), guide.root))
+    upper *= jnp.sign(jnp.diag(upper))[:, None]
+    shift = cho_solve((upper, False), gradient)
+    return guide.moved(shift, solve_triangular(upper, unit_like(upper)))
+
+
+def _sites(evidence: Evidence, guide: Guide) -> tuple[Array, Array]:
+    """The rows' gradient and a tall root of their information, in the coordinates of `guide`."""
     if evidence.root is None:
         loadings, (_, gradients, hessians) = _rows_of_one(evidence, guide, 3, False)
         gradient, roots = (
@@ -173,8 +204,4 @@ def absorb(evidence: Evidence, guide: Guide) -> Guide:
         cost = evidence.centres.shape[1] ** 2 * cubature.FIT_NODES
         gradients, roots = map_rows(row, *rows, cost=cost)
         gradient, roots = gradients.sum(0), roots.reshape(-1, len(guide.loc))
-    # The precision can be very ill-conditioned here, so factor it without forming it.
-    upper = jnp.linalg.qr(jnp.concatenate([guide.root, roots]), mode="r")
-    upper *= jnp.sign(jnp.diag(upper))[:, None]
-    shift = cho_solve((upper, False), gradient - matmul(guide.loc, guide.root))
-    return guide.moved(shift, solve_triangular(upper, unit_like(upper)))
+    return gradient, roots

@@ -6,9 +6,9 @@ each feature and one for the constants, and a column for each latent score.
 
 import math
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlogit._core.backend import xp
 from jlogit.likelihoods import Likelihood
 
 
@@ -18,7 +18,7 @@ def by_score(likelihood: Likelihood, values: Array, *, signed: bool = True) -> A
     if not likelihood.has_thresholds:
         return values.reshape(len(values) // width, *likelihood.score_shape, *values.shape[1:])
     constants = likelihood.to_scores(values[-width:], signed=signed)
-    return jnp.concatenate([likelihood.lift(values[:-width], 1), constants[None]])
+    return xp.concatenate([likelihood.lift(values[:-width], 1), constants[None]])
 
 
 def by_weight(likelihood: Likelihood, table: Array, *, signed: bool = True) -> Array:
@@ -26,15 +26,15 @@ def by_weight(likelihood: Likelihood, table: Array, *, signed: bool = True) -> A
     if not likelihood.has_thresholds:
         return table.ravel()
     constants = likelihood.to_weights(table[-1], signed=signed)
-    return jnp.concatenate([likelihood.lower(table[:-1], 1), constants])
+    return xp.concatenate([likelihood.lower(table[:-1], 1), constants])
 
 
 def scores_last(likelihood: Likelihood, scores: Array) -> Array:
-    return jnp.moveaxis(scores, 0, -1) if likelihood.score_shape else scores
+    return xp.moveaxis(scores, 0, -1) if likelihood.score_shape else scores
 
 
 def scores_first(likelihood: Likelihood, scores: Array) -> Array:
-    return jnp.moveaxis(scores, -1, 0) if likelihood.score_shape else scores
+    return xp.moveaxis(scores, -1, 0) if likelihood.score_shape else scores
 
 
 def uncentred(
@@ -42,9 +42,9 @@ def uncentred(
 ) -> Array:
     """Weights ``(..., weights)`` of ``x - origin``, as the weights that give `x` those scores."""
     stack, d, classes = weights.shape[:-1], origin.shape[-1], likelihood.coef_shape
-    coef, constants = jnp.split(weights, [d * math.prod(classes)], axis=-1)
-    origin = jnp.broadcast_to(origin, (*stack, d)).reshape(*stack, d, *[1] * len(classes))
+    coef, constants = xp.split(weights, [d * math.prod(classes)], axis=-1)
+    origin = xp.broadcast_to(origin, (*stack, d)).reshape(*stack, d, *[1] * len(classes))
     shift = (origin * coef.reshape(*stack, d, *classes)).sum(len(stack))
-    shift = likelihood.lift(jnp.moveaxis(shift, -1, 0) if classes else shift)
-    shift = jnp.moveaxis(likelihood.to_weights(shift, signed=signed), 0, -1)
-    return jnp.concatenate([coef, constants - shift], -1)
+    shift = likelihood.lift(xp.moveaxis(shift, -1, 0) if classes else shift)
+    shift = xp.moveaxis(likelihood.to_weights(shift, signed=signed), 0, -1)
+    return xp.concatenate([coef, constants - shift], -1)

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jlogit._core.arrays import root_of
+from jlogit._core.backend import is_host, xp
 from jlogit._gaussian import layout
 from jlogit._gaussian.belief import Belief, whiten
 from jlogit._matrix import Sparse, as_dense, less, map_rows, times
 from jlogit.likelihoods import Likelihood
+
+# NumPy takes rows of one score in blocks of this many, whose nodes stay in cache.
+_HOST_ROWS = 256
 
 
 def moments(belief: Belief, x: Array | Sparse, offset: Array) -> tuple[Array, Array]:
@@ -35,7 +38,18 @@ def moments(belief: Belief, x: Array | Sparse, offset: Array) -> tuple[Array, Ar
 def over_rows(
     function: Callable[..., Any], means: Array, scales: Array, *more: Any, cost: int
 ) -> Any:
-    """`function` of each row's mean, scale and `more`; NaN where those two are not finite."""
+    """`function` of each row's mean, scale and `more`; NaN where those two are not finite.
+
+    For one score, `function` must broadcast over a last axis of rows.
+    """
+    if is_host() and means.ndim == 1:
+        count, is_finite = len(means) // _HOST_ROWS + 1, xp.isfinite(means + scales)
+        per_row = means, scales, *more
+        blocks = ([None] * count if v is None else xp.array_split(v, count) for v in per_row)
+        return jax.tree.map(
+            lambda *parts: xp.where(is_finite, xp.concatenate(parts, -1), xp.nan).T,
+            *map(function, *blocks),
+        )
 
     def of_row(mean: Array, scale: Array, *more: Any) -> Any:
         return if_finite(function(mean, scale, *more), mean.sum() + scale.sum())
@@ -52,5 +66,5 @@ def log_probs(
 
 
 def if_finite(result: Any, values: Array) -> Any:
-    is_finite = jnp.isfinite(values).all()
-    return jax.tree.map(lambda leaf: jnp.where(is_finite, leaf, jnp.nan), result)
+    is_finite = xp.isfinite(values).all()
+    return jax.tree.map(lambda leaf: xp.where(is_finite, leaf, xp.nan), result)

@@ -18,6 +18,7 @@ from jaxtyping import Array
 
 from jlogit._core import control, devices
 from jlogit._core.arrays import AnyArray
+from jlogit._core.backend import stop_gradient, xp
 from jlogit._core.control import select
 from jlogit._core.records import record
 from jlogit._gaussian import Belief, diagonal, full, newton
@@ -84,7 +85,7 @@ def find_mode(
     # The curvature there is a function of the rows and of the mode.
     last = family.evaluate(evidence, dataclasses.replace(point.guide, loc=mode), True)
     shift, factor = family.natural_step(last, 1.0)
-    found = last.guide.moved(lax.stop_gradient(shift), factor), last.value
+    found = last.guide.moved(stop_gradient(shift), factor), last.value
     guide, value = select(converged, found, (point.guide, point.value))
     return guide, value + guide.log_det, converged, steps
 
@@ -160,21 +161,21 @@ def climb(
 
     It sets out from `guess` if that is better than `start`, which is `cautious` by default.
     """
-    family, (fixed, guess) = _family(evidence), lax.stop_gradient((evidence, guess))
+    family, (fixed, guess) = _family(evidence), stop_gradient((evidence, guess))
     start = start or cautious(fixed)
     starts = [start] if guess is None else [start, guess]
     dtype = start.loc.dtype
-    eps = float(jnp.finfo(dtype).eps)
+    eps = float(xp.finfo(dtype).eps)
     target = 8 * eps if tol is None else tol
 
     unit = unit_like(start.root)
 
     def is_converged(state: _Climb) -> Array:
         # Rounding the mean by its last bit leaves a residual that grows with the data.
-        floor = 64 * eps**2 * jnp.abs(state.point.value) * len(unit)
+        floor = 64 * eps**2 * xp.abs(state.point.value) * len(unit)
         # Nearly collinear columns leave more, which shows in that no step helps.
-        floor += jnp.where(state.step_size < 1e-3, 1e4 * eps, 0)
-        return (state.point.residual <= target + floor) & jnp.isfinite(state.point.value)
+        floor = floor + xp.where(state.step_size < 1e-3, 1e4 * eps, 0)
+        return (state.point.residual <= target + floor) & xp.isfinite(state.point.value)
 
     def step(state: _Climb) -> _Climb:
         point, rate, count = state.point, state.step_size, state.count
@@ -187,35 +188,35 @@ def climb(
             fixed, select(count < 0, first, point.guide.moved(*change)), at_mean
         )
         # Near the optimum only the residual is above rounding; far away only the value is a guide.
-        rounding = 1e-4 + 16 * eps * jnp.abs(point.value)
+        rounding = 1e-4 + 16 * eps * xp.abs(point.value)
         is_closer = trial.residual < point.residual
-        is_higher = (trial.value > point.value + rounding) & jnp.isfinite(trial.residual)
+        is_higher = (trial.value > point.value + rounding) & xp.isfinite(trial.residual)
         is_accepted = is_higher | (is_closer & (trial.value > point.value - 10 * rounding))
-        is_accepted |= count == -len(starts)
+        is_accepted = is_accepted | (count == -len(starts))
         # A gradient that turns back means that the step overshot, which Newton's can afford.
         goes_forward = at_mean | ((trial.gradient * point.direction).sum() >= 0)
         is_steady = (count < 0) | (is_accepted & goes_forward)
-        faster = jnp.minimum(_GROWTH[at_mean] * rate, 1)
+        faster = xp.minimum(_GROWTH[at_mean] * rate, 1)
         has_momentum = is_accepted & (count >= _PLAIN_STEPS) & (not at_mean)
         return _Climb(
             select(is_accepted, trial, point),
-            jnp.where(
-                is_steady, faster, jnp.where(is_accepted, _AFTER_OVERSHOOT, _AFTER_REJECTION) * rate
+            xp.where(
+                is_steady, faster, xp.where(is_accepted, _AFTER_OVERSHOOT, _AFTER_REJECTION) * rate
             ),
             count + 1,
             select(has_momentum, change, at_rest),
-            jnp.where(has_momentum, state.streak + 1, 0),
+            xp.where(has_momentum, state.streak + 1, 0),
         )
 
     def goes_on(state: _Climb) -> Array:
-        is_hopeless = jnp.isnan(state.point.value) | (state.step_size < 1e-30)
+        is_hopeless = xp.isnan(state.point.value) | (state.step_size < 1e-30)
         return ~is_converged(state) & ~is_hopeless & (state.count < max_steps)
 
     # The first trips evaluate the starts, which saves compiling the evaluation again.
-    zero, far = jnp.zeros((), dtype), jnp.full_like(start.loc, jnp.inf)
-    at_rest = jnp.zeros_like(start.loc), unit
+    zero, far = xp.zeros((), dtype), xp.full_like(start.loc, xp.inf)
+    at_rest = xp.zeros_like(start.loc), unit
     state = _Climb(
-        Point(start, zero, far, unit, far), zero + 1, jnp.int32(-len(starts)), at_rest, zero
+        Point(start, zero, far, unit, far), zero + 1, xp.int32(-len(starts)), at_rest, zero
     )
     state = control.while_loop(goes_on, step, state)
     return state.point, is_converged(state), state.count.clip(0)

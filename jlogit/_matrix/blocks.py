@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from jlogit._core import control, devices
 from jlogit._core.arrays import accumulate
+from jlogit._core.backend import is_host
 
 _NUMBERS_AT_ONCE = 1 << 18
 
@@ -72,8 +74,19 @@ def _compensated_sums(sums: list[tuple[Array, Array]], terms: Any) -> list[tuple
 
 def map_rows(function: Callable[..., Any], *per_row: Any, cost: int) -> Any:
     """Map a function over rows, a few at a time, given that each needs `cost` numbers."""
-    at_once = max(_NUMBERS_AT_ONCE // cost, 8)
-    if len(per_row[0]) <= at_once:
+    rows, at_once = len(per_row[0]), max(_NUMBERS_AT_ONCE // cost, 8)
+    if is_host():
+        # Without rows, one of NaN gives the shapes.
+        given = per_row if rows else jax.tree.map(_blank_row, per_row)
+        found = control.map_over(lambda row: function(*row), given)
+        return jax.tree.map(lambda leaf: leaf[:rows], found)
+    if rows <= at_once:
         return jax.vmap(function)(*per_row)
+    # A remainder would compile `function` a second time.
+    at_once = next((n for n in range(at_once, at_once // 2, -1) if rows % n == 0), at_once)
     in_batches = partial(lax.map, lambda row: function(*row), batch_size=at_once)
     return devices.over_shards(in_batches, per_row)
+
+
+def _blank_row(values: np.ndarray) -> np.ndarray:
+    return np.full((1, *values.shape[1:]), np.nan if values.dtype.kind == "f" else 0, values.dtype)

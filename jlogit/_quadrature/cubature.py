@@ -6,11 +6,11 @@ A row's scores are ``mean + scale @ e`` for a standard normal ``e``. The scale i
 
 import functools
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit._core.arrays import AnyArray, matmul
+from jlogit._core.backend import xp
 
 FIT_NODES = 256
 # Under wide scores, a fit can place the rows' losses between fewer nodes than these.
@@ -57,11 +57,11 @@ def rule(dimensions: int, count: int) -> tuple[np.ndarray, np.ndarray]:
 def triangular_root(loadings: Float[Array, "scores weights"]) -> Float[Array, "scores scores"]:
     """The Cholesky factor of ``loadings @ loadings.T``, found without squaring."""
     # A scale below the rounding of a score keeps the factor of a row of zeros differentiable.
-    floor = jnp.finfo(loadings.dtype).eps * jnp.eye(len(loadings), dtype=loadings.dtype)
-    upper = jnp.linalg.qr(jnp.concatenate([loadings.T, floor]), mode="r")
-    return upper.T * jnp.sign(jnp.diag(upper))
+    floor = xp.finfo(loadings.dtype).eps * xp.eye(len(loadings), dtype=loadings.dtype)
+    upper = xp.linalg.qr(xp.concatenate([loadings.T, floor]), mode="r")
+    return upper.T * xp.sign(xp.diag(upper))
 
 
 def scores_at(mean: Array, scale: Array, nodes: AnyArray) -> Float[Array, "scores nodes"]:
-    nodes = jnp.asarray(nodes, mean.dtype)
+    nodes = xp.asarray(nodes, mean.dtype)
     return mean[:, None] + (scale[:, None] * nodes if scale.ndim == 1 else matmul(scale, nodes))

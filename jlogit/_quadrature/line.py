@@ -2,19 +2,19 @@
 
 A link bends within a few units of zero while the normal may be thousands wide, which defeats
 Gauss-Hermite. The trapezoid rule in ``asinh(score)`` resolves both scales.
+
+The nodes take a new first axis, so the rules that predictions use broadcast over arrays of rows.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jlogit._core import control
 from jlogit._core.arrays import root_of
+from jlogit._core.backend import softmax, stop_gradient, xp
 from jlogit._core.derivatives import ratio
 
 NODES = 64
@@ -43,7 +43,7 @@ class Masses(NamedTuple):
 
     @property
     def log_total(self) -> Array:
-        return self.log_unit + jnp.log(_total(self.masses))
+        return self.log_unit + xp.log(_total(self.masses))
 
     def moments(self) -> tuple[Array, Array]:
         """The mean and the variance."""
@@ -52,8 +52,12 @@ class Masses(NamedTuple):
         return mean, _total(self.masses * (self.nodes - mean) ** 2) / total
 
 
+def _beside(per_node: np.ndarray, mean: Array) -> Array:
+    return xp.asarray(per_node.reshape(-1, *[1] * mean.ndim), mean.dtype)
+
+
 def _is_wide(middle: Array, sd: Array) -> Array:
-    return (sd > 1) & (jnp.abs(middle) < 2 * _SPAN * sd)
+    return (sd > 1) & (xp.abs(middle) < 2 * _SPAN * sd)
 
 
 def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Array, Array]:
@@ -61,25 +65,25 @@ def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Ar
 
     The nodes cover the neighbourhood of ``e = focus``. Nothing here has a derivative.
     """
-    mean, sd, focus = lax.stop_gradient((mean, sd, focus))
-    grid = np.linspace(-1, 1, NODES, dtype=mean.dtype)
+    mean, sd, focus = stop_gradient((mean, sd, focus))
+    grid = _beside(np.linspace(-1, 1, NODES), mean)
     middle = mean + sd * focus
     is_wide = _is_wide(middle, sd)
-    low, high = (jnp.arcsinh((middle + side * _SPAN * sd) / _CORE) for side in (-1, 1))
-    growth = jnp.exp((high + low) / 2 + (high - low) / 2 * grid)
+    low, high = (xp.arcsinh((middle + side * _SPAN * sd) / _CORE) for side in (-1, 1))
+    growth = xp.exp((high + low) / 2 + (high - low) / 2 * grid)
     even, stretched = focus + _SPAN * grid, _CORE * (growth - 1 / growth) / 2
     stretch = _CORE * (growth + 1 / growth) / 2 / sd * (high - low) / 2
     return (
-        jnp.where(is_wide, (stretched - mean) / sd, even),
-        jnp.where(is_wide, stretched, mean + sd * even),
-        jnp.where(is_wide, stretch, _SPAN) * (2 / (NODES - 1) * (2 * jnp.pi) ** -0.5),
+        xp.where(is_wide, (stretched - mean) / sd, even),
+        xp.where(is_wide, stretched, mean + sd * even),
+        xp.where(is_wide, stretch, _SPAN) * (2 / (NODES - 1) * (2 * xp.pi) ** -0.5),
     )
 
 
 def normal_rule(mean: Array, sd: Array) -> tuple[Array, Array]:
     """Weights and scores for a mean over ``N(mean, sd**2)``."""
     nodes, _, spacing = _rule(mean, sd)
-    return jax.nn.softmax(jnp.log(spacing) - nodes**2 / 2), mean + sd * nodes
+    return softmax(xp.log(spacing) - nodes**2 / 2), mean + sd * nodes
 
 
 class Rule(NamedTuple):
@@ -98,11 +102,11 @@ class Rule(NamedTuple):
 def moving_rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> Rule:
     nodes, scores, spacing = _rule(mean, sd, focus)
     is_wide = _is_wide(mean + sd * focus, sd)
-    fixed_mean, fixed_sd = lax.stop_gradient((mean, sd))
-    motion, width = mean - fixed_mean + (sd - fixed_sd) * nodes, jnp.where(is_wide, sd, 1)
-    scores += jnp.where(is_wide, 0, motion)
-    nodes -= jnp.where(is_wide, motion, 0) / width
-    weights = spacing * (lax.stop_gradient(width) / width) * jnp.exp(-(nodes**2) / 2)
+    fixed_mean, fixed_sd = stop_gradient((mean, sd))
+    motion, width = mean - fixed_mean + (sd - fixed_sd) * nodes, xp.where(is_wide, sd, 1)
+    scores = scores + xp.where(is_wide, 0, motion)
+    nodes = nodes - xp.where(is_wide, motion, 0) / width
+    weights = spacing * (stop_gradient(width) / width) * xp.exp(-(nodes**2) / 2)
     return Rule(nodes, weights, scores, is_wide)
 
 
@@ -112,18 +116,18 @@ def expectations(
     """Normal means of ``function(k, score)``, a `k`-th derivative, for k below `orders`."""
     nodes, weights, scores, is_wide = moving_rule(mean, sd, focus)
     # The nodes are sparse far from zero, so the mass that they miss is put at the mean.
-    fixed_mean = lax.stop_gradient(mean)
-    centres = [jnp.where(is_wide, function(k, fixed_mean), 0) for k in range(min(orders, 2))]
+    fixed_mean = stop_gradient(mean)
+    centres = [xp.where(is_wide, function(k, fixed_mean), 0) for k in range(min(orders, 2))]
     terms = [function(k, scores) - centre for k, centre in enumerate(centres)]
     if orders > 2:
-        by_parts = terms[1] * nodes / jnp.where(is_wide, sd, 1)
-        terms.append(jnp.where(is_wide, by_parts, function(2, scores)))
+        by_parts = terms[1] * nodes / xp.where(is_wide, sd, 1)
+        terms.append(xp.where(is_wide, by_parts, function(2, scores)))
     return [(weights * t).sum() + centre for t, centre in zip(terms, [*centres, 0], strict=False)]
 
 
 def _total(terms: Array) -> Array:
     """The sum over the nodes. XLA spends two kernels on a sum of more than 32 terms."""
-    return (terms if terms.shape[-1] <= 32 else jnp.add(*jnp.split(terms, 2, -1))).sum(-1)
+    return (terms if len(terms) <= 32 else xp.add(*xp.split(terms, 2))).sum(0)
 
 
 def tilted(function: Derivatives, mean: Array, sd: Array) -> Masses:
@@ -133,17 +137,19 @@ def tilted(function: Derivatives, mean: Array, sd: Array) -> Masses:
         return function(0, mean + sd * nodes)
 
     # A surprising label moves the mass many standard deviations toward a score of zero.
-    farthest = jnp.where(sd > 0, jnp.clip(ratio(-mean, sd), -256, 256), 0)
-    candidates = lax.stop_gradient(farthest) * np.linspace(0, 1, NODES, dtype=mean.dtype) ** 2
-    focus = candidates[jnp.argmax(log_likelihood(candidates) - candidates**2 / 2)]
+    farthest = xp.where(sd > 0, xp.clip(ratio(-mean, sd), -256, 256), 0)
+    farthest = stop_gradient(farthest)
+    candidates = farthest * _beside(np.linspace(0, 1, NODES) ** 2, mean)
+    best = xp.argmax(log_likelihood(candidates) - candidates**2 / 2, 0)
+    focus = farthest * (best.astype(mean.dtype) / (NODES - 1)) ** 2
     nodes, _, spacing = _rule(mean, sd, focus)
     return _scaled(nodes, spacing, log_likelihood(nodes) - nodes**2 / 2)
 
 
 def _scaled(nodes: Array, spacing: Array, log_density: Array) -> Masses:
-    top = lax.stop_gradient(jnp.maximum(*jnp.split(log_density, 2)).max())
-    top = jnp.where(top > -jnp.inf, top, 0)
-    return Masses(nodes, spacing * jnp.exp(log_density - top), top)
+    top = stop_gradient(xp.maximum(*xp.split(log_density, 2)).max(0))
+    top = xp.where(top > -xp.inf, top, 0)
+    return Masses(nodes, spacing * xp.exp(log_density - top), top)
 
 
 def differences(function: Derivatives, origin: Array, scores: Array) -> Array:
@@ -155,11 +161,11 @@ def differences(function: Derivatives, origin: Array, scores: Array) -> Array:
     (value, first, second), (at, first_at, second_at) = (
         [function(order, place) for order in range(3)] for place in (scores, origin)
     )
-    step, rounding = scores - origin, jnp.finfo(origin.dtype).eps * (1 + jnp.abs(origin))
-    is_rough = rounding * jnp.abs(second_at) > _ROUGH
-    is_quadratic = jnp.abs(second - second_at) < _NEARLY_EQUAL * jnp.abs(second_at)
+    step, rounding = scores - origin, xp.finfo(origin.dtype).eps * (1 + xp.abs(origin))
+    is_rough = rounding * xp.abs(second_at) > _ROUGH
+    is_quadratic = xp.abs(second - second_at) < _NEARLY_EQUAL * xp.abs(second_at)
     integral = step / 2 * (first + first_at) - step**2 / 12 * (second - second_at)
-    return jnp.where(is_rough & is_quadratic, integral, value - at)
+    return xp.where(is_rough & is_quadratic, integral, value - at)
 
 
 def around_mode(function: Derivatives, mean: Array, sd: Array, curvature: Array) -> Masses:
@@ -169,16 +175,16 @@ def around_mode(function: Derivatives, mean: Array, sd: Array, curvature: Array)
     """
 
     def bisect(k: Array, place: Array) -> Array:
-        is_rising = sd * function(1, mean + sd * jnp.sinh(place)) > jnp.sinh(place)
-        return place + jnp.where(is_rising, 8, -8) * jnp.exp2(-k.astype(place.dtype))
+        is_rising = sd * function(1, mean + sd * xp.sinh(place)) > xp.sinh(place)
+        return place + xp.where(is_rising, 8, -8) * xp.exp2(-k.astype(place.dtype))
 
-    mode = jnp.sinh(lax.stop_gradient(control.fori_loop(0, 32, bisect, jnp.zeros_like(mean))))
-    curvature = jnp.maximum(curvature, -function(2, mean + sd * mode))
-    narrowest = lax.stop_gradient(1 / jnp.hypot(1, root_of(curvature) * sd))
-    end = jnp.arcsinh(7 / narrowest)
-    grid = np.linspace(-1, 1, 2 * NODES, dtype=mean.dtype) * end
-    steps = narrowest * jnp.sinh(grid)
-    spacing = narrowest * jnp.cosh(grid) * end * (2 / (2 * NODES - 1) * (2 * jnp.pi) ** -0.5)
+    mode = xp.sinh(stop_gradient(control.fori_loop(0, 32, bisect, xp.zeros_like(mean))))
+    curvature = xp.maximum(curvature, -function(2, mean + sd * mode))
+    narrowest = stop_gradient(1 / xp.hypot(1, root_of(curvature) * sd))
+    end = xp.arcsinh(7 / narrowest)
+    grid = _beside(np.linspace(-1, 1, 2 * NODES), mean) * end
+    steps = narrowest * xp.sinh(grid)
+    spacing = narrowest * xp.cosh(grid) * end * (2 / (2 * NODES - 1) * (2 * xp.pi) ** -0.5)
     peak = mean + sd * mode
     log_density = differences(function, peak, peak + sd * steps) - steps * (mode + steps / 2)
     found = _scaled(mode + steps, spacing, log_density)
@@ -187,11 +193,11 @@ def around_mode(function: Derivatives, mean: Array, sd: Array, curvature: Array)
 
 def summarised(function: Derivatives, mean: Array, sd: Array) -> tuple[Array, Array, Array]:
     """The `log_total` and `moments` of `tilted`, by Gauss-Hermite wherever that is exact."""
-    nodes, masses = (jnp.asarray(part, mean.dtype) for part in HERMITE)
-    values = function(0, mean + jnp.minimum(sd, 1) * nodes)
+    nodes, masses = (_beside(part, mean) for part in HERMITE)
+    values = function(0, mean + xp.minimum(sd, 1) * nodes)
     below, above = values[len(nodes) // 2 - 1], values[len(nodes) // 2]
-    narrow = Masses(nodes, masses / masses.sum() * jnp.exp(jnp.minimum(values - above, 40)), above)
-    is_resolved = (sd <= 1) & (jnp.abs(above - below) <= _MAX_TILT)
+    narrow = Masses(nodes, masses / masses.sum() * xp.exp(xp.minimum(values - above, 40)), above)
+    is_resolved = (sd <= 1) & (xp.abs(above - below) <= _MAX_TILT)
 
     def summary(found: Masses) -> tuple[Array, Array, Array]:
         return found.log_total, *found.moments()

@@ -1,14 +1,16 @@
 """The normal prior."""
 
+import contextlib
 import math
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jaxtyping import Array
 
 from jlogit import likelihoods, links
-from jlogit._core import checks
+from jlogit._core import checks, dispatch
 from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced
+from jlogit._core.backend import on_host, xp
 from jlogit._gaussian.belief import Belief, check_size, to_weights
 from jlogit.likelihoods import Likelihood
 from jlogit.regression import Logistic, check_model_values, checked_start
@@ -73,14 +75,21 @@ def normal_prior(
         if value.shape not in ((), (count,)):
             raise ValueError(f"{name} has shape {value.shape}, expected () or ({count},).")
         checks.non_negative(name, value, dtype)
-    sds = jnp.concatenate([jnp.full(count, value, dtype) for value, count in scales.values()])
-    sds = jnp.repeat(jnp.where(sds >= 0, sds, jnp.nan), classes)
-    sds = jnp.pad(sds, (0, likelihood.num_shared), constant_values=1)
     if mean is not None:
         mean = checked_start("mean", mean, d, likelihood)
+    # Under `jit`, a large root from the host would be copied into the program.
+    is_host = (
+        dispatch.stays_on_host("auto", None, (scales, mean), seconds=0)
+        and not dispatch.is_staging()
+    )
+    with on_host() if is_host else contextlib.nullcontext():
+        sds = xp.concatenate([xp.full(count, value, dtype) for value, count in scales.values()])
+        sds = xp.repeat(xp.where(sds >= 0, sds, np.nan), classes)
+        sds = xp.pad(sds, (0, likelihood.num_shared), constant_values=1)
+        loc = xp.zeros_like(sds) if mean is None else _weights_of(mean, fit_intercept, dtype)
+        parts = loc, xp.diag(sds) if covariance == "full" else sds
     return Belief(
-        jnp.zeros_like(sds) if mean is None else _weights_of(mean, fit_intercept, dtype),
-        jnp.diag(sds) if covariance == "full" else sds,
+        *(jax.device_put(parts) if is_host else parts),
         likelihood=likelihood,
         fit_intercept=fit_intercept,
         is_diagonal=covariance == "diagonal",
@@ -90,6 +99,6 @@ def normal_prior(
 
 def _weights_of(mean: Logistic, fit_intercept: bool, dtype: np.dtype) -> Array:
     check_model_values("mean", mean, dtype)
-    if not (fit_intercept or is_traced(mean.intercept)) and mean.intercept.any():
+    if not (fit_intercept or is_traced(mean.intercept)) and np.asarray(mean.intercept).any():
         raise ValueError("mean has an intercept that is not zero, but fit_intercept is false.")
     return to_weights(mean, fit_intercept, dtype)

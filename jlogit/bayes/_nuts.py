@@ -159,7 +159,7 @@ def _sample(
     # This imports NumPyro, which is slow.
     from jlogit.bayes import _sampler
 
-    rows = _rows.on_device(base, rows)
+    rows = _rows.on_device(rows, base.loc.dtype)
     result = _sampler.run(key, hierarchy, rows, groups, target_accept, **options)
     status.warn_unless_converged(result)
     return frames.attached(result, names)

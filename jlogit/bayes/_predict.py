@@ -15,13 +15,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import _data
-from jlogit._core import checks, control, devices
+from jlogit._core import buckets, checks, control, devices, dispatch
 from jlogit._core.arrays import ArrayLike, float_dtype, is_traced, weighted
+from jlogit._core.backend import special, xp
 from jlogit._core.records import record
 from jlogit._core.softmax import log_softmax
 from jlogit._data import Rows, frames
 from jlogit._gaussian import Belief, belief, predictive
-from jlogit._matrix import MatrixLike, Sparse, placed
+from jlogit._matrix import MatrixLike, Sparse, is_sparse, to_scipy
 from jlogit.bayes import _draws, _hierarchy, _rows, _scores
 from jlogit.bayes._draws import Draws
 from jlogit.likelihoods import Likelihood
@@ -30,6 +31,8 @@ from jlogit.regression import Logistic
 Posterior = Belief | Draws
 
 _MAX_DRAWN = 2**32
+# What NumPy takes for each of a row's nodes, and besides for a row of several scores.
+_SECONDS_PER_NODE, _SECONDS_PER_LOOP = 5e-8, 5e-4
 
 
 @record
@@ -61,8 +64,19 @@ def sample(key: Array, posterior: Posterior, shape: int | tuple[int, ...] = ()) 
         picks = jax.random.randint(key, shape, 0, len(models.coef))
         picked = jax.tree.map(lambda leaf: leaf[picks], models)
         return frames.attached(picked, posterior.models.feature_names)
-    posterior = belief.checked("posterior", posterior)
-    _check_draws(shape, len(posterior.loc))
+    # A key gives other noise in float64, so only a belief that needs that precision gets it.
+    needs_float64 = getattr(posterior, "needs_float64", False)
+    with belief.precision_scope(posterior if needs_float64 else None, key):
+        posterior = belief.checked("posterior", posterior)
+        _check_draws(shape, len(posterior.loc))
+        models = _drawn(key, posterior, shape)
+    if models.coef.dtype != jax.dtypes.canonicalize_dtype(models.coef.dtype):
+        models = belief.returned(models, posterior)
+    return frames.attached(models, posterior.feature_names)
+
+
+@partial(control.jit, static_argnames="shape")
+def _drawn(key: Array, posterior: Belief, shape: tuple[int, ...]) -> Logistic:
     noise = jax.random.normal(key, (*shape, len(posterior.loc)), posterior.loc.dtype)
     return belief.to_model(posterior, belief.colour(posterior, noise))
 
@@ -81,6 +95,7 @@ def predict_proba(
     *,
     offset: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    backend: str = "auto",
 ) -> Float[Array, " *rows_classes"]:
     """The positive class's probability, or every class's, averaged over `posterior`.
 
@@ -92,13 +107,15 @@ def predict_proba(
         offset: Added to each row's scores.
         groups: For a posterior with groups, each row's. A new group is -1 or any index past the
             known ones, and is averaged over all that it might be. None makes every row's new.
+        backend: By default NumPy predicts from a `Belief` and host rows if it is quick, which
+            compiles nothing. ``"numpy"`` or ``"jax"`` overrides that choice.
 
     Examples:
         >>> belief = Belief(jnp.array([1.0]), jnp.array([[2.0]]))
         >>> round(float(predict_proba(belief, [])), 4)
         0.6477
     """
-    return _call("predict_proba", posterior, x, offset, groups)
+    return _call("predict_proba", posterior, x, offset, groups, backend)
 
 
 def predict_log_proba(
@@ -107,9 +124,10 @@ def predict_log_proba(
     *,
     offset: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    backend: str = "auto",
 ) -> Float[Array, " *rows_classes"]:
     """The logarithm of `predict_proba`, accurate where that would round to 0 or 1."""
-    return _call("predict_log_proba", posterior, x, offset, groups)
+    return _call("predict_log_proba", posterior, x, offset, groups, backend)
 
 
 def log_likelihood(
@@ -119,12 +137,13 @@ def log_likelihood(
     *,
     offset: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    backend: str = "auto",
 ) -> Float[Array, " *rows"]:
     """``log E P(y | x)`` for each row, in nats: the log of its predictive probability.
 
     A proportion gets the mean over its trials. The other arguments are those of `predict_proba`.
     """
-    return _call("log_likelihood", posterior, x, offset, groups, y=y)
+    return _call("log_likelihood", posterior, x, offset, groups, backend, y=y)
 
 
 def credible_interval(
@@ -134,6 +153,7 @@ def credible_interval(
     level: float = 0.95,
     offset: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    backend: str = "auto",
 ) -> tuple[Float[Array, " *rows_classes"], Float[Array, " *rows_classes"]]:
     """The lower and upper end of the central interval that holds each probability.
 
@@ -142,7 +162,7 @@ def credible_interval(
     mass = checks.real("level", level)
     if mass.shape or not (is_traced(mass) or 0 < mass < 1):
         raise ValueError(f"level is {level}; give one number between 0 and 1, such as 0.95.")
-    return _call("credible_interval", posterior, x, offset, groups, tail=(1 - mass) / 2)
+    return _call("credible_interval", posterior, x, offset, groups, backend, tail=(1 - mass) / 2)
 
 
 def uncertainty(
@@ -151,33 +171,40 @@ def uncertainty(
     *,
     offset: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    backend: str = "auto",
 ) -> Uncertainty:
     """How much of each prediction's entropy is noise, and how much ignorance of the weights.
 
     The arguments are those of `predict_proba`.
     """
-    return _call("uncertainty", posterior, x, offset, groups)
+    return _call("uncertainty", posterior, x, offset, groups, backend)
 
 
 def _call(
-    call: str, posterior: Any, x: Any, offset: Any, groups: Any, *, tail: Any = None, y: Any = None
+    call: str,
+    posterior: Any,
+    x: Any,
+    offset: Any,
+    groups: Any,
+    backend: str,
+    *,
+    tail: Any = None,
+    y: Any = None,
 ) -> Any:
-    frames.agreed(frames.known_by(posterior), x, "the posterior")
-    x, has_labels = _data.matrix(x, any_rank=True), call == "log_likelihood"
-    (_draws if isinstance(posterior, Draws) else belief).checked(
-        "posterior", posterior, x.shape[-1]
-    )
-    dtype, likelihood = _kind_of(posterior)
-    if not has_labels:
-        likelihood.need_outcomes(f"bayes.{call}")
-    _check_size(posterior, x)
-    rows = _data.read(likelihood, x, y, None, offset, any_rank=True, has_labels=has_labels)
-    if groups is not None:
-        if getattr(posterior, "group_effects", None) is None:
-            raise ValueError("this posterior has no groups; leave out groups.")
-        groups = _hierarchy.group_indices(groups, x.shape[:-1])
-    moved = dataclasses.replace(rows, x=placed(x, dtype, centre=False)[0])
-    result, is_bad = _summarise(call, posterior, moved, groups, tail)
+    widest = jax.dtypes.canonicalize_dtype(np.float64)
+    with belief.precision_scope(posterior, x, offset, tail, y):
+        rows, groups = _read(call, posterior, x, y, offset, groups)
+        dtype, likelihood = _kind_of(posterior)
+        shown = min(dtype, widest, key=lambda option: option.itemsize)
+        if isinstance(posterior, Draws) and backend == "numpy":
+            raise ValueError("backend='numpy' takes a Belief; for Draws, leave backend out.")
+        seconds, others = _host_seconds(call, posterior, rows.x), (posterior, rows, tail)
+        is_host = dispatch.stays_on_host(
+            backend, rows.x, others, seconds=seconds, is_built_in=likelihood.is_built_in
+        )
+        result, is_bad = (_on_host if is_host else _compiled)(
+            call, shown, posterior, rows, groups, tail
+        )
     if not is_traced(result) and is_bad:
         rows.raise_cause(likelihood, dtype)
         if groups is not None:
@@ -188,9 +215,90 @@ def _call(
     return result
 
 
+def _read(call: str, posterior: Any, x: Any, y: Any, offset: Any, groups: Any) -> tuple[Rows, Any]:
+    frames.agreed(frames.known_by(posterior), x, "the posterior")
+    x, has_labels = _data.matrix(x, any_rank=True, converts=False), call == "log_likelihood"
+    (_draws if isinstance(posterior, Draws) else belief).checked(
+        "posterior", posterior, x.shape[-1]
+    )
+    likelihood = _kind_of(posterior)[1]
+    if not has_labels:
+        likelihood.need_outcomes(f"bayes.{call}")
+    _check_size(posterior, x)
+    rows = _data.read(
+        likelihood, x, y, None, offset, any_rank=True, has_labels=has_labels, converts=False
+    )
+    if groups is not None:
+        if getattr(posterior, "group_effects", None) is None:
+            raise ValueError("this posterior has no groups; leave out groups.")
+        groups = _hierarchy.group_indices(groups, x.shape[:-1])
+    return rows, groups
+
+
+def _stays_sparse(posterior: Belief, x: Any) -> bool:
+    """Whether NumPy takes `x` as a sparse matrix. Any other root or an origin would fill it."""
+    return is_sparse(x) and posterior.is_diagonal and posterior.origin is None
+
+
+def _host_seconds(call: str, posterior: Posterior, x: Any) -> float:
+    """About how long NumPy takes."""
+    if isinstance(posterior, Draws) or isinstance(x, Sparse):
+        return math.inf
+    likelihood, count = posterior.likelihood, math.prod(x.shape[:-1])
+    entries = x.nnz if _stays_sparse(posterior, x) else math.prod(x.shape)
+    terms = entries * math.prod(likelihood.score_shape) * len(posterior.loc)
+    products = 0 if posterior.is_diagonal else terms * belief.SECONDS_PER_TERM
+    numbers = (4 * entries + np.size(posterior.root)) * belief.SECONDS_PER_NUMBER
+    per_row = likelihood.nodes_per_row * _SECONDS_PER_NODE
+    if call == "uncertainty" or (call == "credible_interval" and likelihood.score_shape):
+        per_row *= 4
+    return count * (per_row + _SECONDS_PER_LOOP * bool(likelihood.score_shape)) + numbers + products
+
+
+def _on_host(
+    call: str, shown: np.dtype, posterior: Any, rows: Rows, groups: Any, tail: Any
+) -> tuple[Any, Array]:
+    if is_sparse(rows.x):
+        x = to_scipy(rows.x).astype(float, copy=False)
+        rows = dataclasses.replace(rows, x=x if _stays_sparse(posterior, x) else x.toarray())
+    # As in a compiled call, the belief's dtype decides which values are too large.
+    rows.raise_cause(posterior.likelihood, posterior.loc.dtype)
+    result, is_bad = dispatch.in_numpy(_summarise, call, np.float64, posterior, rows, groups, tail)
+    return dispatch.to_jax(result, shown), is_bad
+
+
+def _compiled(
+    call: str, shown: np.dtype, posterior: Posterior, rows: Rows, groups: Any, tail: Any
+) -> tuple[Any, Array]:
+    (dtype, likelihood), shape = _kind_of(posterior), rows.x.shape[:-1]
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    size = _rows.rounded_count(likelihood, rows, posterior, tail)
+    if size is None or not shape or not buckets.may_pad(groups):
+        return _compiled_summary(call, shown, posterior, _rows.on_device(rows, dtype), groups, tail)
+
+    def flat(values: Any) -> Any:
+        has_rows = not is_sparse(values) and values.ndim
+        return (
+            np.asarray(values).reshape(count, *values.shape[len(shape) :]) if has_rows else values
+        )
+
+    def restored(values: Array) -> Array:
+        if is_traced(values):
+            return values[:count].reshape((*shape, *values.shape[1:]))
+        return jax.device_put(np.asarray(values)[:count].reshape((*shape, *values.shape[1:])))
+
+    count = math.prod(shape)
+    rows, groups = jax.tree.map(flat, (rows, groups), is_leaf=is_sparse)
+    groups = None if groups is None else buckets.padded(groups, size)
+    result, is_bad = _compiled_summary(
+        call, shown, posterior, _rows.on_device(rows, dtype, size), groups, tail
+    )
+    return jax.tree.map(restored, result), is_bad
+
+
 def _check_size(posterior: Posterior, x: Any) -> None:
     """Refuse rows for which the numbers held at once would be far more than `x` itself."""
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1] * isinstance(x, Sparse)
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1] * is_sparse(x)
     classes = math.prod(_kind_of(posterior)[1].score_shape)
     if isinstance(posterior, Draws):
         held = min(width, np.size(posterior.models.intercept))
@@ -214,20 +322,18 @@ def _is_group(groups: Any) -> Array:
     return (groups >= -1.0) & (groups % 1 == 0)
 
 
-@partial(control.jit, static_argnames="call")
-@devices.maps_rows
 def _summarise(
-    call: str, posterior: Posterior, given: Rows, groups: Any, tail: Any
+    call: str, shown: np.dtype, posterior: Posterior, given: Rows, groups: Any, tail: Any
 ) -> tuple[Any, Array]:
     (dtype, likelihood), x, rows = _kind_of(posterior), given.x, given.x.shape[:-1]
     count, each = math.prod(rows), likelihood.coef_shape
-    if not isinstance(x, Sparse):
+    if not is_sparse(x):
         x = x.astype(dtype).reshape(count, x.shape[-1])
-    offset = jnp.full((*rows, *each), 0 if given.offset is None else given.offset, dtype)
+    offset = xp.full((*rows, *each), 0 if given.offset is None else given.offset, dtype)
     offset = offset.reshape(count, *each)
-    y = None if given.y is None else likelihood.encode(given.y, dtype).reshape(count)
+    y = None if given.y is None else likelihood.encode(given.y, dtype, given.weight).reshape(count)
     if tail is not None:
-        tail = jnp.where((tail > 0) & (tail < 0.5), tail, jnp.nan).astype(dtype)
+        tail = xp.where((tail > 0) & (tail < 0.5), tail, xp.nan).astype(dtype)
     if isinstance(posterior, Draws):
         groups = jnp.full(count, -1) if groups is None else groups.reshape(count)
         offset = jax.vmap(jnp.where, (0, 0, None))(_is_group(groups), offset, jnp.nan)
@@ -237,24 +343,30 @@ def _summarise(
         summarise = partial(_of_normal, call, likelihood, tail)
         moments = predictive.moments(posterior, x, offset)
         result = predictive.over_rows(summarise, *moments, y, cost=likelihood.nodes_per_row)
-    is_bad = jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(result)))
-    return jax.tree.map(lambda leaf: leaf.reshape((*rows, *leaf.shape[1:])), result), is_bad
+    is_bad = xp.isnan(sum(leaf.sum(tuple(range(1, leaf.ndim))) for leaf in jax.tree.leaves(result)))
+    is_bad = (is_bad if given.weight is None else is_bad & (given.weight != 0)).any()
+    return jax.tree.map(
+        lambda leaf: leaf.reshape((*rows, *leaf.shape[1:])).astype(shown), result
+    ), is_bad
 
 
-def _split(log_probs: Float[Array, "outcomes values"], weights: Array | float) -> Uncertainty:
-    masses = weights * jnp.exp(log_probs)
-    log_means = jax.nn.logsumexp(log_probs + jnp.log(weights), 1, keepdims=True)
-    noise = -weighted(masses, log_probs).sum()
+_compiled_summary = control.jit(devices.maps_rows(_summarise), static_argnames=("call", "shown"))
+
+
+def _split(log_probs: Float[Array, "outcomes values *rows"], weights: Array | float) -> Uncertainty:
+    masses = weights * xp.exp(log_probs)
+    log_means = special.logsumexp(log_probs + xp.log(weights), 1, keepdims=True)
+    noise = -weighted(masses, log_probs).sum((0, 1))
     # The divergence, as terms that are each positive and of second order in `log_ratio`. The terms
     # of first order sum to zero, but their rounding would drown what a narrow posterior leaves.
-    log_ratio = jnp.where(masses > 0, log_probs - log_means, 0)
-    lower = jnp.maximum(log_ratio, -1)
-    terms = jnp.where(
+    log_ratio = xp.where(masses > 0, log_probs - log_means, 0)
+    lower = xp.maximum(log_ratio, -1)
+    terms = xp.where(
         (masses > 0) & (log_ratio > -1),
-        masses * (lower + jnp.expm1(-lower)),
-        masses * (log_ratio - 1) + weights * jnp.exp(log_means),
+        masses * (lower + xp.expm1(-lower)),
+        masses * (log_ratio - 1) + weights * xp.exp(log_means),
     )
-    ignorance = terms.sum()
+    ignorance = terms.sum((0, 1))
     return Uncertainty(noise + ignorance, noise, ignorance)
 
 
@@ -262,7 +374,7 @@ def _of_log_probs(call: str, likelihood: Likelihood, log_probs: Array, y: Array 
     """What a call shows of one row's predictive log-probabilities."""
     if y is not None:
         return likelihood.pick(log_probs, y)
-    return likelihood.reported(jnp.exp(log_probs) if call == "predict_proba" else log_probs)
+    return likelihood.reported(xp.exp(log_probs) if call == "predict_proba" else log_probs)
 
 
 def _of_values(call: str, likelihood: Likelihood, tail: Any, scores: Array, y: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import likelihoods, links
+from jlogit._core import dispatch
 from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced
 from jlogit._core.records import record, static
 from jlogit._gaussian import Belief, belief
@@ -145,8 +146,7 @@ def _base(
         likelihood=likelihood,
         covariance=covariance,
     )
-    sds = belief.marginal_sds(base)
-    if not is_traced(sds) and not sds.all():
+    if not is_traced(base) and np.count_nonzero(np.asarray(base.root)) < len(base.loc):
         raise ValueError("a scale is 0; give positive scales, and drop a column to leave it out.")
     return base
 
@@ -154,10 +154,13 @@ def _base(
 def positive(name: str, value: ArrayLike, dtype: np.dtype, count: int | None = None) -> Array:
     """One positive number, or `count` of them; under a trace NaN for one that is not."""
     numbers, shape = as_array(name, value), () if count is None else (count,)
+    numbers = numbers if is_traced(numbers) else np.asarray(numbers)
     is_positive = (numbers > 0) & (numbers < np.inf)
-    if numbers.shape not in ((), shape) or not (is_traced(is_positive) or is_positive.all()):
+    if numbers.shape not in ((), shape) or not (is_traced(numbers) or is_positive.all()):
         more = "" if count is None else f", or {count} of them"
         raise ValueError(f"{name} is {value}; give one positive, finite number{more}.")
+    if not is_traced(numbers):
+        return dispatch.to_jax(np.full(shape, numbers, float), dtype)
     return jnp.where(is_positive, jnp.full(shape, numbers, dtype), jnp.nan)
 
 

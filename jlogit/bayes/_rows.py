@@ -6,15 +6,19 @@ moves the rows to their mean, and moves its result back. Only the intercept chan
 """
 
 import dataclasses
+import math
 from typing import Any
 
+import numpy as np
 from jaxtyping import Array
 
 from jlogit import _data
-from jlogit._core.arrays import ArrayLike
+from jlogit._core import buckets
+from jlogit._core.arrays import ArrayLike, is_traced
 from jlogit._data import Rows, frames
 from jlogit._gaussian import Belief, belief
-from jlogit._matrix import MatrixLike, column_means, less, placed
+from jlogit._matrix import MatrixLike, column_means, is_sparse, less, placed
+from jlogit.likelihoods import Likelihood
 
 # A full covariance works on a dense table of rows by weights, whatever the form of x.
 MAX_TABLE = 2**32
@@ -26,13 +30,15 @@ def read(
     y: ArrayLike,
     sample_weight: ArrayLike | None,
     offset: ArrayLike | None,
+    *,
+    converts: bool = True,
 ) -> tuple[Rows, frames.Names]:
     """The arguments as arrays, if they fit each other and `prior`; and the columns' names."""
     names = frames.agreed(getattr(prior, "feature_names", None), x, "the prior")
-    x = _data.matrix(x, sample_weight)
+    x = _data.matrix(x, sample_weight, converts=converts)
     belief.checked("prior", prior, x.shape[1])
     check_table_size(prior, x.shape)
-    return _data.read(prior.likelihood, x, y, sample_weight, offset), names
+    return _data.read(prior.likelihood, x, y, sample_weight, offset, converts=converts), names
 
 
 def check_table_size(
@@ -45,8 +51,20 @@ def check_table_size(
         )
 
 
-def on_device(prior: Belief, rows: Rows) -> Rows:
-    return dataclasses.replace(rows, x=placed(rows.x, prior.loc.dtype, centre=False)[0])
+def on_device(rows: Rows, dtype: np.dtype, size: int | None = None) -> Rows:
+    """`rows` for a jitted call, padded to `size` if that is given."""
+    x = placed(rows.x, dtype, centre=False, rows=size)[0]
+    return dataclasses.replace(rows if size is None else rows.padded(size), x=x)
+
+
+def rounded_count(likelihood: Likelihood, rows: Rows, *others: Any) -> int | None:
+    """To how many a compiled call pads `rows`; None if they must stay as they are."""
+    *shape, width = rows.x.shape
+    if not (math.prod(shape) and buckets.may_pad(rows)) or is_traced(others):
+        return None
+    # Most of the work is at the nodes, of which fits and narrow predictions use only a part.
+    nodes = likelihood.nodes_per_row // 16
+    return buckets.bucket(math.prod(shape), nodes if is_sparse(rows.x) else max(width, nodes))
 
 
 def raise_cause(prior: Belief, rows: Rows) -> None:

@@ -1,26 +1,24 @@
 """Gaussian posteriors of one batch: variational inference and Laplace's approximation."""
 
 import dataclasses
+import math
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._core import checks, control, devices, status
-from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
+from jlogit._core import checks, control, devices, dispatch, status
+from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced
+from jlogit._core.backend import xp
 from jlogit._core.control import replace_where
 from jlogit._core.records import record
 from jlogit._core.status import Status
 from jlogit._data import Rows, frames
 from jlogit._gaussian import Belief, belief, full, variational
 from jlogit._gaussian.evidence import Guide, evidence_of
-from jlogit._matrix import (
-    MatrixLike,
-    Sparse,
-)
+from jlogit._matrix import MatrixLike, Sparse, is_sparse, to_scipy
 from jlogit._quadrature import cubature
 from jlogit.bayes import _modes, _priors, _rows
 from jlogit.bayes._priors import Prior, ShrinkagePrior
@@ -122,13 +120,13 @@ def svi(
     if isinstance(prior, ShrinkagePrior) and prior.family == "horseshoe":
         raise ValueError("no Gaussian resembles a horseshoe's posterior; use bayes.nuts.")
     base = _priors.base_of(prior)
-    rows, names = _rows.read(base, x, y, sample_weight, offset)
-    if batch_size is not None:
-        batch_size = checks.count("batch_size", batch_size)
-        if isinstance(rows.x, Sparse) and base.is_diagonal:
+    batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
+    with belief.precision_scope(prior, key, x, y, sample_weight, offset, tol, max_steps):
+        rows, names = _rows.read(base, x, y, sample_weight, offset, converts=False)
+        if batch_size and is_sparse(rows.x) and base.is_diagonal:
             raise ValueError("minibatches of a diagonal prior need dense x; leave out batch_size.")
-        batch_size = batch_size if batch_size < len(rows.y) else None
-    result = approximate(key, prior, rows, tol, max_steps, batch_size)
+        batch_size = batch_size if batch_size and batch_size < len(rows.y) else None
+        result = approximate(key, prior, rows, tol, max_steps, batch_size)
     return _reported("SVI", result, base, rows, names)
 
 
@@ -141,11 +139,14 @@ def laplace(
     offset: ArrayLike | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
+    backend: str = "auto",
 ) -> Approximation:
     """The Gaussian at the posterior's mode whose precision is the Hessian there.
 
     A diagonal prior keeps the Hessian's diagonal. The arguments, costs and errors are those of
-    `svi`, which is more accurate when the data are few or nearly separable.
+    `svi`, which is more accurate when the data are few or nearly separable. As in
+    `jlogit.fit`, a small host table is fitted by NumPy and compiles nothing; `backend` can be
+    ``"numpy"`` or ``"jax"`` to override that choice. NumPy makes sparse rows dense.
 
     Examples:
         >>> from jlogit import bayes
@@ -158,16 +159,22 @@ def laplace(
             f"bayes.laplace needs a normal prior, and this one is {prior.family}; use bayes.nuts"
             f"{'' if prior.family == 'horseshoe' else ' or bayes.svi'}."
         )
-    rows, names = _rows.read(prior, x, y, sample_weight, offset)
-    result = approximate(None, prior, rows, tol, max_steps)
+    with belief.precision_scope(prior, x, y, sample_weight, offset, tol, max_steps):
+        rows, names = _rows.read(prior, x, y, sample_weight, offset, converts=False)
+        result = approximate(None, prior, rows, tol, max_steps, backend=backend)
     return _reported("Laplace's approximation", result, prior, rows, names)
 
 
 def _reported(
     method: str, result: Approximation, prior: Belief, rows: Rows, names: frames.Names
 ) -> Approximation:
+    dtype = jax.dtypes.canonicalize_dtype(result.log_evidence.dtype)
+    if result.log_evidence.dtype != dtype:
+        posterior = belief.returned(result.posterior, prior)
+        rest = dispatch.to_jax(dataclasses.replace(result, posterior=None), dtype)
+        result = dataclasses.replace(rest, posterior=posterior)
     if status.has_failed(result):
-        if result.status == Status.INVALID_INPUT.value and not is_traced(result):
+        if not is_traced(result) and int(result.status) == Status.INVALID_INPUT:
             _rows.raise_cause(prior, rows)
         status.warn(f"{method} {result.explain()}")
     return frames.attached(result, names)
@@ -180,11 +187,23 @@ def approximate(
     tol: ArrayLike | None,
     max_steps: ArrayLike | None,
     batch_size: int | None = None,
+    backend: str = "auto",
 ) -> Approximation:
     """SVI, or without a key Laplace's approximation, for rows of checked shapes. It is silent."""
     tol, max_steps = checks.stopping(tol, max_steps, variational.MAX_STEPS)
-    rows = _rows.on_device(_priors.base_of(prior), rows)
-    fit = partial(_fit, key, prior, rows, tol, batch_size=batch_size)
+    base, others = _priors.base_of(prior), (key, prior, tol, max_steps)
+    if key is None and dispatch.stays_on_host(
+        backend,
+        rows.x,
+        (rows, others),
+        seconds=_host_seconds(base, rows.x),
+        is_built_in=base.likelihood.is_built_in,
+    ):
+        return _laplace_on_host(base, rows, tol, max_steps)
+    # Padding would change which rows a key puts into each minibatch.
+    size = None if batch_size else _rows.rounded_count(base.likelihood, rows, others)
+    rows = _rows.on_device(rows, float_dtype(base.loc), size)
+    fit = partial(_compiled_fit, key, prior, rows, tol, batch_size=batch_size)
 
     def solved() -> _Run:
         if key is None or (not is_traced(max_steps) and max_steps <= variational.NATURAL_STEPS):
@@ -211,8 +230,33 @@ def approximate(
     return found.result
 
 
-@partial(control.jit, static_argnames=("batch_size", "is_thorough", "num_nodes"))
-@devices.reduces_rows
+def _host_seconds(prior: Belief, x: MatrixLike) -> float:
+    """About how long NumPy takes to find the mode, if it needs no more steps than usual."""
+    if isinstance(x, Sparse):
+        return math.inf
+    (count, width), size = x.shape, len(prior.loc)
+    scores = math.prod(prior.likelihood.score_shape)
+    if prior.is_diagonal:
+        return 1e-7 * count * (width + 20) * (1 + scores) + 1e-6 * size
+    numbers, terms = count * scores * (size + 20), count * scores * size * width + 4 * size**3
+    return 20 * (numbers * belief.SECONDS_PER_NUMBER + terms * belief.SECONDS_PER_TERM)
+
+
+def _laplace_on_host(
+    prior: Belief, rows: Rows, tol: AnyArray | None, max_steps: AnyArray
+) -> Approximation:
+    """The tolerance, the values that are refused and the result are those of the prior's dtype."""
+    dtype = float_dtype(prior.loc)
+    if is_sparse(rows.x):
+        _rows.check_table_size(
+            dataclasses.replace(prior, is_diagonal=False), rows.x.shape, 'use backend="jax"'
+        )
+        rows = dataclasses.replace(rows, x=to_scipy(rows.x).toarray())
+    _rows.raise_cause(prior, rows)
+    tol = np.asarray(8 * np.finfo(dtype).eps) if tol is None else tol
+    return dispatch.to_jax(dispatch.in_numpy(_fit, None, prior, rows, tol, max_steps).result, dtype)
+
+
 def _fit(
     key: Array | None,
     prior: Prior,
@@ -241,8 +285,8 @@ def _fit(
         maximise = variational.maximise_thoroughly if is_thorough else variational.maximise
         found = maximise(evidence, guess, tol=tol, max_steps=max_steps)
     guide, value, converged, steps = found
-    is_bad = is_skipped.any() | jnp.isnan(value)
-    poison = jnp.where(is_bad, jnp.nan, 0).astype(value.dtype)
+    is_bad = is_skipped.any() | xp.isnan(value)
+    poison = xp.where(is_bad, xp.nan, 0).astype(value.dtype)
     posterior = belief.uncentred(guide.belief(base), origin)
     posterior, value = jax.tree.map(lambda leaf: leaf + poison, (posterior, value))
     is_rough = None
@@ -253,3 +297,8 @@ def _fit(
         posterior, value, status.outcome(converged, is_bad, steps >= max_steps), steps
     )
     return _Run(result, guide, is_rough)
+
+
+_compiled_fit = control.jit(
+    devices.reduces_rows(_fit), static_argnames=("batch_size", "is_thorough", "num_nodes")
+)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jlogit import links
 from jlogit._core import control
 from jlogit._core.arrays import AnyArray, weighted
-from jlogit._core.backend import is_host, special, xp
+from jlogit._core.backend import is_host, xp
 from jlogit._core.derivatives import custom_jvp_except
 from jlogit._quadrature import line
 from jlogit.likelihoods._base import refuse_labels
@@ -109,12 +109,12 @@ class Bernoulli(OneScore):
         if self.link is not links.logit:
             return super().response(scores)
         # Several times as fast, which counts with a call for each of thousands of dummies.
-        cdf = special.expit(scores)
+        cdf = 1 / (1 + xp.exp(-scores))
         probs = self.shares(cdf)
         return probs, lambda k: probs[0] * cdf if k else -probs[0] * cdf
 
     def saturated(self, y: Array) -> Array:
-        return -special.entr(y) - special.entr(1 - y)
+        return weighted(y, xp.log(y)) + weighted(1 - y, xp.log1p(-y))
 
     def null_scores(self, class_weights: Array) -> Array:
         return self.link(xp.clip(class_weights[1] / class_weights.sum(), 1e-12, 1 - 1e-6))
@@ -139,11 +139,11 @@ class Bernoulli(OneScore):
         is_positive = self.link.log_cdf(mean) < -math.log(2)
 
         def log_prob(order: int, scores: Array) -> Array:
-            return jnp.where(is_positive, *self.link.derivatives(order, scores))
+            return xp.where(is_positive, *self.link.derivatives(order, scores))
 
         lesser = line.summarised(log_prob, mean, scale)[0]
-        is_lesser = is_positive == jnp.array([False, True])
-        return jnp.where(is_lesser, lesser, jnp.log1p(-jnp.exp(lesser)))
+        is_lesser = is_positive == np.array([False, True]).reshape(2, *[1] * mean.ndim)
+        return xp.where(is_lesser, lesser, xp.log1p(-xp.exp(lesser)))
 
     def _moments_after(
         self, mean: Array, sd: Array, y: Array, weight: Array

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -13,7 +12,7 @@ from jaxtyping import Array, Float
 from jlogit import links
 from jlogit._core import backend, checks
 from jlogit._core.arrays import matmul, pair_index
-from jlogit._core.backend import xp
+from jlogit._core.backend import special, xp
 from jlogit._core.softmax import centred, log_softmax
 from jlogit._quadrature import cubature
 from jlogit.likelihoods import _softmax_intervals, _softmax_sites
@@ -124,9 +123,9 @@ class Categorical(SeveralScores):
         # distance from winning: thousands of nats where ten are due. Below their resolution, a
         # class therefore gets at least its chance against its hardest rival.
         scores, weights = self.nodes(mean, scale)
-        by_nodes = jax.nn.logsumexp(self.log_probs(scores) + jnp.log(weights), axis=1)
-        unresolved = jnp.minimum(_log_worst_chance(mean, scale), -math.log(4 * len(weights)))
-        return log_softmax(jnp.maximum(by_nodes, unresolved), 0)
+        by_nodes = special.logsumexp(self.log_probs(scores) + xp.log(weights), axis=1)
+        unresolved = xp.minimum(_log_worst_chance(mean, scale), -math.log(4 * len(weights)))
+        return log_softmax(xp.maximum(by_nodes, unresolved), 0)
 
     def interval(self, mean: Array, scale: Array, tail: Array) -> tuple[Array, Array]:
         return _softmax_intervals.central(mean, scale, tail)
@@ -173,7 +172,7 @@ class Categorical(SeveralScores):
 
 def _rule(mean: Array, scale: Array, count: int) -> tuple[Array, Array]:
     nodes, weights = cubature.rule(scale.shape[-1], count)
-    return jnp.asarray(nodes, mean.dtype), jnp.asarray(weights, mean.dtype)
+    return xp.asarray(nodes, mean.dtype), xp.asarray(weights, mean.dtype)
 
 
 def _log_worst_chance(mean: Array, scale: Array) -> Float[Array, " classes"]:
@@ -183,5 +182,5 @@ def _log_worst_chance(mean: Array, scale: Array) -> Float[Array, " classes"]:
     else:
         variances = ((scale[:, None] - scale) ** 2).sum(-1)
     # This much noise is less than the logistic's, so narrow scores are left to the nodes.
-    margins = (mean[:, None] - mean) / jnp.sqrt(variances + 1 / 4)
+    margins = (mean[:, None] - mean) / xp.sqrt(variances + 1 / 4)
     return links.probit.log_cdf(margins.min(1))

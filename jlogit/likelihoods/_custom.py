@@ -123,7 +123,7 @@ class Custom(OneScore):
 
     def log_predictive(self, mean: Array, scale: Array, y: Array | None = None) -> Array:
         assert y is not None
-        one = jnp.ones_like(mean)
+        one = xp.ones_like(mean)
         return line.around_mode(self._of_row(y, one), mean, scale, one).log_total[None]
 
 

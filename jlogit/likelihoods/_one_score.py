@@ -4,11 +4,10 @@ import abc
 from functools import partial
 
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
 from jaxtyping import Array
 
 from jlogit._core.arrays import standard_deviation, weighted
-from jlogit._core.backend import xp
+from jlogit._core.backend import special, xp
 from jlogit._core.control import replace_where
 from jlogit._quadrature import line
 from jlogit.likelihoods._base import Likelihood, Site
@@ -61,7 +60,7 @@ class OneScore(Likelihood):
         return scores, weights
 
     def interval(self, mean: Array, scale: Array, tail: Array) -> tuple[Array, Array]:
-        distance = scale * ndtri(tail)
+        distance = scale * special.ndtri(tail)
         return self.link.inverse(mean + distance), self.link.inverse(mean - distance)
 
     def expected(self, orders: int, mean: Array, sd: Array, y: Array) -> list[Array]:

@@ -7,6 +7,7 @@ an interval of the link's distribution, and depends only on the interval's edge 
 """
 
 import dataclasses
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -15,9 +16,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jlogit import links
-from jlogit._core import checks
+from jlogit._core import checks, control
 from jlogit._core.arrays import matmul, root_of, weighted
-from jlogit._core.backend import xp
+from jlogit._core.backend import special, xp
 from jlogit._core.softmax import log_softmax
 from jlogit._quadrature import cubature, line
 from jlogit.likelihoods import _matching
@@ -181,8 +182,10 @@ class Ordinal(SeveralScores):
     def latent_terms(self, latent: Array, y: Array) -> tuple[Array, Array, _Curvature]:
         value, gradient, c = super().latent_terms(self.constrain(latent), y)
         # A gap is the exponential of its latent score, and so is its own derivative.
-        factor = self.constrain(latent).at[-1].set(1)
-        diagonal = -(factor * gradient).at[-1].set(0)
+        gaps, one = xp.exp(latent[:-1]), xp.ones_like(latent[-1:])
+        factor, diagonal = (
+            xp.concatenate(p) for p in ([gaps, one], [-gaps * gradient[:-1], 0 * one])
+        )
         c = c._replace(edge=factor * c.edge, width=factor * c.width, diagonal=diagonal)
         return value, factor * gradient, c
 
@@ -192,8 +195,8 @@ class Ordinal(SeveralScores):
 
     def _given_gaps(self, mean: Array, scale: Array, count: int) -> _matching.Slices:
         """Nodes for the gaps, at each of which the last score is normal."""
-        nodes, weights = (jnp.asarray(p, mean.dtype) for p in _gap_rule(self.num_shared, count))
-        scale = jnp.diag(scale) if scale.ndim == 1 else scale
+        nodes, weights = (xp.asarray(p, mean.dtype) for p in _gap_rule(self.num_shared, count))
+        scale = xp.diag(scale) if scale.ndim == 1 else scale
         scores = self.constrain(cubature.scores_at(mean, scale[:, :-1], nodes))
         return _matching.Slices(nodes, weights, scores, scale[-1, -1])
 
@@ -212,10 +215,12 @@ class Ordinal(SeveralScores):
     def nodes(self, mean: Array, scale: Array) -> tuple[Array, Array]:
         slices = self._given_gaps(mean, scale, _PREDICTION_NODES)
         middles = slices.scores[:-1].sum(0) / 2
-        masses, last = jax.vmap(line.normal_rule, (0, None))(slices.scores[-1] - middles, slices.sd)
-        scores = jnp.repeat(slices.scores, line.NODES, 1)
+        masses, last = control.vmap(partial(line.normal_rule, sd=slices.sd))(
+            slices.scores[-1] - middles
+        )
+        gaps = xp.repeat(slices.scores[:-1], line.NODES, 1)
         last, masses = last + middles[:, None], slices.weights[:, None] * masses
-        return scores.at[-1].set(last.ravel()), masses.ravel()
+        return xp.concatenate([gaps, last.reshape(1, -1)]), masses.ravel()
 
     def log_predictive(self, mean: Array, scale: Array, y: Array | None = None) -> Array:
         slices = self._given_gaps(mean, scale, _PREDICTION_NODES)
@@ -223,14 +228,15 @@ class Ordinal(SeveralScores):
         def given(scores: Array, label: Array) -> Array:
             return line.summarised(*self._along_last(scores, label), slices.sd)[0]
 
-        each = jax.vmap(jax.vmap(given, (1, None)), (None, 0))
-        log_probs = each(slices.scores, jnp.arange(self.num_classes)) + jnp.log(slices.weights)
-        return log_softmax(jax.nn.logsumexp(log_probs, 1), 0)
+        labels = np.repeat(np.arange(self.num_classes), len(slices.weights))
+        pairs = control.vmap(given)(xp.tile(slices.scores.T, (self.num_classes, 1)), labels)
+        log_probs = pairs.reshape(self.num_classes, -1) + xp.log(slices.weights)
+        return log_softmax(special.logsumexp(log_probs, 1), 0)
 
     def interval(self, mean: Array, scale: Array, tail: Array) -> tuple[Array, Array]:
         nodes = cubature.even_nodes(len(mean), cubature.FINE_NODES)
-        probs = jnp.exp(self.log_probs(self.constrain(cubature.scores_at(mean, scale, nodes))))
-        lower, upper = jnp.quantile(probs, jnp.stack([tail, 1 - tail]), 1)
+        probs = xp.exp(self.log_probs(self.constrain(cubature.scores_at(mean, scale, nodes))))
+        lower, upper = xp.quantile(probs, xp.stack([tail, 1 - tail]), 1)
         return lower, upper
 
     def expected(

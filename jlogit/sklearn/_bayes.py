@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -12,14 +11,17 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jlogit import ConvergenceWarning, _data, bayes, links, online
-from jlogit._core import checks, control, status
-from jlogit._gaussian.belief import uncentred
-from jlogit._matrix import less, shifted
-from jlogit.sklearn import _base, _padding
+from jlogit._core import checks, dispatch, status
+from jlogit._core.backend import on_host
+from jlogit._gaussian import belief as beliefs
+from jlogit._matrix import as_sparse, less, shifted
+from jlogit.sklearn import _base
 
 # A diagonal stream centres every column if there are at most this many, as dense rows of this
 # width cost little, and if the means rest on at least this many rows.
 _FEW_COLUMNS, _ENOUGH_ROWS = 256, 16
+# A sparse table of at most this many cells is centred as a dense one.
+_FEW_CELLS = 1 << 17
 _NARROWER = "standardise the columns or lower prior_scale"
 _TERMS = {
     "max_steps": "max_iter",
@@ -102,13 +104,11 @@ class BayesianLogisticRegression(_base.Classifier):
             prior = self._prior(x.dtype)
             bayes.check_table_size(prior, x.shape)
             self._set_origins(x, weight)
-            x = less(_padding.with_more_rows(x), self._origin)
-            indices, weight = (_padding.extended(part, x.shape[0]) for part in (indices, weight))
             # Unlike the public calls, this one leaves the warning to the estimator.
             result = bayes.approximate(
                 jax.random.key(0) if method == "svi" else None,
                 prior,
-                _data.read(prior.likelihood, x, indices, weight),
+                _data.read(prior.likelihood, self._less_origin(x), indices, weight, converts=False),
                 *_base.stopping(self.tol, self.max_iter),
             )
             if np.isnan(result.log_evidence):
@@ -139,9 +139,6 @@ class BayesianLogisticRegression(_base.Classifier):
                 self._set_posterior(prior, self._stream_origin)
             self.log_evidence_, self.n_iter_, self._stream = 0.0, 0, None
 
-        # Each padding row costs a filter step, so a short batch gets little padding.
-        count = len(indices)
-        size = _padding.bucket(count, min(1 << (count - 1).bit_length(), 256))
         if sparse.issparse(x) and not self.posterior_.is_diagonal:
             bayes.check_table_size(self.posterior_, x.shape, "pass fewer rows at a time")
             x = x.toarray()
@@ -151,17 +148,12 @@ class BayesianLogisticRegression(_base.Classifier):
         with _base.precision(self.coef_.dtype), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             learner, state = self._stream or self._start()
-            state, info = learner.update(
-                state,
-                x[_padding.extended(np.arange(count), size)],
-                _padding.extended(indices, size),
-                sample_weight=_padding.extended(weight, size),
-            )
+            state, info = learner.update(state, x, indices, sample_weight=weight)
             if len(skipped := np.flatnonzero(info.skipped)):
                 raise ValueError(f"row {skipped[0]} overflows {self.coef_.dtype}; rescale X.")
             self._set_posterior(learner.posterior(state), self._stream_origin)
         self._stream = _base.on_host((learner, state))
-        self.log_evidence_ -= float(weight @ np.asarray(info.log_loss)[:count])
+        self.log_evidence_ -= float(weight @ np.asarray(info.log_loss))
         self._fitted()
         for warning in caught:
             if issubclass(warning.category, ConvergenceWarning):
@@ -244,14 +236,16 @@ class BayesianLogisticRegression(_base.Classifier):
             raise ValueError(f"learner is {learner!r}; give one such as jlogit.online.adf().")
         belief = self._centred or self.posterior_
         if belief.is_diagonal and self._origin is not None:
-            moved = uncentred(belief, self._origin - self._stream_origin)
+            with on_host():
+                moved = beliefs.uncentred(belief, self._origin - self._stream_origin)
             belief = dataclasses.replace(moved, origin=None)
         # A raw key is a plain array, which the state can keep on the host.
         return learner, learner.init(jax.random.PRNGKey(0), belief)
 
     def _set_posterior(self, centred: bayes.Belief, origin: np.ndarray | None) -> None:
-        posterior, mean, std = _base.on_host(_as_given(centred, origin))
-        self.posterior_ = self._named(posterior)
+        found, dtype = dispatch.in_numpy(_as_given, centred, origin), centred.loc.dtype
+        posterior, mean, std = jax.tree.map(lambda leaf: np.array(leaf, dtype), found)
+        self.posterior_ = self._named(beliefs.flagged(posterior))
         self._centred, self._origin = None if origin is None else _base.on_host(centred), origin
         self.coef_, self.intercept_ = _base.coef_and_intercept(mean)
         self.coef_std_, self.intercept_std_ = _base.coef_and_intercept(std)
@@ -259,14 +253,19 @@ class BayesianLogisticRegression(_base.Classifier):
     def _by_rows(self, function: Any, X: Any, **options: Any) -> Any:
         x = self._read_rows(X)
         with _base.precision(self.coef_.dtype), _base.rewording(_TERMS):
-            predict = partial(function, self._centred or self.posterior_, **options)
-            return _padding.by_rows(lambda rows: predict(less(rows, self._origin)), x)
+            belief = self._centred or self.posterior_
+            return _base.on_host(function(belief, self._less_origin(x), **options))
+
+    def _less_origin(self, x: Any) -> Any:
+        if sparse.issparse(x) and self._origin is not None:
+            # On the host, a `Sparse` of any size is padded.
+            x = x.toarray() if np.prod(x.shape) <= _FEW_CELLS else jax.device_get(as_sparse(x))
+        return less(x, self._origin)
 
 
-@control.jit
 def _as_given(centred: bayes.Belief, origin: jax.Array | None) -> tuple[Any, ...]:
-    posterior = uncentred(centred, origin)
-    return posterior, posterior.mean, posterior.std
+    posterior = beliefs.uncentred(centred, origin)
+    return posterior, beliefs.means(posterior), beliefs.standard_deviations(posterior)
 
 
 def _log_probs(belief: bayes.Belief, x: Any) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jlogit import likelihoods, links
 from jlogit._core.status import Status
+from jlogit._gaussian import belief
 
 FORMAT_VERSION = 2
 
@@ -36,6 +37,13 @@ def _with_likelihood(
 
 def _logistic(**fields: Any) -> Fields:
     return _with_likelihood(thresholds=None, **fields)
+
+
+def _belief(**fields: Any) -> Fields:
+    fields = _with_likelihood(**fields)
+    if not isinstance(fields["loc"], np.ndarray):
+        return fields
+    return fields | {"needs_float64": belief.flagged(belief.Belief(**fields)).needs_float64}
 
 
 def _approximation(converged: Any, **rest: Any) -> Fields:
@@ -68,7 +76,7 @@ def _status(converged: Any, is_bad: Any, ran_out: Any = True) -> Fields:
 _MIGRATIONS: dict[int, dict[str, Callable[..., Fields]]] = {
     1: {
         "Logistic": _logistic,
-        "bayes.Belief": _with_likelihood,
+        "bayes.Belief": _belief,
         "bayes.Approximation": _approximation,
         "online.ADFState": _with_compensation,
         "online.DescentState": _with_compensation,

@@ -27,6 +27,7 @@ def problem(num_classes):
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
 @pytest.mark.parametrize("num_classes", [None, 3])
+@pytest.mark.usefixtures("either_backend")
 def test_laplace_is_the_mode_and_its_hessian(num_classes, covariance):
     y, offset, shifts = problem(num_classes)
     centre = jlogit.Logistic(*(np.full((*s, *offset.shape[1:]), 0.3) for s in ((2,), ())))
@@ -91,6 +92,7 @@ def test_a_shrinkage_priors_default_intercept_is_that_of_centred_columns():
     assert posterior.mean.intercept == pytest.approx(-2005 * right[0], rel=0.02)
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_a_belief_with_an_origin_acts_as_its_full_form():
     loc, sds, origin = np.arange(9.0) / 20, np.arange(1.0, 10) / 10, np.array([1.0, -2])
     belief = bayes.Belief(
@@ -130,6 +132,7 @@ def test_the_elbo_of_wide_softmax_scores_is_not_overstated():
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.usefixtures("either_backend")
 def test_softmax_survives_a_column_of_millions(covariance):
     results = [
         bayes.laplace(
@@ -206,6 +209,7 @@ def test_second_derivatives_hold_inside_a_scan():
     assert second == pytest.approx((low - 2 * middle + high) / 1e-6, rel=1e-3)
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_no_rows_leave_the_prior():
     prior = bayes.normal_prior(2, scale=2.0, num_classes=3)
     result = bayes.laplace(prior, np.zeros((0, 2)), [])
@@ -246,6 +250,7 @@ def test_no_rows_leave_the_prior():
         ),
     ],
 )
+@pytest.mark.usefixtures("either_backend")
 def test_bad_input_names_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()

@@ -24,6 +24,7 @@ def some_belief(num_classes, covariance):
     ("num_classes", "form"),
     [(None, "full"), (None, "draws"), (3, "full"), (3, "diagonal"), (3, "draws")],
 )
+@pytest.mark.usefixtures("either_backend")
 def test_summaries_match_monte_carlo(num_classes, form):
     posterior = some_belief(num_classes, "diagonal" if form == "diagonal" else "full")
     probs = special.softmax(oracles.scores_of(oracles.normal_draws(posterior, 10**5)[0], X), 2)
@@ -39,6 +40,7 @@ def test_summaries_match_monte_carlo(num_classes, form):
 
 
 @pytest.mark.parametrize("form", ["full", "diagonal", "draws"])
+@pytest.mark.usefixtures("either_backend")
 def test_sparse_rows_predict_like_dense_ones(form):
     posterior = some_belief(3, "diagonal" if form == "diagonal" else "full")
     if form == "draws":
@@ -48,6 +50,7 @@ def test_sparse_rows_predict_like_dense_ones(form):
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.usefixtures("either_backend")
 def test_intervals_of_many_wide_scores_match_monte_carlo(covariance):
     rng, count = np.random.default_rng(0), 200_000
     prior = bayes.normal_prior(0, scale=8.0, num_classes=10, covariance=covariance)
@@ -79,12 +82,14 @@ def grouped():
     return bayes.Draws(models, None, effects, scales, slopes=(0,))
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_the_ignorance_of_a_narrow_posterior_is_not_rounding():
     belief, x = bayes.Belief(jnp.array([1.0, 0.0]), jnp.diag(jnp.array([1e-3, 0]))), X[:, 1:] / 4
     right = special.expit(x) * special.expit(-x) * (1e-3 * x) ** 2 / 2
     assert_allclose(bayes.uncertainty(belief, x).ignorance, right[:, 0], rtol=0.01)
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_a_class_that_wins_at_no_node_keeps_its_small_probability():
     belief = some_belief(3, "diagonal")
     loc, root = np.zeros((2, 9), np.float32)
@@ -144,6 +149,7 @@ def test_a_traced_bad_row_spoils_only_itself():
         (lambda: bayes.sample(jax.random.key(0), bayes.normal_prior(2), -1), "shape is -1"),
     ],
 )
+@pytest.mark.usefixtures("either_backend")
 def test_bad_input_names_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
