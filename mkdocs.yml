@@ -14,7 +14,7 @@ plugins:
 nav:
   - Choosing a method: index.md
   - Regression: [regression.md, likelihoods.md, selection.md, inference.md, derivatives.md]
-  - Sequences: [crf.md, tagger.md]
+  - Sequences: [crf.md, segments.md, tag-schemes.md, tagger.md]
   - Bayesian and online: [bayes.md, hierarchical.md, online.md, bounds.md, bandits.md]
   - Exponential families: [expfam.md, hmm.md, kernels.md, experiments.md, theorems.md]
   - Around the core: [estimators.md, saving.md, plots.md, data.md]

@@ -19,6 +19,7 @@ from evaluation import data
 
 _GROUPS = (
     "chains",
+    "segments",
     "dense",
     "sparse_fits",
     "many_fits",
@@ -30,7 +31,7 @@ _GROUPS = (
 )
 _PACKAGES = (
     *("jlogit", "jax", "numpy", "numpyro", "scikit-learn", "glum", "torch", "pytorch-crf"),
-    *("python-crfsuite", "hmmlearn", "river", "vowpalwabbit"),
+    *("python-crfsuite", "hmmlearn", "river", "vowpalwabbit", "torch-struct"),
 )
 _COLUMNS = (
     "work",

@@ -19,23 +19,40 @@ class Scheme(NamedTuple):
     """Sets of prefixes.
 
     Attributes:
+        spelling: Those of a chunk of one position, and of the first, inner and last of any other.
         continuing: Those that extend the chunk before them.
         extendable: Those whose chunk may go on.
         unfinished: Those whose chunk must go on.
+        separating: Those that only begin a chunk right after another of its type.
     """
 
-    prefixes: tuple[str, ...]
+    spelling: str
     continuing: tuple[str, ...]
     extendable: tuple[str, ...]
-    unfinished: tuple[str, ...]
+    unfinished: tuple[str, ...] = ()
+    separating: tuple[str, ...] = ()
+
+    @property
+    def prefixes(self) -> tuple[str, ...]:
+        return (*dict.fromkeys([*self.separating, *self.spelling[1:], self.spelling[0]]), "O")
+
+    @property
+    def dependent(self) -> tuple[str, ...]:
+        """The prefixes that must follow an extendable tag of their own type."""
+        return self.separating or self.continuing
 
 
 SCHEMES = {
-    "BIO": Scheme(("B", "I", "O"), ("I",), ("B", "I"), ()),
-    "BIOES": Scheme(("B", "I", "O", "E", "S"), ("I", "E"), ("B", "I"), ("B", "I")),
-    "BILOU": Scheme(("B", "I", "L", "O", "U"), ("I", "L"), ("B", "I"), ("B", "I")),
-    "BMES": Scheme(("B", "M", "E", "S", "O"), ("M", "E"), ("B", "M"), ("B", "M")),
-    "BMEWO": Scheme(("B", "M", "E", "W", "O"), ("M", "E"), ("B", "M"), ("B", "M")),
+    "BIO": Scheme("BBII", ("I",), ("B", "I")),
+    "BIOES": Scheme("SBIE", ("I", "E"), ("B", "I"), ("B", "I")),
+    "BILOU": Scheme("UBIL", ("I", "L"), ("B", "I"), ("B", "I")),
+    "BMES": Scheme("SBME", ("M", "E"), ("B", "M"), ("B", "M")),
+    "BMEWO": Scheme("WBME", ("M", "E"), ("B", "M"), ("B", "M")),
+    "IOB1": Scheme("IIII", ("I",), ("B", "I"), separating=("B",)),
+}
+_PREFIXES: dict[str | None, tuple[str, ...]] = {
+    None: tuple(dict.fromkeys(prefix for rules in SCHEMES.values() for prefix in rules.prefixes)),
+    **{name: rules.prefixes for name, rules in SCHEMES.items()},
 }
 
 
@@ -46,8 +63,7 @@ def split_tag(name: str, scheme: str | None = None) -> tuple[str, str]:
     """
     if not isinstance(name, str):
         raise ValueError(f"the tag {name!r} is not a string; give names such as 'B-PER'.")
-    schemes = SCHEMES.values() if scheme is None else [_scheme(scheme)]
-    prefixes = dict.fromkeys(prefix for rules in schemes for prefix in rules.prefixes)
+    prefixes = _PREFIXES[None if scheme is None else checks.choice("scheme", scheme, SCHEMES)]
     prefix, _, kind = name.partition("-")
     if prefix not in prefixes or (prefix == "O" and name != "O"):
         listed = ", ".join(prefix for prefix in prefixes if prefix != "O")
@@ -58,7 +74,7 @@ def split_tag(name: str, scheme: str | None = None) -> tuple[str, str]:
     return prefix, kind
 
 
-def _scheme(name: str) -> Scheme:
+def scheme_named(name: str) -> Scheme:
     return SCHEMES[checks.choice("scheme", name, SCHEMES)]
 
 
@@ -83,29 +99,32 @@ def allowed_transitions(tag_names: Iterable[str], scheme: str = "BIO") -> Constr
     Args:
         tag_names: The name of each tag, in index order: ``"O"``, or a prefix that is alone or
             followed by a hyphen and a type.
-        scheme: ``"BIO"`` (also called IOB2), ``"BIOES"``, ``"BILOU"``, ``"BMES"`` or ``"BMEWO"``.
-            Each works with or without an ``"O"`` tag.
+        scheme: ``"BIO"`` (also called IOB2), ``"BIOES"``, ``"BILOU"``, ``"BMES"``, ``"BMEWO"``
+            or ``"IOB1"``. Each works with or without an ``"O"`` tag.
 
     Examples:
         >>> rules = allowed_transitions(["O", "B-PER", "I-PER"])
         >>> rules.transitions[0].tolist(), rules.start.tolist()
         ([True, True, False], [True, True, False])
     """
-    rules = _scheme(scheme)
+    rules = scheme_named(scheme)
+    prefixes, kinds = np.array([split_tag(name, scheme) for name in listed(tag_names)]).T
+    is_dependent, is_extendable, is_unfinished = (
+        np.isin(prefixes, group) for group in (rules.dependent, rules.extendable, rules.unfinished)
+    )
+    extends = is_extendable[:, None] & (kinds[:, None] == kinds)
+    transitions = np.where(is_dependent, extends, ~is_unfinished[:, None])
+    return Constraints(transitions, start=~is_dependent, end=~is_unfinished)
+
+
+def listed(tag_names: Iterable[str]) -> list[str]:
     if isinstance(tag_names, Mapping | Set):
         raise ValueError(
             f"tag_names is a {type(tag_names).__name__}; give a list of the names in index order."
         )
-    parts = [split_tag(name, scheme) for name in tag_names]
-    if not parts:
+    if not (names := list(tag_names)):
         raise ValueError("tag_names is empty; give the name of each tag.")
-    prefixes, kinds = np.array(parts).T
-    continues, is_extendable, is_unfinished = (
-        np.isin(prefixes, group) for group in (rules.continuing, rules.extendable, rules.unfinished)
-    )
-    extends = is_extendable[:, None] & (kinds[:, None] == kinds)
-    transitions = np.where(continues, extends, ~is_unfinished[:, None])
-    return Constraints(transitions, start=~continues, end=~is_unfinished)
+    return names
 
 
 def constrain(chain: Chain, constraints: Constraints) -> Chain:
