@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jlogit._core import control
+from jlogit._core import buckets, control
 from jlogit._core.arrays import AnyArray, as_array
 from jlogit._core.records import record, static
 from jlogit._matrix.layout import Stacked
@@ -45,7 +45,7 @@ class Compressed:
 
 def of_host(matrix: Any) -> Compressed | Sparse:
     """A sparse matrix as a pytree. Unlike `as_sparse` this lets a NaN pass, to be reported."""
-    if isinstance(matrix, Sparse):
+    if isinstance(matrix, Sparse) and not buckets.may_pad(matrix):
         return matrix
     rows = to_scipy(matrix)
     if rows.shape[1] >= 2**30:
@@ -53,7 +53,7 @@ def of_host(matrix: Any) -> Compressed | Sparse:
     if max(rows.shape[0], rows.nnz) >= 2**30:
         raise ValueError("x has 2**30 rows or non-zeros or more; pass fewer rows at a time.")
     # Batches differ in their number of entries. Rounding it up spares most compilations.
-    room = max(1 << int(rows.nnz).bit_length(), 2 * _PIECE)
+    room = buckets.bucket(max(int(rows.nnz), 2 * _PIECE))
     values = as_array("x", rows.data)
     entries = Entries(np.zeros(room, np.int32), np.zeros(room, values.dtype))
     entries.columns[: rows.nnz], entries.values[: rows.nnz] = rows.indices, values

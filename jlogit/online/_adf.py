@@ -3,27 +3,30 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jlogit._core import checks
-from jlogit._core.arrays import AnyArray
+from jlogit._core import buckets, checks
+from jlogit._core.arrays import AnyArray, float_dtype
 from jlogit._core.control import replace_where
 from jlogit._core.records import record
 from jlogit._data import Rows
 from jlogit._gaussian import Belief
-from jlogit.online import _diagonal, _filter, _scores, _settled, _stream
+from jlogit.online import _diagonal, _filter, _one_row, _report, _scores, _settled, _stream
+from jlogit.online._deferred import Deferrable, deferred, held_on_host
 from jlogit.online._drift import Drift
 from jlogit.online._filter import Filtered
 from jlogit.online._learner import Learner, LearnerState
-from jlogit.online._report import Flags
+from jlogit.online._report import Flags, Info
 
 # Drift costs O(weights³), so it is applied once every ``weights // _WEIGHTS_PER_WAIT`` rows.
 _WEIGHTS_PER_WAIT = 8
 
 
 @record
-class ADFState(LearnerState):
+class ADFState(LearnerState, Deferrable):
     """The state of `adf`. Its size does not depend on the rows seen.
 
     Attributes:
@@ -50,6 +53,25 @@ class ADF(Learner[ADFState]):
     def _start(self, key: Array, prior: Belief) -> ADFState:
         rest = (None, None) if self.drift is None else (prior, jnp.int32(0))
         return ADFState(_filter.aligned(prior), jnp.zeros_like(prior.loc), *rest)
+
+    def _update_on_host(self, state: ADFState, x: Any, y: Any) -> tuple[ADFState, Info] | None:
+        parts = held_on_host(state)
+        belief = parts["belief"] if parts else state.belief
+        if self.drift is not None or state.prior is not None or not _one_row.suits(belief, x, y):
+            return None
+        if not parts:
+            if not buckets.may_pad(state) or belief.loc.dtype != float_dtype(belief.loc):
+                return None
+            parts = jax.tree.map(np.asarray, {"belief": belief, "compensation": state.compensation})
+        if not (result := _one_row.step(parts["belief"], parts["compensation"], x, y)):
+            return None
+        parts, names = {"belief": result[0], "compensation": result[1]}, state.feature_names
+        state = deferred(ADFState, parts, prior=None, num_waiting=None, feature_names=names)
+        return state, _report.of_good_row(result[2])
+
+    def _as_it_lies(self, state: ADFState) -> ADFState:
+        parts = held_on_host(state)
+        return ADFState(**parts, prior=None, num_waiting=None) if parts else state
 
     def _learn(self, state: ADFState, rows: Rows, batch_size: int) -> tuple[ADFState, Array, Flags]:
         filtered, num_waiting, drift = (

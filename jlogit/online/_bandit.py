@@ -1,5 +1,6 @@
 """Contextual bandits: choose one arm's row, then learn only that arm's reward."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jlogit import _data, bayes, likelihoods
-from jlogit._core import checks, control
+from jlogit._core import buckets, checks, control
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
 from jlogit._data import frames
 from jlogit._gaussian import Belief
 from jlogit._gaussian import belief as beliefs
-from jlogit.online import _learner, _report, _stream
+from jlogit.online import _learner, _padding, _report, _stream
 from jlogit.online._learner import Learner, State
 from jlogit.online._report import Flags, Info
 
@@ -45,12 +46,24 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
         raise ValueError(f"x has shape {rows.shape}; expected one row per arm, (arms, features).")
     belief = beliefs.checked("belief", belief, rows.shape[-1])
     _check_binary(belief)
-    arms = _thompson(key, belief, rows)
+    padded = _padded_rounds(key, rows) if buckets.may_pad(rows) else rows
+    arms = _padding.restored(_thompson(key, belief, padded), padded.shape[:-2], rows.shape[:-2])
     if not is_traced(arms) and (np.asarray(arms) < 0).any():
         checks.finite("x", rows, belief.loc.dtype)
         beliefs.check_values("belief", belief)
         raise ValueError(f"a score overflows {belief.loc.dtype}; rescale x.")
     return arms
+
+
+def _padded_rounds(key: Array, x: AnyArray) -> np.ndarray:
+    """More arms, which repeat the first and so lose the tie with it, and more rounds."""
+    x = np.asarray(x)
+    *rounds, arms, width = x.shape
+    count = math.prod(rounds)
+    x = buckets.padded(x, buckets.bucket(arms, count * width), -2, x[..., :1, :])
+    if not rounds or not buckets.extends_draws(key):
+        return x
+    return buckets.padded(x.reshape(count, *x.shape[-2:]), buckets.bucket(count, arms * width))
 
 
 @control.jit
@@ -101,9 +114,14 @@ def run_bandit(
             "and (rounds, arms)."
         )
     names = _learner.names_in(state)
-    state, (arms, losses, skipped, flags) = _run_bandit(key, learner, state, rows, paid, policy)
+    padded = rows, paid, np.ones(len(rows), bool)
+    if buckets.may_pad(padded) and buckets.extends_draws(key):
+        size = _padding.length(len(rows), math.prod(rows.shape[1:]))
+        padded = tuple(buckets.padded(part, size) for part in padded)
+    state, report = _run_bandit(key, learner, state, padded, policy)
+    arms, losses, skipped, flags = jax.tree.map(partial(buckets.trimmed, size=len(rows)), report)
     if not is_traced(skipped, rows, paid):
-        _warn_of_bad_rounds(learner._belief(state), rows, paid, np.asarray(arms), skipped)
+        _warn_of_bad_rounds(learner._belief_at_hand(state), rows, paid, np.asarray(arms), skipped)
     return _learner.named(state, names), arms, _report.reported(losses, skipped, flags)
 
 
@@ -127,19 +145,20 @@ def _warn_of_bad_rounds(
 
 @partial(control.jit, static_argnames="policy")
 def _run_bandit(
-    key: Array, learner: Learner[State], state: State, x: Array, rewards: Array, policy: Policy
+    key: Array, learner: Learner[State], state: State, rounds: tuple, policy: Policy
 ) -> tuple[State, tuple[Array, Array, Array, Flags]]:
+    """`rounds` holds the rows, the rewards and which rounds are not padding."""
     _check_binary(learner._belief(state))
 
-    def play(state: State, round_: tuple[Array, Array, Array]) -> tuple[State, Any]:
-        key, rows, payouts = round_
+    def play(state: State, round_: tuple[Array, ...]) -> tuple[State, Any]:
+        key, rows, payouts, is_given = round_
         arm = jnp.asarray(policy(key, learner._posterior(state), rows))
         if arm.shape or not jnp.issubdtype(arm.dtype, jnp.integer):
             raise ValueError(
                 f"policy returned {arm.dtype} of shape {arm.shape}; return one arm's integer index."
             )
         reward = jnp.where((arm >= 0) & (arm < len(rows)), payouts[arm], jnp.nan)
-        state, *report = _learner.advance(learner, state, rows[arm], reward, None, None, 1)
+        state, *report = _learner.advance(learner, state, rows[arm], reward, is_given, None, 1)
         return state, (arm, *report)
 
-    return control.scan(play, state, (jax.random.split(key, len(x)), x, rewards))
+    return control.scan(play, state, (jax.random.split(key, len(rounds[0])), *rounds))

@@ -1,6 +1,7 @@
 """Upper bounds on the summed loss of exact Bayes, and regret against a fixed model."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jlogit import bayes, likelihoods, regression
-from jlogit._core import control, status
-from jlogit._core.arrays import ArrayLike, as_indices, is_traced, matmul, weighted
+from jlogit._core import buckets, control, status
+from jlogit._core.arrays import AnyArray, ArrayLike, as_indices, is_traced, matmul, owned, weighted
 from jlogit._core.records import record
 from jlogit._core.status import Status
 from jlogit._data import Rows
@@ -20,7 +21,7 @@ from jlogit._gaussian import belief as beliefs
 from jlogit._matrix import (
     MatrixLike,
 )
-from jlogit.online import _report, _scores, _stream
+from jlogit.online import _padding, _report, _scores, _stream
 
 
 @record
@@ -77,9 +78,11 @@ def bounds(
         >>> round(float(result.paper_banerjee), 1), round(float(result.best), 1)
         (11.6, 9.8)
     """
-    arguments = _arguments(prior, x, y, offset, prefixes)
-    result, is_bad = _bounds(*arguments)
-    _warn_of_bad_rows(is_bad, *arguments[:4])
+    prior, given, prefixes = _arguments(prior, x, y, offset, prefixes)
+    result, is_bad = _bounds(prior, _padding.rows(prior, *given), _padded(prefixes))
+    if prefixes is not None:
+        result = jax.tree.map(partial(buckets.trimmed, size=len(prefixes)), result)
+    _warn_of_bad_rows(is_bad, prior, given)
     _warn_unless(result.converged, "the bounds hold but may be loose")
     return result
 
@@ -109,11 +112,21 @@ def regret(
             for that many first rows. By default there is one point per row, against the one model
             that is best for the whole stream.
     """
-    arguments = _arguments(prior, x, y, offset, prefixes)
-    curve, converged, is_bad = _regret(*arguments, _stream.numbers("log_loss", log_loss))
-    _warn_of_bad_rows(is_bad, *arguments[:4])
+    prior, given, prefixes = _arguments(prior, x, y, offset, prefixes)
+    losses, shape = _stream.numbers("log_loss", log_loss), given[1].shape
+    if losses.shape != shape:
+        # The rows' own shapes are checked first.
+        jax.eval_shape(_dense_rows, prior, given)
+        raise ValueError(
+            f"log_loss has shape {losses.shape}, expected {shape}; pass info.log_loss."
+        )
+    rows = _padding.rows(prior, *given) if buckets.may_pad(losses) else owned(given)
+    if rows[1].shape != shape:
+        losses = buckets.padded(losses, len(rows[1]))
+    curve, converged, is_bad = _regret(prior, rows, _padded(prefixes), losses)
+    _warn_of_bad_rows(is_bad, prior, given)
     _warn_unless(converged, "the regret may be too low")
-    return curve
+    return buckets.trimmed(curve, len(given[1] if prefixes is None else prefixes))
 
 
 def _arguments(prior: Any, x: Any, y: ArrayLike, offset: ArrayLike | None, prefixes: Any) -> tuple:
@@ -134,32 +147,35 @@ def _arguments(prior: Any, x: Any, y: ArrayLike, offset: ArrayLike | None, prefi
             raise ValueError(
                 f"prefixes is {prefixes}; give a list of row counts from 0 to {count}."
             )
-    return prior, x, _stream.numbers("y", y), _stream.numbers("offset", offset), prefixes
+    return prior, (x, _stream.numbers("y", y), None, _stream.numbers("offset", offset)), prefixes
 
 
-def _warn_of_bad_rows(
-    is_bad: Array, prior: Belief, x: Any, y: ArrayLike, offset: ArrayLike | None
-) -> None:
+def _padded(prefixes: AnyArray | None) -> AnyArray | None:
+    """With more of length 0, whose fits are done at once."""
+    if prefixes is None or not buckets.may_pad(prefixes):
+        return prefixes
+    return buckets.padded(prefixes, buckets.bucket(len(prefixes)))
+
+
+def _warn_of_bad_rows(is_bad: Array, prior: Belief, given: Any) -> None:
     if is_traced(is_bad):
         return
-    _report.warn_if_mixed(prior, y, None, is_bad)
+    is_bad = buckets.trimmed(is_bad, len(given[1]))
+    _report.warn_if_mixed(prior, given[1], None, is_bad)
     if np.asarray(is_bad).any():
         otherwise = "a log_loss of NaN; see the learner's info.skipped"
-        given = x, y, None, offset
         _report.warn_of_skipped(is_bad, prior, given, otherwise=otherwise)
 
 
 def _warn_unless(converged: Array, consequence: str) -> None:
-    if not is_traced(converged) and not converged.all():
+    if not is_traced(converged) and not np.asarray(converged).all():
         status.warn(
             f"a minimisation did not converge, so {consequence}. Standardise the columns.",
         )
 
 
-def _dense_rows(
-    prior: Belief, x: Any, y: ArrayLike, offset: ArrayLike | None
-) -> tuple[Rows, Bool[Array, " rows"]]:
-    rows, is_bad = _stream.cleaned(prior, x, y, None, offset)
+def _dense_rows(prior: Belief, given: tuple) -> tuple[Rows, Bool[Array, " rows"]]:
+    rows, is_bad = _stream.cleaned(prior, *given)
     # A fit needs a row, so a stream without any gets one of padding.
     return _stream.dense(rows, prior) if len(rows.y) else _stream.empty(prior, 1), is_bad
 
@@ -169,11 +185,9 @@ def _first(rows: Rows, count: Array) -> Rows:
 
 
 @control.jit
-def _bounds(
-    prior: Belief, x: Any, y: ArrayLike, offset: ArrayLike | None, prefixes: Array | None
-) -> tuple[Bounds, Array]:
+def _bounds(prior: Belief, given: tuple, prefixes: Array | None) -> tuple[Bounds, Array]:
     prior = beliefs.with_full_root(prior)
-    rows, is_bad = _dense_rows(prior, x, y, offset)
+    rows, is_bad = _dense_rows(prior, given)
 
     def of(rows: Rows) -> Bounds:
         fit = bayes.svi(
@@ -250,14 +264,10 @@ def _fixed_model(like: Belief, rows: Rows, l2: Any) -> tuple[Array, Array, Array
 
 @control.jit
 def _regret(
-    prior: Belief, x: Any, y: Any, offset: Any, prefixes: Array | None, log_loss: Array
+    prior: Belief, given: tuple, prefixes: Array | None, log_loss: Array
 ) -> tuple[Array, Array, Array]:
-    rows, is_bad = _dense_rows(prior, x, y, offset)
-    if log_loss.shape != y.shape:
-        raise ValueError(
-            f"log_loss has shape {log_loss.shape}, expected {y.shape}; pass info.log_loss."
-        )
-    losses = jnp.zeros_like(rows.weight).at[: len(y)].set(log_loss.astype(rows.weight.dtype))
+    rows, is_bad = _dense_rows(prior, given)
+    losses = jnp.zeros_like(rows.weight).at[: len(log_loss)].set(log_loss.astype(rows.weight.dtype))
     rows, is_bad = rows.masked(~jnp.isnan(losses)), is_bad | jnp.isnan(log_loss)
 
     def regrets(rows: Rows) -> tuple[Array, Array]:
@@ -266,7 +276,7 @@ def _regret(
 
     if prefixes is None:
         steps, converged = regrets(rows)
-        return jnp.cumsum(steps)[: len(y)], converged, is_bad
+        return jnp.cumsum(steps)[: len(log_loss)], converged, is_bad
 
     def total(count: Array) -> tuple[Array, Array]:
         steps, converged = regrets(_first(rows, count))

@@ -12,7 +12,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from jlogit import _data
-from jlogit._core import checks, control
+from jlogit._core import buckets, checks, control
 from jlogit._core.arrays import ArrayLike, is_traced
 from jlogit._core.records import annotation, record
 from jlogit._data import Rows, frames
@@ -23,7 +23,7 @@ from jlogit._matrix import (
     Sparse,
 )
 from jlogit._matrix.compressed import Compressed
-from jlogit.online import _report, _scores, _stream
+from jlogit.online import _padding, _report, _scores, _stream
 from jlogit.online._report import Flags, Info
 
 State = TypeVar("State")
@@ -34,6 +34,7 @@ _BLOCK = 4096
 _LARGEST_BLOCK = 1 << 23
 # 4 GiB in float32, and an update holds two states. The largest full covariance takes under half.
 _MAX_STATE = 2**30
+_SCALARS = float, int, np.floating, np.integer, np.bool_
 
 
 @record
@@ -75,8 +76,13 @@ class Learner(abc.ABC, Generic[State]):
         """Predict and then learn a batch of rows, in order, or one row with a scalar label.
 
         A bad row does not raise; it is skipped, is marked in the `Info` and, outside a trace,
-        warns. Each new batch shape compiles once. To keep one shape, pad with rows of weight 0.
+        warns.
         """
+        is_row = type(x) is np.ndarray and x.ndim == 1 and isinstance(y, _SCALARS)
+        if is_row and sample_weight is None and offset is None and _report.is_plain(x):
+            self._check(state)
+            if result := self._update_on_host(state, x, y):
+                return result
         return _checked_run(self, state, x, y, sample_weight, offset, None)
 
     def predict_proba(
@@ -89,7 +95,10 @@ class Learner(abc.ABC, Generic[State]):
         self._check(state)
         frames.agreed(names_in(state), x, "the state")
         x, offset = _stream.features(x), _stream.numbers("offset", offset)
-        probs = _predict(self, state, x, offset)
+        state = self._as_it_lies(state)
+        padded = _padding.unlabelled(self._belief_at_hand(state), x, offset)
+        probs = _predict(self, state, *padded)
+        probs = _padding.restored(probs, padded[0].shape[:-1], x.shape[:-1])
         # A row that is plainly good lets the call return before the device does.
         if (offset is None and _report.is_plain(x)) or is_traced(probs):
             return probs
@@ -112,6 +121,14 @@ class Learner(abc.ABC, Generic[State]):
     def _learn(self, state: State, rows: Rows, batch_size: int) -> tuple[State, Array, Flags]:
         """The next state, each outcome's log-probability before each row, and any flags."""
 
+    def _update_on_host(self, state: State, x: Any, y: Any) -> tuple[State, Info] | None:
+        """`update` for one short, finite NumPy row, if that can be done without a jitted call."""
+        return None
+
+    def _as_it_lies(self, state: State) -> State:
+        """`state` for a jitted call, with no JAX arrays made of those that are on the host."""
+        return state
+
     def _belief(self, state: Any) -> Belief:
         """A belief with the model's structure, at no cost. Sparse rows need a diagonal one."""
         return state.belief
@@ -126,6 +143,10 @@ class Learner(abc.ABC, Generic[State]):
     def _log_probs(self, state: State, rows: Rows) -> Float[Array, "rows outcomes"]:
         belief = self._belief(state)
         return _scores.log_predictive(belief, *_scores.moments(belief, rows))
+
+    def _first_try(self) -> "Learner[State]":
+        """A learner that compiles faster, and gives the same result unless it is unconverged."""
+        return self
 
     def _learns_in_batches(self) -> bool:
         return False
@@ -197,26 +218,35 @@ def _checked_run(
 ) -> tuple[State, Info]:
     names = names_in(state)
     names = names if type(x) is np.ndarray else frames.agreed(names, x, "the state")
+    learner._check(state)
+    state = learner._as_it_lies(state)
+    belief = learner._belief_at_hand(state)
     if type(y) is not np.ndarray and frames.is_ordered(y):
-        learner._check(state)
-        y = frames.ranks(y, learner._belief_at_hand(state).likelihood)
+        y = frames.ranks(y, belief.likelihood)
     given = (
         _stream.features(x),
         _stream.numbers("y", np.nan if y is None else y),
         _stream.numbers("sample_weight", weight),
         _stream.numbers("offset", offset),
     )
-    # Shapes are checked while tracing, so that a repeated call runs next to no Python.
-    state, losses, skipped, flags = advance(
-        learner, state, *given, size if learner._learns_in_batches() else 1
-    )
-    if not isinstance(skipped, Tracer):
-        belief = learner._belief_at_hand(state)
-        if not _report.are_plainly_good(belief, *given):
-            _report.warn_if_mixed(belief, given[1], given[2], skipped)
-            if np.asarray(skipped).any():
-                _report.warn_of_skipped(skipped, learner._belief(state), given)
-    return named(state, names), _report.reported(losses, skipped, flags)
+    padded = _padding.rows(belief, *given)
+    size = size if learner._learns_in_batches() else 1
+    size = None if size is None or (size > 1 and size >= padded[1].size) else size
+    first = learner._first_try()
+    first = learner if first is learner or is_traced(learner, belief.loc, padded) else first
+    after, *report = advance(first, state, *padded, size)
+    if first is not learner:
+        flags = report[2].get("unconverged", False)
+        if is_traced(flags) or np.asarray(flags).any():
+            after, *report = advance(learner, state, *padded, size)
+    if padded[1].shape != given[1].shape:
+        report = jax.tree.map(partial(buckets.trimmed, size=len(given[1])), report)
+    losses, skipped, flags = report
+    if not isinstance(skipped, Tracer) and not _report.are_plainly_good(belief, *given):
+        _report.warn_if_mixed(belief, given[1], given[2], skipped)
+        if np.asarray(skipped).any():
+            _report.warn_of_skipped(skipped, belief, given)
+    return named(after, names), _report.reported(losses, skipped, flags)
 
 
 @control.jit
@@ -257,7 +287,7 @@ def advance(
         return state, (jnp.where(block.weight > 0, losses, 0), flags)
 
     losses, flags = rows.weight, {}
-    if weight is None:
+    if weight is None or weight.dtype == bool:
         rows = dataclasses.replace(rows, weight=rows.weight.astype(jnp.int8))
     if size:
         state, (losses, flags) = _stream.in_batches(learn, state, rows, _block(rows, belief, size))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -77,6 +78,11 @@ class Mixture(Learner[MixtureState]):
 
     def _learns_in_batches(self) -> bool:
         return any(member._learns_in_batches() for member in self.members)
+
+    def _first_try(self) -> "Mixture":
+        members = tuple(member._first_try() for member in self.members)
+        is_same = all(map(operator.is_, members, self.members))
+        return self if is_same else dataclasses.replace(self, members=members)
 
     def _belief(self, state: MixtureState) -> Belief:
         beliefs = [member._belief(own) for member, own in self._pairs(state)]
@@ -298,6 +304,7 @@ def adaptive(
             f"{count:,} filters are past the limit of {_MAX_FILTERS:,}; give fewer scales or "
             "drifts."
         )
-    scale, drift = (part.ravel() for part in jnp.meshgrid(*grid.values(), indexing="ij"))
-    filters = Filters(scale, ADF(drift, jnp.zeros_like(drift)))
+    module = jnp if is_traced(grid) else np
+    scale, drift = (part.ravel() for part in module.meshgrid(*grid.values(), indexing="ij"))
+    filters = jax.device_put(Filters(scale, ADF(drift, module.zeros_like(drift))))
     return mixture([filters, gradient_descent()], weights=[len(scale), 1])

@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from jlogit._core.arrays import is_traced
 from jlogit._core.control import select
 from jlogit._data import Rows
 from jlogit._gaussian import Belief, variational
 from jlogit._gaussian.belief import num_features
-from jlogit._gaussian.evidence import evidence_of
+from jlogit._gaussian.evidence import Evidence
 from jlogit.online import _stream
 
 # Rows are counted in int32.
@@ -53,10 +55,19 @@ def first(rows: Rows, count: Array, most: int) -> Rows:
     return dataclasses.replace(rows, weight=jnp.where(jnp.arange(most) < count, rows.weight, 0))
 
 
-def fit(prior: Belief, rows: Rows, guess: Belief, tol: Any, max_steps: Any) -> tuple[Any, Array]:
-    """The best guide in the coordinates of `prior`, NaN if none, and whether it converged."""
-    guide, elbo, converged, _ = variational.maximise_thoroughly(
-        evidence_of(prior, rows), variational.guide_of(guess, prior), tol=tol, max_steps=max_steps
+def fit(
+    prior: Belief, evidence: Evidence, guess: Belief, tol: Any, max_steps: Any
+) -> tuple[Any, Array]:
+    """The best guide in the coordinates of `prior`, NaN if none, and whether it converged.
+
+    Without `max_steps` it leaves out Newton's method, which is slow to compile and seldom needed.
+    """
+    maximise = variational.maximise if max_steps is None else variational.maximise_thoroughly
+    guide, elbo, converged, _ = maximise(
+        evidence,
+        variational.guide_of(guess, prior),
+        tol=tol,
+        max_steps=jnp.int32(variational.NATURAL_STEPS) if max_steps is None else max_steps,
     )
     # A fit that overflows stays at its start, which is finite and knows nothing of the rows.
     return jax.tree.map(lambda part: jnp.where(jnp.isfinite(elbo), part, jnp.nan), guide), converged
@@ -66,3 +77,10 @@ def if_sound(beliefs: Any, converged: Array, otherwise: Any) -> tuple[Any, Array
     """If a refit overflows, the belief survives and the failure is reported."""
     is_sound = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(beliefs)))
     return select(is_sound, beliefs, otherwise), converged & is_sound
+
+
+def without_newton(learner: Any) -> Any:
+    """A learner with `max_steps`, in a form that is the same wherever its refits converge."""
+    limit = learner.max_steps
+    is_ample = not is_traced(limit) and np.asarray(limit) >= variational.NATURAL_STEPS
+    return dataclasses.replace(learner, max_steps=None) if is_ample else learner

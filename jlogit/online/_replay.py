@@ -12,6 +12,7 @@ from jlogit._core.control import replace_where
 from jlogit._core.records import record, static
 from jlogit._data import Rows
 from jlogit._gaussian import Belief, variational
+from jlogit._gaussian.evidence import evidence_of
 from jlogit.online import _filter, _refit, _scores
 from jlogit.online._filter import Filtered
 from jlogit.online._learner import Learner, LearnerState, check_full
@@ -58,6 +59,9 @@ class Replay(Learner[ReplayState]):
         belief = _filter.aligned(prior)
         return ReplayState(belief, jnp.zeros_like(prior.loc), prior, history, zero, zero)
 
+    def _first_try(self) -> "Replay":
+        return _refit.without_newton(self)
+
     def _learn(
         self, state: ReplayState, rows: Rows, batch_size: int
     ) -> tuple[ReplayState, Array, Flags]:
@@ -94,8 +98,8 @@ class Replay(Learner[ReplayState]):
         self, prior: Belief, history: Rows, count: Array, filtered: Belief
     ) -> tuple[Belief, Array]:
         def on_first(length: int) -> tuple[Belief, Array]:
-            rows = _refit.first(history, count, length)
-            guide, converged = _refit.fit(prior, rows, filtered, self.tol, self.max_steps)
+            evidence = evidence_of(prior, _refit.first(history, count, length))
+            guide, converged = _refit.fit(prior, evidence, filtered, self.tol, self.max_steps)
             return _refit.if_sound(guide.belief(prior), converged, filtered)
 
         lengths = [len(history.y)]

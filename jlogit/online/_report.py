@@ -14,7 +14,8 @@ from jlogit._core.arrays import AnyArray, ArrayLike, describe_first, is_traced
 from jlogit._core.records import record
 from jlogit._core.status import ConvergenceWarning
 from jlogit._gaussian import Belief
-from jlogit.online import _stream
+from jlogit.online import _padding, _stream
+from jlogit.online._deferred import Deferrable, deferred
 
 # Up to this many numbers, Python reads an array faster than NumPy does.
 _SHORT = 256
@@ -27,7 +28,7 @@ class StreamWarning(UserWarning):
 
 
 @record
-class Info:
+class Info(Deferrable):
     """What happened to each row.
 
     Attributes:
@@ -90,9 +91,17 @@ def reported(losses: Array, skipped: Array, flags: Flags) -> Info:
     return Info(losses, skipped, ~(known.pop("unconverged") | known.pop("unmixed")), **known)
 
 
+def of_good_row(loss: Any) -> Info:
+    """The `Info` of one row that was learned on the host."""
+    on_host = {"log_loss": loss, "skipped": np.False_}
+    return deferred(
+        Info, on_host, converged=np.True_, buffer_full=np.False_, outside_radius=np.False_
+    )
+
+
 def is_plain(values: Any) -> bool:
     """Whether `values` is short, on the host and far from overflow."""
-    is_short = type(values) is np.ndarray and values.size <= _SHORT
+    is_short = type(values) is np.ndarray and values.size <= _SHORT and values.dtype.kind in "fiub"
     return is_short and math.hypot(*values.ravel().tolist()) < _FAR_FROM_OVERFLOW
 
 
@@ -127,9 +136,9 @@ def warn_of_skipped(
         "offset": "a NaN or an infinity in offset{}; replace it",
         "y": "a bad label{}; recode y, as " + belief.likelihood.label_rule,
     }
-    found, parts = jax.device_get(_faults(belief, *given)), []
+    found, parts = jax.device_get(_faults(belief, *_padding.rows(belief, *given))), []
     for name, cause in causes.items():
-        rows = left & found[name]
+        rows = left & found[name][: len(left)]
         if rows.any():
             example = _example(name, given, int(rows.argmax()), belief.loc.dtype)
             parts.append(f"{rows.sum():,} had {cause.replace('{}', example, 1)}.")

@@ -29,8 +29,10 @@ _MAX_DENSE = 2**30
 
 
 def features(x: Any) -> Any:
-    """`x` in a form that can enter a jitted call."""
-    if type(x) is np.ndarray or not is_sparse(x):
+    """`x` in a form that `_padding` takes, which may be the caller's own array."""
+    if type(x) is np.ndarray and x.dtype.kind == "f":
+        return x
+    if not is_sparse(x):
         return numbers("x", x)
     # A call passes over all weights anyway, so a lone row loses nothing by being dense.
     return numbers("x", x.todense()) if len(x.shape) == 1 else compressed.of_host(x)

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from jlogit._core import checks, control
 from jlogit._core.arrays import AnyArray
-from jlogit._core.control import replace_where, select
+from jlogit._core.control import select
 from jlogit._core.records import record, static
 from jlogit._data import Rows
 from jlogit._gaussian import Belief, full, variational
-from jlogit._gaussian.evidence import Guide, evidence_of
+from jlogit._gaussian.evidence import Evidence, evidence_of
 from jlogit.online import _filter, _refit, _reservoir, _scores, _settled, _stream
 from jlogit.online._learner import Learner, LearnerState, check_full
 from jlogit.online._report import Flags
@@ -54,6 +54,7 @@ class SVIState(LearnerState):
 class _Refitting(NamedTuple):
     state: SVIState
     is_due: Array
+    is_rebuild: Array
     converged: Array
 
 
@@ -83,6 +84,9 @@ class SVI(Learner[SVIState]):
             num_left=zero,
         )
 
+    def _first_try(self) -> "SVI":
+        return _refit.without_newton(self)
+
     def _learns_in_batches(self) -> bool:
         return True
 
@@ -108,62 +112,73 @@ class SVI(Learner[SVIState]):
         num_leaving, most_leaving = count + spare, len(order) + spare
 
         def refitted(due: _Refitting) -> _Refitting:
-            state, converged = self._refit(due.state, num_leaving, most_leaving)
-            state = dataclasses.replace(state, num_new=jnp.int32(0))
-            return _Refitting(state, ~due.is_due, converged)
+            state, converged, is_stale = self._refit(
+                due.state, due.is_rebuild, num_leaving, most_leaving
+            )
+            is_due = is_stale & ~due.is_rebuild
+            return _Refitting(state, is_due, jnp.bool_(True), due.converged & converged)
 
-        # This is a loop of at most one trip, since a conditional would copy the sample at each row.
+        # The first trip refits and a second may rebuild, which saves compiling the fit twice. A
+        # conditional would also copy the sample at each row.
+        num_new = jnp.where(is_due, 0, num_new)
         state = dataclasses.replace(state, belief=filtered.belief, window=joined, num_new=num_new)
-        start = _Refitting(state, is_due, jnp.bool_(True))
-        state, _, converged = control.while_loop(lambda due: due.is_due, refitted, start)
+        start = _Refitting(state, is_due, jnp.bool_(False), jnp.bool_(True))
+        state, *_, converged = control.while_loop(lambda due: due.is_due, refitted, start)
         window = state.window.per_row(lambda v: lax.dynamic_slice_in_dim(v, count, size))
         return dataclasses.replace(state, window=window), (moments, jnp.full(len(order), converged))
 
     def _refit(
-        self, state: SVIState, num_leaving: Array, most_leaving: int
-    ) -> tuple[SVIState, Array]:
-        """The window fitted under the base, which takes in its first rows; and convergence."""
-        rows, base = state.window, state.base
-        leaving = _refit.first(rows, num_leaving, most_leaving)
-        guide, converged = _refit.fit(base, rows, state.belief, self.tol, self.max_steps)
-        absorbed = select((leaving.weight > 0).any(), _absorbed(base, leaving, guide), base)
+        self, state: SVIState, is_rebuild: Array, num_leaving: Array, most_leaving: int
+    ) -> tuple[SVIState, Array, Array]:
+        """The state after a fit, whether that converged, and whether the base is now stale.
+
+        A refit fits the window under the base, which then takes in the window's first rows. A
+        rebuild fits the sample and the window under the prior, and makes a new base of the sample.
+        """
+        rows, sample = state.window, state.sample
+        prior, evidence, num_absorbed = _problem(state, is_rebuild, num_leaving)
+        guide, converged = _refit.fit(prior, evidence, state.belief, self.tol, self.max_steps)
+        leaving = evidence.first(num_absorbed, most_leaving)
+        absorbed = full.absorb(leaving, guide).belief(prior)
+        fitted = guide.belief(prior), select(leaving.weight.sum() > 0, absorbed, prior)
         # Without a refit only the filter knows the leaving rows, so it takes over all of them.
-        fallback = state.belief, state.belief, jnp.int32(len(rows.y))
-        (belief, base, num_gone), converged = _refit.if_sound(
-            (guide.belief(base), absorbed, num_leaving), converged, fallback
-        )
-        is_gone = jnp.arange(len(rows.y)) < num_gone
-        window = rows.masked(~is_gone)
-        state = dataclasses.replace(state, belief=belief, base=base, window=window)
-        if state.sample is None or state.anchors is None or state.num_left is None:
-            return state, converged
+        fallback = state.belief, select(is_rebuild, state.base, state.belief)
+        (belief, base), is_sound = _refit.if_sound(fitted, jnp.bool_(True), fallback)
+        is_gone = ((jnp.arange(len(rows.y)) < num_leaving) | ~is_sound) & ~is_rebuild
+        state = dataclasses.replace(state, belief=belief, base=base, window=rows.masked(~is_gone))
+        if sample is None or state.anchors is None or state.num_left is None:
+            return state, converged & is_sound, jnp.bool_(False)
 
         sample, anchors, num_left = _reservoir.added(
-            state.sample, state.anchors, state.num_left, rows.masked(is_gone), belief
+            sample, state.anchors, state.num_left, rows.masked(is_gone), belief
         )
+        anchors = jnp.where(is_rebuild & is_sound, _reservoir.scores(belief, sample), anchors)
         state = dataclasses.replace(state, sample=sample, anchors=anchors, num_left=num_left)
-        (belief, base, anchors), is_rebuilt = replace_where(
-            _reservoir.is_stale(sample, anchors, num_left, belief),
-            lambda: self._rebuild(state),
-            ((belief, base, anchors), jnp.bool_(True)),
-        )
-        state = dataclasses.replace(state, belief=belief, base=base, anchors=anchors)
-        return state, converged & is_rebuilt
-
-    def _rebuild(self, state: SVIState) -> tuple[tuple[Belief, Belief, Array], Array]:
-        """The belief, base and anchors afresh, with the sample for the older rows; convergence."""
-        prior, sample = state.prior, state.sample
-        assert prior is not None and sample is not None
-        rows = sample.per_row(lambda *parts: jnp.concatenate(parts), state.window)
-        guide, converged = _refit.fit(prior, rows, state.belief, self.tol, self.max_steps)
-        belief = guide.belief(prior)
-        rebuilt = belief, _absorbed(prior, sample, guide), _reservoir.scores(belief, sample)
-        return _refit.if_sound(rebuilt, converged, (state.belief, state.base, state.anchors))
+        return state, converged & is_sound, _reservoir.is_stale(sample, anchors, num_left, belief)
 
 
-def _absorbed(prior: Belief, rows: Rows, guide: Guide) -> Belief:
-    """`prior` times the rows' Gaussian sites around `guide`."""
-    return full.absorb(evidence_of(prior, rows), guide).belief(prior)
+def _problem(
+    state: SVIState, is_rebuild: Array, num_leaving: Array
+) -> tuple[Belief, Evidence, Array]:
+    """The prior and the evidence of a refit or a rebuild, and how many first rows to absorb."""
+    window, sample = state.window, state.sample
+    if state.prior is None or sample is None:
+        return state.base, evidence_of(state.base, window), num_leaving
+    prior, size = select(is_rebuild, state.prior, state.base), len(window.y)
+    length = size + -(-len(sample.y) // size) * size
+
+    def of(*parts: Rows) -> Evidence:
+        evidence = evidence_of(prior, jax.tree.map(lambda *v: jnp.concatenate(v), *parts))
+        spare = [(0, length - len(evidence.y))]
+        rows = {
+            k: jnp.pad(v, spare + [(0, 0)] * (v.ndim - 1)) for k, v in evidence.per_row().items()
+        }
+        return dataclasses.replace(evidence, **rows)
+
+    evidence = control.cond(is_rebuild, lambda: of(sample, window), lambda: of(window))
+    counts = select(is_rebuild, (length, len(sample.y)), (size, num_leaving))
+    num_fitted, num_absorbed = (count.astype(jnp.int32) for count in counts)
+    return prior, evidence.first(num_fitted, size), num_absorbed
 
 
 def svi(*, window: int = 512, tol: float | None = None, max_steps: int | None = None) -> SVI:
