@@ -20,6 +20,7 @@ from evaluation import data
 _GROUPS = (
     "chains",
     "segments",
+    "cold",
     "dense",
     "sparse_fits",
     "many_fits",
@@ -30,8 +31,8 @@ _GROUPS = (
     "large",
 )
 _PACKAGES = (
-    *("jlogit", "jax", "numpy", "numpyro", "scikit-learn", "glum", "torch", "pytorch-crf"),
-    *("python-crfsuite", "hmmlearn", "river", "vowpalwabbit", "torch-struct"),
+    *("jlogit", "jax", "numpy", "numpyro", "scikit-learn", "statsmodels", "glum", "torch"),
+    *("pytorch-crf", "python-crfsuite", "hmmlearn", "river", "vowpalwabbit", "torch-struct"),
 )
 _COLUMNS = (
     "work",

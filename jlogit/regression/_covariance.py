@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import scipy  # Its subpackages are slow to load, and this way load on first use.
 
-from jlogit._matrix import shifted
+from jlogit._matrix import is_sparse, shifted
 from jlogit.regression._row_terms import Terms
 
 # A NumPy array or a SciPy sparse array; the two share no type.
@@ -20,14 +20,19 @@ Matrix = Any
 
 # Eigenvalues below this share of the largest are rounding error of a float64 Gram matrix.
 RANK_TOLERANCE = 1e-13
+# Directions with eigenvalues below this are measured again on the rows, if there are not too many.
+_WEAK, _MOST_WEAK = 1e-9, 256
+# Measured so, a dependence that holds to within this relative error is exact.
+_LEAST_ROUNDING = 1e3 * float(np.finfo(float).eps)
+_NUMBERS_AT_ONCE = 1 << 22
 
 
 def dense(matrix: Matrix) -> np.ndarray:
-    return matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
+    return matrix.toarray() if is_sparse(matrix) else matrix
 
 
 def scale_rows(matrix: Matrix, factors: np.ndarray) -> Matrix:
-    if scipy.sparse.issparse(matrix):
+    if is_sparse(matrix):
         return scipy.sparse.diags_array(factors) @ matrix
     return factors[:, None] * matrix
 
@@ -40,8 +45,7 @@ class Columns:
         largest = dense(abs(x).max(axis=0)).ravel()
         self.scale, self.centre = np.where(largest > 0, largest, 1), np.zeros(features)
         # A column that is mostly zeros is far from parallel to the ones, and stays sparse.
-        is_sparse = scipy.sparse.issparse(x)
-        is_full = x.getnnz(axis=0) > rows / 2 if is_sparse else np.ones(features, bool)
+        is_full = x.getnnz(axis=0) > rows / 2 if is_sparse(x) else np.ones(features, bool)
         moved = np.flatnonzero(is_full & fit_intercept)
         if importance.any():
             # Measuring from one row leaves a constant column exactly zero.
@@ -50,7 +54,7 @@ class Columns:
             self.centre[moved] = origin + importance @ (block - origin) / importance.sum()
         ones = np.ones((rows, 1))
         self.z: Matrix
-        if is_sparse:
+        if is_sparse(x):
             columns = shifted(x, self.centre) @ scipy.sparse.diags_array(1 / self.scale)
             self.z = scipy.sparse.hstack([scipy.sparse.csr_matrix(ones), columns], format="csr")
         else:
@@ -77,6 +81,18 @@ class Columns:
                 blocks[k, :, m], blocks[m, :, k] = block, block.T
         return blocks.reshape(outputs * size, -1)
 
+    def gram_times(self, weights: Callable[[int], np.ndarray], vectors: np.ndarray) -> np.ndarray:
+        """``gram @ vectors`` by way of the rows' scores, which keeps the digits of a small one."""
+        (rows, size), result = self.z.shape, np.empty_like(vectors)
+        outputs = len(vectors) // size
+        step = max(_NUMBERS_AT_ONCE // (rows * outputs), 1)
+        for part in (slice(first, first + step) for first in range(0, vectors.shape[1], step)):
+            scores = [self.z @ own for own in np.split(vectors[:, part], outputs)]
+            for k in range(outputs):
+                terms = np.einsum("nm,mnv->nv", weights(k), scores)
+                result[k * size : (k + 1) * size, part] = self.z.T @ terms
+        return result
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Parameters:
@@ -98,7 +114,11 @@ class Information:
         importance = weight * sum(abs(terms.curvature(k)[:, k]) for k in own)
         self.importance = importance
         self.design = design = Columns(x, importance, parameters.fit_intercept)
-        matrix = design.gram(lambda k: weight[:, None] * terms.curvature(k), terms)
+
+        def curvature(k: int) -> np.ndarray:
+            return weight[:, None] * terms.curvature(k)
+
+        matrix = design.gram(curvature, terms)
 
         diagonal = abs(matrix.diagonal()).reshape(outputs, -1)
         uncentred = diagonal + diagonal[:, :1] * np.append(0, design.centre / design.scale) ** 2
@@ -108,14 +128,47 @@ class Information:
         matrix = (matrix[np.ix_(free, free)] + np.diag(penalty)) / np.outer(self._unit, self._unit)
         values, vectors = np.linalg.eigh(matrix)
 
+        rank_tolerance = RANK_TOLERANCE * values.max(initial=1)
+        weak = np.flatnonzero(values < _WEAK)
+        if 0 < len(weak) <= _MOST_WEAK and values[0] > -_WEAK:
+            # Near dependence, as among a year's powers, is lost in the rounding of a Gram matrix.
+            raw = vectors[:, weak] / self._unit[:, None]
+            products = design.gram_times(curvature, self._contrasts(self._whole(raw)))
+            products = self._contrasts(products)[free] + penalty[:, None] * raw
+            values, vectors = _refined(values, vectors, products / self._unit[:, None])
+            rank_tolerance = 0
+
         # A dependence among columns holds only up to the rounding of their entries.
-        noise = (parameters.eps**2 * uncentred.ravel()[free] / self._unit**2) @ vectors**2
-        kept = values > RANK_TOLERANCE * values.max(initial=1) + noise
+        eps = max(parameters.eps, _LEAST_ROUNDING)
+        noise = (eps**2 * uncentred.ravel()[free] / self._unit**2) @ vectors**2
+        kept = values > max(rank_tolerance, _LEAST_ROUNDING**2) + noise
         self._null = vectors[:, ~kept]
         self._leak = np.clip(10 * np.sqrt(abs(values[~kept]).max(initial=0)), 1e-6, 1e-3)
-        root = vectors[:, kept] / np.sqrt(values[kept]) / self._unit[:, None]
-        self.inverse = root @ root.T
-        self.degrees_of_freedom = float(kept.sum() - penalty @ self.inverse.diagonal())
+        # The inverse is ``root @ root.T``, a product that would round away the strong directions.
+        self._root = vectors[:, kept] / np.sqrt(values[kept]) / self._unit[:, None]
+        self._is_weak = values[kept] < _WEAK
+        self.degrees_of_freedom = float(kept.sum() - penalty @ (self._root**2).sum(1))
+
+    def _whole(self, vectors: np.ndarray) -> np.ndarray:
+        """Vectors in the free parameters, with zeros for the others."""
+        result = np.zeros((self._terms.width * self.design.z.shape[1], vectors.shape[1]))
+        result[self._free] = vectors
+        return result
+
+    def _contrasts(self, vectors: np.ndarray) -> np.ndarray:
+        """Without any shift that the likelihood ignores, where its curvature is only rounding."""
+        if not self._terms.likelihood.ignores_shift:
+            return vectors
+        by_score = vectors.reshape(self._terms.width, -1, vectors.shape[1])
+        return (by_score - by_score.mean(0)).reshape(vectors.shape)
+
+    def _whitened(self, meat: np.ndarray, times: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """``root.T @ meat @ root``, where `times` is the meat's accurate product."""
+        root, is_weak = self._root, self._is_weak
+        result = root.T @ meat[np.ix_(self._free, self._free)] @ root
+        result[:, is_weak] = root.T @ times(self._whole(root[:, is_weak]))[self._free]
+        result[is_weak] = result[:, is_weak].T
+        return result
 
     def identifies(self, jacobian: np.ndarray) -> np.ndarray:
         """Whether the data determines each quantity, given its derivative in the parameters."""
@@ -125,22 +178,22 @@ class Information:
 
     def propagate(self, jacobian: np.ndarray, meat: np.ndarray | None) -> np.ndarray:
         """The delta method, with the inverse information or a sandwich around `meat`."""
-        jacobian = jacobian[:, self._free]
-        half = jacobian @ self.inverse
-        if meat is None:
-            return half @ jacobian.T
-        return half @ meat[np.ix_(self._free, self._free)] @ half.T
+        half = jacobian[:, self._free] @ self._root
+        return half @ half.T if meat is None else half @ meat @ half.T
 
     def row_meat(self, are_single: bool) -> np.ndarray:
-        """The summed outer products of the rows' gradients.
+        """The summed outer products of the rows' gradients, in the form that `propagate` takes.
 
         A frequency repeats a row's product. If the rows `are_single`, as under sampling weights or
         binomial trials, a weight scales the gradient.
         """
         gradient, factor = self._terms.gradient, self._weight ** (2 if are_single else 1)
-        return self.design.gram(
-            lambda k: (factor * gradient[:, k])[:, None] * gradient, self._terms
-        )
+
+        def products(k: int) -> np.ndarray:
+            return (factor * gradient[:, k])[:, None] * gradient
+
+        meat = self.design.gram(products, self._terms)
+        return self._whitened(meat, lambda vectors: self.design.gram_times(products, vectors))
 
     def cluster_meat(self, groups: np.ndarray) -> np.ndarray:
         """The same for the sums over each group, with the usual small-sample factor."""
@@ -150,11 +203,25 @@ class Information:
             scipy.sparse.csr_matrix((self._weight * gradient, index)) @ self.design.z
             for gradient in self._terms.gradient.T
         ]
-        stacked: Matrix = (
-            scipy.sparse.hstack(sums) if scipy.sparse.issparse(sums[0]) else np.hstack(sums)
-        )
+        stacked: Matrix = scipy.sparse.hstack(sums) if is_sparse(sums[0]) else np.hstack(sums)
         factor = count / (count - 1)
         # Weights that sum to less than the number of parameters are not counts.
         if total > max(self.degrees_of_freedom, 1) * (1 + 1e-9):
             factor *= (total - 1) / (total - self.degrees_of_freedom)
-        return factor * dense(stacked.T @ stacked)
+        meat = dense(stacked.T @ stacked)
+        return factor * self._whitened(meat, lambda vectors: stacked.T @ (stacked @ vectors))
+
+
+def _refined(
+    values: np.ndarray, vectors: np.ndarray, products: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A matrix's eigenpairs, given its accurate `products` with the first few vectors.
+
+    These are made conjugate to the others, and their Schur complement is diagonalised.
+    """
+    count = products.shape[1]
+    weak, strong = vectors[:, :count], vectors[:, count:]
+    cross = strong.T @ products
+    shift = cross / values[count:, None]
+    small, rotation = np.linalg.eigh(weak.T @ products - cross.T @ shift)
+    return np.append(small, values[count:]), np.hstack([(weak - strong @ shift) @ rotation, strong])

@@ -9,9 +9,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import scipy  # Its subpackages are slow to load, and this way load on first use.
 
 from jlogit._core.backend import xp
+from jlogit._matrix import is_sparse
 from jlogit.regression._covariance import Columns, Information, Matrix, dense
 from jlogit.regression._row_terms import Terms
 from jlogit.regression._sample import Sample
@@ -98,7 +98,7 @@ def average(
     outcomes = np.ravel(likelihood.reported(xp.arange(likelihood.num_outcomes or 0))).tolist()
     given, is_dummy = (info.design, share, terms, coef, outcomes), find_dummies(sample.x)
     effects, jacobian = derivatives(*given)
-    x = sample.x.tocsc() if scipy.sparse.issparse(sample.x) else sample.x
+    x = sample.x.tocsc() if is_sparse(sample.x) else sample.x
     for levels in factors(x, is_dummy):
         # Without a coefficient there is no change, whatever the scores.
         if moving := [j for j in levels if coef[j].any()]:

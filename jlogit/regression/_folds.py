@@ -24,7 +24,7 @@ def memberships(
         raise ValueError("the folds depend on traced values; compute each row's fold outside jit.")
     if isinstance(folds, int | np.integer):
         # Rows of weight 0 are in no fold, so they cannot change where the others go.
-        is_known = weight is not None and not is_traced(weight) and np.any(weight)
+        is_known = weight is not None and not is_traced(weight) and np.asarray(weight).any()
         kept = np.flatnonzero(np.asarray(weight)) if is_known else np.arange(rows)
         count, folds = int(folds), np.full(rows, -1)
         if groups is None:

@@ -12,8 +12,8 @@ model. Without groups, each row is a cluster.
 from collections.abc import Iterator
 
 import numpy as np
-import scipy  # Its subpackages are slow to load, and this way load on first use.
 
+from jlogit._matrix import is_sparse
 from jlogit.regression._covariance import RANK_TOLERANCE, Columns, Matrix, dense, scale_rows
 
 # From this leverage on, the sandwich sees about a tenth or less of a direction's variance.
@@ -85,7 +85,7 @@ def _whitener(gram: np.ndarray) -> np.ndarray:
 
 def _compressed(block: Matrix, root: np.ndarray) -> np.ndarray:
     """A matrix with the Gram matrix of ``block @ root``, and no more rows than columns in use."""
-    if scipy.sparse.issparse(block):
+    if is_sparse(block):
         used = np.unique(block.indices)
         block, root = block[:, used], root[used]
     if block.shape[0] <= block.shape[1]:

@@ -9,7 +9,7 @@ from jlogit.regression._table import DROPPED, NOT_IDENTIFIED, ONE_CLUSTER, ONE_R
 
 
 def on_fit(fit: Fit, features: Sequence[str], marks: set[str]) -> tuple[str, ...]:
-    has_penalty = np.any(fit.l2) or (fit.l1 is not None and np.any(fit.l1))
+    has_penalty = any(np.asarray(penalty).any() for penalty in (fit.l2, fit.l1))
     notes = {
         fit.explain(features): not fit.converged,
         f"a value marked '{SEPARATED}' is only where the solver stopped.": SEPARATED in marks,

@@ -40,8 +40,10 @@ def suits_float32(rows: Any, l2: HostArray, *, intercept: bool) -> bool:
     Args:
         l2: The least penalty of each feature, per unit of the rows' total weight.
     """
+    if rows.shape[0] == 0:
+        return True
     rows = rows.astype(np.float64)
-    squares = (rows * rows).sum(0) / max(rows.shape[0], 1)
+    squares = (rows * rows).sum(0) / rows.shape[0]
     # A column whose penalty outweighs the rounding of its curvature is in no weak direction.
     loose = np.flatnonzero(_LEAST_CURVATURE * squares > 4 * l2)
     loose = loose[np.argsort(-squares[loose], kind="stable")[:_MOST_COLUMNS]]
@@ -66,17 +68,12 @@ def suits_float32(rows: Any, l2: HostArray, *, intercept: bool) -> bool:
 
 
 @np.errstate(all="ignore")
-def rounding(model: Logistic, rows: Any) -> np.ndarray:
-    """How far float32's rounding of a model, or of each in a stack, moves a typical row's score."""
-    sizes = np.asarray(abs(rows).sum(0), float).ravel() / max(rows.shape[0], 1)
-    terms = np.abs(np.moveaxis(model.coef, -1 - len(model.likelihood.coef_shape), -1)) @ sizes
-    terms = np.maximum(terms, np.abs(model.intercept))
-    return _EPS * terms.max(tuple(range(-len(model.likelihood.coef_shape), 0)))
-
-
 def is_rough(model: Logistic, rows: Any) -> bool:
-    """Whether `rounding` could change a probability by more than a fit promises."""
-    return bool((rounding(model, rows) > 2 * _HARMLESS_SHIFT).any())
+    """Whether rounding a float32 model, or any in a stack, could change a probability too much."""
+    sizes = np.asarray(abs(rows).sum(0), float).ravel() / max(rows.shape[0], 1)
+    coef = np.moveaxis(np.asarray(model.coef), -1 - len(model.likelihood.coef_shape), -1)
+    terms = np.maximum(np.abs(coef) @ sizes, np.abs(np.asarray(model.intercept)))
+    return bool((_EPS * terms > 2 * _HARMLESS_SHIFT).any())
 
 
 def needs_float64(model: Logistic, x: Any, weight: Any = None, offset: Any = None) -> bool:

@@ -6,7 +6,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from jlogit._core import buckets, dispatch
 from jlogit._core.arrays import ArrayLike, as_indices, float_dtype, is_traced
+from jlogit._core.backend import xp
+from jlogit._data import frames
 from jlogit.regression._model import Logistic, checked_model
 
 
@@ -30,7 +33,7 @@ def with_reference_class(model: Logistic, k: ArrayLike) -> Logistic:
     is_valid = (index >= 0) & (index < count)
     if index.shape or index.dtype.kind not in "iu" or not (is_traced(is_valid) or is_valid):
         raise ValueError(f"k is {k}; give one class index, an integer from 0 to {count - 1}.")
-    return _shifted(model, lambda values: jnp.where(is_valid, values[..., index], jnp.nan))
+    return _shifted(model, lambda values: xp.where(is_valid, values[..., index], xp.nan), index)
 
 
 def without_reference_class(model: Logistic) -> Logistic:
@@ -56,9 +59,19 @@ def _softmax(model: Logistic) -> Logistic:
     return checked_model("model", model, shape[-2] if len(shape) > 1 else 0)
 
 
-def _shifted(model: Logistic, shift: Callable[[Array], Array]) -> Logistic:
-    dtype = float_dtype(model.coef, model.intercept)
-    coef, intercept = jnp.asarray(model.coef, dtype), jnp.asarray(model.intercept, dtype)
-    return dataclasses.replace(
-        model, coef=coef - shift(coef)[:, None], intercept=intercept - shift(intercept)
-    )
+def _shifted(model: Logistic, shift: Callable[[Array], Array], *read: ArrayLike) -> Logistic:
+    """The model less `shift` of its parameters, a function that also reads the arrays `read`."""
+
+    def apply(model: Logistic) -> Logistic:
+        dtype = float_dtype(model.coef, model.intercept)
+        coef, intercept = xp.asarray(model.coef, dtype), xp.asarray(model.intercept, dtype)
+        return dataclasses.replace(
+            model, coef=coef - shift(coef)[:, None], intercept=intercept - shift(intercept)
+        )
+
+    if not buckets.may_pad(model, read):
+        return apply(model)
+    result = dispatch.in_numpy(apply, model)
+    if not model.needs_float64:
+        result = dispatch.to_jax(result, float_dtype(model.coef, model.intercept))
+    return frames.attached(result, model.feature_names)

@@ -15,7 +15,7 @@ from jlogit._solvers.strategy import host_seconds
 from jlogit.likelihoods import Likelihood
 from jlogit.regression import _precision
 from jlogit.regression._estimate import Task
-from jlogit.regression._result import MAX_ROUNDING, Fit
+from jlogit.regression._result import Fit
 
 T = TypeVar("T")
 
@@ -67,6 +67,8 @@ def compiled(job: Callable[..., T], task: Task, *args: Any, least_l2: AnyArray |
     rows, dtype = task.rows, task.origin.dtype
     is_eager = not is_traced(task, args)
 
+    # An overflow becomes inf, which the fit reports.
+    @np.errstate(over="ignore")
     def run(dtype: np.dtype) -> T:
         count, width = rows.x.shape
         # A fit's work on a row is a few products with the Hessian, or with the non-zeros.
@@ -98,17 +100,11 @@ def is_wide(task: Task) -> bool:
 
 
 def judged(fit: Fit, task: Task) -> Fit:
-    """A fit, or a stack, from NumPy with the status that it has in the dtype of its features."""
+    """A fit, or a stack. One from NumPy is invalid if its objective overflows the task's dtype."""
     if not isinstance(fit.status, np.ndarray):
         return fit
-    status = np.asarray(fit.status)
-    if task.origin.dtype != _FLOAT64 and not is_wide(task):
-        x = to_scipy(task.rows.x) if is_sparse(task.rows.x) else np.asarray(task.rows.x)
-        sample = x[_precision.sample(x, task.rows.weight)]
-        is_rounded = ~(_precision.rounding(fit.model, sample) <= MAX_ROUNDING)
-        status = np.where(is_rounded & (status == Status.CONVERGED), Status.IMPRECISE, status)
     overflows = np.abs(fit.objective) > np.finfo(task.origin.dtype).max
-    status = np.where(overflows, Status.INVALID_INPUT, status).astype(np.int32)
+    status = np.where(overflows, Status.INVALID_INPUT, fit.status).astype(np.int32)
     return dataclasses.replace(fit, status=status)
 
 

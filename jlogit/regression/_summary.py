@@ -1,15 +1,15 @@
 """`summary`: standard errors, tests and measures of fit."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy  # Its subpackages are slow to load, and this way load on first use.
 
 from jlogit import links
 from jlogit._core import checks
-from jlogit._core.arrays import ArrayLike, is_traced
+from jlogit._core.arrays import ArrayLike, is_traced, weighted
 from jlogit._core.backend import on_host, xp
 from jlogit._core.status import Status
 from jlogit._data import Rows, frames
@@ -275,7 +275,7 @@ def _null_log_likelihood(
         return float(weight @ likelihood.log_prob(sample.offset.T, sample.y))
     if likelihood.num_outcomes is not None and not sample.offset.any():
         totals = likelihood.shares(sample.y) @ weight
-        return float(scipy.special.xlogy(totals, totals / weight.sum()).sum())
+        return float(weighted(totals, xp.log(totals / weight.sum())).sum())
     rows = Rows(sample.x, sample.y, weight, sample.offset)
     return -float(fit_constants(Task(rows, np.zeros(0), likelihood, fit_intercept)).objective)
 
@@ -302,12 +302,13 @@ def _wald(estimate: np.ndarray, variance: np.ndarray, level: float) -> tuple[np.
     # A sandwich of too few groups is singular, and rounding can leave a variance just below zero.
     std_err = np.sqrt(np.maximum(variance, 0))
     z = estimate / std_err
-    margin = -scipy.special.ndtri((1 - level) / 2) * std_err
+    # SciPy's special functions would take longer to import than a summary takes.
+    margin = -statistics.NormalDist().inv_cdf((1 - level) / 2) * std_err
     return (
         estimate,
         std_err,
         z,
-        2 * scipy.special.ndtr(-abs(z)),
+        np.vectorize(math.erfc, [float])(abs(z) / math.sqrt(2)),
         estimate - margin,
         estimate + margin,
     )

@@ -210,11 +210,13 @@ class LinearClassifier(Discriminative):
                 "under an L2 penalty; leave multi_class out."
             )
         is_liblinear = self.solver == "liblinear"
-        if self.dual and not is_liblinear:
+        if chosen(self.dual) and not is_liblinear:
             raise ValueError("dual=True belongs to solver='liblinear'; leave dual out.")
         if self.firth and is_liblinear:
             raise ValueError("firth=True needs an unpenalised intercept; leave solver out.")
-        scaling = _base.number("intercept_scaling", self.intercept_scaling, 0, above=True)
+        scaling = _base.number(
+            "intercept_scaling", chosen(self.intercept_scaling, 1), 0, above=True
+        )
         return Options(
             likelihood=self._likelihood(_base.read_link(self.link)),
             fit_intercept=bool(self.fit_intercept),
@@ -244,6 +246,11 @@ class LinearClassifier(Discriminative):
             remedy = "leave penalty out" if penalty == "l1" else f"set {name} to 0"
             raise ValueError(f"firth=True does not combine with an L1 penalty; {remedy}.")
         return ratios
+
+
+def chosen(value: Any, default: Any = None) -> Any:
+    """`default` in place of the words that mark a changing default in scikit-learn's classes."""
+    return default if isinstance(value, str) and value in ("warn", "deprecated") else value
 
 
 def reciprocal(values: Any) -> Any:

@@ -9,7 +9,7 @@ from jlogit import links
 from jlogit._core import status
 from jlogit.regression import Fit, Logistic
 from jlogit.sklearn import _base
-from jlogit.sklearn._linear import LinearClassifier, reciprocal
+from jlogit.sklearn._linear import LinearClassifier, chosen, reciprocal
 from jlogit.sklearn._problem import Training, has_failed
 
 
@@ -146,15 +146,16 @@ class LogisticRegression(LinearClassifier):
 
     def _inverse_strength(self, l1_ratio: float) -> float:
         """The `C` in force, with scikit-learn's warnings of the arguments that this ignores."""
+        C = chosen(self.C, 1)
         if self.penalty in (None, "none"):
-            if self.C != 1 or self.alpha is not None:
+            if C != 1 or self.alpha is not None:
                 name = "C" if self.alpha is None else "alpha"
                 message = f"Setting penalty=None will ignore the {name} and l1_ratio parameters"
                 status.warn(message, UserWarning)
             return np.inf
         if self.alpha is None:
-            C = _base.number("C", self.C, 0, above=True)
-        elif self.C != 1:
+            C = _base.number("C", C, 0, above=True)
+        elif C != 1:
             raise ValueError("alpha is 1 / C; set only one of them.")
         else:
             C = float(reciprocal(_base.number("alpha", self.alpha, 0)))

@@ -17,7 +17,7 @@ from jlogit import links
 from jlogit._core import checks
 from jlogit.regression import Fit
 from jlogit.sklearn import _base, _reading, _scoring
-from jlogit.sklearn._linear import LinearClassifier, reciprocal
+from jlogit.sklearn._linear import LinearClassifier, chosen, reciprocal
 from jlogit.sklearn._logistic import LogisticRegression
 from jlogit.sklearn._problem import Training, has_failed
 
@@ -118,7 +118,7 @@ class LogisticRegressionCV(LinearClassifier):
             raise ValueError(
                 "without a penalty there is nothing to choose; use LogisticRegression."
             )
-        ratios = _given(self.l1_ratios)
+        ratios = chosen(self.l1_ratios)
         given = None if ratios is None else list(np.atleast_1d(ratios))
         self.l1_ratios_ = np.array(self._l1_ratios("l1_ratios", given))
         self.Cs_ = self._grid()
@@ -219,8 +219,10 @@ class LogisticRegressionCV(LinearClassifier):
         return {"groups": params.get("groups")}, weights
 
     def _grid(self) -> np.ndarray:
-        name, values = ("Cs", self.Cs) if self.alphas is None else ("alphas", self.alphas)
-        if name == "alphas" and not np.array_equal(self.Cs, 10):
+        name, values = (
+            ("Cs", chosen(self.Cs, 10)) if self.alphas is None else ("alphas", self.alphas)
+        )
+        if name == "alphas" and not np.array_equal(chosen(self.Cs, 10), 10):
             raise ValueError("alphas is 1 / Cs; set only one of them.")
         if isinstance(values, numbers.Integral):
             return np.logspace(-4, 4, checks.count(name, values))
@@ -247,7 +249,7 @@ class LogisticRegressionCV(LinearClassifier):
                 yield (fold, i, j), result
 
     def _scorer(self) -> Any:
-        return metrics.get_scorer(_given(self.scoring) or "accuracy")
+        return metrics.get_scorer(chosen(self.scoring) or "accuracy")
 
     def _candidate(self, result: Fit, ratio_index: int, C_index: int) -> LogisticRegression:
         """One fit of the search as the estimator that a scorer is given."""
@@ -278,8 +280,8 @@ class LogisticRegressionCV(LinearClassifier):
         values: tuple[Any, ...] = C, l1_ratio, scores, paths, steps
 
         is_legacy, has_ratios = (
-            _given(self.use_legacy_attributes),
-            _given(self.l1_ratios) is not None,
+            chosen(self.use_legacy_attributes),
+            chosen(self.l1_ratios) is not None,
         )
         if _PEER_VERSION < (1, 10) if is_legacy is None else is_legacy:
 
@@ -295,11 +297,6 @@ class LogisticRegressionCV(LinearClassifier):
                 by_Cs(steps)[None],
             )
         self.C_, self.l1_ratio_, self.scores_, self.coefs_paths_, self.n_iter_ = values
-
-
-def _given(value: Any) -> Any:
-    """None for "warn", which marks a default that is about to change in scikit-learn's class."""
-    return None if isinstance(value, str) and value == "warn" else value
 
 
 def _best(scores: np.ndarray) -> tuple[int, int]:

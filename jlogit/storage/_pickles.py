@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import jax
+
 from jlogit._core import records
 from jlogit._core.status import Status
 from jlogit.storage import _migrations, _names
@@ -77,7 +79,14 @@ def _fill(value: Any, name: str, version: int, fields: Fields) -> None:
             f"this {name} has the field {unknown[0]!r}, which needs a newer jlogit; upgrade it."
         )
     given = {field: item for field, item in defaults.items() if item is not dataclasses.MISSING}
-    vars(value).update(given | fields)
+    vars(value).update(given | {field: _current(item) for field, item in fields.items()})
+
+
+def _current(item: Any) -> Any:
+    """A pickled key carries the generator of the JAX that wrote it, which a later one may lack."""
+    if isinstance(item, jax.Array) and jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(jax.random.key_data(item), impl=jax.random.key_impl(item))
+    return item
 
 
 class _FormerModules:

@@ -9,6 +9,8 @@ from jax.test_util import check_grads
 import jlogit
 from tests.cases import DX, DY
 
+pytestmark = pytest.mark.usefixtures("compiled")
+
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("warm", [False, True])

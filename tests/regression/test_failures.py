@@ -14,6 +14,8 @@ import jlogit
 from jlogit import ConvergenceWarning, Status, links
 from tests.cases import DX, DY, gaussian, newton
 
+pytestmark = pytest.mark.usefixtures("either_backend")
+
 QUASI_X, QUASI_Y = np.array([0.0, 0, 0, 0, 1, 1])[:, None], np.array([0, 1, 0, 1, 1, 1])
 traced_fit = jax.jit(jlogit.fit, static_argnames=["num_classes", "solver", "fit_intercept"])
 
@@ -194,7 +196,7 @@ def test_running_out_of_steps_warns():
 
 def test_an_estimate_that_float32_cannot_hold_warns():
     x, y = gaussian()
-    x[:, 0] = 1.7e9 + 10 * x[:, 0]
+    x = np.add(x, [4e6, 0, 0], dtype=np.float32)
     with pytest.warns(ConvergenceWarning, match="Subtract the column's mean"):
         assert jlogit.fit(x, y).status == Status.IMPRECISE
 
@@ -210,7 +212,10 @@ def with_entry(values, entry):
     [
         ({"x": with_entry(DX, np.nan)}, r"x\[3, 0\] is nan"),
         ({"x": with_entry(DX, np.inf)}, r"x\[3, 0\] is inf"),
-        ({"x": with_entry(DX, 1e300)}, "finite in float32"),
+        (
+            {"x": with_entry(DX, 1).astype("f4"), "sample_weight": with_entry(DY + 1, 1e300)},
+            "in float32",
+        ),
         ({"x": np.ma.masked_equal(DX, 1)}, "masked"),
         ({"x": DX[:, 0]}, r"x\[:, None\]"),
         ({"x": DX.astype(str)}, "encode it"),

@@ -15,6 +15,8 @@ from evaluation import data, references
 from jlogit import datasets, links
 from tests.cases import DX, DY, gaussian, newton, pair
 
+pytestmark = pytest.mark.usefixtures("either_backend")
+
 WEIGHTS = np.array([2, 1, 0, 1, 1, 3, 1, 1])
 
 
@@ -220,10 +222,11 @@ def test_a_wide_problem_forms_no_hessian():
     assert loss(jlogit.fit(x, y, l2=100), x, y, 100) == pytest.approx(right, rel=1e-5)
 
 
-def test_warm_starts_save_steps_and_bad_ones_do_no_harm():
+def test_warm_starts_save_steps_and_bad_ones_do_no_harm(either_backend):
     x, y = gaussian()
     cold = jlogit.fit(x, y)
-    assert jlogit.fit(x, y, init=cold.model).num_steps == 1
+    # In float64 one more step takes out the rounding of the start.
+    assert jlogit.fit(x, y, init=cold.model).num_steps == 1 + (either_backend == "numpy")
     far = jlogit.fit(x, y, init=jlogit.Logistic(jnp.full(3, -1e4), jnp.array(1e3)))
     assert_allclose(far.model.coef, cold.model.coef, atol=1e-5)
 
@@ -237,7 +240,7 @@ def test_dtype_follows_x():
     assert_allclose(pair(half), (-1.098612, 2.197225), atol=1e-5)
 
 
-def test_new_values_do_not_compile_again(compilations):
+def test_new_values_do_not_compile_again(compilations, compiled):
     with compilations() as first:
         jlogit.fit(DX[:7], DY[:7], l2=1, tol=1e-4)
     with compilations() as later:

@@ -15,6 +15,8 @@ from evaluation import references
 from jlogit import datasets, links
 from tests.cases import DX, DY, gaussian, newton, pair
 
+pytestmark = pytest.mark.usefixtures("either_backend")
+
 
 def violation(model, x, y, l1, l2):
     """The worst breach of the optimality conditions, in standard deviations of the gradient."""

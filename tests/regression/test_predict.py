@@ -10,6 +10,8 @@ import jlogit
 from jlogit import Logistic
 from tests.cases import DX, DY, gaussian
 
+pytestmark = pytest.mark.usefixtures("either_backend")
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(6, 3))
 BINARY = Logistic(RNG.normal(size=3), 0.3)

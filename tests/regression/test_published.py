@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 import jlogit
 from evaluation import data
 
+pytestmark = pytest.mark.usefixtures("either_backend")
+
 
 def read(name):
     return pd.read_csv(io.StringIO("\n".join(data.lines(f"{name}.csv.gz"))))

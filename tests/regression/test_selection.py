@@ -12,6 +12,8 @@ from evaluation import references
 from jlogit.regression import _folds
 from tests.cases import gaussian, newton
 
+pytestmark = pytest.mark.usefixtures("either_backend")
+
 X, Y = gaussian(200)
 L2 = np.array([100, 3, 0.1])
 

@@ -14,6 +14,8 @@ from evaluation import data, references
 from jlogit._matrix import padding, to_scipy
 from tests.cases import gaussian
 
+pytestmark = pytest.mark.usefixtures("compiled")
+
 RNG = np.random.default_rng(0)
 # Short rows, a few long ones, an empty row and an empty column.
 X = RNG.normal(size=(300, 40)) * (
@@ -56,7 +58,8 @@ def test_a_matrix_of_ones_has_the_dense_products(classes, spare):
     ones, matrix = np.pad(1.0 * (X != 0), (0, spare)), jlogit.as_sparse(sparse.csr_array(X != 0))
     if spare:
         room = padding.room_of(matrix)
-        room = room._replace(by_rows=room.by_rows + spare, by_columns=room.by_columns + spare)
+        by_rows, by_columns = (np.maximum(part + np.array([spare, 0]), 1) for part in room[:2])
+        room = room._replace(by_rows=by_rows, by_columns=by_columns)
         matrix = jax.device_put(padding.padded(jax.device_get(matrix), ones.shape, room))
     for layout, dense in (matrix.by_rows, ones), (matrix.by_columns.squared(), ones.T):
         assert all(bucket.tails is not None for bucket in layout.buckets)

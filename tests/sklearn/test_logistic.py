@@ -126,9 +126,12 @@ def test_a_failed_refit_leaves_no_mixture_of_two_models():
     ],
 )
 def test_an_ignored_argument_gives_scikit_learns_warning(options, message):
+    # From 1.10 scikit-learn has neither the argument `penalty` nor these warnings.
+    warns = "penalty" in linear_model.LogisticRegression().get_params()
+    given = options if warns else {"C": 1.0 if options.get("penalty") else np.inf}
     with warnings.catch_warnings(record=True, action="always") as expected:
-        peer = linear_model.LogisticRegression(**options, **EXACT).fit(X, Y2)
-    assert any(str(warning.message).startswith(message) for warning in expected)
+        peer = linear_model.LogisticRegression(**given, **EXACT).fit(X, Y2)
+    assert any(str(warning.message).startswith(message) for warning in expected) == warns
     with pytest.warns(UserWarning, match=f"^{message}") as caught:
         assert_allclose(LogisticRegression(**options).fit(X, Y2).coef_, peer.coef_, atol=1e-4)
     assert caught[0].filename == __file__
