@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 # Below this many numbers, arithmetic costs nothing beside a compilation.
 _SMALL = 1 << 16
@@ -46,7 +46,7 @@ def _is_near(array: Array) -> bool:
     if isinstance(array, Tracer):
         return False
     return not array.committed or (
-        isinstance(array.sharding, SingleDeviceSharding)
+        not isinstance(array.sharding, NamedSharding)
         and array.devices() == {jax.local_devices()[0]}
     )
 
