@@ -1,5 +1,6 @@
 """Losses of margins and of probabilities, calibration, and the plug-in regret bound.
 
+NumPy arrays and small JAX arrays are served in NumPy, so nothing compiles for them.
 Everything works under `jit`, `vmap` and `grad`, and losses come back unreduced. A bad value raises
 `ValueError` when it is concrete, and gives NaN for that example under a trace.
 """
@@ -7,13 +8,11 @@ Everything works under `jit`, `vmap` and `grad`, and losses come back unreduced.
 import math
 from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import _data, likelihoods, links
-from jlogit._core import checks, control, devices
+from jlogit._core import checks, control, devices, dispatch
 from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
@@ -22,8 +21,8 @@ from jlogit._core.arrays import (
     describe_first,
     float_dtype,
     is_traced,
-    owned,
 )
+from jlogit._core.backend import xp
 from jlogit._core.records import record
 from jlogit.likelihoods import Likelihood
 
@@ -61,8 +60,7 @@ def zero_one_loss(margins: ArrayLike) -> Float[Array, "..."]:
         >>> zero_one_loss([-1.0, 0.0, 2.0]).tolist()
         [1.0, 1.0, 0.0]
     """
-    values = _margins(margins)
-    return jnp.where(jnp.isnan(values), values, (values <= 0).astype(values.dtype))
+    return _zero_one_loss(_margins(margins))
 
 
 def log_loss(
@@ -156,7 +154,10 @@ def calibration_curve(
     checks.non_negative("sample_weight", weight, float_dtype(probs))
     probs, y = _forecasts(probs, y, likelihoods.Bernoulli(), weight)
     weight = np.ones(probs.shape) if weight is None else weight
-    return _calibration(probs, y, weight.astype(probs.dtype), num_bins, strategy)
+    # A forecast of 0.1 lies on that edge in its own precision.
+    edges = np.arange(num_bins + 1) / num_bins
+    edges = edges.astype(np.float32) if probs.dtype.itemsize <= 4 else edges
+    return _calibration(probs, y, weight, edges, strategy)
 
 
 def regret_bound(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]:
@@ -166,15 +167,12 @@ def regret_bound(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]
         >>> float(regret_bound(0.375, 0.75)), float(excess_risk(0.375, 0.75))
         (0.75, 0.5)
     """
-    estimate, truth = _pair(probs, true_probs)
-    return 2 * jnp.abs(estimate - truth)
+    return _regret_bound(*_pair(probs, true_probs))
 
 
 def excess_risk(probs: ArrayLike, true_probs: ArrayLike) -> Float[Array, "..."]:
     """How much likelier the rule ``probs > 0.5`` is to err at each point than the Bayes rule."""
-    estimate, truth = _pair(probs, true_probs)
-    excess = jnp.where((estimate > 0.5) != (truth > 0.5), jnp.abs(2 * truth - 1), 0)
-    return jnp.where(jnp.isnan(estimate + truth), jnp.nan, excess)
+    return _excess_risk(*_pair(probs, true_probs))
 
 
 def _nats_per(unit: str) -> float:
@@ -196,25 +194,19 @@ def _check(
             raise ValueError(f"{describe_first(name, values, bad)}; {remedy}")
 
 
-def _floats(values: AnyArray) -> Array:
-    """A copy, since the calls here return before JAX has read their arguments."""
-    with np.errstate(over="ignore"):
-        return jnp.asarray(values.astype(float_dtype(values)))
-
-
-def _margins(margins: ArrayLike) -> Array:
+def _margins(margins: ArrayLike) -> AnyArray:
     values = as_array("margins", margins)
     _check("margins", values, -np.inf, np.inf, "remove the NaN.")
-    return _floats(values)
+    return values
 
 
-def _probabilities(name: str, probs: ArrayLike, weight: AnyArray | None = None) -> Array:
+def _probabilities(name: str, probs: ArrayLike, weight: AnyArray | None = None) -> AnyArray:
     values = as_array(name, probs)
     _check(name, values, 0, 1, _PROBABILITY, weight)
-    return _nan_outside_unit_interval(_floats(values))
+    return values
 
 
-def _pair(probs: ArrayLike, true_probs: ArrayLike) -> tuple[Array, Array]:
+def _pair(probs: ArrayLike, true_probs: ArrayLike) -> tuple[AnyArray, AnyArray]:
     estimate, truth = _probabilities("probs", probs), _probabilities("true_probs", true_probs)
     if estimate.shape != truth.shape and estimate.shape and truth.shape:
         raise ValueError(
@@ -226,7 +218,7 @@ def _pair(probs: ArrayLike, true_probs: ArrayLike) -> tuple[Array, Array]:
 
 def _forecasts(
     probs: ArrayLike, y: ArrayLike, likelihood: Likelihood, weight: AnyArray | None = None
-) -> tuple[Array, AnyArray]:
+) -> tuple[AnyArray, AnyArray]:
     given, y = as_array("probs", probs), as_indices("y", y)
     shape = (*y.shape, *likelihood.coef_shape)
     if given.shape != shape:
@@ -234,80 +226,113 @@ def _forecasts(
             f"probs has shape {given.shape}, expected {shape} for y of shape {y.shape}; give the "
             "positive class's probability, or pass num_classes and one column per class."
         )
-    values = _probabilities("probs", given, weight)
+    _probabilities("probs", given, weight)
     if not is_traced(y, weight):
-        with jax.ensure_compile_time_eval():
-            likelihood.check_labels(y, weight)
-    if likelihood.coef_shape:
-        # Wide enough for probabilities that were rounded to half precision.
-        slack = 1e-2 if given.dtype.itemsize < 4 else 1e-3
-        totals = values.sum(-1) if is_traced(given) else np.asarray(given, float).sum(-1)
+        likelihood.check_labels(y, weight)
+    if likelihood.coef_shape and not is_traced(given):
+        totals, slack = np.asarray(given, float).sum(-1), _slack(given)
         _check("probs.sum(-1)", totals, 1 - slack, 1 + slack, "the classes must sum to 1.")
-        values = jnp.where(jnp.abs(totals - 1)[..., None] <= slack, values, jnp.nan)
-    return values, owned(y)
+    return given, y
 
 
-@control.jit
-def _nan_outside_unit_interval(values: Array) -> Array:
-    return jnp.where((values >= 0) & (values <= 1), values, jnp.nan)
+def _slack(probs: AnyArray) -> float:
+    """How far from 1 the classes may sum. Half precision rounds them by more."""
+    return 1e-2 if probs.dtype.itemsize < 4 else 1e-3
 
 
-@control.jit
+def _floats(values: Array) -> Array:
+    return xp.asarray(values, float_dtype(values))
+
+
+def _valid(probs: Array, *, is_table: bool = False) -> Array:
+    """As floats, with NaN for traced values that are no probabilities. Others were checked."""
+    values = _floats(probs)
+    values = xp.where((values >= 0) & (values <= 1), values, np.nan)
+    if not (is_table and is_traced(probs)):
+        return values
+    return xp.where(xp.abs(values.sum(-1, keepdims=True) - 1) <= _slack(probs), values, np.nan)
+
+
+@dispatch.light
 def _logistic_loss(margins: Array, unit: float) -> Array:
     return -links.logit.log_cdf(margins) / unit
+
+
+@dispatch.light
+def _zero_one_loss(margins: Array) -> Array:
+    values = _floats(margins)
+    return xp.where(xp.isnan(values), values, (values <= 0).astype(values.dtype))
+
+
+@partial(dispatch.light, typed_by=2)
+def _regret_bound(estimate: Array, truth: Array) -> Array:
+    return 2 * xp.abs(_valid(estimate) - _valid(truth))
+
+
+@partial(dispatch.light, typed_by=2)
+def _excess_risk(estimate: Array, truth: Array) -> Array:
+    estimate, truth = _valid(estimate), _valid(truth)
+    excess = xp.where((estimate > 0.5) != (truth > 0.5), xp.abs(2 * truth - 1), 0)
+    return xp.where(xp.isnan(estimate + truth), np.nan, excess)
 
 
 def _targets(y: AnyArray, likelihood: Likelihood, dtype: np.dtype) -> Array:
     """Proportions or one-hot rows, with NaN for a bad label."""
     labels = likelihood.encode(y, dtype)
     shares = likelihood.shares(labels).astype(dtype)
-    return likelihood.reported(jnp.where(likelihood.is_label(labels), shares, jnp.nan))
+    return likelihood.reported(xp.where(likelihood.is_label(labels), shares, np.nan))
 
 
-@partial(control.jit, static_argnames="likelihood")
+@partial(dispatch.light, static_argnames="likelihood")
 def _log_loss(probs: Array, y: AnyArray, likelihood: Likelihood, unit: float) -> Array:
+    probs = _valid(probs, is_table=bool(likelihood.coef_shape))
     target = _targets(y, likelihood, probs.dtype)
     # An outcome that neither happened nor could have adds nothing, to the gradient either.
-    loss = -target * jnp.log(jnp.where((target == 0) & (probs == 0), 1, probs))
+    loss = -target * xp.log(xp.where((target == 0) & (probs == 0), 1, probs))
     if likelihood.coef_shape:
         return loss.sum(-1) / unit
-    rest = jnp.log1p(-jnp.where((target == 1) & (probs == 1), 0, probs))
+    rest = xp.log1p(-xp.where((target == 1) & (probs == 1), 0, probs))
     return (loss - (1 - target) * rest) / unit
 
 
-@partial(control.jit, static_argnames="likelihood")
+@partial(dispatch.light, static_argnames="likelihood")
 def _brier_score(probs: Array, y: AnyArray, likelihood: Likelihood) -> Array:
+    probs = _valid(probs, is_table=bool(likelihood.coef_shape))
     squares = (probs - _targets(y, likelihood, probs.dtype)) ** 2
     return squares.sum(-1) if likelihood.coef_shape else squares
 
 
-@partial(control.jit, static_argnames=("num_bins", "strategy"))
+@partial(dispatch.light, static_argnames="strategy")
 @devices.reduces_rows
 def _calibration(
-    probs: Array, y: AnyArray, weight: Array, num_bins: int, strategy: str
+    probs: Array, y: AnyArray, weight: Array, edges: Array, strategy: str
 ) -> Calibration:
+    probs, num_bins = _valid(probs), len(edges) - 1
+    weight, edges = weight.astype(probs.dtype), edges.astype(probs.dtype)
     target = likelihoods.Bernoulli().encode(y, probs.dtype, weight)
-    probs, target = (jnp.where((weight == 0) & jnp.isnan(v), 0, v) for v in (probs, target))
-    edges = jnp.asarray(np.arange(num_bins + 1) / num_bins, probs.dtype)
+    probs, target = (xp.where((weight == 0) & xp.isnan(v), 0, v) for v in (probs, target))
     if strategy == "quantile":
-        order = jnp.argsort(probs)
-        reached = jnp.cumsum(weight[order])
+        order = xp.argsort(probs)
+        reached = xp.cumsum(weight[order])
         # Comparing products, not quotients, is exact for whole weights.
-        wanted = jnp.arange(1, num_bins) * reached[-1]
-        edges = edges.at[1:-1].set(probs[order][jnp.searchsorted(reached * num_bins, wanted)])
-    bins = jnp.searchsorted(edges[1:-1], probs)
+        wanted = xp.arange(1, num_bins) * reached[-1]
+        inner = probs[order][
+            xp.minimum(xp.searchsorted(reached * num_bins, wanted), len(probs) - 1)
+        ]
+        edges = xp.concatenate([edges[:1], inner, edges[-1:]])
+    bins = xp.searchsorted(edges[1:-1], probs)
 
     def totals(index: Array) -> Array:
         # One sum per bin, because a scatter loses accuracy over millions of float32 terms.
-        share = jnp.where(bins == index, weight, 0)
-        return jnp.stack([(share * probs).sum(), (share * target).sum(), share.sum()])
+        share = xp.where(bins == index, weight, 0)
+        return xp.stack([(share * probs).sum(), (share * target).sum(), share.sum()])
 
-    is_valid = jnp.isfinite(probs + target + weight).all() & (weight >= 0).all()
-    predicted, observed, total = jnp.where(
-        is_valid, jax.lax.map(totals, jnp.arange(num_bins)).T, jnp.nan
+    is_valid = xp.isfinite(probs + target + weight).all() & (weight >= 0).all()
+    predicted, observed, total = xp.where(
+        is_valid, control.map_over(totals, xp.arange(num_bins)).T, np.nan
     )
 
     def mean(values: Array) -> Array:
-        return jnp.where(total > 0, values / jnp.where(total > 0, total, 1), jnp.nan)
+        return xp.where(total > 0, values / xp.where(total > 0, total, 1), np.nan)
 
     return Calibration(mean(predicted), mean(observed), total, edges)

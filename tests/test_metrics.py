@@ -12,7 +12,8 @@ from sklearn import metrics as peer
 from jlogit import metrics
 
 RNG = np.random.default_rng(0)
-P, WEIGHT = RNG.random(200), RNG.integers(3, size=200)
+# Numbers that float32 holds, so that a traced call is given the same ones.
+P, WEIGHT = np.float64(np.float32(RNG.random(200))), RNG.integers(3, size=200)
 Y = RNG.random(200) < P
 TABLE, CLASSES = RNG.dirichlet(np.ones(3), 200), RNG.integers(3, size=200)
 
@@ -39,6 +40,27 @@ def test_losses_of_probabilities(loss, right, probs, y, classes):
     each = jax.jit(jax.vmap(lambda p, t: loss(p, t, num_classes=classes)))(probs, y)
     assert_allclose(each, got, rtol=1e-5)
     assert_allclose(jax.jit(lambda p: loss(p, y, num_classes=classes))(probs), got, rtol=1e-5)
+
+
+def test_concrete_arguments_compile_nothing_and_agree_with_the_compiled_calls(compilations):
+    calls = [
+        lambda p: metrics.logistic_loss(p),
+        lambda p: metrics.zero_one_loss(p),
+        lambda p: metrics.log_loss(p, Y),
+        lambda p: metrics.brier_score(p, Y),
+        lambda p: metrics.regret_bound(p, P[::-1]),
+        lambda p: metrics.excess_risk(p, P[::-1]),
+        lambda p: metrics.calibration_curve(p, Y),
+        lambda p: metrics.calibration_curve(p, Y, strategy="quantile", sample_weight=WEIGHT),
+    ]
+    # Some of these lie on the edges of bins.
+    probs = np.float32(np.clip(P.round(2), 0.01, 0.99))
+    with compilations() as events:
+        found = [[call(p) for call in calls] for p in (probs, jax.device_put(probs))]
+    assert not events
+    assert all(leaf.dtype == np.float32 and leaf.devices() for leaf in jax.tree.leaves(found))
+    right = jax.jit(lambda p: [call(p) for call in calls])(probs)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5), found, [right] * 2)
 
 
 def test_certain_forecasts_are_not_clipped():

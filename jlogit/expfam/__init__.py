@@ -6,7 +6,7 @@ from jlogit.expfam._convert import features, from_logistic, to_logistic, weighte
 from jlogit.expfam._counts import Bernoulli, Multinomial, Poisson
 from jlogit.expfam._em import EMFit
 from jlogit.expfam._family import Family
-from jlogit.expfam._fit import Statistics, estimate, fit, merge, statistics
+from jlogit.expfam._fit import Statistics, estimate, fit, marked, merge, statistics
 from jlogit.expfam._gaussian import SINGULAR_ROUNDINGS, Gaussian
 from jlogit.expfam._hmm import HMM, SequenceJoint, hmm_to_chain, sample_sequences, to_chain
 from jlogit.expfam._hmm_fit import fit_hmm, fit_hmm_em

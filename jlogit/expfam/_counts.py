@@ -21,6 +21,8 @@ from jlogit.expfam._special import itakura_saito, log_gamma_rest, log_ratio, saf
 
 # Poisson scores about common rates cancel too far if a class expects this many more counts.
 _SPREAD = 1024
+# With this, a multinomial needs float64 from a few thousand counts of one outcome in a row.
+_COUNTS_PER_ROUNDING = 8
 
 
 class _Counts(Family):
@@ -236,6 +238,13 @@ class Poisson(_Counts):
         return distributions.Poisson(params).to_event(1)
 
 
+def _normalised(stack: Array) -> Array:
+    """In float64, log-probabilities that were once rounded to float32 add up to one again."""
+    if stack.dtype != np.float64:
+        return stack
+    return stack - lax.stop_gradient(jax.nn.logsumexp(stack, 1, keepdims=True))
+
+
 class Multinomial(_Counts):
     """Counts of draws from one set of outcomes, such as words. Fractions, as in tf-idf, pass too.
 
@@ -298,13 +307,19 @@ class Multinomial(_Counts):
         stack = self.to_natural(moments + options.smoothing)
         return self, stack, jnp.isnan(stack)
 
+    def _emphasis(self, moments: Any, weights: Any) -> Any:
+        # Each draw adds to the divergence, and a log-probability's rounding grows with its count.
+        means = moments / (weights + (weights == 0))[:, None]
+        return (means.sum(1) + ((means / _COUNTS_PER_ROUNDING) ** 2).sum(1)).max() / self._draws
+
     def _penalty(self, params: Array, options: Regularisation) -> tuple[Any, Any]:
         return weighted(options.smoothing, params.sum()), 0.0
 
     def _contrast(self, stack: Array) -> tuple[Array, Array]:
-        return stack, jnp.zeros_like(stack[:, 0])
+        return _normalised(stack), jnp.zeros_like(stack[:, 0])
 
     def _scorer(self, stack: Array) -> Scorer:
+        stack = _normalised(stack)
         shared = _finite(stack).mean(0)
         return lambda x: (
             _scores(x, stack - shared, jnp.zeros_like(stack[:, 0])),

@@ -20,9 +20,10 @@ from jlogit._core.arrays import (
 from jlogit._core.control import replace_where, select
 from jlogit._core.records import record
 from jlogit._core.status import BAD_VALUE, Result, Status, outcome, warn_unless_converged
-from jlogit.expfam import _inputs
+from jlogit.expfam import _inputs, _precision
 from jlogit.expfam._family import Family, Regularisation
-from jlogit.expfam._joint import Joint
+from jlogit.expfam._fit import Statistics
+from jlogit.expfam._joint import Joint, is_blurred
 from jlogit.expfam._special import share
 
 _MAX_STEPS = 1_000_000
@@ -64,10 +65,20 @@ class EMFit(Result):
 
 @record
 class Diagnosis:
-    """What the last M step knew of each class, to explain a failure."""
+    """What the last M step knew of each class, to explain a failure or judge a rounding."""
 
     weights: Float[Array, " classes"]
     flaws: Bool[Array, "classes columns"]
+    emphasis: Float[Array, ""]
+
+    @staticmethod
+    def of(totals: Statistics, flaws: Array) -> "Diagnosis":
+        emphasis = totals.family._emphasis(totals.moments, totals.weights)
+        return Diagnosis(totals.weights, flaws, jnp.asarray(emphasis, totals.weights.dtype))
+
+    def marked(self, joint: Joint) -> Joint:
+        """`joint`, with its flag set if the caller gets float32 and that cannot hold it."""
+        return _precision.flagged_if(joint, lambda: is_blurred(joint, self.emphasis))
 
 
 @record

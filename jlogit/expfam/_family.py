@@ -27,6 +27,8 @@ class Regularisation:
     smoothing: Float[Array, ""]
     shrinkage: Float[Array, ""]
     ridge: Float[Array, " columns"]
+    # Whether the estimate is computed in float64 for a caller who gets float32.
+    is_widened: bool = static(False)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
@@ -100,6 +102,11 @@ class Family:
     def _is_maximum_likelihood(self) -> bool:
         return True
 
+    @property
+    def _has_divergence(self) -> bool:
+        """Whether `_kl` shows what rounding a member costs."""
+        return True
+
     def _support(self, column: int) -> str:
         return f"{type(self).__name__} does not take this value"
 
@@ -141,6 +148,10 @@ class Family:
         """This family, for ``x - shift``."""
         return self
 
+    def _padded(self) -> "Family":
+        """The same family, with any rows that it holds rounded up in number."""
+        return self
+
     def _restored(self, moments: Any, shift: Array) -> Any:
         """The moments of `x`, from those of ``x - shift``."""
         return moments
@@ -158,6 +169,10 @@ class Family:
         stack = jax.vmap(self.to_natural)(share(moments, weights[:, None]))
         is_flawed = ~(jax.vmap(self.in_domain)(stack) & jnp.isfinite(stack).all(1))
         return self, stack, is_flawed[:, None] & jnp.ones(len(options.ridge), bool)
+
+    def _emphasis(self, moments: Any, weights: Any) -> Any:
+        """The factor by which rows like these magnify the `_kl` of a rounding."""
+        return 1.0
 
     def _penalty(self, params: Params, options: Regularisation) -> tuple[Any, Any]:
         """What regularisation adds to the likelihood that `_estimate` maximises: once, per row."""

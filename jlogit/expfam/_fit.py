@@ -11,13 +11,14 @@ from jaxtyping import Array, Bool, Float
 
 from jlogit import _data, likelihoods
 from jlogit._core import checks, control, devices
-from jlogit._core.arrays import ArrayLike, first_index, float_dtype, is_traced
+from jlogit._core.arrays import ArrayLike, first_index, is_traced
 from jlogit._core.records import annotation, record, static
 from jlogit._data import Rows, frames
 from jlogit._matrix import MatrixLike, Sparse, is_sparse, tamed
-from jlogit.expfam import _inputs, _rows
+from jlogit.expfam import _inputs, _padding, _precision, _rows
 from jlogit.expfam._family import Family, Regularisation
-from jlogit.expfam._joint import Joint, class_count, labelling
+from jlogit.expfam._gaussian import Gaussian, suits_float32
+from jlogit.expfam._joint import Joint, class_count, is_blurred, labelling
 from jlogit.expfam._rows import Assignment, Table
 from jlogit.expfam._special import safe_log
 
@@ -25,6 +26,9 @@ from jlogit.expfam._special import safe_log
 @record
 class Statistics:
     """All that a fit needs to know of some rows, from `statistics` or `merge`.
+
+    Those of float64 or integer host rows are NumPy arrays in float64, since only the estimate
+    shows whether float32 would do.
 
     Attributes:
         family: The family that they are sufficient for.
@@ -44,6 +48,7 @@ class Statistics:
     feature_names: tuple[str, ...] | None = annotation(default=None)
 
 
+@_precision.precise("x", tries_float32=_precision.is_large)
 def fit(
     family: Family,
     x: MatrixLike,
@@ -60,7 +65,7 @@ def fit(
 
     Args:
         family: Such as ``Gaussian(covariance="shared")``.
-        x: Shape ``(rows, columns)``. Counts may be sparse. Its dtype sets the precision.
+        x: Shape ``(rows, columns)``. Counts may be sparse.
         y: Class indices, or for a binary joint bool, 0/1, -1/+1 or proportions.
         num_classes: None means binary. Static.
         sample_weight: A weight of 2 counts a row twice. A row of weight 0 may hold anything.
@@ -79,10 +84,14 @@ def fit(
         >>> fit(Poisson(), [[0], [2], [4], [6]], [0, 0, 1, 1]).means.tolist()
         [[1.0], [5.0]]
     """
+    _precision.require_of_float32(lambda: isinstance(family, Gaussian))
     totals = statistics(family, x, y, num_classes=num_classes, sample_weight=sample_weight)
-    return estimate(totals, priors=priors, smoothing=smoothing, shrinkage=shrinkage, ridge=ridge)
+    joint = estimate(totals, priors=priors, smoothing=smoothing, shrinkage=shrinkage, ridge=ridge)
+    _precision.require_of_float32(lambda: suits_float32(joint.family, joint.params))
+    return joint
 
 
+@_precision.precise("x")
 def statistics(
     family: Family,
     x: MatrixLike,
@@ -94,21 +103,24 @@ def statistics(
     """Summarise a batch, which may be empty or lack some classes. The arguments are `fit`'s."""
     likelihood, names = likelihoods.resolve(num_classes=num_classes), frames.names(x)
     x, count = _inputs.rows(family, x, sample_weight), class_count(likelihood.num_classes)
-    family, dtype = _inputs.family(family, x.shape[1], count), float_dtype(x)
+    family, dtype = _inputs.family(family, x.shape[1], count), _precision.dtype_of(x)
     if is_sparse(x):  # Dense rows go in blocks.
         _inputs.check_shares(x.shape[0], count, "num_classes")
-    rows = _data.read(likelihood, x, y, sample_weight)
-    moved, shift = _inputs.place(family, x, dtype, counted=rows.weight)
-    result = _statistics(family, dataclasses.replace(rows, x=moved), shift, likelihood.num_classes)
+    rows = _data.read(likelihood, x, y, sample_weight, converts=False)
+    padding = _padding.of_rows(x, (rows.y, rows.weight), family, width=count)
+    moved, shift = _inputs.place(family, x, dtype, padding.rows, counted=rows.weight)
+    ready = Rows(moved, padding.padded(rows.y), padding.weights(rows.weight))
+    result = _statistics(family, ready, shift, likelihood.num_classes)
     if not is_traced(result, rows) and np.isnan(result.weights).any():
         devices.require_local(rows)
         checks.non_negative("sample_weight", rows.weight, dtype)
         likelihood.check_labels(rows.y, rows.weight)
         _inputs.check_support(family, x, dtype, rows.weight)
         raise ValueError(f"the statistics overflow {dtype}; rescale x or sample_weight.")
-    return dataclasses.replace(result, feature_names=names)
+    return _precision.kept(dataclasses.replace(result, feature_names=names))
 
 
+@_precision.precise("first", "others")
 def merge(first: Statistics, *others: Statistics) -> Statistics:
     """The statistics of all the batches together."""
     batches = (first, *others)
@@ -123,9 +135,11 @@ def merge(first: Statistics, *others: Statistics) -> Statistics:
         raise ValueError(
             "across these batches, y mixes -1 with 0 or proportions. Use 0/1 or -1/+1 throughout."
         )
-    return dataclasses.replace(functools.reduce(_merge, others, first), feature_names=names)
+    merged = functools.reduce(_merge, others, first)
+    return _precision.kept(dataclasses.replace(merged, feature_names=names))
 
 
+@_precision.precise("statistics")
 def estimate(
     statistics: Statistics,
     *,
@@ -143,7 +157,14 @@ def estimate(
     joint, flaws = _estimate(statistics, options, priors)
     if not is_traced(joint, flaws, statistics):
         raise_flaw(family, statistics.weights, flaws)
-    return dataclasses.replace(joint, feature_names=statistics.feature_names)
+    joint = dataclasses.replace(joint, feature_names=statistics.feature_names)
+    return marked(joint, statistics) if _precision.is_widened() else joint
+
+
+def marked(joint: Joint, totals: Statistics) -> Joint:
+    """A float64 estimate from `totals`, with its flag set if float32 cannot hold it."""
+    emphasis = totals.family._emphasis(*jax.device_get((totals.moments, totals.weights)))
+    return _precision.flagged(joint) if is_blurred(joint, emphasis) else joint
 
 
 @functools.partial(control.jit, static_argnames="num_classes")

@@ -23,6 +23,8 @@ _MAX_ENTRIES = 10**9
 SINGULAR_ROUNDINGS = 64
 # A linear statistic is centred only where rounding would reach this share of a deviation.
 _FAR = 2.0**-14
+# Float32 computes well with rows that lie within this many deviations of the origin.
+_NEAR = 16
 
 
 class Gaussian(Family):
@@ -178,9 +180,12 @@ class Gaussian(Family):
         else:
             root = jnp.sqrt(variances)
 
-        origin, distance = _moments.round_origin(moments, variances, weights)
+        origin, distance = _moments.round_origin(
+            moments, variances, weights, for_float32=options.is_widened
+        )
         if is_shared:
-            origin = jnp.where(distance * eps > _FAR, origin, 0)
+            resolution = float(np.finfo(np.float32).eps) if options.is_widened else eps
+            origin = jnp.where(distance * resolution > _FAR, origin, 0)
         family = dataclasses.replace(self, origin=origin, root=root[0] if is_shared else None)
         offset = (moments.anchor - origin) + moments.offset
         flaws |= (weights == 0)[:, None]
@@ -304,6 +309,25 @@ class Gaussian(Family):
         if self.covariance == "diagonal":
             return distributions.Normal(self._mean(params), params.root).to_event(1)
         return distributions.MultivariateNormal(self._mean(params), scale_tril=self._root(params))
+
+
+@np.errstate(all="ignore")
+def suits_float32(family: Family, stack: Any, reach: np.ndarray | float = 0.0) -> bool:
+    """Whether float32 finds these members' log-odds to 1e-4. It can tell only for Gaussians.
+
+    Args:
+        reach: The furthest that a row lies from the origin, in each column.
+    """
+    if not isinstance(family, Gaussian) or stack.offset.shape[1] > _NEAR**2:
+        return False
+    root = np.asarray(family._root(stack) if stack.root is None else stack.root, float)
+    if family.covariance == "diagonal":
+        variances, precisions = root**2, root**-2
+    else:
+        variances, precisions = (root**2).sum(-1), (np.linalg.inv(root) ** 2).sum(-2)
+    # A rounding counts in the deviation that its column keeps once the others are known.
+    typical = (precisions * (variances + np.square(np.asarray(stack.offset, float)))).sum(-1)
+    return bool(np.maximum(typical.max(), (precisions * np.square(reach)).max()) <= _NEAR**2)
 
 
 def _inverse_root(precision: Array) -> Array:

@@ -24,8 +24,10 @@ from jlogit._core.arrays import (
 )
 from jlogit._core.records import record
 from jlogit._matrix import MatrixLike, is_sparse
-from jlogit.expfam import _inputs, _predict, _rows
+from jlogit.expfam import _inputs, _padding, _precision, _predict, _rows
+from jlogit.expfam._family import Family
 from jlogit.expfam._joint import Joint, class_count
+from jlogit.expfam._padding import Padding
 from jlogit.expfam._rows import Table
 
 
@@ -43,6 +45,11 @@ class HMM:
     initial_probs: ArrayLike
     transition_probs: ArrayLike
     emissions: Joint
+
+    @property
+    def needs_float64(self) -> bool:
+        """That of `emissions`."""
+        return self.emissions.needs_float64
 
 
 @record
@@ -119,6 +126,7 @@ def _device_logs(values: Array, dtype: np.dtype) -> Array:
     return _inputs.log_probabilities(values.astype(dtype))
 
 
+@_precision.precise("model", "x")
 def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) -> crf.Chain:
     """The posterior over the states of `x`, of shape ``(..., time, columns)``, as a chain.
 
@@ -128,9 +136,16 @@ def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) 
     model = checked(model)
     joint = model.emissions
     x, mask = sequences(partial(_inputs.rows_for, joint), x, mask)
-    dtype = float_dtype(x, joint.log_weights)
-    moved, shift = _inputs.place(joint.family, x, dtype, counted=mask, fitted=True)
-    chain, is_bad = _to_chain(model, moved, shift, mask)
+    dtype = _precision.dtype_of(x, joint.log_weights)
+    padding = _padding.of_sequences(x, mask, model)
+    moved, shift = place(joint.family, x, mask, dtype, padding, fitted=True)
+    chain, is_bad = _to_chain(model, moved, shift, padding.padded(mask))
+    if padding.sizes:
+        emissions, end = padding.trimmed(chain.emissions), chain.end
+        if end is not None and len(padding.sizes) == 2:
+            end = padding.of_batch.trimmed(end)
+        mask = jax.device_put(np.array(mask))
+        chain = dataclasses.replace(chain, emissions=emissions, end=end, mask=mask)
     if not is_traced(chain, is_bad, model, x) and is_bad:
         _predict.check_model(joint)
         _inputs.check_support(joint.family, x, dtype, mask)
@@ -140,6 +155,15 @@ def to_chain(model: Sequences, x: MatrixLike, *, mask: ArrayLike | None = None) 
         start, transitions = _logs(model.initial_probs, model.transition_probs, dtype)
         chain = dataclasses.replace(chain, start=start, transitions=transitions)
     return chain
+
+
+def place(
+    family: Family, x: Any, mask: AnyArray, dtype: np.dtype, padding: Padding, *, fitted: bool
+) -> tuple[Any, AnyArray]:
+    """`_inputs.place` for sequences. A single one is padded as a table."""
+    if padding.rows is None:
+        x, mask = padding.padded(x), padding.padded(mask)
+    return _inputs.place(family, x, dtype, padding.rows, counted=mask, fitted=fitted)
 
 
 @control.jit
@@ -166,14 +190,15 @@ def posterior(model: Sequences, x: Table, shift: Array, mask: Array) -> crf.Chai
     return dataclasses.replace(prior, emissions=emissions)
 
 
-def _prior(model: Sequences, mask: Array, dtype: np.dtype) -> crf.Chain:
+def _prior(model: Sequences, mask: AnyArray, dtype: np.dtype) -> crf.Chain:
     """The distribution of the states alone."""
-    shape = (mask.shape[-1], len(model.emissions.log_weights))
+    weights = model.emissions.log_weights
+    shape, library = (mask.shape[-1], len(weights)), jnp if is_traced(weights) else np
     if isinstance(model, SequenceJoint):
-        emissions = jnp.broadcast_to(model.emissions.log_weights, shape)
+        emissions = library.broadcast_to(library.asarray(weights), shape)
         return crf.Chain(emissions, model.transitions, model.start, model.end, mask)
     start, transitions = _logs(model.initial_probs, model.transition_probs, dtype)
-    return crf.Chain(jnp.zeros(shape, dtype), transitions, start, mask=mask)
+    return crf.Chain(library.zeros(shape, dtype), transitions, start, mask=mask)
 
 
 def sample_sequences(
@@ -190,18 +215,17 @@ def sample_sequences(
     # Beside the result, each state has a score at each position, and in each draw of one step.
     scores = (time + draws) * len(joint.log_weights)
     _inputs.check_draws(draws * time * (joint.num_columns + 1) + scores)
-    x, states, is_lost = _sample(key, model, time, sizes)
+    first, second = jax.random.split(key)
+    prior = _prior(model, np.ones(time, bool), float_dtype(joint.log_weights))
+    states = crf.sample(first, prior, sizes)
+    padding = _padding.of_draws(second, states.shape, joint.num_columns, (joint, states))
+    x, is_lost = _draw(second, joint, padding.padded(states, -1))
+    x = padding.trimmed(x)
     _predict.check_drawn(joint, x, is_lost)
     return x, states
 
 
-@partial(control.jit, static_argnames=("length", "shape"))
-def _sample(key: Array, model: Sequences, length: int, shape: tuple) -> tuple[Array, Array, Array]:
-    first, second = jax.random.split(key)
-    prior = _prior(model, jnp.ones(length, bool), model.emissions.log_weights.dtype)
-    states = crf.sample(first, prior, shape)
-    x, is_lost = _predict.draw(second, model.emissions, states)
-    return x, states, is_lost
+_draw = control.jit(_predict.draw)
 
 
 def checked(model: Any) -> Sequences:
@@ -210,7 +234,8 @@ def checked(model: Any) -> Sequences:
             f"expected an HMM or a SequenceJoint, got a {type(model).__name__}; from an EM fit, "
             "pass its model."
         )
-    count = class_count(_inputs.joint(model.emissions).num_classes)
+    model = dataclasses.replace(model, emissions=_inputs.joint(model.emissions))
+    count = class_count(model.emissions.num_classes)
     if isinstance(model, SequenceJoint):
         return model
     initial, transitions = checked_probs(model.initial_probs, model.transition_probs, count)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,11 +15,11 @@ from jaxtyping import Array, Float
 
 from jlogit import crf
 from jlogit._core import checks, control, devices
-from jlogit._core.arrays import ArrayLike, class_indices, float_dtype, is_traced, weighted
+from jlogit._core.arrays import ArrayLike, class_indices, is_traced, weighted
 from jlogit._core.records import record
 from jlogit._data import frames
 from jlogit._matrix import MatrixLike
-from jlogit.expfam import _em, _fit, _hmm, _inputs, _mixture, _rows, _seeding
+from jlogit.expfam import _em, _fit, _hmm, _inputs, _mixture, _padding, _precision, _rows, _seeding
 from jlogit.expfam._em import Diagnosis, EMFit
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._hmm import HMM
@@ -37,6 +38,8 @@ class _Sequences:
     mask: Array
     options: Regularisation
     transition_smoothing: Array
+    # Where each position stood before the sequences were padded.
+    places: Array | None
 
 
 @record
@@ -48,6 +51,7 @@ class _Occupancy:
     transitions: Float[Array, "states states"]
 
 
+@_precision.precise("x")
 def fit_hmm(
     family: Family,
     x: MatrixLike,
@@ -85,16 +89,16 @@ def fit_hmm(
     if states is None:
         raise ValueError("states is None; for sequences without labels use fit_hmm_em.")
     count, names = checks.count("num_states", num_states), frames.names(x)
-    x, task = _task(
-        family, x, states, mask, count, transition_smoothing, smoothing, shrinkage, ridge
-    )
+    options = transition_smoothing, smoothing, shrinkage, ridge
+    task, check_values = _task(family, x, states, mask, count, *options)
     hmm, diagnosis = _fit_hmm(task, count)
     if not is_traced(hmm, task) and np.isnan(hmm.emissions.log_weights).any():
-        _check_values(x, task, 0, count)
+        check_values()
         _mixture.raise_failure(family, diagnosis, None, "state")
-    return frames.attached(hmm, names)
+    return frames.attached(_marked(hmm, diagnosis), names)
 
 
+@_precision.precise("x")
 def fit_hmm_em(
     key: Array,
     family: Family,
@@ -121,16 +125,18 @@ def fit_hmm_em(
         None if init is None else _hmm.checked(init),
     )
     names = frames.agreed(frames.known_by(start), x, "init")
-    x, task = _task(
-        family, x, states, mask, count, transition_smoothing, smoothing, 0.0, ridge, is_em=True
-    )
-    _inputs.check_shares(task.mask.size, count, "num_states")
-    _mixture.check_start(key, start and start.emissions, family, x, count)
+    options = transition_smoothing, smoothing, 0.0, ridge
+    task, check_values = _task(family, x, states, mask, count, *options, em=(key, start))
     result, diagnosis = _fit_hmm_em(key, task, start, count, *_em.stopping(family, tol, max_steps))
     if _em.is_invalid(result, task, start):
-        _check_values(x, task, -1, count)
+        check_values()
         _mixture.raise_failure(family, diagnosis, start and start.emissions, "state", "num_states")
+    result = dataclasses.replace(result, model=_marked(result.model, diagnosis))
     return frames.attached(result, names)
+
+
+def _marked(hmm: HMM, diagnosis: Diagnosis) -> HMM:
+    return dataclasses.replace(hmm, emissions=diagnosis.marked(hmm.emissions))
 
 
 def _task(
@@ -140,33 +146,47 @@ def _task(
     mask: ArrayLike | None,
     count: int,
     added: Any,
-    *options: Any,
-    is_em: bool = False,
-) -> tuple[Any, _Sequences]:
+    *strengths: Any,
+    em: tuple[Array, HMM | None] | None = None,
+) -> tuple[_Sequences, Callable[[], None]]:
+    """What a fit works on, and a function that raises for its first bad value.
+
+    Args:
+        em: EM's key, and the model that it starts from.
+    """
     if count > _MAX_STATES:
         raise ValueError(
             f"num_states is {count:,}, past the limit of {_MAX_STATES:,}, as every pair has a "
             "transition; merge states, or leave out the transitions with fit or fit_mixture."
         )
     x, mask = _hmm.sequences(partial(_inputs.rows, family, any_rank=True), x, mask)
-    if math.prod(x.shape[:-1]) == 0 or not (is_traced(mask) or np.any(mask)):
+    if math.prod(x.shape[:-1]) == 0 or not (is_traced(mask) or np.asarray(mask).any()):
         raise ValueError("x has no unmasked position, so there is nothing to fit.")
-    family, dtype = _inputs.family(family, x.shape[-1], count), float_dtype(x)
+    family, dtype = _inputs.family(family, x.shape[-1], count), _precision.dtype_of(x)
     added = checks.number("transition_smoothing", added, 0)
     checks.non_negative("transition_smoothing", added, dtype)
+    states = _em.checked_labels("states", states, mask.shape)
+    options = _inputs.regularisation(family, x.shape[-1], *strengths, is_em=bool(em))
+    key, start = em or (None, None)
+    if em:
+        _inputs.check_shares(mask.size, count, "num_states")
+        _mixture.check_start(em[0], start and start.emissions, family, x, count)
+    others = family, options, added, start
+    padding = _padding.of_sequences(x, (states, mask), others, key=None if start else key)
+    places = padding.sizes and em and np.arange(mask.size, dtype=np.int32).reshape(mask.shape)
     parts: Any = (
-        *_inputs.place(family, x, dtype, counted=mask),
-        _em.checked_labels("states", states, mask.shape),
-        mask,
-        _inputs.regularisation(family, x.shape[-1], *options, is_em=is_em),
+        *_hmm.place(family, x, mask, dtype, padding, fitted=False),
+        *map(padding.padded, (states, mask)),
+        options,
         added,
+        padding.padded(places),
     )
-    return x, _Sequences(family, *parts)
 
+    def check_values() -> None:
+        _em.check_labels("states", states, -1 if em else 0, count, mask)
+        _inputs.check_support(family, x, dtype, mask)
 
-def _check_values(x: Any, task: _Sequences, lowest: int, count: int) -> None:
-    _em.check_labels("states", task.states, lowest, count, task.mask)
-    _inputs.check_support(task.family, x, task.shift.dtype, task.mask)
+    return _Sequences(family, *parts), check_values
 
 
 def _weights(task: _Sequences, is_bad_state: Array) -> Array:
@@ -189,7 +209,7 @@ def _maximise(task: _Sequences, counts: _Occupancy) -> tuple[HMM, Diagnosis]:
     joint, flaws = _fit.maximise(totals, task.options, may_be_empty=True)
     probs = normalised(counts.initial), normalised(counts.transitions)
     probs = _inputs.spoiled(probs, jnp.isnan(joint.log_weights).any())
-    return HMM(*probs, joint), Diagnosis(totals.weights, flaws)
+    return HMM(*probs, joint), Diagnosis.of(totals, flaws)
 
 
 @partial(control.jit, static_argnames="count")
@@ -249,7 +269,9 @@ def _fit_hmm_em(
         )
 
     if init is None:
-        shares = _seeding.first_guess(key, _rows.flat(task.x), states.ravel(), weights, count)
+        places = None if task.places is None else task.places.ravel()
+        guess = partial(_seeding.first_guess, is_widened=task.options.is_widened, places=places)
+        shares = guess(key, _rows.flat(task.x), states.ravel(), weights, count)
         counts = _Occupancy(
             positions(shares), jnp.ones(count, dtype), jnp.ones((count, count), dtype)
         )

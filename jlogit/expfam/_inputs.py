@@ -1,5 +1,6 @@
 """Checks of the arguments: shapes always, values when they are concrete and a flag is set."""
 
+import dataclasses
 from typing import Any, TypeVar
 
 import jax
@@ -9,14 +10,15 @@ from jax import lax
 from jaxtyping import Array
 
 from jlogit import _data, likelihoods, links
-from jlogit._core import checks
+from jlogit._core import buckets, checks, control
 from jlogit._core.arrays import AnyArray, ArrayLike, first_index, is_traced, owned
 from jlogit._data import frames
-from jlogit._matrix import Matrix, Sparse, is_sparse, placed, to_scipy
+from jlogit._matrix import Matrix, Sparse, as_sparse, is_sparse, placed, to_scipy
+from jlogit.expfam import _precision
 from jlogit.expfam._family import MAX_PARAMS, Family, Regularisation
 from jlogit.expfam._joint import Joint, Member, as_joint, class_count
 from jlogit.expfam._special import safe_log
-from jlogit.regression import Logistic, checked_model
+from jlogit.regression import Logistic, checked_model, refuse_rounding
 
 T = TypeVar("T")
 
@@ -51,6 +53,11 @@ def family(value: Any, columns: int, count: int) -> Family:
 
 
 def joint(value: Any, *, or_member: bool = False) -> Joint:
+    """`value` as one joint, with its family `_padded`."""
+    if isinstance(value, Joint | Member):
+        if value.needs_float64 and jax.tree.leaves(value.params)[0].dtype != np.float64:
+            refuse_rounding("the model")
+        value = dataclasses.replace(value, family=value.family._padded())
     if or_member and isinstance(value, Member):
         return frames.attached(as_joint(value), value.feature_names)
     if not isinstance(value, Joint):
@@ -86,7 +93,7 @@ def rows(family: Any, x: Any, weight: ArrayLike | None = None, *, any_rank: bool
             f"x is sparse, which Bernoulli, Multinomial and Poisson take but "
             f"{type(family).__name__} does not; convert it with toarray()."
         )
-    return _data.matrix(x, weight, any_rank=any_rank)
+    return _data.matrix(x, weight, any_rank=any_rank, converts=False)
 
 
 def rows_for(model: Joint, x: Any, weight: ArrayLike | None = None) -> Matrix:
@@ -113,32 +120,46 @@ def common_names(what: str, *known: frames.Names) -> frames.Names:
 
 
 def place(
-    family: Family, x: Matrix, dtype: np.dtype, *, counted: Any = None, fitted: bool = False
+    family: Family,
+    x: Matrix,
+    dtype: np.dtype,
+    rows: int | None,
+    *,
+    counted: Any = None,
+    fitted: bool = False,
 ) -> tuple[Any, AnyArray]:
-    """`x` less a shift, ready for a jitted call, and that shift.
+    """`x` less a shift and padded to `rows`, ready for a jitted call, and that shift.
 
     The shift spares Gaussian columns far from zero the rounding of a cast. A `fitted` family
     knows where they lie.
     """
     columns = x.shape[-1]
-    if isinstance(x, Sparse):
-        return x, np.zeros(columns, dtype)
     if fitted and isinstance(x, np.ndarray) and not np.can_cast(x.dtype, dtype):
         origin = None if is_traced(family) else np.asarray(family._origin(columns), dtype)
         if origin is not None and origin.any():
-            with np.errstate(over="ignore", invalid="ignore"):
-                moved = np.empty(x.shape, dtype)
-                return np.subtract(x, origin.astype(np.float64), moved, casting="unsafe"), origin
+            return placed(shifted(x, origin), dtype, centre=False, rows=rows)[0], origin
     movable = family._movable(columns)
-    moved, shift = placed(x, dtype, centre=bool(movable.any()), weight=counted)
+    moved, shift = placed(x, dtype, centre=bool(movable.any()), weight=counted, rows=rows)
     if shift[~movable].any():
         moved = moved + np.where(movable, 0, shift)
     return moved, np.where(movable, shift, 0)
 
 
+@control.default_promotion
+def shifted(x: AnyArray, origin: AnyArray) -> AnyArray:
+    """``x - origin`` in the origin's dtype. Host data is rounded only after the subtraction."""
+    if not buckets.may_pad(x) or is_traced(origin):
+        return jnp.asarray(x, origin.dtype) - origin
+    # An overflow becomes inf, which the caller reports with its position.
+    with np.errstate(over="ignore", invalid="ignore"):
+        moved = np.empty(x.shape, origin.dtype)
+        return np.subtract(x, np.asarray(origin, np.float64), moved, casting="unsafe")
+
+
 def sanitised(family: Family, x: Any, dtype: np.dtype) -> tuple[Any, Array]:
     """Traced rows with a harmless one in place of each outside the support, and the good ones."""
     if isinstance(x, Sparse):
+        x = cast(x, dtype)
         return x, family._is_possible(x)
     x = x.astype(dtype)
     is_possible = family._is_possible(x)
@@ -183,7 +204,7 @@ def regularisation(
             raise ValueError(
                 f"{name} has no effect on {type(family).__name__}, which takes {takes}."
             )
-    return Regularisation(**options)
+    return Regularisation(**options, is_widened=_precision.is_widened())
 
 
 def prepared(
@@ -192,15 +213,16 @@ def prepared(
     """Traced options in `dtype`, and whether any is out of range."""
     smoothing, shrinkage, ridge = (jnp.asarray(v, dtype) for v in jax.tree.leaves(options))
     is_good = (smoothing >= 0) & (shrinkage >= 0) & (shrinkage <= 1) & (ridge >= 0).all()
-    return Regularisation(smoothing, shrinkage, jnp.broadcast_to(ridge, columns)), ~is_good
+    ridge = jnp.broadcast_to(ridge, columns)
+    return Regularisation(smoothing, shrinkage, ridge, options.is_widened), ~is_good
 
 
 def logarithms(values: AnyArray, dtype: np.dtype) -> Array:
     """In `dtype`. Host values are cast afterwards, as a probability of 1e-50 is not a zero."""
-    if not isinstance(values, np.ndarray):
-        return safe_log(values.astype(dtype))
+    if not buckets.may_pad(values):
+        return safe_log(jnp.asarray(values, dtype))
     with np.errstate(divide="ignore"):
-        return jnp.asarray(np.log(values, dtype=np.float64).astype(dtype))
+        return jax.device_put(np.log(np.asarray(values, np.float64)).astype(dtype))
 
 
 def log_probabilities(values: Array) -> Array:
@@ -250,13 +272,13 @@ def check_shares(rows: int, count: int, name: str) -> None:
 def check_support(family: Family, x: Matrix, dtype: np.dtype, counted: Any = None) -> None:
     """Raise for the first entry of a counted row that the family rules out."""
     counted = np.broadcast_to(True if counted is None else np.asarray(counted) != 0, x.shape[:-1])
-    if isinstance(x, Sparse):
+    if is_sparse(x):
         entries = to_scipy(x).tocoo()
         is_bad = ~np.asarray(family.in_support(entries.data)) & counted[entries.row]
         found = [
             ((entries.row[i], entries.col[i]), entries.data[i]) for i in np.flatnonzero(is_bad)[:1]
         ]
-        values: Any = x
+        values: Any = as_sparse(x)
     else:
         with np.errstate(over="ignore"):
             values = jnp.asarray(np.asarray(x).astype(dtype))

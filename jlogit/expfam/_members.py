@@ -11,19 +11,20 @@ import numpy as np
 from jax import lax
 
 from jlogit._core import control
-from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced, owned
+from jlogit._core.arrays import ArrayLike, as_array, is_traced, owned
 from jlogit._data import frames
-from jlogit.expfam import _inputs, _rows
+from jlogit.expfam import _inputs, _precision, _rows
 from jlogit.expfam._categorical import Categorical
 from jlogit.expfam._counts import Bernoulli, Multinomial, Poisson
 from jlogit.expfam._family import Family, Params
 from jlogit.expfam._gaussian import Gaussian
-from jlogit.expfam._joint import Joint, Member
+from jlogit.expfam._joint import Joint, Member, is_blurred
 from jlogit.expfam._normal import GaussianParams
 from jlogit.expfam._positive import Exponential, Gamma, GammaParams
 from jlogit.expfam._special import safe_log
 
 
+@_precision.precise("source", "natural")
 def member(source: Any, natural: ArrayLike | None = None) -> Member:
     """The member of a family with these natural parameters, or a NumPyro distribution as one.
 
@@ -38,7 +39,7 @@ def member(source: Any, natural: ArrayLike | None = None) -> Member:
         [0.5, 2.0]
     """
     if natural is None:
-        return source if isinstance(source, Member) else _from_numpyro(source, 0)
+        return _marked(source if isinstance(source, Member) else _from_numpyro(source, 0))
     natural = as_array("natural", natural)
     if natural.ndim != 1:
         raise ValueError(f"natural has shape {natural.shape}; give one vector, or use vmap.")
@@ -46,10 +47,14 @@ def member(source: Any, natural: ArrayLike | None = None) -> Member:
     family = _inputs.family(source, columns, 1)
     if family._size(columns) != len(natural):
         raise ValueError(f"no statistic of {family} has {len(natural)} entries, as natural does.")
-    params, is_inside = _member(family, jnp.asarray(natural, float_dtype(natural)))
+    params, is_inside = _member(family, jnp.asarray(natural, _precision.dtype_of(natural)))
     if not is_traced(params, is_inside) and not is_inside:
         raise ValueError(f"natural lies outside the natural domain of {type(family).__name__}.")
-    return Member(family, params, columns)
+    return _marked(Member(family, params, columns))
+
+
+def _marked(model: Member) -> Member:
+    return _precision.flagged_if(model, lambda: is_blurred(model))
 
 
 @control.jit
@@ -58,6 +63,7 @@ def _member(family: Family, natural: jax.Array) -> tuple[Params, jax.Array]:
     return _inputs.spoiled(family._params(natural), ~is_inside), is_inside
 
 
+@_precision.precise("members")
 def mixture(members: Sequence[Any], priors: ArrayLike | None = None) -> Joint:
     """The joint whose classes are these members of one family.
 
@@ -83,7 +89,9 @@ def mixture(members: Sequence[Any], priors: ArrayLike | None = None) -> Joint:
                 "different fits count as different families; convert them with to_numpyro()."
             )
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(part.params for part in parts))
-    return frames.attached(_weighted(Member(first.family, stack, first.num_columns), priors), names)
+    joint = _weighted(Member(first.family, stack, first.num_columns), priors)
+    is_needed = any(part.needs_float64 for part in parts)
+    return frames.attached(_precision.flagged_if(joint, lambda: is_needed), names)
 
 
 def _weighted(stack: Member, priors: Any) -> Joint:
@@ -125,7 +133,7 @@ def _from_numpyro(source: Any, stacked: int) -> Member:
         source = source.base_dist
 
     def values(array: Any, *own: int) -> jax.Array:
-        array = jnp.asarray(owned(array), float_dtype(jnp.asarray(array)))
+        array = jnp.asarray(owned(array), _precision.dtype_of(jnp.asarray(array)))
         full = (*given, *own)
         return jnp.broadcast_to(array, full).reshape(*shape, *own)
 

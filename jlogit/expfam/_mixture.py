@@ -1,24 +1,27 @@
 """Mixtures fitted by EM to rows of which some, or none, have labels."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jlogit import _data
 from jlogit._core import checks, control, devices
-from jlogit._core.arrays import ArrayLike, float_dtype
+from jlogit._core.arrays import ArrayLike
 from jlogit._data import Rows, frames
 from jlogit._matrix import MatrixLike
-from jlogit.expfam import _em, _fit, _inputs, _predict, _seeding
+from jlogit.expfam import _em, _fit, _inputs, _padding, _precision, _predict, _seeding
 from jlogit.expfam._em import Diagnosis, EMFit
 from jlogit.expfam._family import Family, Regularisation
 from jlogit.expfam._joint import Joint, class_count
 from jlogit.expfam._rows import Assignment
 
 
+@_precision.precise("x")
 def fit_mixture(
     key: Array,
     family: Family,
@@ -68,24 +71,25 @@ def fit_mixture(
     names = frames.agreed(frames.known_by(start), x, "init")
     x, count = _inputs.rows(family, x, sample_weight), checks.count("num_classes", num_classes)
     rows, columns = x.shape
-    family, dtype = _inputs.family(family, columns, count), float_dtype(x)
+    family, dtype = _inputs.family(family, columns, count), _precision.dtype_of(x)
     if rows == 0:
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
     _inputs.check_shares(rows, count, "num_classes")
     y, weight = _em.checked_labels("y", y, (rows,)), _data.weights(sample_weight, (rows,))
     options = _inputs.regularisation(family, columns, smoothing, 0.0, ridge, is_em=True)
     check_start(key, start, family, x, count)
-    moved, shift = _inputs.place(family, x, dtype, counted=weight)
     stopping = _em.stopping(family, tol, max_steps)
-    result, diagnosis = _fit_mixture(
-        key, family, Rows(moved, y, weight), shift, options, start, count, *stopping
-    )
+    others = family, options, start, stopping
+    padding = _padding.of_rows(x, (y, weight), others, width=count, key=None if start else key)
+    moved, shift = _inputs.place(family, x, dtype, padding.rows, counted=weight)
+    ready = Rows(moved, padding.padded(y), padding.weights(weight))
+    result, diagnosis = _fit_mixture(key, family, ready, shift, options, start, count, *stopping)
     if _em.is_invalid(result, x, y, weight, start):
         checks.non_negative("sample_weight", weight, dtype)
         _em.check_labels("y", y, -1, count, True if weight is None else weight)
         _inputs.check_support(family, x, dtype, weight)
         raise_failure(family, diagnosis, start, "class", "num_classes")
-    return frames.attached(result, names)
+    return frames.attached(dataclasses.replace(result, model=diagnosis.marked(result.model)), names)
 
 
 def check_start(key: Array, start: Joint | None, family: Family, x: Any, count: int) -> None:
@@ -109,7 +113,7 @@ def raise_failure(
 ) -> None:
     if start is not None:
         _predict.check_model(start)
-    if not jnp.isnan(diagnosis.weights).any():
+    if not np.isnan(diagnosis.weights).any():
         _fit.raise_flaw(family, diagnosis.weights, diagnosis.flaws, noun, em_count=em_count)
     raise ValueError(
         "the likelihood is not finite: init gives some of the data probability zero, every weight "
@@ -142,7 +146,7 @@ def _fit_mixture(
         assignment = Assignment(masses(shares), None, count)
         totals = _fit.summarise(family, x, shift, assignment, count)
         joint, flaws = _fit.maximise(totals, options)
-        return joint, Diagnosis(totals.weights, flaws)
+        return joint, Diagnosis.of(totals, flaws)
 
     def posterior(joint: Joint, handicaps: Any) -> tuple[Array, Array]:
         def finish(scores: Array, common: Array, _: Array, known: Any) -> tuple[Array, Array]:
@@ -162,7 +166,7 @@ def _fit_mixture(
         return shares, likelihood + once
 
     if init is None:
-        shares = _seeding.first_guess(key, x, labels, weights, count)
+        shares = _seeding.first_guess(key, x, labels, weights, count, is_widened=options.is_widened)
     else:
         shares = posterior(_inputs.cast(init, dtype), 0)[0]
     return _em.climb(maximise, expect, masses, shares, tol, max_steps)

@@ -16,6 +16,7 @@ _RUN = 128
 _RUNS_PER_CLASS = 6
 # A class loses little by lying this many standard deviations from the origin.
 _HARMLESS = 64
+_DIGITS = int(jnp.finfo(jnp.float32).nmant)
 
 
 @record
@@ -108,13 +109,14 @@ def merge(kind: str, a: Moments, weight_a: Array, b: Moments, weight_b: Array) -
 
 def shifted(moments: Moments, shift: Array) -> Moments:
     # Dropping a bit keeps the compiler from cancelling a constant shift, and with it the rounding
-    # error that the offset takes up.
-    info = jnp.finfo(shift.dtype)
-    anchor = lax.reduce_precision(moments.anchor + shift, info.nexp, info.nmant - 1)
+    # error that the offset takes up. With float32's digits in any dtype, `jit` rounds no anchor.
+    anchor = lax.reduce_precision(moments.anchor + shift, jnp.finfo(shift.dtype).nexp, _DIGITS - 1)
     return Moments(anchor, moments.offset + (moments.anchor - (anchor - shift)), moments.scatter)
 
 
-def round_origin(moments: Moments, variances: Array, weights: Array) -> tuple[Array, Array]:
+def round_origin(
+    moments: Moments, variances: Array, weights: Array, *, for_float32: bool
+) -> tuple[Array, Array]:
     """A round number near the middle of each column, and its size in standard deviations.
 
     Narrow classes count most, as they have the most to lose. Rounding makes the number zero for
@@ -128,6 +130,9 @@ def round_origin(moments: Moments, variances: Array, weights: Array) -> tuple[Ar
     spread = jnp.sqrt(least / precisions.sum(0))
     step = jnp.ldexp(jnp.ones_like(spread), jnp.frexp(spread)[1])
     origin = jnp.round(middle / step) * step
+    if for_float32:
+        near = lax.reduce_precision(origin, jnp.finfo(origin.dtype).nexp, _DIGITS)
+        origin = jnp.where(jnp.abs(near - origin) <= _HARMLESS * step, near, origin)
     # Subtracting it must not round away the digits of a class that lies much nearer to zero.
     is_lossy = jnp.abs(means - origin) > 2 * jnp.abs(means) + _HARMLESS * jnp.sqrt(variances)
     origin = jnp.where(is_lossy.any(0), 0, origin)

@@ -17,15 +17,11 @@ from jaxtyping import Array, Float, Int
 
 from jlogit import _data
 from jlogit._core import checks, control, devices
-from jlogit._core.arrays import (
-    ArrayLike,
-    first_index,
-    float_dtype,
-    is_traced,
-)
+from jlogit._core.arrays import ArrayLike, first_index, is_traced
 from jlogit._core.softmax import log_softmax
 from jlogit._matrix import Matrix, MatrixLike
-from jlogit.expfam import _count_draws, _inputs, _rows
+from jlogit.expfam import _count_draws, _inputs, _padding, _precision, _rows
+from jlogit.expfam._gaussian import suits_float32
 from jlogit.expfam._joint import Joint, Member, class_count, labelling
 from jlogit.expfam._rows import Table
 from jlogit.expfam._special import choose
@@ -42,26 +38,24 @@ def predict_proba(joint: Joint, x: MatrixLike) -> Float[Array, "*rows_classes"]:
         >>> predict_proba(joint, [[0.0]]).tolist()
         [0.5]
     """
-    return call(_proba, _inputs.joint(joint), x)
+    return _call(_proba, joint, x)
 
 
 def predict_log_proba(joint: Joint, x: MatrixLike) -> Float[Array, "*rows_classes"]:
     """The logarithm of `predict_proba`, accurate where that would round to 0 or 1."""
-    return call(_log_proba, _inputs.joint(joint), x)
+    return _call(_log_proba, joint, x)
 
 
 def predict(joint: Joint, x: MatrixLike) -> Int[Array, " *rows"]:
     """The most probable class. A tie goes to the lower."""
-    return call(_most_probable, _inputs.joint(joint), x)
+    return _call(_most_probable, joint, x)
 
 
 def log_prob(
     model: Joint | Member, x: MatrixLike, y: ArrayLike | None = None
 ) -> Float[Array, " *rows"]:
     """``log p(x)`` for each row, or with the labels `y` of a joint, ``log p(x, y)``."""
-    if y is None:
-        return call(_marginal, _inputs.joint(model, or_member=True), x)
-    return call(_with_labels, _inputs.joint(model), x, y)
+    return _call(_marginal if y is None else _with_labels, model, x, y)
 
 
 def sample(key: Array, model: Joint | Member, shape: int | tuple[int, ...] = ()) -> Any:
@@ -74,11 +68,14 @@ def sample(key: Array, model: Joint | Member, shape: int | tuple[int, ...] = ())
     checks.key(key)
     joint, sizes = _inputs.joint(model, or_member=True), checks.shape("shape", shape)
     _inputs.check_draws(math.prod(sizes) * (joint.num_columns + 1))
-    x, y, is_lost = _sample(key, joint, sizes)
+    padding = _padding.of_draws(key, sizes, joint.num_columns, joint)
+    x, y, is_lost = _sample(key, joint, padding.sizes or sizes)
+    x = padding.trimmed(x)
     check_drawn(joint, x, is_lost)
-    return x if isinstance(model, Member) else (x, y)
+    return x if isinstance(model, Member) else (x, padding.trimmed(y))
 
 
+@_precision.precise("p", "q")
 def kl(p: Member, q: Member) -> Float[Array, ""]:
     """``KL(p ‖ q)`` in nats, between two members of a family or any two Gaussians."""
     if not (isinstance(p, Member) and isinstance(q, Member)):
@@ -117,7 +114,10 @@ def check_drawn(joint: Joint, x: Array, is_lost: Array) -> None:
     if is_traced(is_lost) or not is_lost:
         return
     check_model(joint)
-    index = first_index(joint.family._is_lost(x))
+    is_lost = joint.family._is_lost(x)
+    if not is_lost.any():  # It was padding.
+        return
+    index = first_index(is_lost)
     cause = f"it overflows {x.dtype}. Use larger units."
     cause = _count_draws.rate_limit() if x[index] == -1 else cause
     raise ValueError(f"cannot sample column {index[-1]}: {cause}")
@@ -155,20 +155,37 @@ def _with_labels(joint: Joint, scores: Array, common: Array, y: Array) -> Array:
     return labelling(joint.num_classes).pick(scores, y) + common
 
 
-def call(head: _Head, joint: Joint, x: MatrixLike, y: ArrayLike | None = None) -> Array:
-    x = _inputs.rows_for(joint, x)
+@_precision.precise("model", "x", tries_float32=_precision.is_large)
+def _call(head: _Head, model: Joint | Member, x: MatrixLike, y: ArrayLike | None = None) -> Array:
+    joint = _inputs.joint(model, or_member=head is _marginal)
+    _precision.require_of_float32(lambda: suits_float32(joint.family, joint.params))
+    x, family = _inputs.rows_for(joint, x), joint.family
     y = None if y is None else _data.labels(y, x.shape[:-1])
-    dtype = float_dtype(x, joint.log_weights)
-    moved, shift = _inputs.place(joint.family, x, dtype, fitted=True)
-    result, is_bad = _evaluate(head, joint, moved, shift, y)
+    dtype = _precision.dtype_of(x, joint.log_weights)
+    padding = _padding.of_rows(x, y, joint, width=len(joint.log_weights))
+    moved, shift = _inputs.place(family, x, dtype, padding.rows, fitted=True)
+
+    def is_near() -> bool:
+        gap = np.abs(shift - np.asarray(family._origin(len(shift))))
+        return suits_float32(family, joint.params, gap + np.asarray(_reach(moved)))
+
+    _precision.require_of_float32(is_near)
+    result, is_bad = _evaluate(head, joint, moved, shift, padding.padded(y, 1))
+    result = padding.trimmed(result)
     if not is_traced(result, joint, x, y) and is_bad:
         devices.require_local(result)
         if y is not None:
             labelling(joint.num_classes).check_labels(y)
         found = np.asarray(result)
         found = found < 0 if head is _most_probable else np.isnan(found)
-        raise_undefined(joint, x, dtype, found.reshape(*x.shape[:-1], -1).any(-1))
+        if found.any():
+            raise_undefined(joint, x, dtype, found.reshape(*x.shape[:-1], -1).any(-1))
     return result
+
+
+@control.jit
+def _reach(x: Array) -> Float[Array, " columns"]:
+    return jnp.abs(_rows.flat(x)).max(0)
 
 
 def check_model(joint: Joint) -> None:
@@ -176,11 +193,9 @@ def check_model(joint: Joint) -> None:
         raise ValueError("the model holds NaN; make it outside jit and vmap to see why.")
 
 
-def raise_undefined(
-    joint: Joint, x: Matrix, dtype: np.dtype, is_bad: Any, counted: Any = None
-) -> None:
+def raise_undefined(joint: Joint, x: Matrix, dtype: np.dtype, is_bad: Any) -> None:
     check_model(joint)
-    _inputs.check_support(joint.family, x, dtype, counted)
+    _inputs.check_support(joint.family, x, dtype)
     remedy = (
         ", which a fit with smoothing allows for" if "smoothing" in joint.family._options else ""
     )

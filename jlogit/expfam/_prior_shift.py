@@ -7,6 +7,7 @@ move the intercepts and nothing else.
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -25,10 +26,10 @@ from jlogit._core.status import (
     warn_unless_converged,
 )
 from jlogit._data import Rows, frames
-from jlogit._matrix import MatrixLike, placed, placed_times
+from jlogit._matrix import MatrixLike, Sparse, placed, placed_times
 from jlogit._solvers import implicit
-from jlogit.expfam import _inputs
-from jlogit.regression import Logistic, checked_model
+from jlogit.expfam import _inputs, _padding, _precision
+from jlogit.regression import Logistic, checked_model, narrowed
 
 _MAX_STEPS = 100
 # Each step aims at this share of the duality gap, and goes this much of the way to the boundary.
@@ -58,6 +59,7 @@ class PriorShift(Result):
         }.get(status, "the class priors did not converge; raise smoothing.")
 
 
+@_precision.precise("model")
 def shift_priors(model: Logistic, old_priors: ArrayLike, new_priors: ArrayLike) -> Logistic:
     """`model` for a population in which the classes have other shares.
 
@@ -76,9 +78,10 @@ def shift_priors(model: Logistic, old_priors: ArrayLike, new_priors: ArrayLike) 
     model = _inputs.logit_model("shift_priors", model)
     old = _checked_priors("old_priors", old_priors, model, allow_zero=False)
     new = _checked_priors("new_priors", new_priors, model, allow_zero=True)
-    return frames.attached(_shifted(owned(model), old, new), model.feature_names)
+    return frames.attached(_marked(_shifted(owned(model), old, new)), model.feature_names)
 
 
+@_precision.precise("model", "x")
 def fit_prior_shift(
     model: Logistic,
     x: MatrixLike,
@@ -109,12 +112,17 @@ def fit_prior_shift(
     """
     model = _inputs.logit_model("fit_prior_shift", model)
     frames.agreed(model.feature_names, x, "the model")
-    rows = _data.read(model.likelihood, x, None, sample_weight, offset, has_labels=False)
-    model, dtype = checked_model("model", model, rows.x.shape[1]), float_dtype(rows.x, model.coef)
+    rows = _data.read(
+        model.likelihood, x, None, sample_weight, offset, has_labels=False, converts=False
+    )
+    model = checked_model("model", model, rows.x.shape[1])
+    dtype = _precision.dtype_of(rows.x, model.coef)
     old = _checked_priors("old_priors", old_priors, model, allow_zero=False)
     smoothing = checks.number("smoothing", smoothing, 0, above=True)
-    moved, origin = placed(rows.x, dtype, centre=True, weight=rows.weight)
-    result = _estimate(model, dataclasses.replace(rows, x=moved), origin, old, smoothing)
+    size = _padding.of_rows(rows.x, rows, (model, old, smoothing), width=len(old)).rows
+    moved, origin = placed(rows.x, dtype, centre=True, weight=rows.weight, rows=size)
+    ready = dataclasses.replace(rows.padded(size) if size else rows, x=moved)
+    result = _estimate(model, ready, origin, old, smoothing)
     if has_failed(result) and int(result.status) == Status.INVALID_INPUT:
         # An infinite offset or intercept only rules a class out.
         dataclasses.replace(rows, offset=None).raise_cause(model.likelihood, dtype)
@@ -124,7 +132,21 @@ def fit_prior_shift(
             f"or x @ coef overflows {dtype}."
         )
     warn_unless_converged(result)
+    result = dataclasses.replace(result, model=_marked(result.model, rows))
     return frames.attached(result, model.feature_names)
+
+
+def _marked(model: Logistic, rows: Rows | None = None) -> Logistic:
+    """`model`, with its flag set if the caller gets float32 and that cannot hold it."""
+
+    def is_needed() -> bool:
+        if rows is None or isinstance(rows.x, jax.Array | Sparse):
+            sizes = np.abs(np.asarray(model.intercept))
+            return bool((sizes[sizes < np.inf] > _precision.LARGEST_SCORE).any())
+        with jax.enable_x64(False):
+            return narrowed(jax.device_get(model), rows.x, rows.weight, rows.offset).needs_float64
+
+    return _precision.flagged_if(model, is_needed)
 
 
 def _checked_priors(name: str, value: ArrayLike, model: Logistic, *, allow_zero: bool) -> AnyArray:

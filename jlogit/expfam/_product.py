@@ -152,6 +152,9 @@ class Product(Family):
         families, stack, flaws = zip(*parts, strict=True)
         return Product(families, self.columns), stack, self._joined(list(flaws))
 
+    def _emphasis(self, moments: tuple, weights: Any) -> Any:
+        return sum(f._emphasis(own, weights) for f, _, own in self._parts(moments))
+
     def _penalty(self, params: tuple, options: Regularisation) -> tuple[Any, Any]:
         return _sums(
             f._penalty(own, dataclasses.replace(options, ridge=options.ridge[at]))

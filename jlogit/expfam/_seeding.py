@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jlogit._core import control
@@ -18,13 +19,25 @@ _DOUBT = 0.05
 
 
 def first_guess(
-    key: Array, x: Table, labels: Int[Array, " rows"], weights: Float[Array, " rows"], count: int
+    key: Array,
+    x: Table,
+    labels: Int[Array, " rows"],
+    weights: Float[Array, " rows"],
+    count: int,
+    *,
+    is_widened: bool,
+    places: Int[Array, " rows"] | None = None,
 ) -> Float[Array, "rows classes"]:
     """The share of each row that counts in each class. A label of -1 is unknown.
 
     If every class has labelled rows, they decide, and the others together count as one row in
     each class, which keeps a covariance of few rows regular. Otherwise k-means does.
+
+    Args:
+        is_widened: Whether to draw in float32, the caller's dtype, whatever that of the rows.
+        places: Where each row stood before padding was put between them.
     """
+    dtype = jnp.dtype(jnp.float32) if is_widened else weights.dtype
     x, weights = lax.stop_gradient((x, weights))
     known = jax.nn.one_hot(labels, count, dtype=weights.dtype)
     is_unknown = (labels < 0)[:, None]
@@ -32,8 +45,11 @@ def first_guess(
 
     def clustered() -> Array:
         keys = jax.random.split(key, _RESTARTS + 1)
-        found, costs = lax.map(lambda key: _k_means(key, x, labels, weights, count), keys[1:])
-        noise = jax.random.uniform(keys[0], known.shape, known.dtype, 0.1)
+        found, costs = lax.map(
+            lambda key: _k_means(key, x, labels, weights, count, dtype), keys[1:]
+        )
+        noise = jax.random.uniform(keys[0], known.shape, dtype, 0.1).astype(known.dtype)
+        noise = noise if places is None else noise[places]
         best = jax.nn.one_hot(found[costs.argmin()], count, dtype=known.dtype)
         return (1 - _DOUBT) * best + _DOUBT * noise / noise.sum(1, keepdims=True)
 
@@ -43,7 +59,7 @@ def first_guess(
 
 
 def _k_means(
-    key: Array, x: Table, labels: Array, weights: Array, count: int
+    key: Array, x: Table, labels: Array, weights: Array, count: int, draws: DTypeLike
 ) -> tuple[Array, Array]:
     """Clusters that keep the known labels, and their cost.
 
@@ -74,7 +90,7 @@ def _k_means(
 
     def seed(nearest: Array, label: Array) -> tuple[Array, Array]:
         # k-means++: a row is drawn in proportion to its squared distance from the centres so far.
-        odds = shares * jnp.where(jnp.isinf(nearest), 1, nearest)
+        odds = (shares * jnp.where(jnp.isinf(nearest), 1, nearest)).astype(draws)
         row = choose(jax.random.fold_in(key, label), odds[None], jnp.zeros((), jnp.int32))
         drawn = centres_of((jnp.arange(rows) == row).astype(shares.dtype)[:, None])
         centre = jnp.where(is_seen[label], seen[label], drawn)

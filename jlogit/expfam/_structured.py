@@ -11,19 +11,29 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jlogit import crf
-from jlogit._core import checks, control
+from jlogit._core import checks, control, dispatch
 from jlogit._core.arrays import AnyArray, ArrayLike, as_array, describe_first, is_traced, owned
+from jlogit._core.backend import special, xp
 from jlogit._core.records import record
-from jlogit.expfam import _inputs
+from jlogit.expfam import _inputs, _padding, _precision
 from jlogit.expfam._convert import from_logistic
 from jlogit.expfam._hmm import SequenceJoint
 from jlogit.expfam._special import choose
 from jlogit.regression import Logistic
 
 # How many trailing axes of each field of a chain belong to one sequence.
-_OWN_AXES = {"emissions": 2, "transitions": 2, "start": 1, "end": 1, "mask": 1, "edges": 3}
+_OWN_AXES = {
+    "emissions": 2,
+    "transitions": 2,
+    "start": 1,
+    "end": 1,
+    "mask": 1,
+    "edges": 3,
+    "resets": 1,
+}
 
 
+@_precision.precise("model", "base")
 def from_crf(
     model: Logistic,
     transitions: ArrayLike,
@@ -72,7 +82,7 @@ class ChainJoint:
 
     def log_prob(self, tags: ArrayLike) -> Float[Array, "*batch inputs"]:
         """``log p(x, tags)`` for each input. `tags` broadcasts against ``(inputs, time)``."""
-        return self.input_log_probs + crf.log_prob(self.chain, tags)
+        return _sum(self.input_log_probs, crf.log_prob(self.chain, tags))
 
     def sample(
         self, key: Array, shape: int | tuple[int, ...] = ()
@@ -88,7 +98,13 @@ class ChainJoint:
         checks.key(key)
         sizes = checks.shape("shape", shape)
         _inputs.check_draws(math.prod(sizes) * (copied + 1))
-        return _sample(key, self, sizes)
+        first, second = jax.random.split(key)
+        padding, logs = _padding.of_draws(first, sizes, 1, self), self.input_log_probs
+        logs = _padding.of_rows(np.empty((len(logs), 0)), logs).padded(logs, -np.inf)
+        inputs = padding.trimmed(_choose(first, logs, padding.sizes or sizes))
+        fields = {name: getattr(self.chain, name) for name in _OWN_AXES}
+        chain = replace(self.chain, **_chosen(self.input_log_probs, inputs, fields))
+        return _unless_undefined(self.input_log_probs, inputs, crf.sample(second, chain))
 
 
 def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint:
@@ -115,10 +131,14 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
                 f"weights has shape {weights.shape}; give one per input, {masses.shape}."
             )
         checks.non_negative("weights", weights, masses.dtype)
-        masses += _inputs.logarithms(weights, masses.dtype)
+        masses = _sum(masses, _inputs.logarithms(weights, masses.dtype))
     if not is_traced(masses) and not np.isfinite(masses).any():
         raise ValueError("no input has both a positive weight and a legal path.")
-    return ChainJoint(chain, jax.nn.log_softmax(masses))
+    return ChainJoint(chain, _normalised(masses))
+
+
+_sum = dispatch.light(lambda a, b: a + b, 2)
+_normalised = dispatch.light(lambda masses: masses - special.logsumexp(masses))
 
 
 def _held(chain: crf.Chain, weights: AnyArray | None) -> crf.Chain:
@@ -126,27 +146,36 @@ def _held(chain: crf.Chain, weights: AnyArray | None) -> crf.Chain:
 
     def field(name: str) -> Any:
         value, own = owned(as_array(name, getattr(chain, name))), _OWN_AXES[name]
-        if name == "mask" or weights is None or value.shape[:-own] != weights.shape:
+        if name in ("mask", "resets") or weights is None or value.shape[:-own] != weights.shape:
             return value
-        is_counted = (weights != 0).reshape(*weights.shape, *[1] * own)
-        return jnp.where(is_counted | (value < jnp.inf), value, jnp.zeros_like(value))
+        return _cleared(value, weights)
 
     return replace(
         chain, **{name: field(name) for name in _OWN_AXES if getattr(chain, name) is not None}
     )
 
 
+@dispatch.light
+def _cleared(scores: Array, weights: Array) -> Array:
+    return xp.where((weights != 0) | (np.inf > scores.T), scores.T, 0).T
+
+
 @partial(control.jit, static_argnames="shape")
-def _sample(key: Array, joint: ChainJoint, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    first, second = jax.random.split(key)
-    probs = jnp.exp(joint.input_log_probs)
-    inputs = choose(first, probs[None], jnp.zeros(shape, jnp.int32))
+def _choose(key: Array, log_probs: Array, shape: tuple[int, ...]) -> Array:
+    return choose(key, jnp.exp(log_probs)[None], jnp.zeros(shape, jnp.int32))
 
-    def chosen(value: Any, own_axes: int) -> Any:
-        if value is None or value.ndim == own_axes:
-            return value
-        return jnp.broadcast_to(value, (len(probs), *value.shape[1:]))[inputs]
 
-    fields = {name: chosen(getattr(joint.chain, name), own) for name, own in _OWN_AXES.items()}
-    tags, is_bad = crf.sample(second, replace(joint.chain, **fields)), jnp.isnan(probs).any()
-    return jnp.where(is_bad, -1, inputs), jnp.where(is_bad, -1, tags)
+@dispatch.light
+def _chosen(log_probs: Array, inputs: Array, fields: dict[str, Any]) -> dict[str, Any]:
+    """Those fields of a chain that differ between inputs, for each of `inputs`."""
+    return {
+        name: xp.broadcast_to(value, (len(log_probs), *value.shape[1:]))[inputs]
+        for name, value in fields.items()
+        if value is not None and value.ndim > _OWN_AXES[name]
+    }
+
+
+@dispatch.light
+def _unless_undefined(log_probs: Array, inputs: Array, tags: Array) -> tuple[Array, Array]:
+    is_bad = xp.isnan(log_probs).any()
+    return xp.where(is_bad, -1, inputs), xp.where(is_bad, -1, tags)

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
+from jlogit._core import buckets
 from jlogit._core.arrays import matmul
 from jlogit._core.records import static
 from jlogit.expfam import _rows
@@ -22,6 +24,10 @@ class Points(Family):
     def statistic(self, x: Array) -> Array:
         return x
 
+    @property
+    def _has_divergence(self) -> bool:
+        return False
+
     def _support(self, column: int) -> str:
         return "a sample takes finite values, without NaN or inf"
 
@@ -32,10 +38,14 @@ class Points(Family):
         return params
 
     def _scorer(self, stack: Array) -> Scorer:
-        return lambda x: (
-            jnp.where((x[:, None] == stack).all(2), jnp.zeros((), x.dtype), -jnp.inf),
-            jnp.zeros_like(x[:, 0]),
-        )
+        def score(x: Array) -> tuple[Array, Array]:
+            # A sample held in float32 still knows the float64 rows that it was made from.
+            rounded = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(jnp.float32).nmant)
+            is_same = (x[:, None] == stack).all(2)
+            is_same |= (rounded[:, None] == stack).all(2) & ~is_same.any(1, keepdims=True)
+            return jnp.where(is_same, jnp.zeros((), x.dtype), -jnp.inf), jnp.zeros_like(x[:, 0])
+
+        return score
 
     def _tilt(self, params: Array, step: Array) -> tuple[Array, Array]:
         return params, matmul(params, step)
@@ -50,7 +60,7 @@ class Tilted(Family):
     Attributes:
         base: A mixture, whose classes are summed out.
         is_linear: Whether the statistic is `x` itself and not that of the base's family.
-        shift: Table arrive less this, when the statistic is `x`.
+        shift: Rows arrive less this, when the statistic is `x`.
     """
 
     base: Joint
@@ -97,6 +107,10 @@ class Tilted(Family):
     def _takes_sparse(self) -> bool:
         return self._inner._takes_sparse
 
+    @property
+    def _has_divergence(self) -> bool:
+        return False
+
     def _support(self, column: int) -> str:
         return self._inner._support(column)
 
@@ -124,6 +138,17 @@ class Tilted(Family):
     def _moved(self, shift: Array) -> "Tilted":
         base = dataclasses.replace(self.base, family=self._inner._moved(shift))
         return Tilted(base, self.is_linear, shift if self.is_linear else None)
+
+    def _padded(self) -> "Tilted":
+        base = self.base
+        if not (isinstance(self._inner, Points) and buckets.may_pad(base)):
+            return self
+        size = buckets.bucket(*base.params.shape)
+        parts: Any = (
+            buckets.padded(base.params, size),
+            buckets.padded(base.log_weights, size, 0, -np.inf),
+        )
+        return dataclasses.replace(self, base=Joint(Points(), *parts, base.num_columns, size))
 
     def _mean(self, params: Array) -> Array:
         stack, log_weights = self._components(params)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._core import checks, control
+from jlogit._core import buckets, checks, control, dispatch
 from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
@@ -23,9 +23,10 @@ from jlogit._core.arrays import (
     first_index,
     float_dtype,
     is_traced,
-    owned,
     weighted,
 )
+from jlogit._core.backend import xp
+from jlogit.expfam import _padding
 
 __all__ = [
     "average",
@@ -76,7 +77,10 @@ def divergence(phi: _Convex, p: ArrayLike, q: ArrayLike) -> Float[Array, " *batc
             f"p has shape {p.shape} and q {q.shape}; both need vectors of one size along the last "
             "axis."
         )
-    result = _divergences(phi, p, q)
+    if buckets.may_pad(p, q):
+        p, q = np.broadcast_arrays(p, q)
+    padding = _padding.of_rows(p, q)
+    result = padding.trimmed(_divergences(phi, padding.padded(p), padding.padded(q)))
     if not is_traced(result) and np.isnan(result).any():
         index = first_index(np.isnan(result))
         raise ValueError(
@@ -97,7 +101,7 @@ def average(predictions: ArrayLike, *, weights: ArrayLike | None = None) -> Floa
     predictions = as_array("predictions", predictions)
     weights = _checked_weights(weights, predictions)
     checks.finite_rows("predictions", predictions, float_dtype(predictions), weights)
-    return _average(owned(predictions), weights)
+    return _average(predictions, weights)
 
 
 def information(
@@ -121,10 +125,10 @@ def information(
     return _average(divergence(phi, _filled(predictions, weights, mean), mean), weights)
 
 
-@control.jit
+@dispatch.light
 def _filled(predictions: Array, weights: Array, mean: Array) -> Array:
     """With their mean for the predictions of weight 0, which may lie outside a domain."""
-    return jnp.where((weights != 0).reshape(-1, *[1] * mean.ndim), predictions, mean)
+    return xp.where((weights != 0).reshape(-1, *[1] * mean.ndim), predictions, mean)
 
 
 def _checked_weights(weights: ArrayLike | None, predictions: AnyArray) -> AnyArray:
@@ -139,13 +143,13 @@ def _checked_weights(weights: ArrayLike | None, predictions: AnyArray) -> AnyArr
     checks.non_negative("weights", weights, float_dtype(predictions))
     if not is_traced(weights) and not np.any(np.asarray(weights)):
         raise ValueError("every weight is zero, so there is nothing to average.")
-    return owned(weights)
+    return weights
 
 
-@control.jit
+@dispatch.light
 def _average(values: Array, weights: Array) -> Array:
     dtype = float_dtype(values)
-    weights = jnp.where(weights >= 0, weights, jnp.nan).astype(dtype)
+    weights = xp.where(weights >= 0, weights, np.nan).astype(dtype)
     shares = (weights / weights.sum()).reshape(-1, *[1] * (values.ndim - 1))
     return weighted(shares, values.astype(dtype)).sum(0)
 

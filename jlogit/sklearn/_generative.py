@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_non_negative
 
 from jlogit import expfam
 from jlogit._core import checks
-from jlogit.sklearn import _base, _empty_classes, _fallback_variance, _padding
+from jlogit.sklearn import _base, _empty_classes, _fallback_variance
 
 _FAMILIES = {
     "lda": expfam.Gaussian("shared", unbiased=False),
@@ -93,6 +93,8 @@ class GenerativeClassifier(_base.Classifier):
         with _base.precision(x.dtype), _base.rewording(_TERMS), self._naming(kept):
             totals = self._statistics(x, indices, weight, kept)
             joint = self._estimate(totals, self.priors if kept.all() else None)
+            if x.dtype == np.float64:
+                joint = expfam.marked(joint, totals)
             if not kept.all():
                 joint = self._with_empty_classes(joint, kept, np.bincount(indices, weight))
             joint, self.means_, self.priors_ = _base.on_host((joint, joint.means, joint.priors))
@@ -104,7 +106,7 @@ class GenerativeClassifier(_base.Classifier):
         """The log-probability of each of `classes_`, accurate where the probability rounds."""
         x = self._binarized(self._read_rows(X))
         with _base.precision(self.priors_.dtype), self._naming():
-            return _padding.by_rows(partial(expfam.predict_log_proba, self.joint_), x)
+            return np.array(expfam.predict_log_proba(self.joint_, x))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -133,11 +135,7 @@ class GenerativeClassifier(_base.Classifier):
         if num_classes == 1:
             # A joint has at least two classes, so each row counts once for both.
             y, weight, num_classes = np.full(len(y), 0.5), 2 * weight, None
-        rows = _padding.with_more_rows(x)
-        y, weight = (_padding.extended(part, rows.shape[0]) for part in (y, weight))
-        return expfam.statistics(
-            self._family, rows, y, num_classes=num_classes, sample_weight=weight
-        )
+        return expfam.statistics(self._family, x, y, num_classes=num_classes, sample_weight=weight)
 
     def _estimate(self, totals: expfam.Statistics, priors: Any) -> expfam.Joint:
         is_discrete = isinstance(self._family, _COUNTS | expfam.Categorical)

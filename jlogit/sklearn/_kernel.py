@@ -8,21 +8,22 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import Tags
 
-from jlogit import links
+from jlogit import links, regression
 from jlogit._core import checks, control
 from jlogit.expfam import kernels
 from jlogit.expfam.kernels import MAX_LANDMARKS
 from jlogit.regression import Status
-from jlogit.sklearn import _base, _empty_classes, _padding
+from jlogit.sklearn import _base, _empty_classes
 from jlogit.sklearn._discriminative import Discriminative
 
 # Under a trace the fit reports by status alone, which leaves the warning to the estimator.
-_fit = control.jit(kernels.fit, static_argnames=["num_classes", "link", "fit_intercept"])
+_fit = control.jit(regression.fit, static_argnames=["num_classes", "link", "fit_intercept"])
 
 # A fit holds several dense copies of a sparse table, of up to 2 GB each.
 _MAX_DENSIFIED = 250_000_000
 
 _TERMS = {
+    r" on x in ": " on X in ",
     r"\bnum_features\b": "n_components",
     r"kernels\.random_fourier": "approximation='fourier'",
     r"kernels\.nystrom": "approximation='nystrom'",
@@ -93,30 +94,28 @@ class KernelLogisticRegression(Discriminative):
         x, indices, weight = self._read_training(X, y, sample_weight)
         x = _dense(x)
         kernel, size = self._kernel(x, weight), self._num_features(len(x))
-        rows = _padding.padded_rows(x) if size else min(_padding.padded_rows(x), MAX_LANDMARKS)
         weight = weight * self._class_weights(indices, weight)
         kept = _empty_classes.has_weight(indices, weight, len(self.classes_))
         # Without an intercept, the penalty keeps the scores of an empty class finite.
         kept |= not self.fit_intercept
         is_certain = kept.sum() == 1
         fitted = kept | is_certain
-        x, weight = _padding.padded_dense(x, rows), _padding.extended(weight, rows)
         self._link = _base.read_link(self.link)
         likelihood = self._likelihood(self._link)
         tol, max_steps = _base.stopping(self.tol, self.max_iter)
+        solve = partial(
+            _fit,
+            num_classes=_empty_classes.of_kept(fitted, likelihood).num_classes,
+            l2=1 / C,
+            link=self._link,
+            fit_intercept=bool(self.fit_intercept),
+            tol=tol,
+            max_steps=max_steps,
+        )
         with _base.precision(x.dtype), _base.rewording(_TERMS):
-            result = _fit(
-                self._features(kernel, x, weight, size) if size else kernel,
-                x,
-                _padding.extended(_empty_classes.renumbered(indices, fitted), rows),
-                num_classes=_empty_classes.of_kept(fitted, likelihood).num_classes,
-                l2=1 / C,
-                link=self._link,
-                sample_weight=weight,
-                fit_intercept=bool(self.fit_intercept),
-                tol=tol,
-                max_steps=max_steps,
-            )
+            features = self._features(kernel, x, weight, size) if size else kernel
+            y = _empty_classes.renumbered(indices, fitted)
+            result = kernels.fit_with(solve, features, x, y, weight)
         result = _base.on_host(result)
         linear = result.model.linear
         if is_certain:
@@ -126,7 +125,10 @@ class KernelLogisticRegression(Discriminative):
             raise ValueError(f"the kernel is not finite and positive definite on X in {x.dtype}.")
         elif not kept.all():
             linear = _empty_classes.widened(linear, kept)
-        self.model_ = self._named(dataclasses.replace(result.model, linear=linear))
+        model = dataclasses.replace(result.model, linear=linear)
+        with _base.precision(x.dtype):
+            model = kernels.marked(model, x, weight) if x.dtype == np.float64 else model
+        self.model_ = self._named(model)
         self.n_iter_ = np.array([result.num_steps], np.int32)
         if not (result.converged or is_certain):
             _base.warn(_base.reworded(result.explain(), _REMEDIES))
@@ -140,7 +142,7 @@ class KernelLogisticRegression(Discriminative):
     def _scores(self, X: Any) -> np.ndarray:
         x = _dense(self._read_rows(X))
         with _base.precision(self.model_.linear.coef.dtype):
-            return _padding.by_rows(partial(kernels.scores, self.model_), x)
+            return np.array(kernels.scores(self.model_, x))
 
     def _why_binary(self) -> str | None:
         return _base.binary_link(self.link)

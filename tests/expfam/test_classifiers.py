@@ -81,12 +81,12 @@ def test_lda_acts_on_raw_columns():
     assert_allclose(expfam.to_logistic(joint).coef, (peer.coef_ - peer.coef_.mean(0)).T, atol=1e-5)
 
 
-def test_a_distant_class_leaves_close_ones_apart_and_the_logistic_model_warns():
+def test_a_distant_class_leaves_close_ones_apart_and_the_logistic_model_warns_beyond_float64():
     near, far = (fit(LDA, X + gap * (Y == 2)[:, None]) for gap in (64, 16384))
     odds = [np.diff(expfam.predict_log_proba(joint, X)[:, :2]) for joint in (near, far)]
     assert_allclose(*odds, atol=1e-2)
     with pytest.warns(RuntimeWarning, match="scores round by"):
-        expfam.to_logistic(far)
+        expfam.to_logistic(fit(LDA, X + 1e9 * (Y == 2)[:, None]))
 
 
 @pytest.mark.parametrize("family", [QDA, NAIVE], ids=lambda family: family.covariance)

@@ -151,16 +151,21 @@ def newton_on_the_dual(length_scale, l2, new):
 
 
 @pytest.mark.parametrize("length_scale", [1, 3])
-@pytest.mark.parametrize("l2", [1e-2, 1e-3])
-def test_a_weak_penalty_is_accurate_beyond_the_training_rows(length_scale, l2):
-    probs = kernels.predict_proba(fit(kernels.RBF(length_scale), l2=l2).model, 2 * NEW)
-    np.testing.assert_allclose(probs, newton_on_the_dual(length_scale, l2, 2 * NEW), atol=2e-6 / l2)
+@pytest.mark.parametrize(
+    ("l2", "dtype"), [(1e-2, "f4"), (1e-3, "f4"), (1e-1, "f8"), (1e-3, "f8"), (1e-5, "f8")]
+)
+def test_a_weak_penalty_is_accurate_beyond_the_training_rows(length_scale, l2, dtype):
+    model = fit(kernels.RBF(length_scale), X.astype(dtype), l2=l2).model
+    probs = kernels.predict_proba(model, 2 * NEW.astype(dtype))
+    error = 2e-6 / l2 if dtype == "f4" else 1e-4
+    np.testing.assert_allclose(probs, newton_on_the_dual(length_scale, l2, 2 * NEW), atol=error)
+    assert l2 == 1e-3 or model.needs_float64 == (l2 == 1e-5)
 
 
 @pytest.mark.parametrize(("length_scale", "l2"), [(1, 1e-4), (3, 1e-6), (1e4, 1e-9)])
 def test_a_penalty_too_small_for_float32_is_reported(length_scale, l2):
     with pytest.warns(jlogit.ConvergenceWarning, match="raise l2 or use float64"):
-        result = fit(kernels.RBF(length_scale), l2=l2)
+        result = fit(kernels.RBF(length_scale), np.float32(X), l2=l2)
     assert result.status == jlogit.Status.IMPRECISE
     assert -kernels.log_likelihood(result.model, X, Y).sum() < 1.01 * result.objective
 

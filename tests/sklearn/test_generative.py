@@ -50,7 +50,7 @@ def test_sparse_counts_equal_scikit_learns():
 
 
 def test_uneven_folds_compile_nothing_new(compilations):
-    GenerativeClassifier().fit(X, Y).predict(X)
+    GenerativeClassifier().fit(X[20:], Y[20:]).predict(X[:20])
     with compilations() as events:
         assert cross_val_score(GenerativeClassifier(), X, Y, cv=6).mean() > 0.95
     assert not events

@@ -30,7 +30,8 @@ def test_the_exact_fit_equals_scikit_learns_on_all_landmarks(options):
 
 
 def test_a_search_compiles_nothing_new(compilations):
-    KernelLogisticRegression().fit(X, Y).predict(X)
+    for rows in 100, 140:
+        KernelLogisticRegression().fit(X[:rows], Y[:rows]).predict(X[:40])
     with compilations() as events:
         search = GridSearchCV(KernelLogisticRegression(), {"gamma": [1e-3, 3]}, cv=4).fit(X, Y)
     assert not events

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,12 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from jlogit import _data
-from jlogit._core import checks, control, devices
+from jlogit._core import buckets, checks, control, devices, dispatch
 from jlogit._core.arrays import AnyArray, ArrayLike, float_dtype, is_traced, matmul
-from jlogit._core.records import annotation, record
+from jlogit._core.records import annotation, record, static
 from jlogit._data import frames
+from jlogit.expfam import _padding, _precision
+from jlogit.expfam._inputs import shifted
 from jlogit.expfam.kernels import _kernel
 from jlogit.expfam.kernels._cholesky import pivoted_cholesky
 from jlogit.expfam.kernels._kernel import Kernel
@@ -24,6 +27,8 @@ MAX_LANDMARKS = 10_000
 # The error of random features is below 0.001 long before this many.
 _MAX_FOURIER = 10**7
 _TYPICAL_ROWS = 1024
+# Float32 holds a landmark if it moves its features by no more than the root of this.
+_MOST_BLUR = 1e-8
 
 
 class FeatureMap(abc.ABC):
@@ -31,12 +36,14 @@ class FeatureMap(abc.ABC):
 
     Its output suits any call that takes `x`. A bad row raises `ValueError`, or is NaN under a
     trace. The dtype is that of the rows from which the map was made. A map made from a frame
-    knows its columns, in `feature_names`, and refuses a frame with others.
+    knows its columns, in `feature_names`, and refuses a frame with others. One that float32 cannot
+    hold has `needs_float64` set, and gives NumPy arrays.
     """
 
     # Rows are measured from here.
     origin: Float[Array, " inputs"]
     feature_names: tuple[str, ...] | None = None
+    needs_float64: bool = False
 
     @property
     @abc.abstractmethod
@@ -65,6 +72,7 @@ class Similarities(FeatureMap):
     origin: Float[Array, " inputs"]
     landmarks: Float[Array, "features inputs"]
     feature_names: tuple[str, ...] | None = annotation(default=None)
+    needs_float64: bool = static(False, kw_only=True)
 
     @property
     def num_features(self) -> int:
@@ -93,6 +101,7 @@ class Nystrom(FeatureMap):
     factor: Float[Array, "features features"]
     used: Bool[Array, " features"]
     feature_names: tuple[str, ...] | None = annotation(default=None)
+    needs_float64: bool = static(False, kw_only=True)
 
     @property
     def num_features(self) -> int:
@@ -127,6 +136,7 @@ class RandomFourier(FeatureMap):
         return jnp.concatenate([jnp.cos(phase), jnp.sin(phase)]) / math.sqrt(len(phase))
 
 
+@_precision.precise("x", tries_float32=lambda _: True)
 def nystrom(
     key: Array,
     kernel: Kernel,
@@ -156,10 +166,31 @@ def nystrom(
             f"num_features is {num_features:,}, past the limit of {MAX_LANDMARKS:,} landmarks; "
             "use fewer, or kernels.random_fourier."
         )
-    features = from_rows(key, kernel, rows, count, _data.weights(sample_weight, rows.shape[:1]))[0]
-    return dataclasses.replace(features, feature_names=frames.names(x))
+    weight = _data.weights(sample_weight, rows.shape[:1])
+    padding = _padding.of_rows(rows, weight, kernel, key=key)
+    rows, weight = padding.padded(rows), padding.weights(weight)
+    features = from_rows(key, kernel, rows, count, weight)[0]
+    _precision.require_of_float32(lambda: not _is_blurred(features, rows, weight))
+    features = dataclasses.replace(features, feature_names=frames.names(x))
+    return _precision.flagged_if(features, lambda: True)
 
 
+def _is_blurred(features: Nystrom, x: AnyArray, weight: AnyArray | None) -> bool:
+    """Whether float32 moves some row that counts too far, as the kernel measures it."""
+    with dispatch.float64_scope(True):
+        rows = shifted(x, np.asarray(features.origin, np.float64))
+        blur = np.asarray(_blur(features.kernel, rows, _precision.rounded(rows)))
+    return bool(((blur > _MOST_BLUR) & (weight is None or np.asarray(weight) != 0)).any())
+
+
+@control.jit
+def _blur(kernel: Kernel, rows: Array, others: Array) -> Float[Array, " rows"]:
+    """The squared distance between two rows' exact features, over the first one's square."""
+    pair = jax.vmap(kernel.pair)
+    return 1 + (pair(others, others) - 2 * pair(rows, others)) / pair(rows, rows)
+
+
+@_precision.precise()
 def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) -> RandomFourier:
     """Random Fourier features of a stationary kernel. They err by about ``num_features**-0.5``.
 
@@ -179,7 +210,7 @@ def random_fourier(key: Array, kernel: Kernel, x: ArrayLike, num_features: int) 
     _kernel.check_entries(num_features // 2, x.shape[1], "lower num_features")
     # A phase rounds in proportion to its size, so even rows that need no cast are centred.
     rows = x if is_traced(x) else np.asarray(x)[:: -(-len(x) // _TYPICAL_ROWS)].astype(np.float64)
-    origin = _kernel.choose_origin(kernel, rows, float_dtype(x))
+    origin = _kernel.choose_origin(kernel, rows, _precision.dtype_of(x))
     checks.finite("x", x, origin.dtype)
     features = _draw_frequencies(key, kernel, origin, num_features // 2)
     if not is_traced(features) and not np.isfinite(features.frequencies).all():
@@ -196,20 +227,21 @@ def from_rows(
 
     Without a key they are the first rows.
     """
-    dtype = float_dtype(x)
+    dtype = _precision.dtype_of(x)
     checks.non_negative("sample_weight", weight, dtype)
     checks.finite_rows("x", x, dtype, weight)
     if weight is not None and not is_traced(weight) and not np.asarray(weight).any():
         raise ValueError("every sample_weight is zero, so there is nothing to fit.")
     origin = _kernel.choose_origin(kernel, x, dtype, weight)
-    rows = _kernel.shifted(x, origin)
-    features, order, is_bad = _whiten(key, kernel, origin, rows, weight, count)
+    draws = _precision.result_dtype(float_dtype())
+    features, order, is_bad = _whiten(key, kernel, origin, shifted(x, origin), weight, count, draws)
     if not is_traced(features, is_bad) and is_bad:
         _kernel.check_domain(kernel, x, origin, weight)
         raise ValueError(f"the kernel is not finite and positive definite on x in {dtype}.")
     return features, order
 
 
+@_precision.precise("features", "x")
 def evaluate(
     features: FeatureMap, x: ArrayLike, coef: AnyArray | None, weight: AnyArray | None = None
 ) -> Array:
@@ -221,13 +253,30 @@ def evaluate(
     if x.shape[-1] != len(origin):
         raise ValueError(f"x has {x.shape[-1]} columns but the feature map takes {len(origin)}.")
     if coef is None:
-        remedy = "use fewer features, or map batches for a learner in jlogit.online"
-        _kernel.check_entries(math.prod(x.shape[:-1]), features.num_features, remedy)
-    result, is_bad = _evaluate(features, _kernel.shifted(x, origin), coef, weight)
+        check_size(features, x)
+    padding = _padding.of_rows(x, weight, (features, coef), width=features.num_features)
+    count, is_kept = features.num_features, coef is None and features.needs_float64
+    if padding.sizes and isinstance(features, Similarities) and buckets.may_pad(features, coef):
+        # An exact fit has as many landmarks as rows.
+        size = buckets.bucket(count, padding.sizes[0])
+        landmarks: Any = buckets.padded(
+            features.landmarks, size, 0, np.asarray(features.landmarks)[0]
+        )
+        features = dataclasses.replace(features, landmarks=landmarks)
+        coef = None if coef is None else buckets.padded(coef, size)
+    rows = _kernel.prepared(x, origin, padding)
+    held = origin.dtype if is_kept else _precision.result_dtype(origin.dtype)
+    result, is_bad = _evaluate(features, rows, coef, padding.padded(weight), np.finfo(held).max)
+    result = padding.trimmed(buckets.trimmed(result, count, -1) if coef is None else result)
     if not is_traced(result, is_bad, x) and is_bad:
         checks.finite("model.linear.coef", coef, result.dtype)
-        _kernel.raise_undefined(x, ~np.isfinite(result), result.dtype, weight)
-    return result
+        _kernel.raise_undefined(x, _kernel.overflows(result, held), held, weight)
+    return _precision.kept(result, is_kept)
+
+
+def check_size(features: FeatureMap, x: AnyArray) -> None:
+    remedy = "use fewer features, or map batches for a learner in jlogit.online"
+    _kernel.check_entries(math.prod(x.shape[:-1]), features.num_features, remedy)
 
 
 def _checked(key: Array, kernel: Kernel, x: ArrayLike) -> tuple[Kernel, AnyArray]:
@@ -244,16 +293,23 @@ def _draw_frequencies(key: Array, kernel: Kernel, origin: Array, count: int) -> 
     return RandomFourier(origin, frequencies.astype(origin.dtype))
 
 
-@partial(control.jit, static_argnames="count")
+@partial(control.jit, static_argnames=("count", "draws"))
 @devices.reduces_rows
 def _whiten(
-    key: Array | None, kernel: Kernel, origin: Array, x: Array, weight: Array | None, count: int
+    key: Array | None,
+    kernel: Kernel,
+    origin: Array,
+    x: Array,
+    weight: Array | None,
+    count: int,
+    draws: np.dtype,
 ) -> tuple[Nystrom, Array, Array]:
     x = _kernel.padded_safely(kernel, x, weight)
     weight = jnp.ones(len(x)) if weight is None else jax.lax.stop_gradient(weight)
     is_valid = ((weight >= 0) & (weight < jnp.inf)).all() & (weight > 0).any()
     if key is not None:
-        drawn = jax.lax.top_k(jnp.log(weight) + jax.random.gumbel(key, weight.shape), count)[1]
+        noise = jax.random.gumbel(key, weight.shape, draws)
+        drawn = jax.lax.top_k(jnp.log(weight.astype(draws)) + noise, count)[1]
         x, weight = x[drawn], weight[drawn]
     order, used, factor = pivoted_cholesky(_kernel.pairwise(kernel, x, x), weight > 0)
     factor = jnp.where(is_valid, factor, jnp.nan)
@@ -263,7 +319,7 @@ def _whiten(
 @control.jit
 @devices.maps_rows
 def _evaluate(
-    features: FeatureMap, x: Array, coef: Array | None, weight: Array | None
+    features: FeatureMap, x: Array, coef: Array | None, weight: Array | None, largest: Array
 ) -> tuple[Array, Array]:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     rows = _kernel.padded_safely(getattr(features, "kernel", None), rows, weight)
@@ -275,4 +331,4 @@ def _evaluate(
             rows,
             features._entries_per_row,
         )
-    return result.reshape(x.shape[:-1] + result.shape[1:]), ~jnp.isfinite(result).all()
+    return result.reshape(x.shape[:-1] + result.shape[1:]), ~(jnp.abs(result) <= largest).all()

@@ -12,19 +12,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jlogit import _data
-from jlogit._core import checks, control, devices
-from jlogit._core.arrays import (
-    AnyArray,
-    ArrayLike,
-    describe_first,
-    first_index,
-    float_dtype,
-    is_traced,
-)
+from jlogit._core import buckets, checks, control, devices
+from jlogit._core.arrays import AnyArray, ArrayLike, describe_first, first_index, is_traced
 from jlogit._core.records import record, static
 from jlogit._data import frames
 from jlogit._matrix import placed, tamed
-from jlogit.expfam import _inputs
+from jlogit.expfam import _inputs, _padding, _precision
+from jlogit.expfam._inputs import shifted
+from jlogit.expfam._padding import Padding
 
 _BLOCK_ENTRIES = 1 << 22
 _MAX_ENTRIES = 4_000_000_000
@@ -99,6 +94,7 @@ class RBF(Kernel):
         return jnp.where(scale > 0, 1 / scale, jnp.nan)
 
 
+@_precision.precise("x", "z")
 def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Array, "rows others"]:
     """The kernel of each row of `x` with each row of `z`, which is `x` by default.
 
@@ -112,14 +108,22 @@ def gram(kernel: Kernel, x: ArrayLike, z: ArrayLike | None = None) -> Float[Arra
     if x.shape[1] != z.shape[1]:
         raise ValueError(f"x has {x.shape[1]} columns but z has {z.shape[1]}.")
     check_entries(len(x), len(z), "pass fewer rows at a time, or approximate with kernels.nystrom")
-    kernel, dtype = checked_kernel(kernel, x.shape[1]), float_dtype(x, z)
+    kernel, dtype = checked_kernel(kernel, x.shape[1]), _precision.dtype_of(x, z)
     origin = choose_origin(kernel, z, dtype)
-    result = pairwise(kernel, shifted(x, origin), shifted(z, origin))
-    if not is_traced(result) and not np.isfinite(result).all():
+    of_x, of_z = (_padding.of_rows(a, b, kernel, width=len(b)) for a, b in ((x, z), (z, x)))
+    result = pairwise(kernel, prepared(x, origin, of_x), prepared(z, origin, of_z))
+    result = of_x.trimmed(buckets.trimmed(result, len(z), 1))
+    held = _precision.result_dtype(dtype)
+    if not is_traced(result) and (is_bad := overflows(result, held)).any():
         check_domain(kernel, x, origin)
         check_domain(kernel, z, origin, name="z")
-        raise_undefined(x, ~np.isfinite(result), result.dtype)
+        raise_undefined(x, is_bad, held)
     return result
+
+
+def overflows(values: Array, dtype: np.dtype) -> np.ndarray:
+    """Where concrete `values` are NaN or too large for `dtype`."""
+    return ~(np.abs(np.asarray(values)) <= np.finfo(dtype).max)
 
 
 def check_entries(rows: int, columns: int, remedy: str) -> None:
@@ -139,17 +143,14 @@ def checked_kernel(kernel: Any, num_inputs: int) -> Kernel:
 def choose_origin(
     kernel: Kernel, x: AnyArray, dtype: np.dtype, weight: AnyArray | None = None
 ) -> AnyArray:
-    return placed(x, dtype, centre=kernel.stationary, weight=weight)[1]
+    """Near the rows of a stationary kernel, wherever the caller's dtype would round them."""
+    held = _precision.result_dtype(dtype)
+    return placed(x, held, centre=kernel.stationary, weight=weight)[1].astype(dtype)
 
 
-@control.default_promotion
-def shifted(x: AnyArray, origin: AnyArray) -> AnyArray:
-    """``x - origin`` in the origin's dtype. Host data is rounded only after the subtraction."""
-    if isinstance(x, Array) or is_traced(origin):
-        return jnp.asarray(x, origin.dtype) - origin
-    # An overflow becomes inf, which the caller reports with its position.
-    with np.errstate(over="ignore", invalid="ignore"):
-        return (x - np.asarray(origin, np.float64)).astype(origin.dtype)
+def prepared(x: AnyArray, origin: AnyArray, padding: Padding) -> AnyArray:
+    """``x - origin``, padded with copies of its first row."""
+    return placed(shifted(x, origin), origin.dtype, centre=False, rows=padding.rows)[0]
 
 
 def is_defined(kernel: Kernel, rows: Array) -> Bool[Array, " rows"]:
@@ -182,7 +183,7 @@ def check_domain(
 ) -> None:
     """Raise for the first counted row whose kernel with itself is not finite."""
     is_bad = ~np.asarray(is_defined(kernel, jnp.asarray(shifted(x, origin))))
-    raise_undefined(x, is_bad, origin.dtype, weight, name=name)
+    raise_undefined(x, is_bad, _precision.result_dtype(origin.dtype), weight, name=name)
 
 
 def raise_undefined(

@@ -1,6 +1,8 @@
 """Kernel logistic regression: `jlogit.fit` on features whose inner products are the kernel."""
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, matmul, owned
 from jlogit._core.records import annotation, record
 from jlogit._core.status import BAD_VALUE, Result, warn_unless_converged
 from jlogit._data import frames
+from jlogit.expfam import _inputs, _padding, _precision
 from jlogit.expfam.kernels import _features, _kernel
 from jlogit.expfam.kernels._cholesky import ROUNDING
 from jlogit.expfam.kernels._features import FeatureMap, Nystrom, Similarities
@@ -25,6 +28,8 @@ from jlogit.regression import Fit, Logistic, Status, checked_model
 # this keeps probabilities within about 0.01, and an approximate one.
 _MAX_EXACT_ROUNDING = 0.03
 _MAX_ROUNDING = 0.1
+# Float32 holds a model if it moves no score further than this, on a sample of so many rows.
+_MOST_CHANGE, _SAMPLE_ROWS = 2e-4, 1024
 
 # An exact fit's shifted rows, and the places of its landmarks among them.
 _Training = tuple[AnyArray, Array]
@@ -45,6 +50,11 @@ class KernelLogistic:
     features: FeatureMap
     linear: Logistic
     feature_names: tuple[str, ...] | None = annotation(default=None)
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 cannot hold the model, as for `jlogit.Logistic`."""
+        return self.linear.needs_float64
 
 
 @record
@@ -76,6 +86,7 @@ class KernelFit(Result):
         }.get(status, f"did not converge: progress stopped after {steps} steps. Raise l2.")
 
 
+@_precision.precise("x")
 def fit(
     kernel: Kernel | FeatureMap,
     x: ArrayLike,
@@ -107,31 +118,61 @@ def fit(
         >>> predict(fit(_kernel.RBF(0.5), x, y).model, x).tolist()
         [0, 1, 1, 0]
     """
+    strength = checks.number("l2", l2, 0, above=True)
+    options: Any = {"fit_intercept": fit_intercept, "tol": tol, "max_steps": max_steps}
+    solve = partial(regression.fit, num_classes=num_classes, l2=strength, link=link, **options)
+    result = fit_with(solve, kernel, x, y, sample_weight)
+    # The linear fit has warned of its own failure.
+    if not is_traced(result.status) and int(result.status) == Status.IMPRECISE:
+        warn_unless_converged(result)
+    if _precision.is_widened():
+        return dataclasses.replace(result, model=marked(result.model, x, sample_weight))
+    return result
+
+
+def fit_with(
+    solve: Callable[..., Fit], kernel: Kernel | FeatureMap, x: Any, y: Any, sample_weight: Any
+) -> KernelFit:
+    """`fit`, with ``solve(features, y, sample_weight=...)`` for the linear fit and its warnings."""
     is_map = isinstance(kernel, FeatureMap)
     names = frames.agreed(kernel.feature_names if is_map else None, x, "the feature map")
-    x, strength = _data.table(x), checks.number("l2", l2, 0, above=True)
+    x = _data.table(x)
     y, weight = owned((_data.labels(y, x.shape[:1]), _data.weights(sample_weight, x.shape[:1])))
-    features, training = (kernel, None) if is_map else _exact_map(kernel, x, weight)
+    if is_map:
+        _features.check_size(kernel, x)
+    else:
+        kernel = _checked_exact(kernel, x)
+    width = kernel.num_features if isinstance(kernel, FeatureMap) else len(x)
+    padding = _padding.of_rows(x, (y, weight), kernel, width=width)
+    x, y, weight = padding.padded(x), padding.padded(y), padding.weights(weight)
+    if isinstance(kernel, FeatureMap):
+        features, training = kernel, None
+    else:
+        features, order = _features.from_rows(None, kernel, x, len(x), weight)
+        training = _inputs.shifted(x, features.origin), order
     design = _features.evaluate(features, x, None, weight)
-    linear = regression.fit(
-        design,
-        y,
-        num_classes=num_classes,
-        l2=strength,
-        link=link,
-        sample_weight=weight,
-        fit_intercept=fit_intercept,
-        tol=tol,
-        max_steps=max_steps,
-    )
-    result = _assemble(features, training, linear, design, y, weight)
-    # The linear fit has warned of its own failure.
-    if not is_traced(linear.status) and linear.converged:
-        warn_unless_converged(result)
-    named = dataclasses.replace(result.model.features, feature_names=names)
-    return dataclasses.replace(
-        result, model=KernelLogistic(named, result.model.linear, feature_names=names)
-    )
+    fitted = solve(design, y, sample_weight=weight)
+    result = _assemble(features, training, fitted, design, y, weight)
+    named: Any = dataclasses.replace(result.model.features, feature_names=names)
+    linear = result.model.linear
+    if training:
+        named = dataclasses.replace(named, landmarks=padding.trimmed(named.landmarks))
+        linear = dataclasses.replace(linear, coef=padding.trimmed(linear.coef))
+    return dataclasses.replace(result, model=KernelLogistic(named, linear, feature_names=names))
+
+
+def marked(model: KernelLogistic, x: Any, sample_weight: Any) -> KernelLogistic:
+    """A float64 model of the rows `x`, with its flags set if float32 cannot hold it."""
+    rows = np.asarray(_data.table(x))
+    rows = rows if sample_weight is None else rows[np.asarray(sample_weight) != 0]
+    rows = rows[:: -(-len(rows) // _SAMPLE_ROWS)]
+    exact, rough = (np.asarray(scores(one, rows)) for one in (model, _precision.rounded(model)))
+    if not _precision.needs_float64(model) and np.allclose(rough, exact, 0, _MOST_CHANGE):
+        return model
+    features = _precision.kept(model.features)
+    if isinstance(features, Similarities):
+        features = _precision.flagged(features)
+    return dataclasses.replace(model, features=features, linear=_precision.flagged(model.linear))
 
 
 def scores(model: KernelLogistic, x: ArrayLike) -> Float[Array, "*rows_classes"]:
@@ -159,7 +200,7 @@ def log_likelihood(model: KernelLogistic, x: ArrayLike, y: ArrayLike) -> Float[A
     return _apply(regression.log_likelihood, model, x, y)
 
 
-def _exact_map(kernel: Kernel, x: AnyArray, weight: AnyArray | None) -> tuple[Nystrom, _Training]:
+def _checked_exact(kernel: Any, x: AnyArray) -> Kernel:
     kernel = _kernel.checked_kernel(kernel, x.shape[1])
     if len(x) == 0:
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
@@ -169,8 +210,7 @@ def _exact_map(kernel: Kernel, x: AnyArray, weight: AnyArray | None) -> tuple[Ny
             f"{_features.MAX_LANDMARKS:,}; in place of the kernel, pass a feature map from "
             "kernels.nystrom or kernels.random_fourier."
         )
-    features, order = _features.from_rows(None, kernel, x, len(x), weight)
-    return features, (_kernel.shifted(x, features.origin), order)
+    return kernel
 
 
 @control.jit
@@ -200,7 +240,8 @@ def _assemble(
             duals = jnp.where(counts & (rounding <= _MAX_ROUNDING), duals.T, 0).T
             coef = duals.at[order].add(_on_landmarks(features, coef - matmul(design.T, duals)))
             landmarks = jnp.where(counts[:, None], rows, features.landmarks[0])
-        features = Similarities(features.kernel, features.origin, landmarks)
+        flag = features.needs_float64
+        features = Similarities(features.kernel, features.origin, landmarks, needs_float64=flag)
     model = KernelLogistic(features, dataclasses.replace(linear.model, coef=coef))
     return KernelFit(model, linear.objective, status.astype(jnp.int32), linear.num_steps)
 
@@ -228,6 +269,7 @@ def _rounding(design: Array, duals: Array, counts: Array) -> Array:
     return ROUNDING * jnp.finfo(design.dtype).eps * jnp.sqrt(variance)
 
 
+@_precision.precise("model", "x")
 def _apply(function: Any, model: KernelLogistic, x: ArrayLike, *labels: ArrayLike) -> Array:
     """A prediction call of `regression`, given the features' part of the scores as an offset."""
     if not isinstance(model, KernelLogistic):
