@@ -37,7 +37,7 @@ def _fit(size: int, width: int, place: Place) -> Any:
 
 def _sparse_prediction(size: int, width: int, place: Place) -> Any:
     x = sparse.random_array((size, 100 * width), density=0.02, rng=_RNG)
-    model = jlogit.Logistic(place(_RNG.normal(size=x.shape[1])), place(np.zeros(())))
+    model = jlogit.Logistic(place(_RNG.normal(size=100 * width)), place(np.zeros(())))
     return jlogit.predict_proba(model, x if place is np.asarray else jlogit.as_sparse(x))
 
 

@@ -78,10 +78,10 @@ def bounds(
         >>> round(float(result.paper_banerjee), 1), round(float(result.best), 1)
         (11.6, 9.8)
     """
-    prior, given, prefixes = _arguments(prior, x, y, offset, prefixes)
-    result, is_bad = _bounds(prior, _padding.rows(prior, *given), _padded(prefixes))
-    if prefixes is not None:
-        result = jax.tree.map(partial(buckets.trimmed, size=len(prefixes)), result)
+    prior, given, counts = _arguments(prior, x, y, offset, prefixes)
+    result, is_bad = _bounds(prior, _padding.rows(prior, *given), _padded(counts))
+    if counts is not None:
+        result = jax.tree.map(partial(buckets.trimmed, size=len(counts)), result)
     _warn_of_bad_rows(is_bad, prior, given)
     _warn_unless(result.converged, "the bounds hold but may be loose")
     return result
@@ -112,7 +112,7 @@ def regret(
             for that many first rows. By default there is one point per row, against the one model
             that is best for the whole stream.
     """
-    prior, given, prefixes = _arguments(prior, x, y, offset, prefixes)
+    prior, given, counts = _arguments(prior, x, y, offset, prefixes)
     losses, shape = _stream.numbers("log_loss", log_loss), given[1].shape
     if losses.shape != shape:
         # The rows' own shapes are checked first.
@@ -123,10 +123,10 @@ def regret(
     rows = _padding.rows(prior, *given) if buckets.may_pad(losses) else owned(given)
     if rows[1].shape != shape:
         losses = buckets.padded(losses, len(rows[1]))
-    curve, converged, is_bad = _regret(prior, rows, _padded(prefixes), losses)
+    curve, converged, is_bad = _regret(prior, rows, _padded(counts), losses)
     _warn_of_bad_rows(is_bad, prior, given)
     _warn_unless(converged, "the regret may be too low")
-    return buckets.trimmed(curve, len(given[1] if prefixes is None else prefixes))
+    return buckets.trimmed(curve, len(given[1] if counts is None else counts))
 
 
 def _arguments(prior: Any, x: Any, y: ArrayLike, offset: ArrayLike | None, prefixes: Any) -> tuple:

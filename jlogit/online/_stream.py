@@ -30,8 +30,8 @@ _MAX_DENSE = 2**30
 
 def features(x: Any) -> Any:
     """`x` in a form that `_padding` takes, which may be the caller's own array."""
-    if type(x) is np.ndarray and x.dtype.kind == "f":
-        return x
+    if type(x) is np.ndarray:
+        return x if x.dtype.kind == "f" else numbers("x", x)
     if not is_sparse(x):
         return numbers("x", x)
     # A call passes over all weights anyway, so a lone row loses nothing by being dense.

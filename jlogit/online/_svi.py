@@ -176,9 +176,8 @@ def _problem(
         return dataclasses.replace(evidence, **rows)
 
     evidence = control.cond(is_rebuild, lambda: of(sample, window), lambda: of(window))
-    counts = select(is_rebuild, (length, len(sample.y)), (size, num_leaving))
-    num_fitted, num_absorbed = (count.astype(jnp.int32) for count in counts)
-    return prior, evidence.first(num_fitted, size), num_absorbed
+    evidence = evidence.first(jnp.where(is_rebuild, jnp.int32(length), size), size)
+    return prior, evidence, jnp.where(is_rebuild, len(sample.y), num_leaving)
 
 
 def svi(*, window: int = 512, tol: float | None = None, max_steps: int | None = None) -> SVI:
