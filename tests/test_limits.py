@@ -6,8 +6,8 @@ import pytest
 
 import jlogit
 from jlogit import bayes, crf, expfam, online
+from jlogit._core import buckets
 from jlogit.expfam import kernels
-from jlogit.sklearn import _padding
 
 KEY, MILLION = jax.random.key(0), 10**6
 WIDE, TALL, SMALL = (4, MILLION), (MILLION, 2), (4, 2)
@@ -49,5 +49,5 @@ def test_a_billion_groups_are_refused():
         bayes.hierarchical(KEY, np.eye(2), [0, 1], [0, 1], num_groups=10**9)
 
 
-def test_an_estimator_adds_few_rows_to_a_very_wide_table():
-    assert _padding.padded_shape(np.broadcast_to(1.0, (6, MILLION)))[0] == 8
+def test_padding_adds_few_rows_to_a_very_wide_table():
+    assert buckets.bucket(6, MILLION) == 6

@@ -142,9 +142,10 @@ def test_a_minute_of_unix_time_after_padding_is_not_taken_for_the_intercept(conv
     weight = np.arange(1000) >= 200
     x = np.column_stack([1.7e9 + 60 * X[:, 0], X[:, 1:], np.zeros((1000, spare))])
     right = jlogit.fit_batches([(X[weight] * [60, 1, 1], Y[weight])], l2=1)
-    with pytest.warns(jlogit.ConvergenceWarning, match="Subtract the column's mean"):
-        got = jlogit.fit_batches(split(convert(x * weight[:, None]), Y, weight), l2=1)
+    got = jlogit.fit_batches(split(convert(x * weight[:, None]), Y, weight), l2=1)
     assert_allclose(got.model.coef[:3], right.model.coef, rtol=1e-3)
+    probs = jlogit.predict_proba(right.model, X * [60, 1, 1])
+    assert_allclose(jlogit.predict_proba(got.model, x), probs, atol=1e-3 if spare else 1e-4)
 
 
 def test_a_large_offset_costs_no_steps():

@@ -58,11 +58,6 @@ def either(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     return lambda *args: (function if is_host() else compiled)(*args)
 
 
-def is_staging() -> bool:
-    """Whether a caller's `jit` is tracing, so that even concrete arguments give tracers."""
-    return is_traced(jax.device_put(0))
-
-
 def in_numpy(function: Callable[..., T], *args: Any) -> T:
     """``function(*args)`` on the host, with every floating array among `args` in float64."""
     with on_host():

@@ -11,8 +11,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jlogit._matrix import Sparse, aligned_empty, as_sparse, padding
-from jlogit._matrix.layout import WIDTHS
+from jlogit._matrix import Sparse, aligned_empty, padding
 from jlogit._matrix.padding import extended
 
 # Below this many entries, arithmetic costs nothing beside a compilation.
@@ -48,7 +47,7 @@ def padded_shape(x: Any) -> tuple[int, int]:
 def padded(x: Any, rows: int, columns: int) -> np.ndarray | Sparse:
     """`x` with empty columns, and with more rows, which the caller gives weight zero."""
     if sparse.issparse(x) and rows * columns > _SMALL:
-        return _padded_sparse(jax.device_get(as_sparse(x)), x.nnz, rows, columns)
+        return padding.bucketed(x, rows, columns)
     return padded_dense(x.toarray() if sparse.issparse(x) else x, rows, columns)
 
 
@@ -77,14 +76,3 @@ def by_rows(function: Callable[[Any], Any], x: Any) -> Any:
     return jax.tree.map(lambda values: np.array(values)[: x.shape[0]], function(with_more_rows(x)))
 
 
-def _padded_sparse(x: Sparse, non_zeros: int, rows: int, columns: int) -> Sparse:
-    # One coarse step serves every count, so that few of them can fall on either side of a step.
-    step = max(1 << max(non_zeros.bit_length() - 5, 0), 1 << 13)
-    steps = [step // width for width in (*WIDTHS, WIDTHS[-1])]
-    room = padding.room_of(x)
-    by_rows, by_columns = (
-        np.array([_multiple(count, step) for count, step in zip(pieces, steps, strict=True)])
-        for pieces in room[:2]
-    )
-    room = padding.Room(by_rows, by_columns, _multiple(non_zeros, step), room.has_values)
-    return jax.device_put(padding.padded(x, (rows, columns), room))

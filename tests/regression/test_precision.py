@@ -159,3 +159,22 @@ def test_errors_on_nearly_dependent_columns_are_those_of_a_sound_basis(options):
     # The highest power's coefficient differs between the two bases by a factor alone.
     assert_allclose(got.z.coef[-1], right.z.coef[-1], rtol=1e-5)
     assert_allclose(got.aic, right.aic, atol=1e-3)
+
+
+def test_a_tall_lasso_in_float32_has_the_probabilities_of_float64():
+    rng = np.random.default_rng(0)
+    x = sparse.random_array((9000, 2000), density=0.01, format="csr", random_state=rng)
+    y = rng.logistic(size=9000) < x @ rng.normal(size=2000)
+    fit = jlogit.fit(x, y, l1=0.5)
+    with jax.enable_x64():
+        right = np.asarray(jlogit.predict_proba(jlogit.fit(x, y, l1=0.5).model, x))
+    assert_allclose(jlogit.predict_proba(fit.model, x), right, atol=1e-4)
+
+
+@pytest.mark.parametrize("table", [coded_gaps, cubic_in_years, dates_beside_ones, timestamps])
+def test_batches_reach_the_optimum(table):
+    x, y, columns = table(np.random.default_rng(0))
+    objective, probs = optimum(columns, y)
+    fit = jlogit.fit_batches([(x[:900], y[:900]), (x[900:], y[900:])], **OPTIONS.get(table, {}))
+    assert_allclose(fit.objective, objective, atol=1e-3)
+    assert_allclose(jlogit.predict_proba(fit.model, x), probs, atol=1e-4)

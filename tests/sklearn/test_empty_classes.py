@@ -16,7 +16,10 @@ from jlogit.sklearn import (
     LogisticRegressionCV,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning:sklearn")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::FutureWarning:sklearn"),
+    pytest.mark.usefixtures("either_backend"),
+]
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 3))

@@ -256,7 +256,7 @@ def test_the_model_works_in_the_functional_calls():
     assert_allclose(jlogit.predict_proba(model.model_, X), model.predict_proba(X), atol=1e-5)
 
 
-def test_a_search_over_uneven_folds_compiles_nothing_new(compilations):
+def test_a_search_over_uneven_folds_compiles_nothing_new(compilations, compiled):
     LogisticRegression().fit(X, Y2)
     search = GridSearchCV(
         make_pipeline(StandardScaler(), LogisticRegression()),
@@ -273,7 +273,7 @@ def test_a_search_over_uneven_folds_compiles_nothing_new(compilations):
     assert search.best_params_["logisticregression__C"] == 1
 
 
-def test_sparse_folds_with_their_own_vocabularies_share_a_program(compilations):
+def test_sparse_folds_with_their_own_vocabularies_share_a_program(compilations, compiled):
     rng = np.random.default_rng(1)
     counts = rng.random((600, 700)) < np.outer(rng.random(600) ** 2, 4 / np.arange(1, 701) ** 0.7)
     x = sparse.csr_array(counts * rng.random(counts.shape))

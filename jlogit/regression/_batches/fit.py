@@ -1,5 +1,6 @@
 """`fit_batches`: its arguments, its starting point and its result."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,6 +22,8 @@ from jlogit.regression._model import Logistic, check_model_values, checked_start
 from jlogit.regression._result import Fit, advice, final_status, separating
 
 _MAX_HESSIAN_PARAMS = 2048
+# A model stays in float64 if rounding could move a typical score by more than about this.
+_MOST_SHIFT = 4e-4
 _TOL = 1e-4
 # A class without rows starts with this share of the probability.
 _LEAST_SHARE = 1e-12
@@ -124,15 +127,18 @@ def _result(
     moves = (0 if end.escape is None else end.escape) * np.sqrt(objective.diagonal(null))
     if source.likelihood.ignores_shift:
         params = params - np.where(objective.l1 == 0, params.mean(0), 0)
+    terms = (np.abs(passes.features(params)) * passes.survey.sizes).sum(-1).max()
+    is_rounded = np.finfo(source.dtype).eps * terms > _MOST_SHIFT and end.escape is None
+    dtype = np.dtype(float) if source.is_float64 and is_rounded else source.dtype
     with on_host():
         # The coefficients are rounded first, so that the intercept makes up for it.
-        rounded: Any = np.where(passes.stack(1.0), params.astype(source.dtype), params)
+        rounded: Any = np.where(passes.stack(1.0), params.astype(dtype), params)
         model = passes.coordinates.to_model(rounded)
         found: Any = {
             "solved": np.int32(end.status),
             "lacks_class": source.fit_intercept & is_empty.any(),
             "has_outliers": np.bool_(has_outliers),
-            "rounding": _cast(passes.coordinates, source.dtype).rounding(model),
+            "rounding": _cast(passes.coordinates, dtype).rounding(model),
         }
         fields: Any = {
             "model": _cast(model, source.dtype),
@@ -144,7 +150,11 @@ def _result(
             "l2": _cast(passes.features(objective.l2), source.dtype),
             "l1": _cast(passes.features(objective.l1), source.dtype) if has_l1 else None,
         }
-    return jax.device_put(Fit(**fields, fit_intercept=source.fit_intercept, firth=False))
+    result = jax.device_put(Fit(**fields, fit_intercept=source.fit_intercept, firth=False))
+    if dtype == source.dtype:
+        return result
+    model = dataclasses.replace(_cast(model, dtype), needs_float64=True)
+    return dataclasses.replace(result, model=model)
 
 
 def _cast(tree: Any, dtype: np.dtype) -> Any:

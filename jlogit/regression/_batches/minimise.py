@@ -15,6 +15,8 @@ from jlogit.regression._batches.passes import Passes, Sums
 # The scaled Hessian's eigenvalues below the first belong to redundant columns. A start that
 # pushes one below the second could hide separation.
 _FLAT, _FADED = 1e-13, 1e-9
+# A float64 Hessian's eigenvalues are right to about this.
+_ROUNDING = 1e-15
 _HALVINGS = 40
 # The last Newton step changes no score by more than this.
 _SETTLED_CHANGE = 1e-3
@@ -83,7 +85,8 @@ def newton(objective: Objective, here: Sums, max_steps: int) -> Outcome:
         for _ in range(_HALVINGS):
             trial = objective.passes.evaluate(here.params + step, step)
             gain = value - objective.value(trial)
-            if gain >= -_NOISE * abs(value):
+            # Large coefficients that cancel leave more rounding in the value than its size implies.
+            if gain >= -_NOISE * abs(value) - objective.tol / 100:
                 break
             step = step / 2
         else:
@@ -115,7 +118,13 @@ def _newton_step(objective: Objective, at: Sums) -> np.ndarray:
     hessian = scale[:, None] * (at.hessian + np.diag(objective.l2.ravel())) * scale
     gradient = scale * (at.gradient + objective.l2 * at.params).ravel()
     if not objective.l1.any():
-        step = -np.linalg.pinv(hessian, _FLAT, hermitian=True) @ gradient
+        values, vectors = np.linalg.eigh(hessian)
+        values, slopes, largest = abs(values), gradient @ vectors, abs(values).max()
+        # A flat direction with a real slope is not redundant, unless that slope is the data's own
+        # rounding. Its curvature is known only roughly, so it takes several steps.
+        is_steep = objective.passes.source.is_float64 & (slopes**2 > _FLAT * objective.tol)
+        moves = (values > _FLAT * largest) | is_steep
+        step = -vectors[:, moves] @ (slopes / values.clip(_ROUNDING * largest))[moves]
         return (scale * step).reshape(at.params.shape)
     start, l1 = at.params.ravel() / scale, objective.l1.ravel() * scale
     search = Search(_Quadratic(start, gradient, hessian), start, l1=l1, l2=0.0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jlogit import _data
 from jlogit._core import checks
-from jlogit._core.arrays import as_array, float_dtype
+from jlogit._core.arrays import as_array, float_dtype, resolution
 from jlogit._core.backend import on_host
 from jlogit._data import Rows, frames
 from jlogit._matrix import columns, is_sparse, shifted, to_scipy
@@ -27,10 +27,12 @@ class Survey(NamedTuple):
 
     Attributes:
         origin: What to take off the columns. Far from zero they would look like the intercept.
+        sizes: The columns' root mean squares.
         mean_offset: Weighted, with one entry for each score of a row.
     """
 
     origin: np.ndarray
+    sizes: np.ndarray
     class_weights: np.ndarray
     total_weight: float
     num_rows: int
@@ -46,11 +48,13 @@ class Source:
     Attributes:
         num_features: Of the first batch, which is read at once.
         dtype: The precision that `fit` would use for it.
+        is_float64: Whether it has float64's digits, as integers do.
         names: The columns that every frame must have.
     """
 
     num_features: int
     dtype: np.dtype
+    is_float64: bool
 
     def __init__(
         self, batches: Any, likelihood: Likelihood, fit_intercept: bool, names: frames.Names
@@ -92,7 +96,9 @@ class Source:
         # This centres more columns than `columns.origins`, for the sake of the solvers and not of
         # rounding. Such a column is mostly non-zero, so a sparse matrix stays sparse.
         origin = np.where(self.fit_intercept & (mean**2 > variance), mean, 0)
-        return Survey(origin, classes, total, count, offsets / total)
+        return Survey(
+            origin, np.sqrt(mean**2 + abs(variance)), classes, total, count, offsets / total
+        )
 
     def __iter__(self) -> Iterator[Rows]:
         checksums = np.zeros(2)
@@ -145,11 +151,8 @@ class Source:
         self.names = frames.agreed(self.names, x, "the model")
         x = x if is_sparse(x) else np.asarray(_data.table(x))
         if self._is_sparse is None:
-            self._is_sparse, self.dtype, self.num_features = (
-                is_sparse(x),
-                float_dtype(x),
-                x.shape[-1],
-            )
+            self._is_sparse, self.num_features = is_sparse(x), x.shape[-1]
+            self.dtype, self.is_float64 = float_dtype(x), resolution(x) == np.finfo(float).eps
             _check_size(self.num_params)
         if x.shape[-1] != self.num_features:
             raise ValueError(
