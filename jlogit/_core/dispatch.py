@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -79,7 +80,7 @@ def at_once(method: Callable[[Any], T]) -> Callable[[Any], T]:
 def _widened(leaf: Any) -> Any:
     if not isinstance(leaf, Array | np.ndarray | np.generic):
         return leaf
-    return np.asarray(leaf, np.float64 if jax.dtypes.issubdtype(leaf.dtype, np.floating) else None)
+    return np.asarray(leaf, np.float64 if jnp.issubdtype(leaf.dtype, np.floating) else None)
 
 
 def to_jax(tree: T, dtype: np.dtype) -> T:

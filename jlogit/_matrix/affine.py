@@ -1,7 +1,7 @@
 """Products of raw rows, dense or sparse, with weights that may have one more row, the intercept."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -42,7 +42,8 @@ def placed_times(x: Array | Sparse, origin: Array, coef: Array, intercept: Array
     The intercept first cancels the origin's part, so a column far from zero keeps its digits.
     """
     if is_host():
-        linear = x @ coef
+        # Here a sparse matrix is SciPy's.
+        linear = cast(Array, x) @ coef
     elif isinstance(x, Sparse):
         linear = x.by_rows.times(coef)
     else:

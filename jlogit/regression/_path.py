@@ -178,12 +178,12 @@ def follow(
     solver: str,
 ) -> Fit:
     def step(models: tuple[Logistic, Logistic], given: tuple) -> tuple[tuple, Fit]:
-        (before, last), (penalties, stride) = models, given
+        (before, last), ((own_l2, own_l1), stride) = models, given
         start = jax.tree.map(lambda a, b: b + stride * (b - a), before, last)
         if l1 is not None:
             keeps_sign = start.coef * last.coef > 0
             start = dataclasses.replace(start, coef=xp.where(keeps_sign, start.coef, 0))
-        fit = solve_task(task, *penalties, start, tol, max_steps, solver)
+        fit = solve_task(task, own_l2, own_l1, start, tol, max_steps, solver)
         model = jax.tree.map(xp.nan_to_num, stop_gradient(fit.model))
         return (select(fit.converged, last, model), model), fit
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -38,7 +38,7 @@ def stays_on_host(
     fits: int = 1,
 ) -> bool:
     """Whether these fits to `x` run in NumPy."""
-    seconds = host_seconds(*x.shape, likelihood, has_l1, firth)
+    seconds = host_seconds(x.shape[0], x.shape[1], likelihood, has_l1, firth)
     # NumPy takes a sparse matrix in dense form, so a compiled fit overtakes it sooner.
     seconds *= max(1, fits / _FITS_PER_COMPILATION) * (1 + is_sparse(x))
     if backend == "numpy" and is_sparse(x) and x.shape[0] * x.shape[1] > _MAX_HOST_ENTRIES:
@@ -83,8 +83,8 @@ def compiled(job: Callable[..., T], task: Task, *args: Any, least_l2: AnyArray |
     sample = rows.x[_precision.sample(rows.x, rows.weight)]
     total = rows.x.shape[0] if rows.weight is None else max(np.asarray(rows.weight).sum(), 1e-300)
     if _precision.suits_float32(sample, np.asarray(least_l2) / total, intercept=task.fit_intercept):
-        result: Any = run(dtype)
-        status = np.asarray(result.status)
+        result = run(dtype)
+        status = np.asarray(cast(Fit, result).status)
         if (status == Status.INVALID_INPUT).any():
             rows.raise_cause(task.likelihood, _FLOAT64)
         is_rough = isinstance(result, Fit) and _precision.is_rough(result.model, sample)

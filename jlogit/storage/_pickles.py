@@ -84,7 +84,7 @@ def _fill(value: Any, name: str, version: int, fields: Fields) -> None:
 
 def _current(item: Any) -> Any:
     """A pickled key carries the generator of the JAX that wrote it, which a later one may lack."""
-    if isinstance(item, jax.Array) and jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key):
+    if isinstance(item, jax.Array) and jax.numpy.issubdtype(item.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(jax.random.key_data(item), impl=jax.random.key_impl(item))
     return item
 
