@@ -250,9 +250,8 @@ def from_logistic(model: Logistic, base: Any) -> Joint:
         raise ValueError(f"the model has {width} features but features(base, x) has {size}.")
     family = Tilted(base, is_linear)
     names = _column_names(family, model.feature_names)
-    weights, is_outside = _from_logistic(model, family._padded())
-    dtype = weights[0].dtype
-    joint = Joint(_held(family, dtype), *weights, columns, model.num_classes)
+    (coef, log_weights), is_outside = _from_logistic(model, family._padded())
+    joint = Joint(_held(family, coef.dtype), coef, log_weights, columns, model.num_classes)
     if not is_traced(joint, is_outside, model) and np.isnan(joint.log_weights).any():
         _predict.check_model(base)
         checks.finite("model.coef", model.coef, joint.log_weights.dtype)

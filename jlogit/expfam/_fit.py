@@ -107,7 +107,9 @@ def statistics(
     if is_sparse(x):  # Dense rows go in blocks.
         _inputs.check_shares(x.shape[0], count, "num_classes")
     rows = _data.read(likelihood, x, y, sample_weight, converts=False)
-    padding = _padding.of_rows(x, (rows.y, rows.weight), family, width=count)
+    padding = _padding.of_rows(
+        x, (rows.y, rows.weight), family, width=_inputs.width(family, x, count)
+    )
     moved, shift = _inputs.place(family, x, dtype, padding.rows, counted=rows.weight)
     ready = Rows(moved, padding.padded(rows.y), padding.weights(rows.weight))
     result = _statistics(family, ready, shift, likelihood.num_classes)

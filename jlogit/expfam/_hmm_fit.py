@@ -147,7 +147,7 @@ def _task(
     count: int,
     added: Any,
     *strengths: Any,
-    em: tuple[Array, HMM | None] | None = None,
+    em: tuple[Array, _hmm.Sequences | None] | None = None,
 ) -> tuple[_Sequences, Callable[[], None]]:
     """What a fit works on, and a function that raises for its first bad value.
 

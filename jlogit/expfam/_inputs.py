@@ -119,6 +119,11 @@ def common_names(what: str, *known: frames.Names) -> frames.Names:
     return first
 
 
+def width(family: Family, x: Matrix, count: int) -> int:
+    """The numbers that a row takes under `count` members."""
+    return count if is_sparse(x) else family._width(x.shape[-1], count)
+
+
 def place(
     family: Family,
     x: Matrix,

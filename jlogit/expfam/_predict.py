@@ -162,7 +162,7 @@ def _call(head: _Head, model: Joint | Member, x: MatrixLike, y: ArrayLike | None
     x, family = _inputs.rows_for(joint, x), joint.family
     y = None if y is None else _data.labels(y, x.shape[:-1])
     dtype = _precision.dtype_of(x, joint.log_weights)
-    padding = _padding.of_rows(x, y, joint, width=len(joint.log_weights))
+    padding = _padding.of_rows(x, y, joint, width=_inputs.width(family, x, len(joint.log_weights)))
     moved, shift = _inputs.place(family, x, dtype, padding.rows, fitted=True)
 
     def is_near() -> bool:
@@ -185,7 +185,7 @@ def _call(head: _Head, model: Joint | Member, x: MatrixLike, y: ArrayLike | None
 
 @control.jit
 def _reach(x: Array) -> Float[Array, " columns"]:
-    return jnp.abs(_rows.flat(x)).max(0)
+    return jnp.abs(x).reshape(-1, x.shape[-1]).max(0)
 
 
 def check_model(joint: Joint) -> None:

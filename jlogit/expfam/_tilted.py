@@ -144,11 +144,9 @@ class Tilted(Family):
         if not (isinstance(self._inner, Points) and buckets.may_pad(base)):
             return self
         size = buckets.bucket(*base.params.shape)
-        parts: Any = (
-            buckets.padded(base.params, size),
-            buckets.padded(base.log_weights, size, 0, -np.inf),
-        )
-        return dataclasses.replace(self, base=Joint(Points(), *parts, base.num_columns, size))
+        points: Any = buckets.padded(base.params, size)
+        logs: Any = buckets.padded(base.log_weights, size, fill=-np.inf)
+        return dataclasses.replace(self, base=Joint(Points(), points, logs, base.num_columns, size))
 
     def _mean(self, params: Array) -> Array:
         stack, log_weights = self._components(params)

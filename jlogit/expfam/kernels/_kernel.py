@@ -11,17 +11,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlogit import _data
+from jlogit import _data, _matrix
 from jlogit._core import buckets, checks, control, devices
 from jlogit._core.arrays import AnyArray, ArrayLike, describe_first, first_index, is_traced
 from jlogit._core.records import record, static
 from jlogit._data import frames
-from jlogit._matrix import placed, tamed
+from jlogit._matrix import Matrix, placed, tamed
 from jlogit.expfam import _inputs, _padding, _precision
 from jlogit.expfam._inputs import shifted
 from jlogit.expfam._padding import Padding
 
-_BLOCK_ENTRIES = 1 << 22
+# The compiler fuses most of a kernel's entries away, so its blocks may be this many times as long.
+_FUSED = 16
 _MAX_ENTRIES = 4_000_000_000
 
 
@@ -148,7 +149,7 @@ def choose_origin(
     return placed(x, held, centre=kernel.stationary, weight=weight)[1].astype(dtype)
 
 
-def prepared(x: AnyArray, origin: AnyArray, padding: Padding) -> AnyArray:
+def prepared(x: AnyArray, origin: AnyArray, padding: Padding) -> Matrix:
     """``x - origin``, padded with copies of its first row."""
     return placed(shifted(x, origin), origin.dtype, centre=False, rows=padding.rows)[0]
 
@@ -209,10 +210,7 @@ def raise_undefined(
 
 def map_rows(function: Callable[[Array], Array], x: Array, entries_per_row: int) -> Array:
     """`function` of each row, in blocks that bound the memory, for derivatives too."""
-    size = max(1, _BLOCK_ENTRIES // max(1, entries_per_row))
-    if len(x) <= size:
-        return jax.vmap(function)(x)
-    return lax.map(jax.checkpoint(function), x, batch_size=size)
+    return _matrix.map_rows(jax.checkpoint(function), x, cost=1 + entries_per_row // _FUSED)
 
 
 def against(kernel: Kernel, row: Array, z: Array) -> Array:
