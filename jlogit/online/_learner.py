@@ -12,7 +12,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from jlogit import _data
-from jlogit._core import buckets, checks, control
+from jlogit._core import checks, control
 from jlogit._core.arrays import ArrayLike, is_traced
 from jlogit._core.records import annotation, record
 from jlogit._data import Rows, frames
@@ -240,7 +240,8 @@ def _checked_run(
         if is_traced(flags) or np.asarray(flags).any():
             after, *report = advance(learner, state, *padded, size)
     if padded[1].shape != given[1].shape:
-        report = jax.tree.map(partial(buckets.trimmed, size=len(given[1])), report)
+        read: Any = jnp.asarray if is_traced(report) else np.asarray
+        report = jax.tree.map(lambda values: read(values)[: len(given[1])], report)
     losses, skipped, flags = report
     if not isinstance(skipped, Tracer) and not _report.are_plainly_good(belief, *given):
         _report.warn_if_mixed(belief, given[1], given[2], skipped)

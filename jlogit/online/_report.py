@@ -81,22 +81,28 @@ def reported(losses: Array, skipped: Array, flags: Flags) -> Info:
     """
     never = np.zeros(losses.shape, bool)
     if not flags:
-        return Info(losses, skipped, ~never, never, never)
+        return _info(losses, skipped, converged=~never, buffer_full=never, outside_radius=never)
     known: dict[str, Any] = dict.fromkeys(_WARNINGS, never)
     for name, flag in flags.items():
         known[name] = flag if isinstance(flag, Tracer) else np.asarray(flag)
         if not isinstance(flag, Tracer) and known[name].any():
             category, message = _WARNINGS[name]
             status.warn(message.format(known[name].argmax()), category)
-    return Info(losses, skipped, ~(known.pop("unconverged") | known.pop("unmixed")), **known)
+    converged = ~(known.pop("unconverged") | known.pop("unmixed"))
+    return _info(losses, skipped, converged=converged, **known)
 
 
 def of_good_row(loss: Any) -> Info:
     """The `Info` of one row that was learned on the host."""
-    on_host = {"log_loss": loss, "skipped": np.False_}
-    return deferred(
-        Info, on_host, converged=np.True_, buffer_full=np.False_, outside_radius=np.False_
+    return _info(
+        loss, np.False_, converged=np.True_, buffer_full=np.False_, outside_radius=np.False_
     )
+
+
+def _info(losses: Any, skipped: Any, **flags: Any) -> Info:
+    if isinstance(losses, np.ndarray | np.generic):
+        return deferred(Info, {"log_loss": losses, "skipped": skipped}, **flags)
+    return Info(losses, skipped, **flags)
 
 
 def is_plain(values: Any) -> bool:
