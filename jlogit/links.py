@@ -113,12 +113,12 @@ def _logit_value(s: Array) -> Array:
 
 def _logit_slope(s: Array) -> Array:
     odds = _lesser_odds(s)
-    return xp.where(s > 0, odds, 1) / (1 + odds)
+    return xp.where(s > 0, odds, 1) * (1 / (1 + odds))
 
 
 def _logit_curvature(s: Array) -> Array:
     odds = _lesser_odds(s)
-    return -odds / (1 + odds) ** 2
+    return -odds * (1 / (1 + odds)) ** 2
 
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)

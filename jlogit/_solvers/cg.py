@@ -8,12 +8,18 @@ from jlogit._core import control
 from jlogit._core.backend import xp
 from jlogit._core.control import anywhere
 from jlogit._core.records import record
-from jlogit._solvers.preconditioners import Preconditioner
+from jlogit._solvers import packing
+from jlogit._solvers.preconditioners import FLAT, Preconditioner
 from jlogit._solvers.problem import Problem, dot
 from jlogit.likelihoods import Curvature
 
 # How far the preconditioner may misjudge the curvature of a direction that is trusted.
 _TRUSTED_ERROR = 0.15
+# A factor's direction is stretched this far only if it exceeds the noise by that margin.
+_LONG_STEP, _MARGIN = 100, 4
+
+# The fields of a `Solve` from the residual to the squared length.
+_Direction = tuple[Array, Array, Array, Array | None]
 
 
 @record
@@ -23,7 +29,8 @@ class Solve:
     Attributes:
         change: ``Z @ step``, kept so that a line search needs no product.
         size: The squared residual in the preconditioner's norm.
-        squared_length: That of `direction`, in the preconditioner's scaling.
+        squared_length: That of `direction`, in the preconditioner's scaling. Its recurrence spares
+            wide problems two passes, but holds only for a diagonal; else it is None.
         done: Whether the solve ended before its limit on products.
     """
 
@@ -32,7 +39,7 @@ class Solve:
     residual: Array
     direction: Array
     size: Array
-    squared_length: Array
+    squared_length: Array | None
     num_products: Array
     done: Array
 
@@ -53,35 +60,38 @@ def conjugate_gradients(
     With `trust`, a first direction whose curvature the preconditioner predicted well is
     accepted without the product that its residual would cost.
     """
+    least_curvature = (FLAT * problem.eps) ** 2
+    margin = 1 if preconditioner.factor is None else _MARGIN
 
-    least_curvature = (64 * xp.finfo(rhs.dtype).eps) ** 2
-
-    def next_direction(residual: Array, s: Solve | None) -> tuple[Array, Array, Array, Array]:
+    def next_direction(residual: Array, s: Solve | None) -> _Direction:
         direction = problem.project(preconditioner.solve(residual))
-        size = squared_length = dot(residual, direction)
+        size = dot(residual, direction)
+        squared_length = size if preconditioner.factor is None else None
         if s is not None:
             direction = direction + size / s.size * s.direction
-            squared_length = squared_length + (size / s.size) ** 2 * s.squared_length
-        # That recurrence spares wide problems two passes, but holds only for a diagonal.
-        if preconditioner.factor is not None:
-            squared_length = preconditioner.squared_length(direction)
+        if s is not None and s.squared_length is not None:
+            squared_length = size + (size / s.size) ** 2 * s.squared_length
         return residual, direction, size, squared_length
 
     def iterate(s: Solve) -> Solve:
         change = problem.design.matvec(s.direction)
         response = problem.loss.hessian_product(curvature, change)
         curvature_along = dot(change, response) + dot(s.direction, problem.l2 * s.direction)
-        is_first = s.num_products == 0
+        is_first, squared_length = s.num_products == 0, s.squared_length
+        if squared_length is None:
+            squared_length = preconditioner.squared_length(problem, s.direction)
         # Noise along a flat direction would be amplified without limit, and a loss that is not
         # convex can curve down. The preconditioned gradient still descends in both cases.
-        is_flat = (curvature_along <= least_curvature * s.squared_length) | (
-            (s.size <= noise) & (curvature_along < s.size)
+        is_flat = (
+            (curvature_along <= least_curvature * squared_length)
+            | ((s.size <= noise) & (curvature_along < s.size))
+            | ((s.size / margin <= noise) & (_LONG_STEP * curvature_along < s.size))
         )
         length = xp.where(is_flat, is_first, s.size / curvature_along)
         is_trusted = trust & is_first & (xp.abs(length - 1) < _TRUSTED_ERROR)
         done = is_flat | is_trusted | xp.isnan(length)
 
-        def advance() -> tuple[Array, Array, Array, Array]:
+        def advance() -> _Direction:
             return next_direction(s.residual - length * problem.pull_back(response, s.direction), s)
 
         # Once a solve is done nothing reads these, so they need not be kept.
@@ -109,5 +119,5 @@ def conjugate_gradients(
     first = next_direction(rhs, None)
     start = Solve(xp.zeros_like(rhs), change, *first, xp.int32(0), xp.bool_(False))
     target = xp.maximum(reduction * start.size, noise)
-    end = control.while_loop(lambda s: ~s.done & (s.num_products < max_products), iterate, start)
+    end = packing.while_loop(lambda s: ~s.done & (s.num_products < max_products), iterate, start)
     return dataclasses.replace(end, step=problem.project(end.step))

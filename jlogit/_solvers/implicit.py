@@ -90,7 +90,6 @@ def solve_hessian(
     curvature = smooth.loss.curvature(smooth.scores(params))
     fixed, fixed_curvature = lax.stop_gradient((problem, curvature))
     preconditioner = precondition(fixed, fixed_curvature, full=full)
-    eps = float(jnp.finfo(params.dtype).eps)
 
     def multiply(direction: Array) -> Array:
         direction = smooth.project(direction)
@@ -104,7 +103,7 @@ def solve_hessian(
             fixed_curvature,
             preconditioner,
             fixed.project(b / jnp.where(size > 0, size, 1)),
-            reduction=(30 * eps) ** 2 / jnp.maximum(preconditioner.pivot, 1e-3),
+            reduction=(30 * problem.eps) ** 2 / jnp.maximum(preconditioner.pivot, 1e-3),
             noise=0.0,
             trust=False,
             max_products=2000,

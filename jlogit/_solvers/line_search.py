@@ -6,6 +6,7 @@ from jaxtyping import Array
 
 from jlogit._core import control
 from jlogit._core.backend import xp
+from jlogit._solvers import packing
 from jlogit._solvers.problem import Problem, dot
 
 # The quadratic model holds over so small a change of scores, while a difference of losses
@@ -40,32 +41,34 @@ class _Backtracking(NamedTuple):
     best: _Trial
 
 
-def rounding_of(problem: Problem, scores: Array, losses: Array) -> Array:
-    """The rounding error of a difference between two sums of such losses."""
+def sizes_of(problem: Problem, scores: Array, losses: Array) -> tuple[Array, Array]:
+    """The summed magnitudes of the losses, and the rounding of a difference of two such sums."""
     sizes = problem.loss.magnitudes(scores, losses)
-    return 4 * xp.finfo(losses.dtype).eps * xp.sqrt(dot(sizes, sizes))
+    total, squares = packing.sums(sizes, sizes**2)
+    return total, 4 * xp.finfo(losses.dtype).eps * xp.sqrt(squares)
 
 
 def backtrack(
-    problem: Problem, params: Array, scores: Array, losses: Array, step: Step
+    problem: Problem, params: Array, scores: Array, losses: Array, step: Step, rounding: Array
 ) -> tuple[Array, Array]:
     """A step length that lowers the objective, or zero, and the rows' losses there."""
-    rounding, gain = rounding_of(problem, scores, losses), step.gain
-    is_worth_extending = gain > problem.loss.weight.mean()
+    constants = step.params, step.gain, step.largest_change, rounding
+    mean_weight = problem.loss.mean_weight
 
     def attempt(search: _Backtracking) -> _Backtracking:
         length = search.next_length
-        trial = problem.loss.values(scores + length * step.scores)
-        midpoint = params + length / 2 * step.params
-        rise = xp.sum(trial - losses) + length * dot(problem.l2 * step.params, midpoint)
+        direction, gain, largest, noise = packing.inside_loop(constants, length)
+        trial = problem.loss.inside_loop(length).values(scores + length * step.scores)
+        midpoint = params + length / 2 * direction
+        rise = xp.sum(trial - losses) + length * dot(problem.l2 * direction, midpoint)
         # However short, a step may leave the likelihood's domain.
-        is_safe = (length * step.largest_change <= _SAFE_CHANGE) & (
-            ~xp.isnan(rise) | ~xp.isfinite(rounding) | (length == 0)
+        is_safe = (length * largest <= _SAFE_CHANGE) & (
+            ~xp.isnan(rise) | ~xp.isfinite(noise) | (length == 0)
         )
-        is_enough = (rise <= rounding - _ARMIJO * length * gain) | is_safe
+        is_enough = (rise <= noise - _ARMIJO * length * gain) | is_safe
         accepted = xp.where(length > 1, rise < search.best.rise, is_enough)
-        surplus = (-rise - rounding) / gain - 1
-        extends = accepted & (length == 1) & (surplus > _SURPLUS) & is_worth_extending
+        surplus = (-rise - noise) / gain - 1
+        extends = accepted & (length == 1) & (surplus > _SURPLUS) & (gain > mean_weight)
         return _Backtracking(
             xp.where(extends, xp.minimum(1 + _EXTRAPOLATION * surplus, _LONGEST), length / 2),
             (accepted | (length > 1)) & ~extends,
@@ -73,7 +76,7 @@ def backtrack(
         )
 
     zero = xp.zeros((), params.dtype)
-    is_hopeless = ~(xp.isfinite(step.largest_change) & xp.isfinite(gain))
+    is_hopeless = ~(xp.isfinite(step.largest_change) & xp.isfinite(step.gain))
     start = _Backtracking(zero + 1, is_hopeless, _Trial(zero, zero, losses))
-    best = control.while_loop(lambda search: ~search.done, attempt, start).best
+    best = packing.while_loop(lambda search: ~search.done, attempt, start).best
     return best.length, best.losses

@@ -8,6 +8,7 @@ from jlogit._core.arrays import weighted
 from jlogit._core.backend import xp
 from jlogit._core.records import record, static
 from jlogit._matrix import Design
+from jlogit._solvers import packing
 from jlogit.likelihoods import Curvature, Likelihood
 
 # A badly misclassified row has a gradient but almost no curvature. A floor on their ratio, of this
@@ -26,6 +27,14 @@ class RowLoss:
     @property
     def score_shape(self) -> tuple[int, ...]:
         return (*self.likelihood.score_shape, len(self.weight))
+
+    @property
+    def mean_weight(self) -> Array:
+        """The mean over the rows that count, which makes a tolerance blind to padding and units."""
+        return self.weight.sum() / (self.weight > 0).sum().astype(self.weight.dtype)
+
+    def inside_loop(self, carried: Array) -> "RowLoss":
+        return RowLoss(packing.inside_loop(self.y, carried), self.weight, self.likelihood)
 
     def values(self, scores: Array) -> Float[Array, " rows"]:
         return weighted(self.weight, -self.likelihood.log_prob(scores, self.y))
@@ -64,7 +73,7 @@ class RowLoss:
         hessian = blocks.transpose(0, 2, 1, 3).reshape(len(blocks) * blocks.shape[-1], -1)
         if self.likelihood.num_shared:
             hessian = self._with_shared(hessian, curvature, design)
-        return hessian + xp.diag(l2.ravel())
+        return hessian + packing.identity(l2.size, l2.dtype) * l2.ravel()
 
     def _with_shared(self, inner: Array, curvature: Curvature, design: Design) -> Array:
         """The Hessian `inner`, bordered by the rows and columns of the shared parameters."""

@@ -5,6 +5,9 @@ as a new one. So small problems take exact Newton steps, while tall ones may fin
 from a sample of rows.
 """
 
+import dataclasses
+
+import numpy as np
 from jaxtyping import Array
 
 from jlogit._core.backend import xp
@@ -12,7 +15,7 @@ from jlogit._core.control import replace_where
 from jlogit._core.records import record
 from jlogit._solvers import outliers, progress, separation
 from jlogit._solvers.cg import conjugate_gradients
-from jlogit._solvers.line_search import Step, backtrack
+from jlogit._solvers.line_search import Step, backtrack, sizes_of
 from jlogit._solvers.preconditioners import Preconditioner, precondition
 from jlogit._solvers.problem import Problem, dot
 from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
@@ -43,10 +46,6 @@ class _State:
     status: Array
     num_steps: Array
 
-    @property
-    def diagonal(self) -> Array:
-        return self.preconditioner.diagonal
-
 
 def minimise(
     problem: Problem, start: Start, *, tol: Array, max_steps: Array | int, factor_cost: float
@@ -59,12 +58,17 @@ def minimise(
     Args:
         factor_cost: The cost of a new preconditioner, in Hessian-vector products.
     """
-    loss, dtype = problem.loss, start.params.dtype
-    eps, mean_weight = float(xp.finfo(dtype).eps), progress.mean_weight(problem)
+    given, loss, dtype = problem, problem.loss, start.params.dtype
+    eps, mean_weight = problem.eps, loss.mean_weight
     full = start.preconditioner.factor is not None
     is_exact = full and problem.design.gram_rows == problem.design.shape[0]
 
+    # With so few parameters a factor is cheaper than one product, and so is never kept.
+    always_renews = factor_cost <= 1 and start.gradient is None
+
     def iterate(s: _State) -> _State:
+        problem = dataclasses.replace(given, loss=given.loss.inside_loop(s.scores))
+        loss = problem.loss
         if start.gradient is None:
             gradient = problem.gradient(s.params, s.scores)
         else:
@@ -73,12 +77,15 @@ def minimise(
                 ~is_known, lambda: problem.gradient(s.params, s.scores), start.gradient
             )
         curvature = loss.curvature(s.scores)
-        renew = (s.num_products >= factor_cost) | (s.age >= _MAX_AGE)
-        preconditioner = replace_where(
-            renew, lambda: precondition(problem, curvature, full=full), s.preconditioner
-        )
-        magnitude = loss.magnitudes(s.scores, s.losses).sum()
-        noise = preconditioner.noise(magnitude)
+        if always_renews:
+            renew, preconditioner = np.True_, precondition(problem, curvature, full=full)
+        else:
+            renew = (s.num_products >= factor_cost) | (s.age >= _MAX_AGE)
+            preconditioner = replace_where(
+                renew, lambda: precondition(problem, curvature, full=full), s.preconditioner
+            )
+        magnitude, rounding = sizes_of(problem, s.scores, s.losses)
+        noise = preconditioner.noise(problem, magnitude)
         solve = conjugate_gradients(
             problem,
             curvature,
@@ -93,12 +100,12 @@ def minimise(
         step, change = solve.step, solve.change
         # Half the squared Newton decrement.
         gain = -0.5 * dot(gradient, step)
-        largest, move = progress.movement(problem, s.scores, change)
+        largest, move, retreat = progress.movement(problem, s.scores, change)
         planned = Step(step, change, gain, largest)
-        length, losses = backtrack(problem, s.params, s.scores, s.losses, planned)
+        length, losses = backtrack(problem, s.params, s.scores, s.losses, planned, rounding)
 
         is_minor = gain <= tol * mean_weight + noise
-        signs = separation.observe(s.signs, problem, step, change, largest, is_minor)
+        signs = separation.observe(s.signs, problem, step, largest, retreat, is_minor)
         # Small steps that no longer shrink are rounding noise.
         is_stalled = (length == 0) | ((move < 2 * MAX_MOVE) & (gain >= _STALLED_GAIN * s.best_gain))
         num_stalls = xp.where(is_stalled, s.num_stalls + 1, 0)
@@ -111,7 +118,9 @@ def minimise(
         # A factor made while one row dominated several columns hides their other directions, even
         # once that row's curvature has faded. So confirm with a new one.
         is_converged = is_settled | at_limit
-        is_doubtful = is_converged & ~renew & outliers.are_suspected(problem, s.diagonal)
+        is_doubtful = (
+            is_converged & ~renew & outliers.are_suspected(problem, preconditioner.diagonal)
+        )
         status = progress.status(
             gradient,
             is_separated=signs.is_conclusive & (is_minor | (num_stalls >= _STALLS_AT_LIMIT)),

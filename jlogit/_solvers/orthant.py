@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 from jaxtyping import Array
 
-from jlogit._core import control
 from jlogit._core.backend import xp
 from jlogit._core.control import select
 from jlogit._core.records import record
-from jlogit._solvers import progress, separation, working_set
+from jlogit._solvers import packing, progress, separation, working_set
 from jlogit._solvers.cg import conjugate_gradients
-from jlogit._solvers.line_search import rounding_of
+from jlogit._solvers.line_search import sizes_of
 from jlogit._solvers.preconditioners import Preconditioner, precondition
 from jlogit._solvers.problem import Problem, dot
 from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
@@ -37,7 +36,7 @@ class _State:
     params: Array
     scores: Array
     losses: Array
-    diagonal: Array
+    preconditioner: Preconditioner
     damping: Array
     was_cut: Array
     num_stalls: Array
@@ -50,20 +49,21 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
     """Minimise until the step that the optimality conditions call for is below `tol`."""
     loss, l1, dtype = problem.loss, problem.l1, start.params.dtype
     assert l1 is not None
-    eps, mean_weight = float(xp.finfo(dtype).eps), progress.mean_weight(problem)
+    eps, mean_weight = problem.eps, loss.mean_weight
     full = start.preconditioner.factor is not None
     # Shifting all classes of a feature can leave both loss and penalty flat.
     least_damping = eps**0.75 if loss.likelihood.ignores_shift else eps
 
     def iterate(s: _State) -> _State:
+        curvature = loss.curvature(s.scores)
+        diagonal = loss.hessian_diagonal(curvature, problem.design)
         smooth = problem.pull_back(loss.gradient(s.scores), s.params)
         # The smallest subgradient: it is zero exactly where the optimality conditions hold.
         orthant = xp.where(s.params == 0, -xp.sign(smooth), xp.sign(s.params))
         is_held = (s.params == 0) & (xp.abs(smooth) <= l1 * (1 + 8 * eps)) & (l1 > 0)
+        is_held = is_held | problem.is_blurred(diagonal + problem.l2)
         gradient = xp.where(is_held, 0, smooth + l1 * orthant)
 
-        curvature = loss.curvature(s.scores)
-        diagonal = loss.hessian_diagonal(curvature, problem.design)
         # Releasing every violator at once overshoots, since most explain the same rows.
         own_gain = gradient**2 / (diagonal + problem.l2 + eps * l1)
         is_waiting = (s.params == 0) & (l1 > 0) & ~is_held
@@ -78,8 +78,8 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             free=~is_held & ~is_waiting,
         )
         preconditioner = precondition(local, curvature, full=full, diagonal=diagonal)
-        magnitude = loss.magnitudes(s.scores, s.losses).sum()
-        noise = preconditioner.noise(magnitude)
+        magnitude, rounding = sizes_of(problem, s.scores, s.losses)
+        noise = preconditioner.noise(problem, magnitude)
 
         def solver(part: Problem, scaling: Preconditioner, rhs: Array) -> tuple[Array, Array]:
             solve = conjugate_gradients(
@@ -95,14 +95,14 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             return solve.step, solve.change
 
         step, planned = working_set.solve(solver, local, preconditioner, -local.project(gradient))
-        length, params, change, losses = _search(problem, s, step, orthant, gradient)
+        length, params, change, losses = _search(problem, s, step, orthant, gradient, rounding)
 
         gain = (xp.where(is_waiting, own_gain, 0).sum() - dot(gradient, step)) / 2
         # Clipping can turn a step that changes no probability into one that does.
         sizes = xp.maximum(xp.abs(loss.identify(planned)), xp.abs(loss.identify(change)))
-        largest, move = progress.movement(problem, s.scores, sizes)
+        largest, move, retreat = progress.movement(problem, s.scores, planned, sizes)
         is_minor = gain <= tol * mean_weight + noise
-        signs = separation.observe(s.signs, problem, step, planned, largest, is_minor)
+        signs = separation.observe(s.signs, problem, step, largest, retreat, is_minor)
         is_undamped = s.damping <= _NO_DAMPING
         is_still = move <= xp.minimum(tol, MAX_MOVE)
         if not full:
@@ -126,7 +126,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
             params=params,
             scores=s.scores + change,
             losses=losses,
-            diagonal=diagonal,
+            preconditioner=dataclasses.replace(preconditioner, diagonal=diagonal),
             damping=damping,
             was_cut=length < 1,
             num_stalls=num_stalls,
@@ -140,7 +140,7 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         params=start.params,
         scores=start.scores,
         losses=loss.values(start.scores),
-        diagonal=xp.zeros_like(start.params),
+        preconditioner=start.preconditioner,
         damping=xp.asarray(_NO_DAMPING if full else 0.1, dtype),
         was_cut=xp.bool_(False),
         num_stalls=zero,
@@ -158,9 +158,11 @@ class _Clipped(NamedTuple):
     losses: Array
 
 
-def _search(problem: Problem, s: _State, step: Array, orthant: Array, gradient: Array) -> _Clipped:
+def _search(
+    problem: Problem, s: _State, step: Array, orthant: Array, gradient: Array, rounding: Array
+) -> _Clipped:
     """Backtrack along the step clipped to the orthant."""
-    l1, rounding = problem.l1, rounding_of(problem, s.scores, s.losses)
+    l1 = problem.l1
     assert l1 is not None
     crossings = xp.where((step * orthant < 0) & (l1 > 0), xp.abs(s.params / step), xp.inf)
     first = xp.where(crossings > 0, crossings, xp.inf).min()
@@ -187,4 +189,4 @@ def _search(problem: Problem, s: _State, step: Array, orthant: Array, gradient: 
 
     stay = _Clipped(xp.zeros((), step.dtype), s.params, xp.zeros_like(s.scores), s.losses)
     start = xp.bool_(False), stay._replace(length=stay.length + 2)
-    return select(*control.while_loop(goes_on, attempt, start), stay)
+    return select(*packing.while_loop(goes_on, attempt, start), stay)

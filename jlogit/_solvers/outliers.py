@@ -14,18 +14,18 @@ from jaxtyping import Array, Bool, Float
 from jlogit._core import control
 from jlogit._core.arrays import AnyArray
 from jlogit._core.backend import is_host, rsqrt, xp
-from jlogit._core.control import replace_where
 from jlogit._solvers.problem import Problem
 
 MAX_COLUMNS = 6
 # Eigenvalues of a unit-diagonal Gram matrix above this are plainly not rounding.
 _CLEAR = 1e-3
+# Past this squared ratio of the outliers' rounding to the typical values, scores lose those too.
+_UNSEEN = 1e-3
 
 
 def dominance(problem: Problem, diagonal: Array) -> Float[Array, " columns"]:
     """Each column's curvature, where 1 swamps that of rows of the typical size."""
-    eps = xp.finfo(diagonal.dtype).eps
-    return xp.atleast_2d(diagonal).max(0) * (eps / problem.loss.weight.sum())
+    return xp.atleast_2d(diagonal).max(0) * (problem.eps / problem.loss.weight.sum())
 
 
 def are_suspected(problem: Problem, diagonal: Array) -> Bool[Array, ""]:
@@ -33,13 +33,27 @@ def are_suspected(problem: Problem, diagonal: Array) -> Bool[Array, ""]:
     return (dominance(problem, diagonal) > 1).sum() > 1
 
 
-def are_hiding_rows(problem: Problem, diagonal: Array) -> Bool[Array, ""]:
-    """Whether outliers overflow the Hessian, or take a direction from it that the data has."""
+def are_hiding_rows(
+    problem: Problem, diagonal: Array, is_involved: Bool[Array, " columns"]
+) -> tuple[Array, Array]:
+    """Whether outliers take a direction from the Hessian that the data has, in one of two ways.
+
+    Args:
+        is_involved: The columns that nearly cancel in some direction, if any do.
+
+    Returns:
+        Whether they overflow the Hessian or dominate several columns; and whether they dominate
+        one, so far that it is a multiple of others but for rounding, as a code is of its indicator.
+    """
     sizes = dominance(problem, diagonal)
-    overflows = ~xp.isfinite(sizes).all()
-    return overflows | replace_where(
-        are_suspected(problem, diagonal), lambda: _lose_rank(problem, sizes), overflows
+    overflows, several = ~xp.isfinite(sizes).all(), are_suspected(problem, diagonal)
+    lone = ~several & (is_involved & (sizes * problem.eps > _UNSEEN)).any()
+    is_lost = control.cond(
+        control.anywhere(several | lone),
+        lambda: _lose_rank(problem, xp.where(lone & is_involved, sizes + 2, sizes)),
+        lambda: xp.bool_(False),
     )
+    return overflows | (is_lost & several), is_lost & lone
 
 
 def _lose_rank(problem: Problem, sizes: Array) -> Array:
@@ -47,18 +61,17 @@ def _lose_rank(problem: Problem, sizes: Array) -> Array:
 
     A column or an entry is made at a time, since every fit reserves this branch's memory.
     """
-    count, info = min(MAX_COLUMNS, len(sizes)) + 1, xp.finfo(sizes.dtype)
+    count = min(MAX_COLUMNS, len(sizes)) + 1
     picked = xp.argsort(-sizes)[: count - 1] if is_host() else lax.top_k(sizes, count - 1)[1]
-    picked = xp.append(picked, 0)
     # Sums of products of two such values stay finite.
-    limit = float(info.max) ** 0.35
+    limit = float(xp.finfo(sizes.dtype).max) ** 0.35
 
     def column(j: Array) -> Array:
-        unit = (xp.arange(len(sizes)) == picked[j]) & (sizes[picked[j]] > 1)
+        unit = (xp.arange(len(sizes)) == j) & (sizes > 1)
         values = xp.atleast_2d(problem.design.matvec(unit.astype(sizes.dtype)))[-1]
-        return xp.where(j == count - 1, 1, values.clip(-limit, limit))
+        return xp.where(j < 0, 1, values.clip(-limit, limit))
 
-    columns = control.map_over(column, xp.arange(count))
+    columns = control.map_over(column, xp.append(picked, -1))
     heights = xp.maximum(columns.max(0), -columns.min(0))
     weight = problem.loss.weight / problem.loss.weight.max()
 
@@ -66,19 +79,27 @@ def _lose_rank(problem: Problem, sizes: Array) -> Array:
         levelled, i, j = index
         return xp.sum(weight * columns[i] * columns[j] / xp.where(levelled, heights**2, 1))
 
-    grams = control.map_over(entry, np.indices((2, count, count)).reshape(3, -1).T).reshape(
-        2, count, count
-    )
-    return differ_in_rank(grams, 100 * info.eps)
+    indices = np.indices((2, count, count)).reshape(3, -1).T
+    grams = control.map_over(entry, indices).reshape(2, count, count)
+    return differ_in_rank(grams, 100 * problem.eps)
 
 
 def differ_in_rank(grams: Float[AnyArray, "2 columns columns"], rounding: Any) -> Array:
-    """Whether `rounding` hides a direction in the first Gram matrix that is clear in the second."""
-    seen, levelled = spectrum(grams)
-    return ((seen < rounding) & (levelled > _CLEAR)).any()
+    """Whether `rounding` hides a direction in the first Gram matrix that is clear in the second.
+
+    Levelling can cost a direction of its own, so each column's unexplained share is compared too.
+    """
+    values, vectors = xp.linalg.eigh(_with_unit_diagonal(grams))
+    shares = 1 / (vectors**2 / xp.maximum(values[:, None], rounding / 100)).sum(-1)
+    is_lost = [(seen < rounding) & (levelled > _CLEAR) for seen, levelled in (values, shares)]
+    return (is_lost[0] | is_lost[1]).any()
 
 
 def spectrum(grams: Any) -> Array:
     """The rising eigenvalues of Gram matrices that are scaled to a diagonal of ones."""
+    return xp.linalg.eigvalsh(_with_unit_diagonal(grams))
+
+
+def _with_unit_diagonal(grams: Any) -> Array:
     scale = rsqrt(xp.maximum(xp.diagonal(grams, 0, -2, -1), xp.finfo(grams.dtype).tiny))
-    return xp.linalg.eigvalsh(xp.nan_to_num(scale[..., None] * grams * scale[..., None, :]))
+    return xp.nan_to_num(scale[..., None] * grams * scale[..., None, :])

@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._core.backend import xp
-from jlogit._core.records import record
+from jlogit._core.records import record, static
 from jlogit._matrix import Dense, Design, take_rows
 from jlogit._solvers.loss import RowLoss
 
@@ -17,6 +17,9 @@ class Problem:
 
     Attributes:
         free: Which of the parameters with an L1 penalty may move; by default all.
+        blur: How far rounding may have moved each column's entries, through their distance from
+            zero before they were centred.
+        resolution: The relative rounding of the entries, if coarser than the arithmetic's.
     """
 
     design: Design
@@ -25,6 +28,21 @@ class Problem:
     l2: Float[Array, "*classes columns"]
     l1: Float[Array, "*classes columns"] | None = None
     free: Bool[Array, "*classes columns"] | None = None
+    blur: Float[Array, "*classes columns"] | None = None
+    resolution: float = static(0.0)
+
+    @property
+    def eps(self) -> float:
+        """The precision to solve in. One finer than the entries' would fit their rounding."""
+        return max(float(xp.finfo(self.l2.dtype).eps), self.resolution)
+
+    def offset_rounding(self, diagonal: Array) -> Array:
+        """What `blur` adds to a Hessian's `diagonal`, whose last column is the intercept's."""
+        return xp.zeros_like(diagonal) if self.blur is None else self.blur**2 * diagonal[..., -1:]
+
+    def is_blurred(self, diagonal: Array) -> Array:
+        """Which columns vary, but by less than their `blur`."""
+        return (diagonal > 0) & (diagonal < self.offset_rounding(diagonal))
 
     @property
     def is_penalised(self) -> Array:
@@ -72,7 +90,7 @@ class Problem:
 
     def lightly_penalised(self) -> "Problem":
         """With a tenth of a row's weight as ridge, which keeps a separated optimum finite."""
-        return dataclasses.replace(self, l2=self.l2 + 0.1 * self.loss.weight.mean())
+        return dataclasses.replace(self, l2=self.l2 + 0.1 * self.loss.mean_weight)
 
     def take(self, rows: Int[Array, " sample"]) -> "Problem":
         """An estimate of the whole problem from some rows of each shard."""
@@ -83,7 +101,7 @@ class Problem:
         )
         factor = self.design.shape[0] / len(loss.weight)
         loss = dataclasses.replace(loss, weight=loss.weight * factor)
-        return Problem(self.design.take(rows), loss, offset, self.l2)
+        return dataclasses.replace(self, design=self.design.take(rows), loss=loss, offset=offset)
 
     def _penalised(self, total: Array, params: Array) -> Array:
         return self.project(total + self.l2 * params)
@@ -95,4 +113,4 @@ def _shifted(product: Array, offset: Array | None) -> Array:
 
 def dot(a: Array, b: Array) -> Array:
     # A plain sum is accurate over millions of float32 terms, and a matrix product is not.
-    return xp.sum(a * b)
+    return (a * b).sum()

@@ -5,10 +5,10 @@ from typing import Any
 
 from jaxtyping import Array
 
-from jlogit._core import control
 from jlogit._core.backend import xp
 from jlogit._core.records import record
 from jlogit._core.status import Status
+from jlogit._solvers import packing
 from jlogit._solvers.preconditioners import Preconditioner
 from jlogit._solvers.problem import Problem
 
@@ -23,15 +23,17 @@ class Solution:
 
     Attributes:
         escape: A direction along which the loss falls for ever, or zeros.
-        diagonal: That of the last Hessian.
+        preconditioner: That of the last step.
     """
 
     params: Array
+    scores: Array
+    losses: Array
     value: Array
     status: Array
     num_steps: Array
     escape: Array
-    diagonal: Array
+    preconditioner: Preconditioner
 
 
 @record
@@ -45,16 +47,19 @@ class Start:
     is_ready: Array
 
 
-def mean_weight(problem: Problem) -> Array:
-    """The mean over the rows that count, which makes a tolerance blind to padding and units."""
-    weight = problem.loss.weight
-    return weight.sum() / (weight > 0).sum().astype(weight.dtype)
+def movement(
+    problem: Problem, scores: Array, change: Array, sizes: Array | None = None
+) -> tuple[Array, ...]:
+    """The most that a score which counts changes, as it is and relative to one plus its size; and
+    the most that a row retreats from its label.
 
-
-def movement(problem: Problem, scores: Array, change: Array) -> tuple[Array, Array]:
-    """The largest change of a score that counts: as it is, and relative to one plus its size."""
-    sizes = xp.where(problem.loss.weight > 0, xp.abs(change), 0)
-    return sizes.max(), (sizes / (1 + xp.abs(scores))).max()
+    Args:
+        sizes: In place of the absolute `change`.
+    """
+    loss = problem.loss
+    sizes = xp.where(loss.weight > 0, xp.abs(change) if sizes is None else sizes, 0)
+    retreat = xp.where(loss.weight > 0, loss.likelihood.retreat(change, loss.y), 0)
+    return packing.maxima(sizes, sizes / (1 + xp.abs(scores)), retreat)
 
 
 def status(
@@ -79,12 +84,14 @@ def first_of(*cases: tuple[Array | bool, Status], otherwise: Array | int) -> Arr
 def run(
     problem: Problem, iterate: Callable[[Any], Any], state: Any, max_steps: Array | int
 ) -> Solution:
-    """Iterate on a state with `params`, `losses`, `signs`, `diagonal`, `status`, `num_steps`."""
-    s = control.while_loop(
+    """Iterate on a state that has `signs`, and the fields of a `Solution` up to them."""
+    s = packing.while_loop(
         lambda s: (s.status == RUNNING) & (s.num_steps < max_steps), iterate, state
     )
     unfinished = xp.where(s.signs.is_conclusive, Status.SEPARATED, Status.MAX_STEPS)
     outcome = xp.where(s.status == RUNNING, unfinished, s.status)
     escape = xp.where(outcome == Status.SEPARATED, s.signs.direction, 0)
     value = s.losses.sum() + problem.penalty(s.params)
-    return Solution(s.params, value, outcome, s.num_steps, escape, s.diagonal)
+    return Solution(
+        s.params, s.scores, s.losses, value, outcome, s.num_steps, escape, s.preconditioner
+    )

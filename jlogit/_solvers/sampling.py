@@ -13,7 +13,7 @@ from jlogit._core import control
 from jlogit._core.backend import xp
 from jlogit._core.control import select
 from jlogit._matrix import Dense
-from jlogit._solvers.line_search import Step, backtrack
+from jlogit._solvers.line_search import Step, backtrack, sizes_of
 from jlogit._solvers.preconditioners import precondition
 from jlogit._solvers.problem import Problem, dot
 from jlogit._solvers.progress import Start
@@ -55,7 +55,7 @@ def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, t
     sample = problem.take(rows)
     params, scores = _fit_sample(sample, null) if init is None else (init, sample.scores(init))
     preconditioner = precondition(sample, sample.loss.curvature(scores), full=True)
-    target = tol * problem.loss.weight.mean()
+    target = tol * problem.loss.mean_weight
 
     def advance(s: _HeadStart) -> _HeadStart:
         params = s.best.params + s.step
@@ -86,7 +86,7 @@ class _SampleFit(NamedTuple):
 
 def _fit_sample(sample: Problem, null: Array) -> tuple[Array, Array]:
     """Plain Newton steps, until they gain less than sampling error loses."""
-    row_weight = sample.loss.weight.mean()
+    row_weight = sample.loss.mean_weight
     sample = sample.lightly_penalised()
 
     def advance(s: _SampleFit) -> _SampleFit:
@@ -95,7 +95,8 @@ def _fit_sample(sample: Problem, null: Array) -> tuple[Array, Array]:
         step = -sample.loss.identify(preconditioner.solve(gradient))
         change, gain = sample.design.matvec(step), -0.5 * dot(gradient, step)
         planned = Step(step, change, gain, xp.abs(change).max())
-        length, losses = backtrack(sample, s.params, s.scores, s.losses, planned)
+        rounding = sizes_of(sample, s.scores, s.losses)[1]
+        length, losses = backtrack(sample, s.params, s.scores, s.losses, planned, rounding)
         params, scores = s.params + length * step, s.scores + length * change
         return _SampleFit(params, scores, losses, gain, s.num_steps + 1)
 

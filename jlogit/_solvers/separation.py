@@ -39,12 +39,11 @@ def is_free(step: AnyArray, is_penalised: AnyArray, slack: float) -> Array:
 
 
 def observe(
-    signs: Signs, problem: Problem, step: Array, change: Array, largest: Array, is_minor: Array
+    signs: Signs, problem: Problem, step: Array, largest: Array, retreat: Array, is_minor: Array
 ) -> Signs:
-    """Update `signs` with a Newton step that changes scores by `change`, at most `largest`."""
-    slack = float(xp.finfo(step.dtype).eps) ** (2 / 3)
-    size, loss = xp.abs(step).max(), problem.loss
-    retreat = xp.where(loss.weight > 0, loss.likelihood.retreat(change, loss.y), 0).max()
+    """Update `signs` with a Newton step whose `largest` and `retreat` are from `movement`."""
+    slack = problem.eps ** (2 / 3)
+    size = xp.abs(step).max()
     is_suspect = is_free(step, problem.is_penalised, slack) & is_one_sided(largest, retreat, slack)
     # A lone outlier also outruns every other row, but it needs only a tiny step of the
     # parameters. Such steps count as proof only if they go on for longer than any outlier lasts.

@@ -18,6 +18,7 @@ from jlogit.likelihoods import Likelihood
 
 _ALWAYS_FACTOR = 512
 _MAX_FACTOR = 2048
+_TALL = 8192
 # Sparse products are so cheap that a wider sampled Hessian costs more than it saves.
 _MAX_SAMPLED_FACTOR = 200
 
@@ -53,7 +54,7 @@ def solve(
     init: Array | None,
     *,
     full: bool,
-    tol: Array | None,
+    tol: Array,
     max_steps: Array,
 ) -> Solution:
     """Minimise `problem`, starting from `init` or from a fit to a sample if either beats `null`.
@@ -63,11 +64,7 @@ def solve(
         full: Whether to precondition with the whole Hessian or with its diagonal.
     """
     rows = sampling.sample_rows(problem) if full else None
-    if tol is None:
-        tol = xp.asarray(
-            _default_tol(null.dtype, is_tall=problem.design.shape[0] >= 8192), null.dtype
-        )
-    start = Start(null, null_scores, None, placeholder(null, full=full), xp.bool_(False))
+    start = Start(null, null_scores, None, placeholder(problem, full=full), xp.bool_(False))
     warm = None
     if rows is not None:
         warm = sampling.head_start(problem, rows, null, init, tol)
@@ -98,17 +95,21 @@ def _saturates(problem: Problem, scores: Array) -> Array:
 
     A diagonal preconditioner cannot tell whether such rows alone determine some direction.
     """
-    least = float(xp.finfo(scores.dtype).eps) ** (2 / 3) * problem.loss.weight
+    least = problem.eps ** (2 / 3) * problem.loss.weight
     is_tiny = (xp.abs(problem.loss.gradient(scores)) < least) & (scores > -xp.inf)
     return problem.loss.likelihood.lower(is_tiny).any()
 
 
-def _default_tol(dtype: np.dtype, *, is_tall: bool) -> float:
-    if dtype == np.float64:
-        return 1e-9
+def default_tol(problem: Problem) -> Array:
+    if problem.eps == np.finfo(np.float64).eps:
+        return xp.asarray(1e-9)
+    # Float64 data is owed its probabilities to 1e-4, however tall it is.
+    if 0 < problem.resolution < problem.eps:
+        return xp.asarray(1e-4, problem.l2.dtype)
     # On tall data each further step is dear and moves the estimate by a small
     # fraction of a standard error.
-    return 2e-2 if is_tall else 1e-4
+    is_tall = problem.design.shape[0] >= _TALL and (problem.loss.weight > 0).sum() >= _TALL
+    return xp.where(is_tall, 2e-2, 1e-4).astype(problem.l2.dtype)
 
 
 def _factor_cost(problem: Problem, full: bool) -> float:

@@ -52,6 +52,7 @@ def solve(
             l2=kept(problem.l2),
             l1=kept(l1, 1),
             free=kept(free, False),
+            blur=None,
         )
         scaling = dataclasses.replace(preconditioner, scale=kept(preconditioner.scale))
         step, change = solver(small, scaling, kept(rhs))

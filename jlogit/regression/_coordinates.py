@@ -51,10 +51,17 @@ class Coordinates:
         shared = [constants[: likelihood.num_shared]] if likelihood.num_shared else []
         return xp.concatenate([*shared, values, likelihood.lower(constants)[..., None]], -1)
 
-    def rounding(self, model: Logistic) -> Array:
-        """How far rounding `model`'s entries can shift a typical row's score."""
+    def rounding(self, model: Logistic, resolution: float = 0.0) -> Array:
+        """How far rounding each of `model`'s coefficients can shift a typical row's score."""
         distance = xp.abs(self.origin + self.centre)
-        return xp.finfo(distance.dtype).eps * (xp.abs(model.coef.T) * distance).sum(-1).max()
+        return max(xp.finfo(distance.dtype).eps, resolution) * xp.abs(model.coef.T) * distance
+
+    def blur(self, resolution: float) -> Array:
+        """How far a column's distance from zero lets rounding move its standardised entries."""
+        eps = max(xp.finfo(self.scale.dtype).eps, resolution)
+        return self.stack(
+            (resolution * xp.abs(self.origin) + eps * xp.abs(self.centre)) / self.scale
+        )
 
     def _score_at_centre(self, coef: Array) -> tuple[Array, Array]:
         return split_product(xp.concatenate([self.origin, self.centre]), xp.concatenate([coef] * 2))

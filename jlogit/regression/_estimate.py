@@ -1,6 +1,7 @@
 """A fit once its arguments are checked: standardise, solve, and map back to raw columns."""
 
 import dataclasses
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jlogit._core.records import record, static
 from jlogit._core.status import Status
 from jlogit._data import Rows
 from jlogit._matrix import WithShared, standardise
-from jlogit._solvers import implicit, outliers, strategy
+from jlogit._solvers import collinearity, implicit, outliers, strategy
 from jlogit._solvers.loss import RowLoss
 from jlogit._solvers.problem import Problem
 from jlogit.likelihoods import Likelihood
@@ -24,6 +25,8 @@ from jlogit.regression._model import Logistic
 from jlogit.regression._result import Fit, final_status, separating
 
 _NULL_STEPS = 100
+# A fit that uses up so many steps is creeping, and more would not help.
+_AMPLE_STEPS = 200
 
 
 @record
@@ -65,7 +68,7 @@ def _pose(task: Task, l2: Array, l1: Array | None) -> _Posed:
     likelihood, dtype = task.likelihood, task.origin.dtype
     rows, is_bad = task.rows.cleaned_except_x(likelihood, dtype)
     loss = RowLoss(rows.y, rows.weight, likelihood)
-    totals, total = stop_gradient((loss.class_weights(), rows.weight.sum()))
+    totals, total = stop_gradient((barrier(loss.class_weights()), rows.weight.sum()))
     has_classes = (totals > 0).sum() >= likelihood.fewest_classes(task.fit_intercept)
     is_valid = ~is_bad.any() & (total > 0) & has_classes & _is_non_negative(l2)
 
@@ -89,7 +92,8 @@ def _pose(task: Task, l2: Array, l1: Array | None) -> _Posed:
     # Without the barrier XLA divides by the square of the scale, which may underflow.
     ridge = coordinates.stack(barrier(l2 / scale) / scale)
     offset = None if rows.offset is None else likelihood.lift(rows.offset.T)
-    problem = Problem(design, loss, offset, ridge, lasso)
+    blur = stop_gradient(coordinates.blur(task.resolution))
+    problem = Problem(design, loss, offset, ridge, lasso, blur=blur, resolution=task.resolution)
     if task.may_lack_classes:
         problem = _empty_classes.rule_out(problem, xp.where(is_valid, totals, 1))
     return _Posed(problem, coordinates, totals, is_valid)
@@ -143,20 +147,31 @@ def solve_task(
         if task.may_lack_classes:
             start = _empty_classes.without(fixed, start, is_empty)
         start = fixed.project(start)
-    tol = None if tol is None else stop_gradient(xp.asarray(tol, dtype))
+    given_tol = None if tol is None else stop_gradient(xp.asarray(tol, dtype))
+    tol = strategy.default_tol(fixed) if given_tol is None else given_tol
     max_steps = xp.where(is_valid, max_steps, 0)
-    if task.firth:
-        # Firth's objective can have a poor local optimum, so start from a lightly ridged fit.
-        fixed = fixed.lightly_penalised()
+    # Firth's objective can have a poor local optimum, so start from a lightly ridged fit.
+    first = fixed.lightly_penalised() if task.firth else fixed
     solution = strategy.solve(
-        fixed, null, null_scores, start, full=full, tol=tol, max_steps=max_steps
+        first, null, null_scores, start, full=full, tol=tol, max_steps=max_steps
     )
-    is_hidden = outliers.are_hiding_rows(fixed, solution.diagonal)
+    diagonal, row_gradient = solution.preconditioner.diagonal, fixed.loss.gradient
     if task.firth:
-        solution = _firth.solve(problem, solution.params, tol, max_steps)
+        solution = _firth.solve(problem, solution.params, given_tol, max_steps, full=full)
+        row_gradient = partial(_firth.row_gradient, fixed)
 
     is_valid = is_valid & (solution.status != Status.INVALID_INPUT)
-    is_optimum = is_valid & ~is_hidden & (solution.status == Status.CONVERGED)
+    is_converged = is_valid & (solution.status == Status.CONVERGED)
+    has_stopped = is_converged | (solution.status == Status.STALLED)
+    has_stopped = has_stopped | (
+        (solution.status == Status.MAX_STEPS) & (max_steps >= _AMPLE_STEPS)
+    )
+    missed, falls_short = collinearity.missed_direction(
+        fixed, stop_gradient(solution), tol, has_stopped, row_gradient
+    )
+    is_hidden, is_coded = outliers.are_hiding_rows(fixed, diagonal, separating(missed))
+    falls_short = falls_short | is_coded
+    is_optimum = is_converged & ~is_hidden & ~falls_short
     params, value = solution.params, solution.value
     if not task.firth:
         params, value = implicit.differentiable(full, problem, params, value, is_optimum)
@@ -165,24 +180,28 @@ def solve_task(
     model = coordinates.to_model(params)
     # A column is named for how far it moves the scores, whatever its units.
     weights = xp.broadcast_to(fixed.loss.weight, fixed.loss.score_shape)
-    moves = control.replace_where(
-        solution.status == Status.SEPARATED,
+    moves = control.cond(
+        control.anywhere(solution.status == Status.SEPARATED),
         lambda: solution.escape * xp.sqrt(fixed.design.gram_diagonal(weights)),
-        solution.escape,
+        lambda: solution.escape,
     )
+    rounding = coordinates.rounding(model, task.resolution)
     status = final_status(
         xp.where(is_valid, solution.status, Status.INVALID_INPUT),
         lacks_class=task.fit_intercept & is_empty.any(),
         has_outliers=is_hidden,
-        rounding=coordinates.rounding(model),
+        rounding=rounding,
+        falls_short=falls_short,
     )
+    spoilt = xp.where(falls_short, coordinates.features(missed), rounding)
+    moves = xp.where(status == Status.IMPRECISE, spoilt, coordinates.features(moves))
     poison = xp.where(is_valid, 0, np.nan).astype(dtype)
     return Fit(
         model=jax.tree.map(lambda leaf: leaf + poison, model),
         objective=value + poison,
         status=status,
         num_steps=solution.num_steps,
-        separating_features=separating(coordinates.features(moves)) & ~is_hidden,
+        separating_features=separating(moves) & ~is_hidden,
         empty_classes=totals == 0,
         l2=xp.broadcast_to(l2, task.num_features),
         l1=None if l1 is None else xp.broadcast_to(l1, task.num_features),

@@ -15,20 +15,21 @@ from jaxtyping import Array
 
 from jlogit._core import control
 from jlogit._core.arrays import matmul
-from jlogit._core.backend import cholesky, is_host, rsqrt, solve_lower, stop_gradient, xp
+from jlogit._core.backend import cholesky, is_host, solve_lower, stop_gradient, xp
 from jlogit._core.status import Status
 from jlogit._matrix import Dense, Design
 from jlogit._solvers.implicit import for_autodiff, stationary
-from jlogit._solvers.preconditioners import damped_cholesky
+from jlogit._solvers.preconditioners import damped_cholesky, inverse_root, precondition
 from jlogit._solvers.problem import Problem
-from jlogit._solvers.progress import Solution, movement
+from jlogit._solvers.progress import Solution, first_of, movement
 
 MAX_PARAMS = 1000
 _CHUNK = 32
 # The step size's growth, and the most that a step may move a score, relative to one plus its size.
 _GROWTH, _MAX_MOVE = 1.5, 0.9
 # Rounding can keep an ill-conditioned fit above its target, which so eases after many steps.
-_PATIENCE, _EASING = 60, 30
+_PATIENCE, _EASING, _EASED_MOVE = 60, 30, 1e-5
+_FINEST_MOVE = 1e-10
 
 
 class _State(NamedTuple):
@@ -39,16 +40,18 @@ class _State(NamedTuple):
     num_steps: Array
 
 
-def solve(problem: Problem, start: Array, tol: Array | None, max_steps: Array) -> Solution:
+def solve(
+    problem: Problem, start: Array, tol: Array | None, max_steps: Array, *, full: bool
+) -> Solution:
     """Fisher scoring, with derivatives from the optimality condition. `value` omits the prior."""
     problem = for_autodiff(problem)
     fixed = stop_gradient(problem)
-    eps = float(xp.finfo(start.dtype).eps)
-    target = 100 * eps if tol is None else xp.maximum(tol / 10, 100 * eps)
+    least = max(100 * problem.eps, _FINEST_MOVE)
+    target = least if tol is None else xp.maximum(tol / 10, 100 * problem.eps)
 
     def iterate(s: _State) -> _State:
         gradient, scores, row_weights = _gradient(fixed, s.params)
-        whitener = _whitener(_gram(fixed.design, row_weights) + xp.diag(fixed.l2))
+        whitener = _whitener(fixed, _gram(fixed.design, row_weights) + xp.diag(fixed.l2))
         step = -matmul(matmul(whitener, gradient), whitener)
         move = movement(fixed, scores, fixed.design.matvec(step))[1]
         move = xp.where(xp.isnan(step.sum()), xp.nan, move)
@@ -64,10 +67,10 @@ def solve(problem: Problem, start: Array, tol: Array | None, max_steps: Array) -
     one = xp.ones((), start.dtype)
     first = _State(start, xp.zeros_like(start), one, one * xp.inf, xp.int32(0))
     params, _, _, move, count = control.while_loop(goes_on, iterate, first)
-    status = xp.select(
-        [xp.isnan(move), move <= _eased(target, count)],
-        [Status.INVALID_INPUT, Status.CONVERGED],
-        Status.MAX_STEPS,
+    status = first_of(
+        (xp.isnan(move), Status.INVALID_INPUT),
+        (move <= _eased(target, count), Status.CONVERGED),
+        otherwise=Status.MAX_STEPS.value,
     )
 
     # The value without the prior is not stationary, so its derivatives pass through `params`.
@@ -79,9 +82,10 @@ def solve(problem: Problem, start: Array, tol: Array | None, max_steps: Array) -
         xp.zeros_like(params[0]),
         status == Status.CONVERGED,
     )
-    value = problem.value(params, problem.scores(params))
-    zeros = xp.zeros_like(params)
-    return Solution(params, value, status, count, zeros, zeros)
+    scores = problem.scores(params)
+    losses, value = problem.loss.values(scores), problem.value(params, scores)
+    last = precondition(fixed, fixed.loss.curvature(stop_gradient(scores)), full=full)
+    return Solution(params, scores, losses, value, status, count, xp.zeros_like(params), last)
 
 
 def _solve_hessian(problem: Problem, params: Array, rhs: Array, ok: Array) -> Array:
@@ -103,12 +107,23 @@ def _solve_hessian(problem: Problem, params: Array, rhs: Array, ok: Array) -> Ar
 
 
 def _eased(target: Array | float, count: Array) -> Array:
-    return target * xp.where(count < _PATIENCE, 1, _EASING)
+    return xp.where(count < _PATIENCE, target, xp.maximum(_EASING * target, _EASED_MOVE))
 
 
 def _gradient(problem: Problem, params: Array) -> tuple[Array, Array, Array]:
     """The gradient, the scores, and row weights whose Gram matrix approximates the Hessian."""
-    scores, design, weight = problem.scores(params), problem.design, problem.loss.weight
+    scores = problem.scores(params)
+    gradient, weights = _row_terms(problem, scores)
+    return problem.pull_back(gradient, params), scores, weights
+
+
+def row_gradient(problem: Problem, scores: Array) -> Array:
+    """The derivatives in the scores, Firth's term included."""
+    return _row_terms(for_autodiff(problem), scores)[0]
+
+
+def _row_terms(problem: Problem, scores: Array) -> tuple[Array, Array]:
+    design, weight = problem.design, problem.loss.weight
     (up, down), (d_up, d_down) = (
         problem.loss.likelihood.link.derivatives(order, scores) for order in (1, 2)
     )
@@ -117,9 +132,9 @@ def _gradient(problem: Problem, params: Array) -> tuple[Array, Array, Array]:
         xp.where(xp.isfinite(up * down), -value, 0)
         for value in (up * down, d_up * down + up * d_down)
     )
-    variances = _squared_norms(design, _whitener(_gram(design, weight * unit)))
-    row_terms = problem.loss.gradient(scores) - weight * variances * slope / 2
-    return problem.pull_back(row_terms, params), scores, weight * unit * (1 + variances * unit)
+    variances = _squared_norms(design, _whitener(problem, _gram(design, weight * unit)))
+    gradient = problem.loss.gradient(scores) - weight * variances * slope / 2
+    return gradient, weight * unit * (1 + variances * unit)
 
 
 def _squared_norms(design: Design, whitener: Array) -> Array:
@@ -145,10 +160,9 @@ def _gram(design: Design, weights: Array) -> Array:
     )
 
 
-def _whitener(gram: Array) -> Array:
+def _whitener(problem: Problem, gram: Array) -> Array:
     """``W`` such that ``W.T @ W`` inverts `gram`, but for damping at the level of rounding."""
-    diagonal, identity = xp.diag(gram), xp.eye(len(gram), dtype=gram.dtype)
-    scale = xp.where(diagonal == 0, 0, rsqrt(xp.where(diagonal == 0, 1, diagonal)))
+    scale, identity = inverse_root(problem, xp.diag(gram)), xp.eye(len(gram), dtype=gram.dtype)
     scaled = scale[:, None] * gram * scale
-    lower = cholesky(scaled + damped_cholesky(stop_gradient(scaled))[1] * identity)
+    lower = cholesky(scaled + damped_cholesky(stop_gradient(scaled), problem.eps)[1] * identity)
     return solve_lower(lower, identity) * scale

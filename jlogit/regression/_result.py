@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jlogit._core.backend import xp
 from jlogit._core.records import record, static
 from jlogit._core.status import BAD_VALUE, Result, Status
+from jlogit._solvers.progress import first_of
 from jlogit.regression._model import Logistic
 
 # The most that rounding the raw coefficients may shift the scores of a converged fit.
@@ -25,7 +26,8 @@ class Fit(Result):
         objective: The penalised, summed loss there, without Firth's term.
         status: A `Status` code.
         num_steps: Newton steps taken on the whole data.
-        separating_features: The columns whose coefficients diverge, if the data is separated.
+        separating_features: The columns whose coefficients diverge, if the data is separated; or
+            those that rounding spoils, if the status is ``IMPRECISE``.
         empty_classes: The classes without a row of positive weight.
         l2: The L2 strength of each feature.
         l1: The L1 strength of each feature, or None.
@@ -65,7 +67,7 @@ class Fit(Result):
                     "nearly collinear columns or strengthen the penalty."
                 )
             case Status.SEPARATED:
-                if not np.any(self.separating_features):
+                if not np.asarray(self.separating_features).any():
                     return "no finite estimate exists: the intercept grows without limit; check y."
                 columns = _listed("column", "columns", self.separating_features, feature_names)
                 return (
@@ -80,11 +82,7 @@ class Fit(Result):
                     "tends to zero. Add such rows, or number only the classes that have rows."
                 )
             case Status.IMPRECISE:
-                return (
-                    f"{self.model.coef.dtype} cannot express the estimate: a column lies so far "
-                    "from zero, for its spread, that the intercept rounds away the fit. Subtract "
-                    "the column's mean."
-                )
+                return self._explain_rounding(feature_names)
             case Status.OUTLIERS:
                 return (
                     "did not converge: some rows hold values many thousands of times the typical "
@@ -94,26 +92,43 @@ class Fit(Result):
             case _:
                 return BAD_VALUE
 
+    def _explain_rounding(self, feature_names: Sequence[str] | None) -> str:
+        dtype, flags = self.model.coef.dtype, self.separating_features
+        columns = (
+            _listed("column", "columns", flags, feature_names) if np.any(flags) else "a column"
+        )
+        wider = " Or pass x as a float64 NumPy array, and under a trace set jax_enable_x64."
+        return (
+            f"{dtype} cannot express the estimate: rounding hides part of the effect of {columns}. "
+            "That befalls a column that lies far from zero for its spread, or is nearly a "
+            "combination of others. Subtract the column's mean, take powers only of centred "
+            "columns, replace a code for missing data by a typical value, or drop a column that "
+            f"repeats others.{wider * (dtype == np.float32)}"
+        )
+
 
 def final_status(
-    solved: Array, *, lacks_class: Array, has_outliers: Array, rounding: Array
+    solved: Array,
+    *,
+    lacks_class: Array,
+    has_outliers: Array,
+    rounding: Array,
+    falls_short: Array | bool = False,
 ) -> Array:
     """A fit's status, from the solver's and from what else was found."""
     is_unfinished = (solved == Status.MAX_STEPS) | (solved == Status.STALLED)
-    return xp.select(
-        [
-            solved == Status.INVALID_INPUT,
-            lacks_class & ~is_unfinished,
-            has_outliers,
-            (solved == Status.CONVERGED) & (rounding > MAX_ROUNDING),
-        ],
-        [Status.INVALID_INPUT, Status.EMPTY_CLASS, Status.OUTLIERS, Status.IMPRECISE],
-        solved,
-    ).astype(np.int32)
+    return first_of(
+        (solved == Status.INVALID_INPUT, Status.INVALID_INPUT),
+        (lacks_class & ~is_unfinished, Status.EMPTY_CLASS),
+        (has_outliers, Status.OUTLIERS),
+        (falls_short, Status.IMPRECISE),
+        ((solved == Status.CONVERGED) & (rounding.sum(-1).max() > MAX_ROUNDING), Status.IMPRECISE),
+        otherwise=solved,
+    )
 
 
 def separating(moves: Float[Array, "*classes features"]) -> Bool[Array, " features"]:
-    """The features that take part in a direction of separation that `moves` the scores so far."""
+    """The features that take part in a direction that `moves` the scores so far."""
     sizes = xp.abs(xp.atleast_2d(moves)).max(0)
     return sizes > _LEAST_PART * sizes.max(initial=0)
 
