@@ -109,17 +109,16 @@ def precision_scope(belief: Any, *others: Any) -> contextlib.AbstractContextMana
     dtype = getattr(getattr(belief, "loc", None), "dtype", None)
     is_rounded = dtype == np.float64 != jax.dtypes.canonicalize_dtype(np.float64)
     return dispatch.float64_scope(
-        is_rounded and not (is_traced(belief, others) or dispatch.is_staging())
+        is_rounded and not is_traced(belief, others) and dispatch.is_eager()
     )
 
 
 def flagged(belief: Belief) -> Belief:
     """A host `belief` with `needs_float64` set if its intercept shows columns far from zero."""
-    if belief.loc.dtype != np.float64:
-        return belief
-    sizes = np.abs(belief.loc) + dispatch.in_numpy(marginal_sds, belief)
-    is_far = (sizes[..., num_coefficients(belief) :] > _LARGE_INTERCEPT).any()
-    return dataclasses.replace(belief, needs_float64=bool(is_far))
+    is_far = (np.abs(belief.loc[..., num_coefficients(belief) :]) > _LARGE_INTERCEPT).any()
+    return dataclasses.replace(
+        belief, needs_float64=bool(is_far) and belief.loc.dtype == np.float64
+    )
 
 
 def check_size(size: int, remedy: str) -> None:

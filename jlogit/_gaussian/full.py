@@ -5,11 +5,10 @@ identity however the columns are scaled.
 """
 
 import dataclasses
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
@@ -100,21 +99,18 @@ def _sums_of_several(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Ar
         return None, jax.checkpoint(sums)(block)  # pyright: ignore[reportPrivateImportUsage]
 
     most = max(_NUMBERS_AT_ONCE // (contrasts * max(size, evidence.num_nodes)), 64)
-    if is_host():
-        blocks = np.array_split(np.arange(len(evidence.y)), len(evidence.y) * size // _IN_CACHE + 1)
+
+    def in_blocks(rows: dict[str, Array]) -> list[Array]:
+        if not is_host():
+            return over_blocks(visit, rows, None, most)[1]
+        count = len(evidence.y) * size // _IN_CACHE + 1
+        blocks = zip(*(xp.array_split(values, count) for values in rows.values()), strict=True)
         parts = (
-            sums(
-                dataclasses.replace(
-                    evidence, **{k: v[block] for k, v in evidence.per_row().items()}
-                )
-            )
-            for block in blocks
+            sums(dataclasses.replace(evidence, **dict(zip(rows, b, strict=True)))) for b in blocks
         )
-        value, gradient, by_weight = map(sum, zip(*parts, strict=True))
-    else:
-        value, gradient, by_weight = devices.sum_shards(
-            lambda rows: over_blocks(visit, rows, None, most)[1], evidence.per_row()
-        )
+        return reduce(partial(jax.tree.map, xp.add), parts)
+
+    value, gradient, by_weight = devices.sum_shards(in_blocks, evidence.per_row())
     hessian = einsum("ikp,ikq->pq", root, by_weight)
     return [value, gradient, (hessian + hessian.T) / 2]
 

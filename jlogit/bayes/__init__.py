@@ -6,7 +6,6 @@ from jlogit.bayes._model import hierarchical_model, numpyro_model
 from jlogit.bayes._normal import normal_prior
 from jlogit.bayes._nuts import hierarchical, nuts
 from jlogit.bayes._predict import (
-    Uncertainty,
     credible_interval,
     log_likelihood,
     predict_log_proba,
@@ -16,6 +15,7 @@ from jlogit.bayes._predict import (
 )
 from jlogit.bayes._priors import ShrinkagePrior, horseshoe_prior, laplace_prior, student_t_prior
 from jlogit.bayes._rows import check_table_size
+from jlogit.bayes._summaries import Uncertainty
 from jlogit.bayes._svi import Approximation, approximate, laplace, svi
 
 __all__ = [

@@ -79,8 +79,7 @@ def normal_prior(
         mean = checked_start("mean", mean, d, likelihood)
     # Under `jit`, a large root from the host would be copied into the program.
     is_host = (
-        dispatch.stays_on_host("auto", None, (scales, mean), seconds=0)
-        and not dispatch.is_staging()
+        dispatch.stays_on_host("auto", None, (scales, mean), seconds=0) and dispatch.is_eager()
     )
     with on_host() if is_host else contextlib.nullcontext():
         sds = xp.concatenate([xp.full(count, value, dtype) for value, count in scales.values()])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -160,7 +160,7 @@ def positive(name: str, value: ArrayLike, dtype: np.dtype, count: int | None = N
         more = "" if count is None else f", or {count} of them"
         raise ValueError(f"{name} is {value}; give one positive, finite number{more}.")
     if not is_traced(numbers):
-        return dispatch.to_jax(np.full(shape, numbers, float), dtype)
+        return cast(Array, dispatch.to_jax(np.full(shape, numbers, float), dtype))
     return jnp.where(is_positive, jnp.full(shape, numbers, dtype), jnp.nan)
 
 

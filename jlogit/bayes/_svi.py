@@ -112,7 +112,7 @@ def svi(
     Examples:
         >>> from jlogit import bayes
         >>> prior = bayes.normal_prior(0)
-        >>> result = svi(jax.random.key(0), prior, jnp.zeros((4, 0)), [1, 0, 0, 0])
+        >>> result = svi(jax.random.key(0), prior, np.zeros((4, 0)), [1, 0, 0, 0])
         >>> round(float(result.posterior.mean.intercept), 2)
         -0.53
     """
@@ -150,7 +150,7 @@ def laplace(
 
     Examples:
         >>> from jlogit import bayes
-        >>> result = laplace(bayes.normal_prior(0), jnp.zeros((4, 0)), [1, 0, 0, 0])
+        >>> result = laplace(bayes.normal_prior(0), np.zeros((4, 0)), [1, 0, 0, 0])
         >>> round(float(result.posterior.mean.intercept), 3)
         -0.505
     """

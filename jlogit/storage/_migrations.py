@@ -3,6 +3,7 @@
 A field that is merely new needs no entry: it takes its default, which must give the old behaviour.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,9 @@ def migrated(name: str, version: int, fields: Fields) -> Fields:
     for older in range(version, FORMAT_VERSION):
         if step := _MIGRATIONS.get(older, {}).get(name):
             fields = step(**fields)
+    if version == 1 and name.startswith("online."):
+        # A learner's beliefs replace each other in its loops, so all need the same structure.
+        fields = {key: _unflagged(value) for key, value in fields.items()}
     return fields
 
 
@@ -44,6 +48,11 @@ def _belief(**fields: Any) -> Fields:
     if not isinstance(fields["loc"], np.ndarray):
         return fields
     return fields | {"needs_float64": belief.flagged(belief.Belief(**fields)).needs_float64}
+
+
+def _unflagged(value: Any) -> Any:
+    is_belief = isinstance(value, belief.Belief)
+    return dataclasses.replace(value, needs_float64=False) if is_belief else value
 
 
 def _approximation(converged: Any, **rest: Any) -> Fields:
