@@ -112,7 +112,7 @@ def statistics(
     )
     moved, shift = _inputs.place(family, x, dtype, padding.rows, counted=rows.weight)
     ready = Rows(moved, padding.padded(rows.y), padding.weights(rows.weight))
-    result = _statistics(family, ready, shift, likelihood.num_classes)
+    result = _statistics(family, ready, shift, likelihood.num_classes, rows.weight is None)
     if not is_traced(result, rows) and np.isnan(result.weights).any():
         devices.require_local(rows)
         checks.non_negative("sample_weight", rows.weight, dtype)
@@ -169,16 +169,18 @@ def marked(joint: Joint, totals: Statistics) -> Joint:
     return _precision.flagged(joint) if is_blurred(joint, emphasis) else joint
 
 
-@functools.partial(control.jit, static_argnames="num_classes")
+@functools.partial(control.jit, static_argnames=("num_classes", "is_tame"))
 @devices.reduces_rows
-def _statistics(family: Family, given: Rows, shift: Array, num_classes: int | None) -> Statistics:
+def _statistics(
+    family: Family, given: Rows, shift: Array, num_classes: int | None, is_tame: bool
+) -> Statistics:
     likelihood, dtype = labelling(num_classes), shift.dtype
     rows, is_bad = given.cleaned_except_x(likelihood, dtype)
     is_binary = isinstance(likelihood, likelihoods.Bernoulli)
     assignment = Assignment(rows.weight, rows.y.astype(jnp.int32), class_count(num_classes))
     if is_binary and jnp.issubdtype(given.y.dtype, jnp.floating):
         assignment = Assignment((rows.weight * likelihood.shares(rows.y)).T, None, 2)
-    result = summarise(family, rows.x, shift, assignment, num_classes)
+    result = summarise(family, rows.x, shift, assignment, num_classes, is_tame=is_tame)
     is_negative = is_binary & (rows.y < 1) & (rows.weight != 0)
     coding = jnp.where((is_negative & (given.y < 0)).any(), -1, is_negative.any().astype(dtype))
     weights = _inputs.spoiled(result.weights, is_bad.any())
@@ -186,9 +188,19 @@ def _statistics(family: Family, given: Rows, shift: Array, num_classes: int | No
 
 
 def summarise(
-    family: Family, x: Table, shift: Array, assignment: Assignment, num_classes: int | None
+    family: Family,
+    x: Table,
+    shift: Array,
+    assignment: Assignment,
+    num_classes: int | None,
+    *,
+    is_tame: bool = False,
 ) -> Statistics:
-    """The statistics of ``x + shift``, whose weights are NaN if a counted row is bad."""
+    """The statistics of ``x + shift``, whose weights are NaN if a counted row is bad.
+
+    Args:
+        is_tame: Whether every row of weight 0 is a copy of one that counts.
+    """
     columns, dtype = len(shift), shift.dtype
     family = _inputs.cast(family, dtype)
     if x.shape[0] == 0:
@@ -196,7 +208,7 @@ def summarise(
         assignment = Assignment(jnp.zeros((1, assignment.count), dtype), None, assignment.count)
 
     def of_block(block: Table, part: Assignment) -> tuple[Any, Array]:
-        block = block if isinstance(block, Sparse) else tamed(block, part.of_rows != 0)
+        block = block if is_tame or isinstance(block, Sparse) else tamed(block, part.of_rows != 0)
         block, is_possible = _inputs.sanitised(family, block, dtype)
         moments = family._summarise(block, part)
         moments = jax.tree.map(lambda leaf: jnp.where(is_possible.any(), leaf, 0), moments)

@@ -61,7 +61,10 @@ def kernel(x, y):
     return probs, features(x), kernels.gram(RBF, x), bregman.information(bregman.squared_norm, x)
 
 
-@pytest.mark.parametrize("call", [classifier, counts, mixture, hmm, tilt, chains, kernel])
+@pytest.mark.parametrize(
+    "call",
+    [classifier, counts, mixture, hmm, tilt, chains, pytest.param(kernel, marks=pytest.mark.slow)],
+)
 def test_new_sizes_compile_nothing_and_give_the_unpadded_results(call, compilations, monkeypatch):
     call(X[:37], Y[:37])
     with compilations() as events:
