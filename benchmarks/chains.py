@@ -1,4 +1,4 @@
-"""CRF loss with its gradient, and Viterbi, against pytorch-crf and a textbook scan."""
+"""CRF losses with their gradients, Viterbi and spans, against pytorch-crf and a textbook scan."""
 
 from collections.abc import Callable
 from functools import partial
@@ -138,6 +138,86 @@ def viterbi(shape: tuple[int, int, int]) -> list[Row]:
     )
 
 
+def compile_time(shape: tuple[int, int, int]) -> list[Row]:
+    args = jax.device_put(inputs(shape))
+
+    def compiling(loss: Callable) -> None:
+        jax.clear_caches()
+        jax.jit(jax.value_and_grad(loss)).lower(*args).compile()
+
+    return harness.compare(
+        f"compiling the CRF loss and gradient {shape}",
+        partial(compiling, summed_loss),
+        [Peer("textbook scan", partial(compiling, _textbook_loss), 0.5)],
+        cold_seconds=0,
+        memory=None,
+        accuracy="not compared",
+    )
+
+
+def _packed(scores: tuple, mask: Any) -> crf.Chain:
+    """Sequences of 24 positions."""
+    return crf.Chain(*scores, mask=mask, resets=mask & (jnp.arange(mask.shape[1]) % 24 == 0))
+
+
+# Each is a loss of scores, a mask and tags, with its target against the plain unpacked loss.
+_LOSSES: dict[str, tuple[Callable, float | None]] = {
+    "packed": (lambda s, m, y: -crf.log_prob(_packed(s, m), y), 0.7),
+    "packed, by sequence": (lambda s, m, y: -crf.sequence_log_probs(_packed(s, m), y), None),
+    "weighted": (lambda s, m, y: crf.weighted_loss(_packed(s, m), y, token_weights=m), None),
+    "softmax margin": (lambda s, m, y: crf.softmax_margin_loss(_packed(s, m), y, costs=0), None),
+}
+
+
+def other_loss(name: str, shape: tuple[int, int, int]) -> list[Row]:
+    (loss, target), args = _LOSSES[name], jax.device_put(inputs(shape))
+    ours = jax.jit(jax.value_and_grad(lambda *given: loss(*given).sum()))
+    plain = jax.jit(jax.value_and_grad(summed_loss))
+    cold, (value, _) = harness.first_call(lambda: ours(*args))
+    (emissions, *shared), mask, tags = args
+    parts = (slice(first, first + 24) for first in range(0, shape[1], 24))
+    apart = sum(summed_loss((emissions[:, p], *shared), mask[:, p], tags[:, p]) for p in parts)
+    error = abs(float(value / apart) - 1)
+    harness.require(error < 1e-5, "the packed loss differs from that of its sequences")
+    return harness.compare(
+        f"CRF loss and gradient {shape}, {name}",
+        lambda: ours(*args),
+        [Peer("jlogit, plain and unpacked", lambda: plain(*args), target)],
+        cold_seconds=cold,
+        memory=harness.temporary_bytes(ours, *args),
+        accuracy=f"loss {error:.0e} from the sequences apart",
+    )
+
+
+def confidence(shape: tuple[int, int, int]) -> list[Row]:
+    scores, mask, tags = jax.device_put(inputs(shape))
+    chain, starts = crf.Chain(*scores, mask=mask), np.arange(shape[1] - 3)
+    calls = {
+        "log_marginals": partial(crf.log_marginals, chain),
+        f"{len(starts)} spans a row": partial(crf.span_log_prob, chain, tags, starts, starts + 4),
+    }
+    colds, (log_probs, spans) = zip(*map(harness.first_call, calls.values()), strict=True)
+    first = (np.arange(shape[1])[:, None] >= 4) | jax.nn.one_hot(tags, shape[2], dtype=bool)
+    errors = (
+        jnp.abs(jnp.exp(log_probs) - crf.marginals(chain)).max(),
+        jnp.abs(spans[:, 0] - crf.partial_log_prob(chain, first)).max(),
+    )
+    harness.require(max(errors) < 1e-4, "wrong log-marginals or spans")
+    peers = [Peer("jlogit's marginals", partial(crf.marginals, chain))]
+    return [
+        row
+        for (name, call), cold, error in zip(calls.items(), colds, errors, strict=True)
+        for row in harness.compare(
+            f"CRF {name} {shape}",
+            call,
+            peers,
+            cold_seconds=cold,
+            memory=None,
+            accuracy=f"{error:.0e} from the fast pass",
+        )
+    ]
+
+
 def parallel(shape: tuple[int, int, int]) -> list[Row]:
     scores, mask, tags = jax.device_put(inputs(shape))
 
@@ -163,4 +243,8 @@ CASES = [
     *(partial(loss_and_gradient, shape) for shape in _TEXTBOOK_TARGETS),
     partial(loss_and_gradient, (32, 128, 9), bio=True),
     *(partial(viterbi, shape) for shape in _TEXTBOOK_TARGETS),
+    *(partial(other_loss, name, (32, 128, 9)) for name in _LOSSES),
+    partial(other_loss, "packed", (64, 128, 32)),
+    partial(confidence, (32, 128, 9)),
+    partial(compile_time, (32, 128, 9)),
 ]

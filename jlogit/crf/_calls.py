@@ -1,6 +1,6 @@
-"""What every public call shares: check shapes, run one jitted kernel, explain a bad value."""
+"""What every public call shares: check shapes, pad, run one jitted kernel, explain a bad value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlogit._core import control, devices
+from jlogit._core import buckets, control, devices
 from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
-    as_array,
     as_indices,
-    class_indices,
     describe_first,
+    first_index,
     is_traced,
 )
-from jlogit.crf import _chain
+from jlogit._core.backend import on_host
+from jlogit.crf import _chain, _padding
+from jlogit.crf._arguments import Argument, Context
 from jlogit.crf._chain import Chain, Lattice
 
 # A result with its bad sequences spoiled, and whether there are any.
@@ -40,98 +41,119 @@ def finish(found: Outcome, *inputs: Any, check: Callable[..., None] = _chain.che
     return result
 
 
-def run(function: Callable[..., Any], chain: Chain, *options: Any) -> Any:
-    """``function(lattice, *options)`` for each sequence. The options are static."""
-    chain = _chain.checked(chain)
-    return finish(_plain(function, options, chain), chain)
-
-
-@partial(control.jit, static_argnums=(0, 1))
-@devices.maps_rows
-def _plain(function: Callable[..., Any], options: tuple, chain: Chain) -> Outcome:
-    return outcome(*_chain.over_batch(lambda lattice: function(lattice, *options), chain))
-
-
-def run_on_tags(function: Callable[[Lattice, Array], Array], chain: Chain, tags: ArrayLike) -> Any:
-    """``function(lattice, tags)`` for each sequence."""
-    chain, tags = _chain.checked(chain), as_indices("tags", tags)
-    time = _chain.sizes(chain)[0]
-    if tags.shape[-1:] != (time,):
-        raise ValueError(
-            f"tags has shape {tags.shape}, expected (..., {time}); give one tag index per position."
-        )
-    _chain.batch_shape(chain, tags=tags.shape[:-1])
-    return finish(_on_tags(function, chain, tags), chain, tags, check=_check_tags)
-
-
-@partial(control.jit, static_argnums=0)
-@devices.maps_rows
-def _on_tags(function: Callable[[Lattice, Array], Array], chain: Chain, tags: Array) -> Outcome:
-    def one(lattice: Lattice, path: Array) -> tuple[Array, Array]:
-        return function(lattice, path), ((path < 0) & lattice.mask).any()
-
-    paths = class_indices(tags, _chain.sizes(chain)[1])
-    (result, is_unknown), is_bad = _chain.over_batch(one, chain, (paths, 1))
-    return outcome(result, is_bad | is_unknown)
-
-
-def _check_tags(chain: Chain, tags: AnyArray) -> None:
-    _chain.check_values(chain)
-    count = _chain.sizes(chain)[1]
-    is_unknown = ~np.isin(tags, np.arange(count)) & _chain.host_mask(chain)
-    _refuse(
-        "tags", tags, is_unknown, f"tags are the integers 0 to {count - 1}. Mask padded positions."
-    )
-
-
-def run_on_sets(
-    function: Callable[[Lattice, Array], Array], chain: Chain, allowed: ArrayLike
+def run(
+    function: Callable[..., Any],
+    chain: Chain,
+    given: Mapping[Argument, ArrayLike] | None = None,
+    *,
+    returns: str = "",
+    copies: int = 1,
+    **options: Any,
 ) -> Any:
-    """``function(lattice, allowed)`` for each sequence, with a set of tags at each position."""
-    chain, allowed = _chain.checked(chain), as_array("allowed", allowed)
+    """``function(lattice, **given, **options)`` for each row, with each argument under its name.
+
+    Args:
+        returns: The names of a result's axes after the batch, with commas between several results.
+        copies: How many times over the call handles the emissions.
+        options: They are static.
+    """
+    chain = _chain.checked(chain)
     time, tags = _chain.sizes(chain)
-    if allowed.shape[-2:] != (time, tags):
-        raise ValueError(
-            f"allowed has shape {allowed.shape}, expected (..., {time}, {tags}); give one boolean "
-            "per position and tag."
-        )
-    _chain.batch_shape(chain, allowed=allowed.shape[:-2])
-    return finish(_on_sets(function, chain, allowed), chain, allowed, check=_check_sets)
+    lengths, arrays, batches = _chain.axis_lengths(time, tags), {}, {}
+    for kind, value in (given or {}).items():
+        array, rank = as_indices(kind.name, value), len(kind.axes)
+        # The first argument with an axis that the chain lacks sets its length.
+        lengths = dict(zip(kind.axes[::-1], array.shape[::-1], strict=False)) | lengths
+        expected = tuple(lengths.get(axis, axis) for axis in kind.axes)
+        if array.shape[-rank:] != expected:
+            raise ValueError(
+                f"{kind.name} has shape {array.shape}, expected "
+                f"(..., {', '.join(map(str, expected))}); give {kind.layout}."
+            )
+        arrays[kind], batches[kind.name] = array, array.shape[:-rank]
+    batch, kinds, values = _chain.batch_shape(chain, **batches), (*arrays,), [*arrays.values()]
+    kernel = partial(_kernel, function, tuple(options.items()), kinds, np.int32(time))
+    check = partial(_check, kinds)
+    if not buckets.may_pad(chain, values):
+        return finish(kernel(chain, values), chain, values, check=check)
+
+    padding = _padding.plan(batch, lengths, copies * width(chain))
+    found = kernel(padding.chain(chain), [padding.array(v, k.axes) for k, v in arrays.items()])
+    results, structure = jax.tree.flatten(finish(found, chain, values, check=check))
+    axes = [tuple(names.split()) for names in returns.split(",")]
+    return structure.unflatten(map(padding.trimmed, results, axes))
 
 
-@partial(control.jit, static_argnums=0)
+def width(*chains: Chain) -> int:
+    """How many scores a position has."""
+    return _chain.sizes(chains[0])[1] ** (1 + any(chain.edges is not None for chain in chains))
+
+
+@partial(control.jit, static_argnums=(0, 1, 2))
 @devices.maps_rows
-def _on_sets(function: Callable[[Lattice, Array], Array], chain: Chain, allowed: Array) -> Outcome:
-    def one(lattice: Lattice, flags: Array) -> tuple[Array, Array]:
-        is_unclear = (flags != 0) & (flags != 1) & lattice.mask[:, None]
-        return function(lattice, flags != 0), is_unclear.any()
+def _kernel(
+    function: Callable[..., Any],
+    options: tuple,
+    kinds: tuple[Argument, ...],
+    time: Array,
+    chain: Chain,
+    arrays: list[Array],
+) -> Outcome:
+    def one(lattice: Lattice, *values: Array) -> tuple[Any, Array]:
+        given = {kind.name: value for kind, value in zip(kinds, values, strict=True)}
+        context = Context(time, len(lattice.start), lattice.start.dtype, given)
+        cleaned, is_invalid = {}, jnp.zeros((), bool)
+        for kind in kinds:
+            value, is_valid = kind.read(given[kind.name], context)
+            cleaned[kind.name] = jnp.where(is_valid, value, jnp.zeros_like(value))
+            is_invalid |= _chain.any_of(_unmasked(kind, ~is_valid, lattice.mask))
+        return function(lattice, **cleaned, **dict(options)), is_invalid
 
-    (result, is_unclear), is_bad = _chain.over_batch(one, chain, (allowed, 2))
-    return outcome(result, is_bad | is_unclear)
+    extras = [(array, len(kind.axes)) for kind, array in zip(kinds, arrays, strict=True)]
+    (result, is_invalid), is_bad = _chain.over_batch(one, chain, *extras)
+    return outcome(result, is_bad | is_invalid)
 
 
-def _check_sets(chain: Chain, allowed: AnyArray) -> None:
+def _unmasked(kind: Argument, flags: Any, mask: Any) -> Any:
+    if kind.axes[0] != "time":
+        return flags
+    return flags & mask.reshape(mask.shape + (1,) * (len(kind.axes) - 1))
+
+
+def _check(kinds: tuple[Argument, ...], chain: Chain, arrays: list[AnyArray]) -> None:
     _chain.check_values(chain)
-    is_unclear = ~np.isin(allowed, (0, 1)) & _chain.host_mask(chain)[..., None]
-    _refuse("allowed", allowed, is_unclear, "allowed is bool or 0/1.")
+    time, tags = _chain.sizes(chain)
+    given = {kind.name: np.asarray(array) for kind, array in zip(kinds, arrays, strict=True)}
+    context = Context(time, tags, _chain.score_dtype(chain), given)
+    for kind in kinds:
+        with on_host():
+            is_valid = kind.read(given[kind.name], context)[1]
+        flags = _unmasked(kind, ~is_valid, _chain.host_mask(chain))
+        remedy = kind.remedy.format(time=time, last_tag=tags - 1)
+        _refuse(kind.name, given[kind.name], flags, remedy)
 
 
 def run_on_pair(function: Callable[[Lattice, Lattice], Array], p: Chain, q: Chain) -> Any:
-    """``function(p's lattice, q's lattice)`` for each sequence."""
+    """``function(p's lattice, q's lattice)`` for each row."""
     p, q = _chain.checked(p, "p"), _chain.checked(q, "q")
     if _chain.sizes(p) != _chain.sizes(q):
         raise ValueError(
             f"p has (time, tags) = {_chain.sizes(p)} and q has {_chain.sizes(q)}; they must agree."
         )
-    _chain.batch_shape(p, q=_chain.batch_shape(q))
-    return finish(_on_pair(function, p, q), p, q, check=_check_pair)
+    batch = _chain.batch_shape(p, q=_chain.batch_shape(q))
+    if not buckets.may_pad(p, q):
+        return finish(_on_pair(function, p, q), p, q, check=_check_pair)
+    padding = _padding.plan(batch, _chain.axis_lengths(*_chain.sizes(p)), width(p, q))
+    found = _on_pair(function, padding.chain(p), padding.chain(q))
+    return padding.trimmed(finish(found, p, q, check=_check_pair), ())
 
 
 @partial(control.jit, static_argnums=0)
 @devices.maps_rows
 def _on_pair(function: Callable[[Lattice, Lattice], Array], p: Chain, q: Chain) -> Outcome:
     def one(first: Lattice, second: Lattice) -> tuple[Array, Array]:
-        return function(first, second), jnp.any(first.mask != second.mask)
+        differs = (first.mask != second.mask) | (first.is_linked != second.is_linked)
+        return function(first, second), differs.any()
 
     (result, differs), is_bad = _chain.over_pairs(one, p, q)
     return outcome(result, is_bad | differs)
@@ -142,6 +164,12 @@ def _check_pair(p: Chain, q: Chain) -> None:
     _chain.check_values(q, "q.")
     mask = _chain.host_mask(p)
     _refuse("p.mask", mask, mask != _chain.host_mask(q), "q's differs. Give both the same mask.")
+    differs = _chain.host_links(p)["is_linked"] != _chain.host_links(q)["is_linked"]
+    if differs.any():
+        raise ValueError(
+            f"only one of p and q begins a sequence at {list(first_index(differs))}; give both the "
+            "same resets."
+        )
 
 
 def _refuse(name: str, values: AnyArray, flags: np.ndarray, remedy: str) -> None:

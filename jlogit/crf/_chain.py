@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._core.arrays import AnyArray, ArrayLike, as_array, describe_first, float_dtype
+from jlogit._core.backend import is_host, on_host, xp
 from jlogit._core.records import record, static
 
 T = TypeVar("T")
@@ -34,6 +35,10 @@ class Chain:
             whatever it holds, so its neighbours become adjacent.
         edges: ``(..., time - 1, tags, tags)``, pair scores added to `transitions`. Entry ``t``
             scores the step into position ``t + 1`` from the last unmasked position before it.
+        resets: ``(..., time)``, bool or 0/1, true where a new sequence begins in a packed row.
+            There `end` and `start` take the place of the pair scores. The first unmasked position
+            always begins one, and a masked reset passes to the next unmasked position. Totals are
+            over the whole row.
         parallel: Find the normaliser and the marginals in O(log time) rounds, for up to 32 tags.
             It pays for long sequences on an accelerator. Static.
     """
@@ -44,11 +49,22 @@ class Chain:
     end: ArrayLike | None = None
     mask: ArrayLike | None = None
     edges: ArrayLike | None = None
+    resets: ArrayLike | None = None
     parallel: bool = static(False, kw_only=True)
 
 
-# The number of trailing axes of each field that belong to one sequence.
-_RANKS = {"emissions": 2, "transitions": 2, "start": 1, "end": 1, "mask": 1, "edges": 3}
+# The axes of each field that belong to one sequence. There is a step fewer than positions.
+AXES = {
+    "emissions": ("time", "tags"),
+    "transitions": ("tags", "tags"),
+    "start": ("tags",),
+    "end": ("tags",),
+    "mask": ("time",),
+    "edges": ("steps", "tags", "tags"),
+    "resets": ("time",),
+}
+_RANKS = {key: len(axes) for key, axes in AXES.items()}
+_SCORES = "emissions", "transitions", "start", "end", "edges"
 
 
 @record
@@ -60,16 +76,28 @@ class Position:
     is_used: Bool[Array, ""]
     is_linked: Bool[Array, ""]
     is_followed: Bool[Array, ""]
+    is_reset: Bool[Array, ""] | None
+
+    @property
+    def is_preceded(self) -> Array:
+        """Whether a backward pass goes on from here, into this sequence or the one before."""
+        return self.is_linked if self.is_reset is None else self.is_linked | self.is_reset
+
+    def unless_reset(self, pairs: Array) -> Array:
+        """Pair scores for a backward pass. Across a reset, the earlier tag is independent."""
+        return pairs if self.is_reset is None else xp.where(self.is_reset, 0, pairs)
 
 
 @record
 class Lattice:
-    """One sequence. Only `emissions` may hold bad values, and only where masked.
+    """One row. Only `emissions` may hold bad values, and only where masked.
 
     Attributes:
         edges: Entry ``t`` scores the step into position ``t``.
-        is_linked: Whether a position follows another, and so takes a transition.
-        is_followed: Whether a position precedes another.
+        previous: The last unmasked position before each, or -1.
+        is_linked: Whether a position follows another of its sequence, and so takes a transition.
+        is_followed: Whether a position precedes another of its sequence.
+        is_reset: Whether a position begins a sequence other than the first. None if not packed.
     """
 
     emissions: Float[Array, "time tags"]
@@ -78,18 +106,21 @@ class Lattice:
     end: Float[Array, " tags"]
     edges: Float[Array, "time tags tags"] | None
     mask: Bool[Array, " time"]
+    previous: Int[Array, " time"]
     is_linked: Bool[Array, " time"]
     is_followed: Bool[Array, " time"]
+    is_reset: Bool[Array, " time"] | None
     is_parallel: bool = static(False, kw_only=True)
 
     def positions(self) -> Position:
-        return Position(self.emissions, self.edges, self.mask, self.is_linked, self.is_followed)
+        flags = self.mask, self.is_linked, self.is_followed, self.is_reset
+        return Position(self.emissions, self.edges, *flags)
 
     def pair_scores(self, here: Position) -> Array:
         return self.transitions if here.edges is None else self.transitions + here.edges
 
     def map_scores(self, function: Callable[[Array], Array]) -> "Lattice":
-        scores = {key: getattr(self, key) for key in _RANKS if key != "mask"}
+        scores = {key: getattr(self, key) for key in _SCORES}
         return replace(self, **jax.tree.map(function, scores))
 
     def centred(self) -> "Lattice":
@@ -122,14 +153,9 @@ def checked(chain: Any, name: str = "chain") -> Chain:
     if len(shape) < 2 or shape[-1] == 0:
         raise ValueError(f"emissions has shape {shape}; expected (..., time, tags).")
     time, tags = shape[-2:]
-    trailing = {
-        "transitions": (tags, tags),
-        "start": (tags,),
-        "end": (tags,),
-        "mask": (time,),
-        "edges": (max(time - 1, 0), tags, tags),
-    }
-    for key, expected in trailing.items():
+    lengths = axis_lengths(time, tags)
+    for key, axes in AXES.items():
+        expected = tuple(lengths[axis] for axis in axes)
         if key in fields and fields[key].shape[-len(expected) :] != expected:
             raise ValueError(
                 f"{key} has shape {fields[key].shape}, expected (..., "
@@ -144,6 +170,10 @@ def checked(chain: Any, name: str = "chain") -> Chain:
     result = Chain(**fields, parallel=bool(chain.parallel))
     batch_shape(result)
     return result
+
+
+def axis_lengths(time: int, tags: int) -> dict[str, int]:
+    return {"time": time, "steps": max(time - 1, 0), "tags": tags}
 
 
 def _fields(chain: Chain) -> dict[str, Any]:
@@ -202,7 +232,7 @@ def over_batch(
 
 def over_pairs(function: Callable[[Lattice, Lattice], T], p: Chain, q: Chain) -> tuple[T, Array]:
     """Like `over_batch`, for a function of two lattices. Both take the wider dtype."""
-    dtype = float_dtype(*jax.tree.leaves([replace(chain, mask=None) for chain in (p, q)]))
+    dtype = score_dtype(p, q)
     p, q = (replace(chain, transitions=jnp.asarray(chain.transitions, dtype)) for chain in (p, q))
     fields = _fields(q)
 
@@ -221,7 +251,7 @@ def _lattice(fields: dict[str, Array]) -> tuple[Lattice, Array]:
     Bad values are masked or replaced, which keeps NaN out of the gradients of parameters that
     other sequences share.
     """
-    given = fields.pop("mask", None)
+    given, resets = fields.pop("mask", None), fields.pop("resets", None)
     dtype = float_dtype(*fields.values())
     fields = {key: value.astype(dtype) for key, value in fields.items()}
     emissions = fields.pop("emissions")
@@ -229,20 +259,51 @@ def _lattice(fields: dict[str, Array]) -> tuple[Lattice, Array]:
 
     is_sound = emissions.sum(-1) < jnp.inf
     mask = is_sound if given is None else is_sound & (given == 1)
-    is_bad = ~(mask if given is None else mask | (given == 0)).all()
-    position = jnp.arange(time)
-    is_linked = mask & (position > jnp.where(mask, position, time).min(initial=time))
-    is_followed = mask & (position < jnp.where(mask, position, -1).max(initial=-1))
+    is_clear = mask if given is None else mask | (given == 0)
+    is_bad = any_of(~(is_clear if resets is None else is_clear & is_flag(resets)))
+    order = links(mask, None if resets is None else resets == 1)
 
     if "edges" in fields:
         entering = jnp.pad(fields["edges"], ((min(time, 1), 0), (0, 0), (0, 0)))
-        fields["edges"] = jnp.where(is_linked[:, None, None], entering, 0)
+        fields["edges"] = jnp.where(order["is_linked"][:, None, None], entering, 0)
     for key, value in fields.items():
         is_bad |= ~(value < jnp.inf).all()
         fields[key] = jnp.where(value < jnp.inf, value, 0)
     start, end = (fields.get(key, jnp.zeros(tags, dtype)) for key in ("start", "end"))
     transitions, edges = fields["transitions"], fields.get("edges")
-    return Lattice(emissions, transitions, start, end, edges, mask, is_linked, is_followed), is_bad
+    return Lattice(emissions, transitions, start, end, edges, mask, **order), is_bad
+
+
+def links(mask: Any, resets: Any) -> dict[str, Any]:
+    """The fields of a `Lattice` that follow from its mask and resets, along their last axis."""
+    time = mask.shape[-1]
+    position = xp.arange(time, dtype=np.int32)
+    latest = _running_max(xp.where(mask, position, -1))
+    previous, is_reset = latest[..., :-1], None
+    is_linked, is_followed = mask & (previous >= 0), mask & (position < latest[..., -1:])
+    if resets is not None:
+        is_reset = is_linked & (previous < _running_max(xp.where(resets, position, -1))[..., 1:])
+        is_linked = is_linked & ~is_reset
+        # The nearest unmasked position ahead has the largest code, whose last bit is its link.
+        codes = xp.where(mask, 2 * (time - position) + is_linked, 0)
+        is_followed = is_followed & (_running_max(codes[..., ::-1])[..., -2::-1] & 1 == 1)
+    flags = {"is_linked": is_linked, "is_followed": is_followed, "is_reset": is_reset}
+    return {"previous": previous} | flags
+
+
+def _running_max(values: Array) -> Array:
+    """-1, then the maximum up to each entry of the last axis."""
+    values = xp.concatenate([xp.full((*values.shape[:-1], 1), -1, values.dtype), values], -1)
+    return xp.maximum.accumulate(values, -1) if is_host() else lax.cummax(values, values.ndim - 1)
+
+
+def any_of(flags: Array) -> Array:
+    """``flags.any()``, which on a CPU is three kernels where a sum of floats is one."""
+    return flags.sum(dtype=jnp.float32) > 0
+
+
+def is_flag(values: Any) -> Any:
+    return (values == 0) | (values == 1)
 
 
 def spoil(values: Array, is_bad: Array) -> Array:
@@ -251,21 +312,31 @@ def spoil(values: Array, is_bad: Array) -> Array:
     return jnp.where(lax.expand_dims(is_bad, range(is_bad.ndim, values.ndim)), marker, values)
 
 
+def score_dtype(*chains: Chain) -> np.dtype:
+    return float_dtype(*(getattr(chain, key) for chain in chains for key in _SCORES))
+
+
 def host_mask(chain: Chain) -> np.ndarray:
     return np.ones(sizes(chain)[0], bool) if chain.mask is None else np.asarray(chain.mask) != 0
+
+
+def host_links(chain: Chain) -> dict[str, Any]:
+    with on_host():
+        return links(host_mask(chain), None if chain.resets is None else np.asarray(chain.resets))
 
 
 def check_values(chain: Chain, prefix: str = "") -> None:
     """Raise for the first bad value that a concrete chain uses, with `prefix` before its name."""
     fields = {key: np.asarray(value) for key, value in _fields(chain).items()}
-    mask = fields.pop("mask", np.ones(sizes(chain)[0], bool))
-    if not np.isin(mask, (0, 1)).all():
-        found = describe_first(f"{prefix}mask", mask, ~np.isin(mask, (0, 1)))
-        raise ValueError(
-            f"{found}; a mask is bool or 0/1. From lengths, use arange(time) < lengths[:, None]."
-        )
-    mask = mask != 0
-    linked = mask & (mask.cumsum(-1) > 1)
+    remedies = {
+        "mask": "a mask is bool or 0/1. From lengths, use arange(time) < lengths[:, None].",
+        "resets": "resets is bool or 0/1. From segment ids, use crf.resets_from_ids.",
+    }
+    for key, remedy in remedies.items():
+        flags = fields.pop(key, np.zeros(0))
+        if not is_flag(flags).all():
+            raise ValueError(f"{describe_first(prefix + key, flags, ~is_flag(flags))}; {remedy}")
+    mask, linked = host_mask(chain), host_links(chain)["is_linked"]
     used = {"emissions": mask[..., None], "edges": linked[..., 1:, None, None]}
     largest = jnp.finfo(float_dtype(*fields.values())).max
     for key, value in fields.items():

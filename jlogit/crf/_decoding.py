@@ -7,23 +7,31 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jlogit._core import checks, control, devices
-from jlogit.crf import _calls, _chain, _paths, _posterior, _ranking
+from jlogit._core import buckets, checks, control, devices
+from jlogit._core.backend import on_host
+from jlogit.crf import _calls, _chain, _padding, _paths, _posterior, _ranking, _segment_calls
 from jlogit.crf._chain import Chain, Lattice
+from jlogit.crf._segments import Segmentation, Segments
 
 MAX_PATHS = 10_000
 # With its scratch, a result of this many tags takes up to 8 GB.
 MAX_ENTRIES = 2**29
 
 
-def viterbi(chain: Chain) -> tuple[Int[Array, "*batch time"], Float[Array, "*batch"]]:
-    """The best path and its score.
+@overload
+def viterbi(chain: Chain) -> tuple[Int[Array, "*batch time"], Float[Array, "*batch"]]: ...
+@overload
+def viterbi(chain: Segments) -> tuple[Segmentation, Float[Array, "*batch"]]: ...
+def viterbi(chain: Chain | Segments) -> tuple[Array | Segmentation, Array]:
+    """The best path and its score; for `Segments`, the best `Segmentation`.
 
     A masked position decodes to -1. If no path is legal, all do and the score is ``-inf``.
 
@@ -32,7 +40,22 @@ def viterbi(chain: Chain) -> tuple[Int[Array, "*batch time"], Float[Array, "*bat
         >>> tags.tolist(), float(best)
         ([0, 1], 2.0)
     """
-    return _calls.run(_viterbi, chain)
+    if isinstance(chain, Segments):
+        return _segment_calls.viterbi(chain)
+    return _calls.run(_viterbi, chain, returns="time,")
+
+
+def viterbi_on_host(chain: Chain) -> np.ndarray:
+    """The tags of `viterbi` in NumPy, for a job that takes less time than compiling would.
+
+    The chain is valid and has a mask, resets, start and end scores and no edges. Only its
+    emissions, mask and resets have a batch axis.
+    """
+    shared = (np.asarray(part)[None] for part in (chain.transitions, chain.start, chain.end))
+    fields: Any = chain.emissions, *shared, None, chain.mask
+    lattice = Lattice(*fields, **_chain.host_links(chain))
+    with on_host():
+        return np.asarray(control.vmap(_paths.best_path)(lattice))
 
 
 def top_k(chain: Chain, k: int) -> tuple[Int[Array, "*batch k time"], Float[Array, "*batch k"]]:
@@ -56,7 +79,7 @@ def top_k(chain: Chain, k: int) -> tuple[Int[Array, "*batch k time"], Float[Arra
             f"k is {k:,}; top_k finds from 1 to {MAX_PATHS:,} paths. For more, use crf.sample."
         )
     _check_size(chain, k)
-    return _calls.run(_top_k, chain, k)
+    return _calls.run(_top_k, chain, returns="k time, k", copies=k, k=k)
 
 
 def marginal_decode(chain: Chain) -> Int[Array, "*batch time"]:
@@ -65,13 +88,19 @@ def marginal_decode(chain: Chain) -> Int[Array, "*batch time"]:
     That is the most probable tag at each position, unless those tags form a forbidden path.
     `viterbi` gives the path most likely to be correct as a whole.
     """
-    return _calls.run(_marginal_decode, chain)
+    return _calls.run(_marginal_decode, chain, returns="time")
 
 
+@overload
 def sample(
     key: PRNGKeyArray, chain: Chain, shape: int | Sequence[int] = ()
-) -> Int[Array, "*shape_and_batch time"]:
-    """Exact, independent draws of paths, of shape ``(*shape, *batch, time)``.
+) -> Int[Array, "*shape_and_batch time"]: ...
+@overload
+def sample(key: PRNGKeyArray, chain: Segments, shape: int | Sequence[int] = ()) -> Segmentation: ...
+def sample(
+    key: PRNGKeyArray, chain: Chain | Segments, shape: int | Sequence[int] = ()
+) -> Array | Segmentation:
+    """Exact, independent draws of paths or segmentations, of shape ``(*shape, *batch, time)``.
 
     After one forward pass, each draw takes time of order ``time x tags``. `shape` is static under
     `jax.jit`.
@@ -82,9 +111,23 @@ def sample(
         (10, 4, 3)
     """
     checks.key(key)
+    if isinstance(chain, Segments):
+        return _segment_calls.sample(key, chain, checks.shape("shape", shape), MAX_ENTRIES)
     chain, shape = _chain.checked(chain), checks.shape("shape", shape)
     _check_size(chain, math.prod(shape))
-    return _calls.finish(_sample(key, chain, shape), chain)
+    time, tags = _chain.sizes(chain)
+    if not (buckets.may_pad(key, chain) and _ignores_padding(key)):
+        return _calls.finish(_sample(key, chain, shape, np.int32(time)), chain)
+    width = _calls.width(chain) + math.prod(shape) * tags
+    padding = _padding.plan(_chain.batch_shape(chain), _chain.axis_lengths(time, tags), width)
+    draws = _calls.finish(_sample(key, padding.chain(chain), shape, np.int32(time)), chain)
+    return padding.trimmed(draws, ("time",), len(shape))
+
+
+def _ignores_padding(key: PRNGKeyArray) -> bool:
+    """Whether a key split off `key` is the same however many are, as with JAX's defaults."""
+    is_threefry = jax.random.key_impl(key) == "threefry2x32"
+    return is_threefry and jax.config.values.get("jax_threefry_partitionable", True)
 
 
 def _check_size(chain: Chain, paths: int) -> None:
@@ -118,16 +161,18 @@ def _marginal_decode(lattice: Lattice) -> Array:
 
 
 @partial(control.jit, static_argnums=2)
-def _sample(key: PRNGKeyArray, chain: Chain, shape: tuple[int, ...]) -> _calls.Outcome:
+def _sample(
+    key: PRNGKeyArray, chain: Chain, shape: tuple[int, ...], given_time: Array
+) -> _calls.Outcome:
     batch, time = _chain.batch_shape(chain), _chain.sizes(chain)[0]
-    tags, is_bad = _draw(key, chain, math.prod(shape))
+    tags, is_bad = _draw(key, chain, math.prod(shape), given_time)
     return jnp.moveaxis(tags, -2, 0).reshape(*shape, *batch, time), is_bad
 
 
 @devices.maps_rows
-def _draw(key: PRNGKeyArray, chain: Chain, count: int) -> _calls.Outcome:
+def _draw(key: PRNGKeyArray, chain: Chain, count: int, time: Array) -> _calls.Outcome:
     def one(lattice: Lattice, index: Array) -> Array:
-        return _paths.random_paths(jax.random.fold_in(key, index[0]), lattice, count)
+        return _paths.random_paths(jax.random.fold_in(key, index[0]), lattice, count, time)
 
     batch = _chain.batch_shape(chain)
     indices = jnp.arange(math.prod(batch)).reshape(*batch, 1)

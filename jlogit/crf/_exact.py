@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from jlogit._core import control
 from jlogit._core.arrays import accumulate
+from jlogit._core.backend import stop_gradient, xp
 from jlogit._core.records import record
 from jlogit.crf._chain import Lattice, Position
 
@@ -30,8 +30,8 @@ class Posterior:
 
 def finite_max(values: Array, axis: int | None = -1) -> Array:
     """A shift for exponentials: the maximum, or zero if all is forbidden. It has no derivative."""
-    top = lax.stop_gradient(values).max(axis, keepdims=True)
-    return jnp.where(top > -jnp.inf, top, 0)
+    top = stop_gradient(values).max(axis, keepdims=True)
+    return xp.where(top > -jnp.inf, top, 0)
 
 
 def arrive(lattice: Lattice, here: Position, arriving: Array) -> tuple[Array, Array]:
@@ -39,10 +39,10 @@ def arrive(lattice: Lattice, here: Position, arriving: Array) -> tuple[Array, Ar
 
     The peak comes off the emissions first: adding the other scores to large ones would round them.
     """
-    others = jnp.where(here.is_linked, arriving, lattice.start)
-    others += jnp.where(here.is_followed, 0, lattice.end)
-    emissions = jnp.where(here.is_used, here.emissions, 0)
-    peak = finite_max(emissions + others)
+    others = xp.where(here.is_linked, arriving, lattice.start)
+    others = others + xp.where(here.is_followed, 0, lattice.end)
+    emissions = xp.where(here.is_used, here.emissions, 0)
+    peak = finite_max(emissions + others, 0)
     return (emissions - peak) + others, peak[0]
 
 
@@ -69,22 +69,33 @@ def advance(lattice: Lattice, message: Array, here: Position) -> tuple[Array, Ar
 
 
 def forward(lattice: Lattice) -> tuple[Array, Array, Array]:
-    """The message that enters each position and, last, the final one; peaks; residuals."""
+    """The message that enters each position and, last, the final one; peaks; residuals.
+
+    The final message is ``-inf`` throughout if any sequence of the row has no legal path.
+    """
 
     # Recomputing a step in reverse mode keeps tags² numbers per position out of memory.
     @jax.checkpoint
-    def step(message: Array, here: Position) -> tuple[Array, tuple[Array, Array, Array]]:
-        leaving, peak, residual = advance(lattice, message, here)
-        return leaving, (message, peak, residual)
+    def step(message: Array, here: Position) -> tuple[Array, tuple[Array, Array]]:
+        leaving, *terms = advance(lattice, message, here)
+        return leaving, (message, jnp.stack(terms))
 
     start = jnp.zeros_like(lattice.start)
-    last, (messages, peaks, residuals) = control.scan(step, start, lattice.positions())
+    last, (messages, terms) = control.scan(step, start, lattice.positions())
+    peaks, residuals = terms.T
+    if lattice.is_reset is not None:
+        last = jnp.where(residuals.sum() > -jnp.inf, last, -jnp.inf)
     return jnp.concatenate([messages, last[None]]), peaks, residuals
 
 
 def predecessors(lattice: Lattice, message: Array, here: Position) -> Array:
     """``P(previous tag i | this tag j)``, given the message that enters this position."""
-    return normalise(message[:, None] + lattice.pair_scores(here), 0)[0]
+    return normalise(backward_scores(lattice, message, here), 0)[0]
+
+
+def backward_scores(lattice: Lattice, message: Array, here: Position) -> Array:
+    """`predecessors` as unnormalised logarithms."""
+    return message[:, None] + here.unless_reset(lattice.pair_scores(here))
 
 
 def posterior(lattice: Lattice) -> Posterior:
@@ -94,13 +105,21 @@ def posterior(lattice: Lattice) -> Posterior:
     @jax.checkpoint
     def step(carry: tuple, given: tuple) -> tuple[tuple, tuple]:
         (marginal, counts), (message, here) = carry, given
-        pairs = jnp.where(here.is_linked, predecessors(lattice, message, here) * marginal, 0)
-        earlier = jnp.where(here.is_linked, pairs.sum(1), marginal)
-        total = earlier.sum()
-        carry = earlier / jnp.where(total > 0, total, 1), accumulate(counts, pairs)
-        return carry, (jnp.where(here.is_used, marginal, 0), None if here.edges is None else pairs)
+        scores = backward_scores(lattice, message, here)
+        odds = jnp.exp(scores - finite_max(scores, 0))
+        # Dividing by the marginal's own sum too keeps its rounding from building up.
+        pairs = odds * _divided(marginal, odds.sum(0) * marginal.sum())
+        earlier = jnp.where(here.is_preceded, pairs.sum(1), marginal)
+        pairs = jnp.where(here.is_linked, pairs, 0)
+        carry = earlier, accumulate(counts, pairs)
+        marginal = jnp.where(here.is_used, _divided(marginal, marginal.sum()), 0)
+        return carry, (marginal, None if here.edges is None else pairs)
 
-    start = normalise(messages[-1])[0], (jnp.zeros_like(lattice.transitions),) * 2
+    start = jnp.exp(messages[-1]), (jnp.zeros_like(lattice.transitions),) * 2
     steps = messages[:-1], lattice.positions()
     (_, (counts, _)), (marginals, pairs) = control.scan(step, start, steps, reverse=True)
     return Posterior(peaks, residuals, marginals, counts if pairs is None else pairs)
+
+
+def _divided(values: Array, totals: Array) -> Array:
+    return values / jnp.where(totals > 0, totals, 1)

@@ -65,12 +65,12 @@ def _expected(cost: Callable[..., Array], *lattices: Lattice) -> Array:
     @jax.checkpoint
     def step(later: tuple, given: list[tuple[Array, Position]]) -> tuple[tuple, Array]:
         log_probs = [
-            _log_softmax(message[:, None] + lattice.pair_scores(here))
+            _log_softmax(_exact.backward_scores(lattice, message, here))
             for lattice, (message, here) in zip(lattices, given, strict=True)
         ]
         earlier, term = retreat(later, log_probs)
-        is_linked = given[0][1].is_linked
-        return select(is_linked, earlier, later), jnp.where(is_linked, term, 0)
+        is_preceded = given[0][1].is_preceded
+        return select(is_preceded, earlier, later), jnp.where(is_preceded, term, 0)
 
     # The last tag is followed by the end of the sequence, one certain outcome.
     end = jnp.ones(1, messages[0].dtype), jnp.ones(1, bool)

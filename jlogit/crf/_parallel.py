@@ -32,7 +32,7 @@ def posterior(lattice: Lattice) -> tuple[Posterior, Array]:
     back = jax.vmap(predecessors, (None, 0, 0))(lattice, entering, steps)
     is_linked = lattice.is_linked[:, None, None]
     last = jnp.broadcast_to(normalise(leaving[-1])[0][:, None], back.shape[1:])
-    links = jnp.where(is_linked, back, jnp.eye(len(last), dtype=last.dtype))
+    links = jnp.where(steps.is_preceded[:, None, None], back, jnp.eye(len(last), dtype=last.dtype))
     links = jnp.concatenate([links[1:], last[None]])
     marginals = lax.associative_scan(_reverse_product, links, reverse=True)[..., 0]
     sums = marginals.sum(-1, keepdims=True)

@@ -24,7 +24,9 @@ def _fast_form(lattice: Lattice) -> Callable[[Lattice], tuple[Posterior, Array]]
     return _scaled.posterior if lattice.edges is None else None
 
 
+# With `jit`, the value and the derivative of `normaliser` share one trace.
 @jax.custom_jvp
+@control.jit
 def posterior(lattice: Lattice) -> Posterior:
     fast = _fast_form(lattice)
     if fast is None:
@@ -53,8 +55,12 @@ def _posterior_jvp(
 
 
 @jax.custom_jvp
-def normaliser(lattice: Lattice) -> tuple[Array, Array, Array]:
-    """``log Z`` in three parts that sum to it: peaks, residuals and a zero with its derivative."""
+def normaliser(lattice: Lattice, tags: Array | None = None) -> tuple[Array, Array, Array]:
+    """``log Z`` in three parts that sum to it: peaks, residuals and a zero with its derivative.
+
+    With `tags`, the derivative is less that of their emissions, start and end scores. One
+    difference of counts then replaces three scatters, which are slow to compile.
+    """
     return _parts(posterior(lattice))
 
 
@@ -66,11 +72,15 @@ def _parts(result: Posterior) -> tuple[Array, Array, Array]:
 
 @partial(normaliser.defjvp, symbolic_zeros=True)
 @control.default_promotion
-def _normaliser_jvp(primals: tuple[Lattice], tangents: tuple[Lattice]) -> tuple[tuple, tuple]:
+def _normaliser_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     # The derivative of log Z in any score is that score's expected count.
-    (lattice,), (tangent,) = primals, tangents
+    (lattice, tags), (tangent, _) = primals, tangents
     result = posterior(lattice)
     marginals, pairs = result.marginals, result.pairs
+    if tags is not None:
+        marginals = marginals - (
+            lattice.mask[:, None] & (tags[:, None] == jnp.arange(len(lattice.start)))
+        )
     ends = ~jnp.stack([lattice.is_linked, lattice.is_followed])
     first, last = matmul(ends.astype(marginals.dtype), marginals)
     counts = [

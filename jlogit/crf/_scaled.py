@@ -39,12 +39,12 @@ def posterior(lattice: Lattice) -> tuple[Posterior, Array]:
 
     totals = messages.sum(-1)
     overlaps = jnp.where(mask, (messages * futures).sum(-1), 1)
-    divisors = overlaps * jnp.where(is_linked, jnp.roll(totals, 1), 1)
+    divisors = overlaps * jnp.where(is_linked, jnp.pad(totals, (1, 0))[:-1], 1)
     damage = lax.stop_gradient((tags * dropped / divisors).sum())
 
     marginals = ratio(messages * futures, overlaps[:, None])
     entering = jnp.where(is_linked[:, None], ratio(odds * futures, divisors[:, None]), 0)
-    pairs = kernel * einsum("ti,tj->ij", messages, jnp.roll(entering, -1, 0))
+    pairs = kernel * einsum("ti,tj->ij", messages[:-1], entering[1:])
     residuals = jnp.log(jnp.where(is_followed, totals, overlaps))
     residuals += jnp.where(is_linked, shift, start_shift) + jnp.where(is_followed, 0, end_shift)
     # What lies below the bound on the damage is noise, and may stand for an impossible tag.

@@ -2,6 +2,7 @@
 
 from jlogit.tagger._chunks import ChunkScores, chunk_scores
 from jlogit.tagger._conll import read_conll
+from jlogit.tagger._entities import Entity, entities
 from jlogit.tagger._fit import Progress, fit
 from jlogit.tagger._model import Fit, Tagger, state_weights, transition_weights
 from jlogit.tagger._predict import marginals, predict, top_k
@@ -9,10 +10,12 @@ from jlogit.tagger._words import word_features
 
 __all__ = [
     "ChunkScores",
+    "Entity",
     "Fit",
     "Progress",
     "Tagger",
     "chunk_scores",
+    "entities",
     "fit",
     "marginals",
     "predict",

@@ -11,14 +11,15 @@ from scipy import sparse
 
 from jlogit import crf
 from jlogit._core import control
+from jlogit._core.buckets import bucket
 from jlogit._matrix import columns
-from jlogit.tagger import _lanes, _products
-from jlogit.tagger._batches import batches
+from jlogit.tagger import _products
+from jlogit.tagger._batches import batches, training_grid
 from jlogit.tagger._items import Corpus
 from jlogit.tagger._products import Products, num_columns
 from jlogit.tagger._targets import Targets
 
-# Scores beyond the range of `_lanes` usually mean a step that was too long. If it happens this
+# Scores beyond the range of `crf.Lanes` usually mean a step that was too long. If it happens this
 # often, they belong to the solution.
 _OVERFLOWS = 6
 _DAMPING = 0.55
@@ -44,11 +45,11 @@ class CorpusLoss:
         self.overflows_left = _OVERFLOWS if targets.is_complete else 0
         self.counts = targets.transition_counts()
 
-        self.width = _lanes.width_for(len(targets.names))
-        self.places, grid = _lanes.pack(self.lengths)
-        self.shape = (*grid, self.width)
-        self.num_weights = _products.padded_size(pairs.nnz)
-        matrix = _rearranged(corpus.matrix, self.places, math.prod(grid), dtype)
+        self.width = crf.Lanes.width(len(targets.names))
+        self.places, (time, lanes) = training_grid(self.lengths)
+        self.shape = bucket(time, lanes * self.width), lanes, self.width
+        self.num_weights = _products.with_spare(pairs.nnz)
+        matrix = _rearranged(corpus.matrix, self.places, math.prod(self.shape[:2]), dtype)
         self.products = _products.build(matrix, pairs, self.width, self.num_weights - 1)
         self.units = units_of(matrix, pairs, is_free, targets)
         # Each step writes over the last one's arrays, which spares allocating them.
@@ -57,17 +58,22 @@ class CorpusLoss:
         ]
 
     @cached_property
-    def lanes(self) -> _lanes.Lanes:
+    def lanes(self) -> crf.Lanes:
         targets, rules = self.targets, (self.start == 0, self.end == 0)
         given = targets.given.indices, targets.is_first, targets.weights.astype(self.dtype)
-        return _lanes.fill(self.shape, self.places, *given, *rules)
+        return crf.Lanes.of(*(self._placed(values, 0) for values in given), *rules)
+
+    def _placed(self, values: np.ndarray, padding: int) -> np.ndarray:
+        grid = np.full(self.shape[:2], padding, values.dtype)
+        grid.flat[self.places] = values
+        return grid
 
     @cached_property
     def batches(self) -> list[tuple]:
         allowed, weights = self.targets.allowed(), self.targets.weights.astype(self.dtype)
         return [
             (self.places[tokens], mask, jax.device_put((allowed[tokens], weights[tokens[:, 0]])))
-            for _, tokens, mask in batches(self.lengths, may_be_large=False)
+            for _, tokens, mask in batches(self.lengths)
         ]
 
     def transitions(self, weights: np.ndarray) -> np.ndarray:
@@ -97,9 +103,7 @@ class CorpusLoss:
 
     @cached_property
     def _position_weights(self) -> Array:
-        weights = np.ones(self.shape[:2], self.dtype)
-        weights.flat[self.places] = self.targets.weights
-        return jax.device_put(weights[..., None])
+        return jax.device_put(self._placed(self.targets.weights.astype(self.dtype), 1)[..., None])
 
     def _gathered(self, terms: Array, power: int, of_pairs: np.ndarray) -> np.ndarray:
         # Without values, both powers are one program.
@@ -108,11 +112,8 @@ class CorpusLoss:
         return np.concatenate([states[: self.num_states], of_pairs[self.is_free]], dtype=self.dtype)
 
     def _in_lanes(self, transitions: np.ndarray) -> tuple[float, np.ndarray]:
-        count = len(transitions)
-        padded = _lanes.padded_transitions(transitions)
-        self.buffers, losses, pairs = _passes(self.buffers, self.lanes, *padded)
-        value = float(np.asarray(losses).sum(dtype=np.float64))
-        return value, np.asarray(pairs)[:count, :count] - self.counts
+        self.buffers, value, pairs = self.lanes.evaluate(self.buffers, transitions)
+        return value, pairs - self.counts
 
     def _in_batches(self, transitions: np.ndarray) -> tuple[float, np.ndarray]:
         """The slower way, for any range of scores and for labels that are not known."""
@@ -176,9 +177,6 @@ def _units(matrix: sparse.csr_array, pairs: sparse.csr_array) -> np.ndarray:
 @partial(control.jit, donate_argnums=0, keep_unused=True)
 def _scores(buffer: Array, products: Products, weights: Array) -> Array:
     return products.scores(weights, math.prod(buffer.shape[:2])).reshape(buffer.shape)
-
-
-_passes = control.jit(_lanes.passes, donate_argnums=0)
 
 
 @partial(control.jit, static_argnums=(2, 3))

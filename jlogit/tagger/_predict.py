@@ -14,12 +14,16 @@ from scipy import sparse
 
 from jlogit import crf
 from jlogit._core import checks, control
-from jlogit.tagger import _host, _items
-from jlogit.tagger._batches import batches
+from jlogit.tagger import _items
+from jlogit.tagger._batches import PACKED_TIME, Packed, batches, packed
 from jlogit.tagger._items import Sentences, Vocabulary
 from jlogit.tagger._model import Label, Tagger
 
 _DENSE_CELLS = 1 << 24
+# A batch for NumPy has this many pairs of labels at a position, and a compiled one these positions.
+_PAIRS_AT_ONCE, _POSITIONS_AT_ONCE = 1 << 18, 1 << 14
+# In pairs of labels compared: Python's cost of a step, and a few tenths of a second.
+_STEP_COST, _MAX_HOST_COST = 50_000, 300_000_000
 
 # Each living model's attributes, and its weights as attributes by labels.
 _TABLES: weakref.WeakKeyDictionary[Tagger, tuple[Vocabulary, Any]] = weakref.WeakKeyDictionary()
@@ -27,20 +31,26 @@ _TABLES: weakref.WeakKeyDictionary[Tagger, tuple[Vocabulary, Any]] = weakref.Wea
 
 def predict(model: Tagger, sentences: Sentences) -> list[list[Label]]:
     """The most probable labels of each sentence. Attributes that the model lacks are ignored."""
-    scores, lengths = _scores(model, sentences)
-    if _host.is_quick(lengths, len(model.labels)):
-        tags = _host.viterbi(model, scores, lengths)
+    return best_labels(model, *token_scores(model, sentences))
+
+
+def best_labels(model: Tagger, scores: np.ndarray, lengths: np.ndarray) -> list[list[Label]]:
+    pairs, longest = len(model.labels) ** 2, int(lengths.max(initial=0))
+    if len(scores) * pairs + _STEP_COST * longest <= _MAX_HOST_COST:
+        decode, rows = crf.viterbi_on_host, packed(lengths, longest * _PAIRS_AT_ONCE // pairs)
     else:
-        tags = _per_token(_viterbi, model, scores, lengths, np.empty(len(scores), np.int32))
-    _require_paths(tags >= 0, lengths)
+        decode, rows = _viterbi, packed(lengths, _POSITIONS_AT_ONCE, PACKED_TIME)
+    tags = _per_token(decode, model, scores, rows, np.empty(len(scores), np.int32))
+    _require_paths(model, tags >= 0, lengths)
     return _split(np.array(model.labels, object)[tags].tolist(), lengths)
 
 
 def marginals(model: Tagger, sentences: Sentences) -> list[list[dict[Label, float]]]:
     """For each token of each sentence, the probability of each label."""
-    scores, lengths = _scores(model, sentences)
-    probs = _per_token(_marginals, model, scores, lengths, np.empty_like(scores))
-    _require_paths(probs.sum(1) > 0, lengths)
+    scores, lengths = token_scores(model, sentences)
+    rows = packed(lengths, _POSITIONS_AT_ONCE, PACKED_TIME)
+    probs = _per_token(crf.marginals, model, scores, rows, np.empty_like(scores))
+    _require_paths(model, probs.sum(1) > 0, lengths)
     return _split([dict(zip(model.labels, row, strict=True)) for row in probs.tolist()], lengths)
 
 
@@ -50,11 +60,12 @@ def top_k(model: Tagger, sentences: Sentences, k: int) -> list[list[tuple[list[L
     A sentence with fewer than `k` legal labellings gets those that it has.
     """
     k = checks.count("k", k, 1, crf.MAX_PATHS)
-    scores, lengths = _scores(model, sentences)
+    scores, lengths = token_scores(model, sentences)
     names = np.array(model.labels, object)
     best: list[list[tuple[list[Label], float]]] = [[([], 0.0)] for _ in lengths]
-    for chosen, tokens, mask in batches(lengths, may_be_large=False):
-        found = jax.device_get(_top_k(_chain(model, scores[tokens], mask), k))
+    for chosen, tokens, mask in batches(lengths):
+        chain = crf.Chain(scores[tokens], model.transitions, model.start, model.end, mask)
+        found = jax.device_get(_top_k(chain, k))
         for sentence, paths, log_probs in zip(chosen, *found, strict=False):
             is_legal = paths[:, 0] >= 0
             labels = names[paths[is_legal, : lengths[sentence]]].tolist()
@@ -62,7 +73,7 @@ def top_k(model: Tagger, sentences: Sentences, k: int) -> list[list[tuple[list[L
     return best
 
 
-def _scores(model: Tagger, sentences: Sentences) -> tuple[np.ndarray, np.ndarray]:
+def token_scores(model: Tagger, sentences: Sentences) -> tuple[np.ndarray, np.ndarray]:
     """Each token's score for each label, less the best of them, and the sentences' lengths."""
     if not isinstance(model, Tagger):
         raise ValueError(f"model is a {type(model).__name__}; pass the `.model` of tagger.fit.")
@@ -91,34 +102,39 @@ def _table(model: Tagger) -> tuple[Vocabulary, Any]:
     return Vocabulary(model.attributes), table.toarray() if is_small else table
 
 
-def _chain(model: Tagger, scores: np.ndarray, mask: np.ndarray) -> crf.Chain:
-    return crf.Chain(scores, model.transitions, model.start, model.end, mask)
+def chain_of(model: Tagger, scores: np.ndarray, batch: Packed) -> crf.Chain:
+    shared = model.transitions, model.start, model.end
+    return crf.Chain(scores[batch.tokens], *shared, batch.mask, resets=batch.resets)
 
 
 def _per_token(
-    function: Callable[[crf.Chain], Array],
+    function: Callable[[crf.Chain], Any],
     model: Tagger,
     scores: np.ndarray,
-    lengths: np.ndarray,
+    rows: Iterator[Packed],
     out: np.ndarray,
 ) -> np.ndarray:
-    # Nothing is read back until all batches are under way.
-    running = [
-        (tokens, mask, function(_chain(model, scores[tokens], mask)))
-        for _, tokens, mask in batches(lengths)
-    ]
-    for tokens, mask, result in running:
-        out[tokens[mask]] = np.asarray(result)[mask]
+    for batch in rows:
+        result = np.asarray(function(chain_of(model, scores, batch)))
+        out[batch.tokens[batch.mask]] = result[batch.mask]
     return out
 
 
-def _require_paths(has_path: np.ndarray, lengths: np.ndarray) -> None:
-    if not has_path.all():
-        sentence, _ = _items.locate(lengths, int(has_path.argmin()))
-        raise ValueError(
-            f"sentence {sentence}: the scheme allows no labelling of {lengths[sentence]} tokens "
-            "with the labels seen in training. Train on more labels, or without a scheme."
-        )
+def _require_paths(model: Tagger, has_path: np.ndarray, lengths: np.ndarray) -> None:
+    """A sentence without a legal path fails its whole row. Its length alone is the cause."""
+    if has_path.all():
+        return
+    suspects = np.unique(np.repeat(np.arange(len(lengths)), lengths)[~has_path])
+    for sentence in suspects[np.sort(np.unique(lengths[suspects], return_index=True)[1])]:
+        alone = next(packed(lengths[[sentence]], 1))
+        scores = np.zeros((lengths[sentence], len(model.labels)))
+        if crf.viterbi_on_host(chain_of(model, scores, alone)).min() < 0:
+            raise ValueError(
+                f"sentence {sentence}: the scheme allows no labelling of {lengths[sentence]} "
+                "tokens with the labels seen in training. Train on more labels, or without a "
+                "scheme."
+            )
+    raise ValueError("the model's transitions hold NaN or +inf; train it again.")
 
 
 def _split(flat: list[Any], lengths: np.ndarray) -> list[list[Any]]:
@@ -126,8 +142,8 @@ def _split(flat: list[Any], lengths: np.ndarray) -> list[list[Any]]:
     return [flat[start:stop] for start, stop in bounds]
 
 
-_viterbi = control.jit(lambda chain: crf.viterbi(chain)[0])
-_marginals = control.jit(crf.marginals)
+def _viterbi(chain: crf.Chain) -> Array:
+    return crf.viterbi(chain)[0]
 
 
 @partial(control.jit, static_argnums=1)

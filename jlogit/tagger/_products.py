@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy import sparse
 
+from jlogit._core.buckets import bucket
 from jlogit._core.records import record
 from jlogit._matrix.layout import gather
 
@@ -21,6 +22,8 @@ from jlogit._matrix.layout import gather
 _WIDEST, _PIECE = 32, 16
 # In units of the cost of one scattered number, for each label: an occurrence, and a table row.
 _OCCURRENCE_COST, _ROW_COST = 1 / 16, 1.0
+# A scattered number costs as much as this many in a row, and every step pays for the padding.
+_SINGLE_COST, _LEAST = 16, 256
 
 
 def _scatter(sums: Array, indices: Array, terms: Array) -> Array:
@@ -90,10 +93,9 @@ def num_columns(matrix: Any) -> int:
     return matrix.shape[1]
 
 
-def padded_size(size: int) -> int:
-    """A little more than `size`, so that corpora of about one size share compiled programs."""
-    grain = max(1 << max(size.bit_length() - 5, 0), 256)
-    return (size // grain + 1) * grain
+def with_spare(size: int, width: int = _SINGLE_COST) -> int:
+    """More than `size`, and a bucket, so that corpora of about one size share programs."""
+    return bucket(max(size + 1, _LEAST), width)
 
 
 def build(matrix: sparse.csr_array, pairs: sparse.csr_array, width: int, spare: int) -> Products:
@@ -113,7 +115,7 @@ def build(matrix: sparse.csr_array, pairs: sparse.csr_array, width: int, spare: 
 
     numbers = np.arange(1, pairs.nnz + 1, dtype=np.int32)
     numbered = sparse.csr_array((numbers, pairs.indices, pairs.indptr), (num_attributes, width))
-    table = np.full((padded_size(len(frequent)), width), spare, np.int32)
+    table = np.full((with_spare(len(frequent), width * _SINGLE_COST), width), spare, np.int32)
     chosen = numbered[frequent].toarray()
     table[: len(frequent)] = np.where(chosen, chosen - 1, spare)
     dense = matrix[:, frequent]
@@ -125,7 +127,7 @@ def build(matrix: sparse.csr_array, pairs: sparse.csr_array, width: int, spare: 
     repeats = np.diff(found.indptr)
 
     def padded(values: np.ndarray, filler: float) -> np.ndarray:
-        return np.pad(values, (0, padded_size(len(values)) - len(values)), constant_values=filler)
+        return np.pad(values, (0, with_spare(len(values)) - len(values)), constant_values=filler)
 
     cells = np.repeat(rest.row.astype(np.int32) * np.int32(width), repeats) + found.indices
     values = None if is_binary else padded(np.repeat(rest.data, repeats), 0)
@@ -150,7 +152,7 @@ def _pieces(
         starts, lengths = starts[owners] + skipped, np.minimum(lengths[owners] - skipped, _PIECE)
         # Pieces that read the same stretch of memory run one after another.
         order = np.argsort(compressed.indices[starts + lengths // 2]) if in_pieces else slice(None)
-        extra = 0, padded_size(len(owners)) - len(owners)
+        extra = 0, with_spare(len(owners), _PIECE * _SINGLE_COST) - len(owners)
         starts, lengths, owners = (np.pad(part[order], extra) for part in (starts, lengths, owners))
 
     def slots(values: np.ndarray, filler: float) -> np.ndarray:

@@ -113,9 +113,13 @@ def rules(targets: Targets, scheme: str | None, lengths: np.ndarray) -> tuple[np
         token = int(reachable.any(1).argmin())
         sentence, position = locate(lengths, token)
         shown = " or ".join(repr(targets.names[i]) for i in targets.given[[token]].indices)
+        advice = ""
+        if targets.is_complete:
+            labels = np.array(targets.names, object)[targets.given.indices]
+            advice = " " + crf.advice([*map(list, np.split(labels, lengths.cumsum()))], scheme)
         raise ValueError(
             f"sentence {sentence}, token {position}: the {scheme} scheme does not allow "
-            f"{shown or 'any label'} there. Correct the labels, or train without a scheme."
+            f"{shown or 'any label'} there. Correct the labels, or train without a scheme.{advice}"
         )
     return steps, start, end
 

@@ -54,18 +54,20 @@ def everything(chain, other, tags, allowed, direction):
 
 
 @pytest.mark.parametrize(
-    ("edges", "parallel"),
+    ("edges", "parallel", "packed"),
     [
-        pytest.param(False, False, marks=pytest.mark.optimised),
-        (True, False),
-        (False, True),
-        pytest.param(True, True, marks=pytest.mark.slow),
+        pytest.param(False, False, False, marks=pytest.mark.optimised),
+        (True, False, False),
+        (False, True, False),
+        pytest.param(True, True, False, marks=pytest.mark.slow),
+        (False, False, True),
+        (True, True, True),
     ],
 )
 @settings(max_examples=200)
 @given(**CHAINS)
-def test_against_enumeration(edges, parallel, seed, scale, forbidden):
-    chain = random_chain(seed, scale, forbidden, edges=edges)
+def test_against_enumeration(edges, parallel, packed, seed, scale, forbidden):
+    chain = random_chain(seed, scale, forbidden, edges=edges, packed=packed)
     chain = dataclasses.replace(chain, parallel=parallel)
     right, rng = Enumeration(chain), np.random.default_rng(seed)
     index, direction = rng.integers(len(right.paths)), rng.normal(size=chain.emissions.shape)
@@ -87,8 +89,9 @@ def test_against_enumeration(edges, parallel, seed, scale, forbidden):
 
     assert_allclose(got["gradient"]["emissions"], right.marginals, **probable)
     assert_allclose(got["gradient"]["transitions"], right.pairs.sum(0), **probable)
-    for name, end in (("start", slice(1)), ("end", slice(-1, None))):
-        assert_allclose(got["gradient"][name], right.marginals[right.used[end]].sum(0), **probable)
+    for name, end in (("start", 0), ("end", -1)):
+        ends = [used[end] for used in right.sequences]
+        assert_allclose(got["gradient"][name], right.marginals[ends].sum(0), **probable)
     if edges:
         assert_allclose(got["gradient"]["edges"], right.pairs, **probable)
 
@@ -120,9 +123,9 @@ def check_paths(got, right, close, probable):
     assert_allclose(correct[right.index(got["marginal_decode"])], correct.max(), **probable)
 
 
-@pytest.mark.parametrize("edges", [False, True])
-def test_draws_follow_the_enumerated_distribution(edges):
-    chains = [random_chain(seed, 1, 0.1, edges=edges) for seed in range(8)]
+@pytest.mark.parametrize(("edges", "packed"), [(False, False), (True, False), (False, True)])
+def test_draws_follow_the_enumerated_distribution(edges, packed):
+    chains = [random_chain(seed, 1, 0.1, edges=edges, packed=packed) for seed in range(8)]
     draws = np.asarray(crf.sample(jax.random.key(0), stack(chains), 5000))
     for right, paths in zip(map(Enumeration, chains), draws.swapaxes(0, 1), strict=True):
         counts = np.bincount(right.index(paths), minlength=len(right.paths))

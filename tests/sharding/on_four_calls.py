@@ -29,6 +29,16 @@ def tags(y):
     return (y[:, None] + np.arange(3)) % 2
 
 
+def packed(x):
+    return crf.Chain(x.reshape(-1, 3, 2), np.eye(2), resets=x.reshape(-1, 3, 2)[..., 0] > 0)
+
+
+def on_segments(segments):
+    drawn = crf.sample(KEY, segments)
+    measures = crf.log_partition, crf.marginals, crf.entropy, crf.viterbi
+    return crf.log_prob(segments, drawn), [measure(segments) for measure in measures]
+
+
 SHARDED = {
     "fit": lambda x, y: jlogit.fit(x, y, l2=1).model,
     "fit_path": lambda x, y: jlogit.fit_path(x, y, l2="auto", num_penalties=2).objective,
@@ -48,6 +58,11 @@ SHARDED = {
     "crf.log_prob": lambda x, y: crf.log_prob(chain(x), tags(y)),
     "crf.partial_log_prob": lambda x, y: crf.partial_log_prob(chain(x), chain(x).emissions < 2),
     "crf.marginals": lambda x, y: crf.marginals(chain(x)),
+    "crf.log_marginals": lambda x, y: crf.log_marginals(packed(x)),
+    "crf.span_log_prob": lambda x, y: crf.span_log_prob(packed(x), tags(y), [0, 1], [2, 3]),
+    "crf.sequence_log_probs": lambda x, y: crf.sequence_log_probs(packed(x), tags(y)),
+    "crf.weighted_loss": lambda x, y: crf.weighted_loss(packed(x), tags(y), tag_weights=[1, 3]),
+    "crf.softmax_margin_loss": lambda x, y: crf.softmax_margin_loss(packed(x), tags(y)),
     "crf.pair_marginals": lambda x, y: crf.pair_marginals(chain(x)),
     "crf.entropy": lambda x, y: crf.entropy(chain(x)),
     "crf.kl": lambda x, y: crf.kl(chain(x), chain(-x)),
@@ -55,6 +70,7 @@ SHARDED = {
     "crf.top_k": lambda x, y: crf.top_k(chain(x), 2),
     "crf.marginal_decode": lambda x, y: crf.marginal_decode(chain(x)),
     "crf.sample": lambda x, y: crf.sample(KEY, chain(x), 2),
+    "crf.Segments": lambda x, y: on_segments(crf.Segments(x.reshape(-1, 3, 1, 2), np.eye(2))),
     "crf.constrain": lambda x, y: crf.log_partition(
         crf.constrain(chain(x), crf.Constraints(~np.eye(2, dtype=bool)))
     ),

@@ -1,12 +1,13 @@
 """Tagging, against enumeration and CRFsuite."""
 
+import collections
 import dataclasses
 
 import numpy as np
 import pytest
 
-from jlogit import tagger
-from jlogit.tagger import _host, _items, _lanes, _predict
+from jlogit import crf, tagger
+from jlogit.tagger import _batches, _entities, _items, _predict
 from tests.tagger.corpora import corpus, log_probs
 
 X, Y = corpus()
@@ -33,6 +34,42 @@ def test_all_three_answers_agree_with_enumeration(model):
             assert probs == pytest.approx(sums, abs=1e-5)
 
 
+@pytest.mark.parametrize("scheme", [None, "BIOES"])
+def test_entities_agree_with_enumeration(model, scheme, monkeypatch):
+    if scheme:
+        labels = crf.convert_tags(Y, "BIO", scheme)
+        model = tagger.fit(X, labels, scheme=scheme if model.start.min() < 0 else None).model
+    # Several rows to a batch and several batches, with empty sentences among them.
+    monkeypatch.setattr(_entities, "_PAIRS_AT_ONCE", 256 * len(model.labels) ** 2)
+    sentences = [[], *corpus(seed=6, size=200, longest=4)[0], []]
+    found, sizes = tagger.entities(model, sentences), set()
+    for index, best in enumerate(tagger.predict(model, sentences)):
+        assert [(e.type, e.start, e.stop) for e in found[index]] == crf.read_chunks(best)
+        if any(index % 8 == 0 or e.stop - e.start > 1 for e in found[index]):
+            right = collections.Counter()
+            for path, log_prob in log_probs(model, sentences[index]).items():
+                right.update(dict.fromkeys(crf.read_chunks(path), np.exp(log_prob)))
+            for start, stop, kind, probability in found[index]:
+                assert probability == pytest.approx(right[kind, start, stop], abs=1e-5)
+                sizes.add(stop - start)
+    assert len(sizes) > 1
+
+
+def test_entities_need_chunk_labels(model):
+    assert tagger.entities(model, []) == []
+    with pytest.raises(ValueError, match="'NOUN' is not a chunk tag"):
+        tagger.entities(dataclasses.replace(model, labels=("NOUN", "O", "VERB")), NEW)
+
+
+def test_the_sentence_without_a_path_is_found_in_its_row(model):
+    # Only sentences of even length have a path.
+    swaps = np.where([[0, 1, 0], [1, 0, 0], [0, 0, 0]], 0, -np.inf).astype(np.float32)
+    strict = dataclasses.replace(model, transitions=swaps, start=swaps[1], end=swaps[0])
+    for call in tagger.predict, tagger.marginals, tagger.entities:
+        with pytest.raises(ValueError, match="sentence 2: the scheme allows no labelling of 3"):
+            call(strict, [[["w=1"]] * length for length in (2, 6, 3, 2)])
+
+
 def test_empty_input_and_unseen_attributes(model):
     assert tagger.predict(model, []) == tagger.marginals(model, []) == []
     assert tagger.predict(model, [[], NEW[0], []]) == [[], *tagger.predict(model, NEW[:1]), []]
@@ -57,11 +94,11 @@ def test_a_usual_job_compiles_nothing_and_large_ones_a_few_programs(compilations
     model = tagger.fit(X, Y, scheme="BIO").model
     items = [item for sentence in X * 3 for item in sentence]
     sentences = [items[length : 2 * length] for length in range(0, 250, 4)]
-    monkeypatch.setattr(_host, "_PAIRS_AT_ONCE", 500)
+    monkeypatch.setattr(_predict, "_PAIRS_AT_ONCE", 500)
     with compilations() as events:
         on_host = tagger.predict(model, sentences)
         assert not events
-        monkeypatch.setattr(_host, "_MAX_COST", -1)
+        monkeypatch.setattr(_predict, "_MAX_HOST_COST", -1)
         assert [tagger.predict(model, [sentence])[0] for sentence in sentences] == on_host
         assert tagger.predict(model, sentences * 2) == on_host * 2
     assert 1 <= len(events) <= 4
@@ -128,7 +165,7 @@ def test_names_with_the_same_bytes_in_memory_are_told_apart():
 @pytest.mark.parametrize("longest", [30, 1238, 50_000])
 def test_one_long_sentence_does_not_pad_the_others(longest):
     lengths = np.append(np.random.default_rng(0).integers(1, 31, 8000), longest)
-    places, (time, lanes) = _lanes.pack(lengths)
+    places, (time, lanes) = _batches.training_grid(lengths)
     assert len(set(places.tolist())) == lengths.sum()
     assert places.max() < (time - 1) * lanes
     assert time * lanes < 1.05 * lengths.sum() + longest
