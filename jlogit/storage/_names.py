@@ -23,7 +23,7 @@ _BY_PACKAGE = {
     "": "Logistic Fit CrossValidation Summary MarginalEffects",
     "likelihoods.": "Bernoulli Categorical Ordinal",
     "metrics.": "Calibration",
-    "crf.": "Chain Constraints",
+    "crf.": "Chain Constraints Segments Segmentation",
     "tagger.": "Tagger Fit ChunkScores",
     "bayes.": "Belief ShrinkagePrior Approximation Draws Chains Uncertainty",
     "online.": """

@@ -125,6 +125,13 @@ SAMPLES = {
     ),
     "calibration": (lambda: metrics.calibration_curve(X[:, 0], Y, num_bins=2), jax.tree.leaves),
     "chain": (lambda: crf.Chain(X, PAIRS, mask=CLASSES > 0), crf.log_partition),
+    "segments": (
+        lambda: (
+            crf.Segments(X.reshape(-1, 2, 2), PAIRS, 4),
+            crf.Segmentation(np.array([0, 0, 0, 1, -1, -1]), np.array([1, 0, 1, 1, 0, 0], bool)),
+        ),
+        lambda pair: crf.log_prob(*pair),
+    ),
     "constraints": (
         lambda: crf.allowed_transitions(["B-X", "I-X"]),
         lambda rules: crf.log_partition(
