@@ -65,18 +65,6 @@ def in_numpy(function: Callable[..., T], *args: Any) -> T:
         return function(*jax.tree.map(_widened, args))
 
 
-def at_once(method: Callable[[Any], T]) -> Callable[[Any], T]:
-    """A cheap method of a small record, written against `xp`, that compiles only under a trace."""
-
-    @functools.wraps(method)
-    def run(record: Any) -> T:
-        if is_host() or not buckets.may_pad(record):
-            return method(record)
-        return to_jax(in_numpy(method, record), float_dtype(*jax.tree.leaves(record)))
-
-    return run
-
-
 def _widened(leaf: Any) -> Any:
     if not isinstance(leaf, Array | np.ndarray | np.generic):
         return leaf
@@ -102,10 +90,13 @@ def light(function: Callable[..., T], typed_by: int = 1, **options: Any) -> Call
     """
     compiled = control.jit(function, **options)
 
+    @functools.wraps(function)
     def run(*args: Any) -> T:
+        if is_host():
+            return function(*args)
         if not buckets.may_pad(args):
             return compiled(*owned(args))
-        return to_jax(in_numpy(function, *args), float_dtype(*args[:typed_by]))
+        return to_jax(in_numpy(function, *args), float_dtype(*jax.tree.leaves(args[:typed_by])))
 
     return run
 

@@ -60,7 +60,7 @@ class CrossValidation(Result):
         return status.name + cause * (status == Status.INVALID_INPUT)
 
     @property
-    @dispatch.at_once
+    @dispatch.light
     def counted(self) -> Bool[Array, "folds fits"]:
         """The fits behind `mean_log_loss`: all sound, and of the same folds for each penalty.
 
@@ -84,7 +84,7 @@ class CrossValidation(Result):
         return is_kept[xp.argsort(order), None] & penalties[None, :]
 
     @property
-    @dispatch.at_once
+    @dispatch.light
     def mean_log_loss(self) -> Float[Array, " fits"]:
         """The mean over the held-out rows of the `counted` fits; NaN for a penalty with none."""
         counted = self.counted
@@ -94,19 +94,19 @@ class CrossValidation(Result):
         return xp.where(counted.any(0), mean, xp.nan)
 
     @property
-    @dispatch.at_once
+    @dispatch.light
     def best_index(self) -> Int[Array, ""]:
         """Where `mean_log_loss` is least; -1 if it is NaN throughout."""
         loss = self.mean_log_loss
         return xp.where(xp.isnan(loss).all(), -1, xp.argmin(xp.where(xp.isnan(loss), np.inf, loss)))
 
     @property
-    @dispatch.at_once
+    @dispatch.light
     def best_l2(self) -> Float[Array, " *features"]:
         return self._best(self.l2)
 
     @property
-    @dispatch.at_once
+    @dispatch.light
     def best_l1(self) -> Float[Array, " *features"] | None:
         return None if self.l1 is None else self._best(self.l1)
 
