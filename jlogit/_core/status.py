@@ -27,7 +27,7 @@ class Status(enum.IntEnum):
     EMPTY_CLASS = 4
     """A declared class has no rows, so its intercept has no finite estimate."""
     IMPRECISE = 5
-    """The optimum was found, but its dtype cannot express it on columns so far from zero."""
+    """The dtype cannot express the optimum: columns lie far from zero, or nearly cancel."""
     INVALID_INPUT = 6
     """A value that raises `ValueError` outside a trace. The result is NaN."""
     OUTLIERS = 7

@@ -78,7 +78,7 @@ class Dense:
         count, columns = probe.shape[0], self.shape[1]
         # Multiply out whichever pair of the three factors gives the narrower operand.
         by_pairs = count > (2 * columns if is_host() else columns / 2 + 1)
-        first, second = np.triu_indices(columns if by_pairs else 0)
+        first, second = np.triu_indices(columns) if by_pairs else (np.arange(0),) * 2
 
         def block_gram(z: Array, part: Array, once: Once) -> tuple[None, Array]:
             w = once(to_weights(part))
