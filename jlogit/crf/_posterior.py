@@ -1,6 +1,7 @@
 """The guarded choice among the forward-backward algorithms, and its derivatives."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -12,7 +13,7 @@ from jaxtyping import Array
 from jlogit._core import control
 from jlogit._core.arrays import matmul
 from jlogit._core.control import anywhere, replace_where
-from jlogit.crf import _exact, _parallel, _scaled
+from jlogit.crf import _exact, _parallel, _paths, _scaled
 from jlogit.crf._chain import Lattice
 from jlogit.crf._exact import Posterior
 
@@ -61,12 +62,17 @@ def normaliser(lattice: Lattice, tags: Array | None = None) -> tuple[Array, Arra
     With `tags`, the derivative is less that of their emissions, start and end scores. One
     difference of counts then replaces three scatters, which are slow to compile.
     """
-    return _parts(posterior(lattice))
+    return _parts(lattice, tags, posterior(lattice))
 
 
-def _parts(result: Posterior) -> tuple[Array, Array, Array]:
-    total = result.residuals.sum()
-    total = jnp.where(total > -jnp.inf, total, 0)
+def _parts(lattice: Lattice, tags: Array | None, result: Posterior) -> tuple[Array, Array, Array]:
+    # Higher derivatives go through this zero itself, so it must agree with the rule below.
+    shares = result.residuals
+    if tags is not None:
+        held = lax.stop_gradient({"transitions": lattice.transitions, "edges": lattice.edges})
+        shares -= jnp.add(*_paths.path_terms(replace(lattice, **held), tags))
+    total = shares.sum()
+    total = jnp.where(jnp.isfinite(total), total, 0)
     return result.peaks, lax.stop_gradient(result.residuals), total - lax.stop_gradient(total)
 
 
@@ -95,4 +101,4 @@ def _normaliser_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         if d_score is not None and not isinstance(d_score, SymbolicZero):
             change += jnp.sum(d_score * count)
     zeros = jnp.zeros_like(result.peaks)
-    return _parts(result), (zeros, zeros, change)
+    return _parts(lattice, tags, result), (zeros, zeros, change)

@@ -11,6 +11,7 @@ from jlogit._core.buckets import bucket
 # Rows are at least this long where they are compiled, so that short sentences share a program.
 PACKED_TIME, _PADDED_TIME = 128, 32
 _POSITIONS = 1024
+_MANY_ROWS, _EXTRA_ROWS = 128, 8
 
 
 class Batch(NamedTuple):
@@ -67,8 +68,11 @@ def training_grid(lengths: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
     time = max(int(lengths.max()), PACKED_TIME)
     # Extra rows would stay empty beside the longest sentence, so aim for a bucket below.
     count = bucket(max(int(lengths.sum()) * 8 // (time * 9), 2 if time == PACKED_TIME else 1), time)
+    # Gathering reads many streams, a grid apart. At a round size they share sets of the cache,
+    # and an odd one does not divide among threads. Either at least doubles its time.
+    count += _EXTRA_ROWS * (count >= _MANY_ROWS)
     places, time = pack(lengths, count)
-    return places, (max(time + 1, PACKED_TIME), count)
+    return places, (max(time, PACKED_TIME) + 1, count)
 
 
 def packed(lengths: np.ndarray, positions: int, least_time: int = 1) -> Iterator[Packed]:

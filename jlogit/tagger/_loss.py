@@ -47,7 +47,7 @@ class CorpusLoss:
 
         self.width = crf.Lanes.width(len(targets.names))
         self.places, (time, lanes) = training_grid(self.lengths)
-        self.shape = bucket(time, lanes * self.width), lanes, self.width
+        self.shape = bucket(time - 1, lanes * self.width) + 1, lanes, self.width
         self.num_weights = _products.with_spare(pairs.nnz)
         matrix = _rearranged(corpus.matrix, self.places, math.prod(self.shape[:2]), dtype)
         self.products = _products.build(matrix, pairs, self.width, self.num_weights - 1)

@@ -24,6 +24,8 @@ _WIDEST, _PIECE = 32, 16
 _OCCURRENCE_COST, _ROW_COST = 1 / 16, 1.0
 # A scattered number costs as much as this many in a row, and every step pays for the padding.
 _SINGLE_COST, _LEAST = 16, 256
+# One line of the cache, so that the streams of a gather fall in different sets.
+_SPARE = 16
 
 
 def _scatter(sums: Array, indices: Array, terms: Array) -> Array:
@@ -94,8 +96,8 @@ def num_columns(matrix: Any) -> int:
 
 
 def with_spare(size: int, width: int = _SINGLE_COST) -> int:
-    """More than `size`, and a bucket, so that corpora of about one size share programs."""
-    return bucket(max(size + 1, _LEAST), width)
+    """A little more than a bucket, so that corpora of about one size share programs."""
+    return bucket(max(size, _LEAST), width) + _SPARE
 
 
 def build(matrix: sparse.csr_array, pairs: sparse.csr_array, width: int, spare: int) -> Products:
