@@ -27,18 +27,18 @@ _IN_CACHE = 1 << 14
 
 def cautious_guide(evidence: Evidence) -> Guide:
     """The prior, narrowed until no row's score is wide. From a wide one, steps start tiny."""
-    rows = _condensed(evidence)
+    rows = condensed(evidence)
     scale = rsqrt(1 + (rows**2).sum(tuple(range(rows.ndim - 1))) / 4)
     return Guide(xp.zeros_like(scale), xp.diag(scale), xp.log(scale).sum())
 
 
 def score_variance(evidence: Evidence, guide: Guide) -> Array:
     """The variance of a softmax contrast under `guide`, averaged over rows and classes."""
-    rows = matmul(_condensed(evidence), guide.root)
+    rows = matmul(condensed(evidence), guide.root)
     return (rows**2).sum() / (rows.shape[1] * evidence.weight.sum())
 
 
-def _condensed(evidence: Evidence) -> Array:
+def condensed(evidence: Evidence) -> Array:
     """Loadings on ``u`` with the same sums of squares as those of the weighted rows."""
     rows = xp.sqrt(evidence.weight)[:, None] * _with_ones(evidence)
     if evidence.root is None:

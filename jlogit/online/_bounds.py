@@ -1,8 +1,9 @@
 """Upper bounds on the summed loss of exact Bayes, and regret against a fixed model."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,10 @@ from jlogit._core.arrays import AnyArray, ArrayLike, as_indices, is_traced, matm
 from jlogit._core.records import record
 from jlogit._core.status import Status
 from jlogit._data import Rows
-from jlogit._gaussian import Belief
+from jlogit._gaussian import Belief, full, variational
 from jlogit._gaussian import belief as beliefs
-from jlogit._matrix import (
-    MatrixLike,
-)
+from jlogit._gaussian.evidence import evidence_of
+from jlogit._matrix import MatrixLike, map_rows
 from jlogit.online import _padding, _report, _scores, _stream
 
 
@@ -30,14 +30,17 @@ class Bounds:
 
     Below, the prior is ``N(0, s² I)``, the ``T`` rows have ``d`` columns and length at most ``R``,
     and ``L_w`` is the summed loss of the fixed weights ``w``. Each bound is minimised over ``w``.
-    All but `variational` are for a binary logit model.
+    All but `variational` need the logit link. For a softmax of ``K`` classes, ``2s²`` takes the
+    place of ``s²`` beside ``R²`` and ``X'X``, and the log determinant counts ``K - 1`` times.
 
     Attributes:
         variational: Banerjee's Theorem 4, ``E_Q L_w + KL(Q, prior)``, at the best Gaussian ``Q``.
+            For a softmax it is integrated on quasi-random nodes, and so is an estimate.
         banerjee: Theorem 5 sharpened and for any scale, ``exp(s²R²/2) L_w + |w|²/(2s²)``.
         kakade_ng: ``L_w + |w|²/(2s²) + log det(I + s² X'X/4) / 2``.
         paper_banerjee: Theorem 5 as printed, ``2 L_w + |w|²/(2s²)``. It needs ``s²R² <= log 4``.
         paper_kakade_ng: As Banerjee quotes it, with last term ``d log(1 + T s²R²/d) / 2``.
+            It is for a binary model only.
         best: The least of them.
         converged: Whether the minimisations converged. If not, the bounds hold but may be loose.
     """
@@ -129,6 +132,11 @@ def regret(
     return buckets.trimmed(curve, len(given[1] if counts is None else counts))
 
 
+def is_certified(likelihood: likelihoods.Likelihood) -> bool:
+    """Whether the proofs cover `likelihood`."""
+    return likelihood == likelihoods.Bernoulli() or type(likelihood) is likelihoods.Categorical
+
+
 def _arguments(prior: Any, x: Any, y: ArrayLike, offset: ArrayLike | None, prefixes: Any) -> tuple:
     beliefs.check_values("prior", beliefs.checked("prior", prior))
     kinds = likelihoods.Bernoulli, likelihoods.Categorical
@@ -194,8 +202,8 @@ def _bounds(prior: Belief, given: tuple, prefixes: Array | None) -> tuple[Bounds
             jax.random.key(0), prior, rows.x, rows.y, sample_weight=rows.weight, offset=rows.offset
         )
         others, converged = jnp.full(4, jnp.inf, prior.loc.dtype), True
-        if prior.likelihood == likelihoods.Bernoulli():
-            others, converged = _logit_bounds(prior, rows)
+        if is_certified(prior.likelihood):
+            others, converged = _closed_forms(prior, rows)
         values = jnp.append(-fit.log_evidence, others)
         values = jnp.where(jnp.isnan(values), jnp.inf, values)
         fields = [*values, values.min(), fit.converged & converged]
@@ -206,33 +214,72 @@ def _bounds(prior: Belief, given: tuple, prefixes: Array | None) -> tuple[Bounds
     return lax.map(lambda count: of(_first(rows, count)), prefixes), is_bad
 
 
-def _logit_bounds(prior: Belief, rows: Rows) -> tuple[Array, Array]:
+class _Stream(NamedTuple):
+    """What the closed forms need, in the coordinates ``w`` where the prior is standard normal.
+
+    Attributes:
+        variance: The largest prior variance of a label's margin over another class.
+        curvature_root: ``C`` such that no Hessian of ``L_w`` exceeds ``C'C``.
+        least: For a factor, the minimum of ``factor * L_w + |w|²/2`` and whether it was found.
+    """
+
+    variance: Float[Array, ""]
+    curvature_root: Float[Array, "rows weights"]
+    least: Callable[[Array], tuple[Array, Array]]
+
+
+def _closed_forms(prior: Belief, rows: Rows) -> tuple[Array, Array]:
     """Banerjee's and Kakade and Ng's bounds, sharpened and then as printed."""
+    stream = (_softmax_stream if prior.num_classes else _logit_stream)(prior, rows)
+    factor, size = jnp.exp(stream.variance / 2), len(prior.loc)
+    is_huge = factor > 1 / jnp.finfo(factor.dtype).eps ** 2
+    factors = jnp.stack([jnp.where(is_huge, 1, factor), 1, 2]).astype(factor.dtype)
+    (sharp, once, twice), converged = lax.map(stream.least, factors)
+    # The determinant comes from a factor, since raw columns make X'X too ill-conditioned to form.
+    upper = jnp.concatenate([stream.curvature_root, jnp.eye(size, dtype=once.dtype)])
+    quoted = size / 2 * jnp.log1p(rows.weight.sum() * stream.variance / size)
+    values = [
+        jnp.where(is_huge, jnp.inf, sharp),
+        once + jnp.log(jnp.abs(jnp.diag(jnp.linalg.qr(upper, "r")))).sum(),
+        jnp.where(factor <= 2, twice, jnp.inf),
+        once + (jnp.inf if prior.num_classes else quoted),
+    ]
+    return jnp.stack(values), converged.all()
+
+
+def _logit_stream(prior: Belief, rows: Rows) -> _Stream:
     centres, loadings = beliefs.whiten(prior, rows.x, rows.offset)
-    loadings, size = rows.weight[:, None] * loadings, len(prior.loc)
-    radius_squared, count = (loadings**2).sum(1).max(), rows.weight.sum()
+    loadings = rows.weight[:, None] * loadings
     white = dataclasses.replace(prior, fit_intercept=False)
 
     def least(factor: Array) -> tuple[Array, Array]:
-        """The minimum of ``factor * L_w + |w|²/2``."""
         coef, losses, converged = _fixed_model(
             white, dataclasses.replace(rows, x=loadings, offset=centres), 1 / factor
         )
         return factor * losses.sum() + (coef**2).sum() / 2, converged
 
-    factor = jnp.exp(radius_squared / 2)
-    is_huge = factor > 1 / jnp.finfo(factor.dtype).eps ** 2
-    factors = jnp.stack([jnp.where(is_huge, 1, factor), 1, 2]).astype(factor.dtype)
-    (sharp, once, twice), converged = lax.map(least, factors)
-    # The determinant comes from a factor, since raw columns make X'X too ill-conditioned to form.
-    upper = jnp.linalg.qr(jnp.concatenate([loadings / 2, jnp.eye(size, dtype=once.dtype)]), "r")
-    values = [
-        jnp.where(is_huge, jnp.inf, sharp),
-        once + jnp.log(jnp.abs(jnp.diag(upper))).sum(),
-        jnp.where(factor <= 2, twice, jnp.inf),
-        once + size / 2 * jnp.log1p(count * radius_squared / size),
-    ]
-    return jnp.stack(values), converged.all()
+    return _Stream((loadings**2).sum(1).max(), loadings / 2, least)
+
+
+def _softmax_stream(prior: Belief, rows: Rows) -> _Stream:
+    evidence = evidence_of(prior, rows)
+
+    def widest_margin(x: Array, y: Array) -> Array:
+        loadings = beliefs.whiten(prior, x, None)[1]
+        return ((loadings - loadings[y]) ** 2).sum(1).max()
+
+    def least(factor: Array) -> tuple[Array, Array]:
+        repeated = dataclasses.replace(evidence, weight=factor * rows.weight)
+        mode, converged, _ = variational.climb(
+            repeated, None, None, variational.MAX_STEPS, at_mean=True
+        )
+        return -mode.value, converged
+
+    variances = map_rows(widest_margin, rows.x, rows.y, cost=prior.num_classes * len(prior.loc))
+    # No Hessian in the scores exceeds half the matrix that centres them (Böhning's bound).
+    loadings = prior.likelihood.with_reference(full.condensed(evidence), 1)
+    root = (loadings - loadings.mean(1, keepdims=True)).reshape(-1, len(prior.loc)) / 2**0.5
+    return _Stream(weighted(rows.weight, variances).max(), root, least)
 
 
 def _fixed_model(like: Belief, rows: Rows, l2: Any) -> tuple[Array, Array, Array]:

@@ -17,6 +17,7 @@ from jlogit.online._learner import Learner, LearnerState
 from jlogit.online._report import Flags
 
 # With this rate on rows of length 1, the summed loss is at most 1.53 L_w + 0.45 |w|² for every w.
+# That is for a binary logit model. A softmax has 1.53 L_w + 0.9 |w|² at half the rate.
 RATE = 1.7
 
 

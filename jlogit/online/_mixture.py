@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlogit import likelihoods
 from jlogit._core import checks, control
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, root_of, weighted
 from jlogit._core.records import record
@@ -20,6 +19,7 @@ from jlogit._data import Rows
 from jlogit._gaussian import Belief
 from jlogit.online import _scores, _stream
 from jlogit.online._adf import ADF
+from jlogit.online._bounds import is_certified
 from jlogit.online._descent import GradientDescent, gradient_descent
 from jlogit.online._drift import square
 from jlogit.online._learner import Learner, LearnerState, check_learner
@@ -128,9 +128,9 @@ class Guarded(Mixture):
     """The learner that `guarded` returns. Its last member is the guard."""
 
     def _start(self, key: Array, prior: Belief) -> MixtureState:
-        if prior.likelihood != likelihoods.Bernoulli():
+        if not is_certified(prior.likelihood):
             raise ValueError(
-                "guarded is for binary models with the logit link, for which its bound is proven; "
+                "guarded is for the binary logit and the softmax, for which its bound is proven; "
                 f"for {prior.likelihood} use the learner alone, or an online.mixture."
             )
         state = super()._start(key, prior)
@@ -151,7 +151,11 @@ class Guarded(Mixture):
             lambda _, row: (None, _stream.squared_norm(row, belief)), None, rows
         )
         is_outside = (squares > guard.radius**2 * (1 + _ROUNDING)) & (rows.weight > 0)
-        state, log_probs, flags = super()._learn(state, rows, batch_size)
+        if belief.num_classes:
+            # A softmax's squared gradient can be twice the logit's, so the proof halves the step.
+            guard = dataclasses.replace(guard, learning_rate=guard.learning_rate / 2)
+        mixed = Mixture((self.members[0], guard), self.weights)
+        state, log_probs, flags = mixed._learn(state, rows, batch_size)
         flags["outside_radius"] = is_outside | flags.get("outside_radius", False)
         return state, log_probs, flags
 
@@ -266,9 +270,12 @@ def guarded(learner: Learner, *, radius: float = 1.0) -> Guarded:
     """`learner` mixed with gradient descent, so that Banerjee's Theorem 5 holds for any stream.
 
     After every row the summed loss is at most ``2 L_w + radius**2 |w|**2 / 2`` for every fixed
-    ``w`` with summed loss ``L_w``, and at most 1.78 nats above that of `learner` alone. The first
-    bound is for a binary logit model and unweighted rows without offsets. The `posterior` is that
-    of `learner`.
+    ``w`` with summed loss ``L_w``, and at most 1.78 nats above that of `learner` alone. For a
+    softmax of any number of classes the first bound is ``2 L_w + radius**2 |w|**2``. Intercepts
+    count in ``|w|``. Other likelihoods and links are refused. The `posterior` is that of `learner`.
+
+    Offsets or weights below 1 add 0.19 nats to the first bound, whose sums are then weighted.
+    Neither bound holds for weights above 1.
 
     Args:
         learner: Any learner.

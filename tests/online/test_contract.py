@@ -34,7 +34,7 @@ PRIORS = {
 }
 QUICK = [f"{name}-binary" for name in LEARNERS if name != "drift"]
 QUICK += ["drift-diagonal", "adf-softmax", "descent-softmax"]
-SLOW = [f"{name}-softmax" for name in ("svi", "replay", "smc", "adaptive")]
+SLOW = [f"{name}-softmax" for name in ("svi", "replay", "smc", "adaptive", "guarded")]
 SLOW += ["drift-binary", "guarded-diagonal", "adf-diagonal_softmax", "adaptive-diagonal_softmax"]
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, special
 
 import jlogit
-from jlogit import bayes, online
+from jlogit import bayes, links, online
 from jlogit.likelihoods import Bernoulli, _softmax_sites
 from tests.cases import DX, DY, gaussian, newton
 
@@ -352,7 +352,10 @@ def test_scratch_memory_is_a_few_copies_of_the_stream(learner):
             lambda: run(X, Y, online.svi(), bayes.normal_prior(3, covariance="diagonal")),
             "online.adf",
         ),
-        (lambda: run(X, Y, online.guarded(ADF), bayes.normal_prior(3, num_classes=2)), "binary"),
+        (
+            lambda: run(X, Y, online.guarded(ADF), bayes.normal_prior(3, link=links.probit)),
+            "binary logit and the softmax.*probit",
+        ),
         (lambda: online.mixture([]), "empty"),
         (lambda: online.mixture([ADF, ADF], weights=[1, 0]), "positive number"),
     ],
