@@ -241,6 +241,7 @@ def test_dtype_follows_x():
 
 
 def test_new_values_do_not_compile_again(compilations, compiled):
+    jax.clear_caches()
     with compilations() as first:
         jlogit.fit(DX[:7], DY[:7], l2=1, tol=1e-4)
     with compilations() as later:
