@@ -294,7 +294,8 @@ def links(mask: Any, resets: Any) -> dict[str, Any]:
 def _running_max(values: Array) -> Array:
     """-1, then the maximum up to each entry of the last axis."""
     values = xp.concatenate([xp.full((*values.shape[:-1], 1), -1, values.dtype), values], -1)
-    return xp.maximum.accumulate(values, -1) if is_host() else lax.cummax(values, values.ndim - 1)
+    axis = values.ndim - 1
+    return xp.maximum.accumulate(values, axis=axis) if is_host() else lax.cummax(values, axis)
 
 
 def any_of(flags: Array) -> Array:

@@ -35,7 +35,8 @@ def entities(model: Tagger, sentences: Sentences) -> list[list[Entity]]:
     """
     scores, lengths = _predict.token_scores(model, sentences)
     kinds, continues = _grammar(model.labels)
-    chunks = [crf.read_chunks(labels) for labels in _predict.best_labels(model, scores, lengths)]
+    best: list = _predict.best_labels(model, scores, lengths)
+    chunks = [crf.read_chunks(labels) for labels in best]
     # By first token: each chunk's length, the labels of its type, and its probability.
     sizes, is_own = np.zeros(len(scores), int), np.zeros(scores.shape, bool)
     offsets, probs = (lengths.cumsum() - lengths).tolist(), np.zeros(len(scores))
@@ -83,11 +84,12 @@ def _probs(
 
     entering, leaving = pairs[rows, starts], pairs[rows, stops]
     alone = np.asarray(marginals, np.float64)[rows, starts]
-    mass = is_own * np.where(entering.any((1, 2))[:, None], (entering * ~continues).sum(1), alone)
+    is_linked, is_followed = (step.sum((1, 2))[:, None] > 0 for step in (entering, leaving))
+    mass = is_own * np.where(is_linked, (entering * ~continues).sum(1), alone)
     for offset in range(1, (stops - starts).max(initial=0)):
         going = np.flatnonzero(starts + offset < stops)
         moves = given_earlier(pairs[rows[going], starts[going] + offset]) * continues
         mass[going] = np.einsum("ci,cij->cj", mass[going], moves)
-    ends = np.where(leaving.any((1, 2))[:, None], (given_earlier(leaving) * ~continues).sum(2), 1)
+    ends = np.where(is_followed, (given_earlier(leaving) * ~continues).sum(2), 1)
     # Rounding can lift a certain chunk just above 1.
     return np.minimum((mass * ends).sum(1), 1)

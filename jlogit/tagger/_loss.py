@@ -61,7 +61,8 @@ class CorpusLoss:
     def lanes(self) -> crf.Lanes:
         targets, rules = self.targets, (self.start == 0, self.end == 0)
         given = targets.given.indices, targets.is_first, targets.weights.astype(self.dtype)
-        return crf.Lanes.of(*(self._placed(values, 0) for values in given), *rules)
+        tags, resets, weights = (self._placed(values, 0) for values in given)
+        return crf.Lanes.of(tags, resets, weights, *rules)
 
     def _placed(self, values: np.ndarray, padding: int) -> np.ndarray:
         grid = np.full(self.shape[:2], padding, values.dtype)
