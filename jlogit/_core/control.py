@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.sparse import linalg
 
 from jlogit._core import buckets, programs
 from jlogit._core.backend import is_host, on_jax, xp
@@ -136,6 +137,12 @@ def cond(flag: Any, if_true: Callable[..., T], if_false: Callable[..., T], *oper
 def switch(index: Any, branches: list[Callable[[], T]]) -> T:
     axes = _varying_axes(index, lambda: [branch() for branch in branches])
     return lax.switch(index, [_varying(branch, axes) for branch in branches])
+
+
+def cg(multiply: Callable[[T], T], rhs: T, *, tol: float, **options: Any) -> T:
+    """JAX's conjugate gradients. From JAX 0.12, its tolerances must vary as `rhs` does."""
+    tolerances = _vary(np.array([tol, 0], jax.tree.leaves(rhs)[0].dtype), _varying_axes(rhs))
+    return linalg.cg(multiply, rhs, tol=tolerances[0], atol=tolerances[1], **options)[0]
 
 
 def select(flag: Array, if_true: T, if_false: T) -> T:

@@ -125,6 +125,9 @@ ON_SHARDS = {
     "bayes.laplace": lambda shared, x, y: (
         bayes.laplace(bayes.normal_prior(6, scale=shared), x, y).posterior.loc
     ),
+    "bayes.laplace, diagonal": lambda shared, x, y: (
+        bayes.laplace(bayes.normal_prior(6, covariance="diagonal"), shared * x, y).posterior.loc
+    ),
     "online.run": stream_loss,
     "crf.log_prob": chain_loss,
 }
