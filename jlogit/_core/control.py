@@ -141,8 +141,8 @@ def switch(index: Any, branches: list[Callable[[], T]]) -> T:
 
 def cg(multiply: Callable[[T], T], rhs: T, *, tol: float, **options: Any) -> T:
     """JAX's conjugate gradients. From JAX 0.12, its tolerances must vary as `rhs` does."""
-    tolerances = _vary(np.array([tol, 0], jax.tree.leaves(rhs)[0].dtype), _varying_axes(rhs))
-    return linalg.cg(multiply, rhs, tol=tolerances[0], atol=tolerances[1], **options)[0]
+    zero: Any = 0 * lax.stop_gradient(jax.tree.leaves(rhs)[0].sum()) if _varying_axes(rhs) else 0.0
+    return linalg.cg(multiply, rhs, tol=tol + zero, atol=zero, **options)[0]
 
 
 def select(flag: Array, if_true: T, if_false: T) -> T:

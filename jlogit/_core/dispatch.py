@@ -33,11 +33,8 @@ def stays_on_host(
         is_built_in: False if the call runs a user's own JAX function.
     """
     checks.choice("backend", backend, ("auto", "numpy", "jax"))
-    leaves = jax.tree.leaves((x, others))
-    is_readable = not is_traced(leaves) and all(
-        len(leaf.devices()) == 1 for leaf in leaves if isinstance(leaf, Array)
-    )
-    if backend == "numpy" and not is_readable:
+    can_read = is_readable(x, others)
+    if backend == "numpy" and not can_read:
         raise ValueError(
             "backend='numpy' cannot read traced or sharded arguments; under jit, vmap or grad "
             "and on a mesh, leave backend out."
@@ -45,7 +42,13 @@ def stays_on_host(
     if backend != "auto":
         return backend == "numpy"
     is_host_data = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x))
-    return is_readable and is_host_data and is_built_in and seconds < HOST_SECONDS
+    return can_read and is_host_data and is_built_in and seconds < HOST_SECONDS
+
+
+def is_readable(*trees: Any) -> bool:
+    """Whether no array is traced or sharded."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, Array)]
+    return not is_traced(arrays) and all(len(array.devices()) == 1 for array in arrays)
 
 
 def is_eager() -> bool:

@@ -31,4 +31,6 @@ def _log_softmax_jvp(
 def centred(probs: Array, values: Array, axis: int) -> Array:
     """`values` minus their mean under `probs`, accurate when one probability is nearly 1."""
     values = values - xp.where(probs > 0.5, values, 0).sum(axis, keepdims=True)
-    return values - (probs * values).sum(axis, keepdims=True)
+    # Without the selection, XLA 0.10 on a CPU gets this sum wrong for a batch of `values` that
+    # share their `probs`.
+    return values - xp.where(probs == 0, 0, probs * values).sum(axis, keepdims=True)

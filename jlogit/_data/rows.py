@@ -100,11 +100,14 @@ class Rows:
     def padded(self, size: int) -> "Rows":
         """Concrete rows lengthened on the host with weight 0. `_matrix.placed` pads `x`."""
         weight = np.ones(self.x.shape[0], np.int8) if self.weight is None else self.weight
-        y, weight, offset = (
-            part if np.ndim(part) == 0 else buckets.padded(part, size)
-            for part in (self.y, weight, self.offset)
+        # A zero beside labels of -1 would change what they mean to a call that takes no weights.
+        y = (
+            None
+            if self.y is None
+            else buckets.padded(self.y, size, fill=np.asarray(self.y)[:1].sum())
         )
-        return Rows(self.x, y, weight, offset, self.entries)
+        offset = buckets.padded(self.offset, size) if np.ndim(self.offset) else self.offset
+        return Rows(self.x, y, buckets.padded(weight, size), offset, self.entries)
 
     def per_row(self, function: Callable[..., Array], *others: "Rows") -> "Rows":
         """Apply `function` to each array that has one entry per row."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jlogit._core import buckets
 from jlogit._core.buckets import bucket
 from jlogit._matrix.layout import LANES, WIDTHS, Bucket, Layout
 from jlogit._matrix.sparse import Sparse, Triplets, checked_rows, on_host, stored
@@ -63,28 +64,20 @@ def bucketed(x: Any, rows: int, columns: int | None = None) -> Sparse:
     return jax.device_put(padded(x, (rows, x.shape[1] if columns is None else columns), room))
 
 
-def extended(values: Any, *shape: int, fill: float = 0) -> np.ndarray:
-    """`values` with its leading axes lengthened to `shape`."""
-    values = np.asarray(values)
-    result = np.full((*shape, *values.shape[len(shape) :]), fill, values.dtype)
-    result[tuple(map(slice, values.shape))] = values
-    return result
-
-
 def padded(x: Sparse, shape: tuple[int, int], room: Room) -> Sparse:
     """A host `x` with empty rows and columns. Its arrays' shapes depend on the others alone."""
     rows, columns = shape
     entries: Any = x.entries and (
-        extended(x.entries.rows, room.entries),
-        extended(x.entries.columns, room.entries, fill=columns),  # out of range, so dropped
-        extended(x.entries.values, room.entries),
-        extended(x.entries.leverage, rows),
+        buckets.padded(x.entries.rows, room.entries),
+        buckets.padded(x.entries.columns, room.entries, fill=columns),  # out of range, so dropped
+        buckets.padded(x.entries.values, room.entries),
+        buckets.padded(x.entries.leverage, rows),
     )
     parts: Any = (
         _padded_layout(x.by_rows, rows, room.by_rows, x.dtype, not room.has_values),
         _padded_layout(x.by_columns, columns, room.by_columns, x.dtype, not room.has_values),
-        extended(x.origin, columns),
-        extended(x.scale, columns, fill=1),
+        buckets.padded(x.origin, columns),
+        buckets.padded(x.scale, columns, fill=1),
     )
     return Sparse(*parts, entries=entries and Triplets(*entries), shape=shape)
 
@@ -99,7 +92,7 @@ def _parts(layout: Layout) -> list[Bucket | None]:
 def _padded_layout(
     layout: Layout, rows: int, room: np.ndarray, dtype: np.dtype, is_unit: bool
 ) -> Layout:
-    buckets, moved, start = [], [np.zeros(1, np.int32)], 1
+    parts, moved, start = [], [np.zeros(1, np.int32)], 1
     *pieces, (runs, num_long) = room.tolist()
     for part, (count, width) in zip(_parts(layout), pieces, strict=True):
         if count:
@@ -111,14 +104,14 @@ def _padded_layout(
                 # As in `layout.build`, a padding slot repeats the index before it.
                 indices[:, used:] = indices[:, used - 1, None]
                 moved.append(start + np.arange(part.size, dtype=np.int32))
-            buckets.append(Bucket.of_tiles(indices, values, count, is_unit))
+            parts.append(Bucket.of_tiles(indices, values, count, is_unit))
             start += count
 
     count = pieces[-1][0]
     runs, num_long = (runs, num_long) if count else (0, 0)
     rest: Any = (
-        extended(layout.runs, count, fill=runs - 1),
-        extended(layout.owners, runs, fill=num_long - 1),
-        extended(np.concatenate(moved)[layout.positions], rows),
+        buckets.padded(layout.runs, count, fill=runs - 1),
+        buckets.padded(layout.owners, runs, fill=num_long - 1),
+        buckets.padded(np.concatenate(moved)[layout.positions], rows),
     )
-    return Layout(tuple(buckets), *rest, num_long=num_long)
+    return Layout(tuple(parts), *rest, num_long=num_long)

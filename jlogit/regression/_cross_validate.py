@@ -157,12 +157,13 @@ def cross_validate(
 
     options = _fit.solver_options(task, solver, tol, max_steps)
     result = grid.run(validate, task, options, backend, repeats=len(train))
+    if isinstance(result.status, np.ndarray):
+        result = dispatch.to_jax(result, task.origin.dtype)
     if has_failed(result):
         if not is_traced(result):
             _check_folds(task, train, np.asarray(result.status), grid)
         warn(result.explain())
-    is_on_host = isinstance(result.status, np.ndarray)
-    return dispatch.to_jax(result, task.origin.dtype) if is_on_host else result
+    return result
 
 
 def _check_folds(task: Task, train: np.ndarray, status: np.ndarray, grid: _path.Grid) -> None:

@@ -171,6 +171,9 @@ def solve_task(
     )
     is_hidden, is_coded = outliers.are_hiding_rows(fixed, diagonal, separating(missed))
     falls_short = falls_short | is_coded
+    # One huge entry can take so many steps to satisfy that it looks like separation.
+    is_swamped = (outliers.dominance(fixed, diagonal) > 1).any()
+    is_hidden = is_hidden | (is_swamped & (solution.status == Status.SEPARATED))
     is_optimum = is_converged & ~is_hidden & ~falls_short
     params, value = solution.params, solution.value
     if not task.firth:

@@ -98,10 +98,10 @@ def fit(
         init = checked_start("init", init, task.num_features, likelihood)
         frames.agreed(init.feature_names, x, "init")
     result = attempt(task, l2, l1, init, solver, tol, max_steps, backend)
-    if not is_traced(result) and int(result.status) == Status.INVALID_INPUT:
-        raise_cause(task, l2, l1, init)
     result = frames.attached(_routes.released(result, task), frames.names(x))
     if status.has_failed(result):
+        if int(result.status) == Status.INVALID_INPUT and not is_traced(result):
+            raise_cause(task, l2, l1, init)
         status.warn(advice(result, takes_firth=not _obstacle_to_firth(task, l1)))
     return result
 

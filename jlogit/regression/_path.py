@@ -65,11 +65,10 @@ def fit_path(
     task = _fit.make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
     grid = Grid.of(task, l1, l2, num_penalties)
     fits = grid.run(follow, task, _fit.solver_options(task, solver, tol, max_steps), backend)
-    fits = _routes.judged(fits, task)
-    if not is_traced(fits) and (np.asarray(fits.status) == Status.INVALID_INPUT).any():
-        grid.raise_cause(task)
-    fits = _routes.released(fits, task)
+    fits = _routes.released(_routes.judged(fits, task), task)
     if status.has_failed(fits):
+        if (np.asarray(fits.status) == Status.INVALID_INPUT).any() and not is_traced(fits):
+            grid.raise_cause(task)
         failed = np.flatnonzero(fits.status)
         first = jax.tree.map(lambda leaf: _on_host(leaf)[failed[0]], fits)
         cause = advice(frames.attached(first, frames.names(x)))

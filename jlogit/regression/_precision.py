@@ -1,6 +1,7 @@
 """Whether float32 can find a model on a host table, and whether it can hold one."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jlogit.regression._model import Logistic
 
 _EPS = float(np.finfo(np.float32).eps)
 _SAMPLE_ROWS = 2048
+_ENTRIES_AT_ONCE = 1 << 22
 _MOST_COLUMNS = 192
 # A float32 solver resolves curvatures down to this share of a standardised column's.
 _LEAST_CURVATURE = 1e-5
@@ -20,17 +22,24 @@ _LEAST_CURVATURE = 1e-5
 _ROUNDINGS = 1e3
 # A column this many spreads from zero has an intercept that float32 rounds too much.
 _FAR = 1e4
+# Float32 holds the squares of numbers up to this size, and down to its reciprocal.
+_RANGE = 1e18
 # The most that float32 may change a probability, and a change of score that cannot do that.
 _MOST_CHANGE = 8e-5
 _HARMLESS_SHIFT = 1e-4
 
 
-def sample(x: Any, weight: Any = None) -> np.ndarray | slice:
-    """The places of evenly spread rows of positive weight."""
-    if weight is None:
-        return slice(None, None, -(-x.shape[0] // _SAMPLE_ROWS) or 1)
-    counted = np.flatnonzero(np.asarray(weight) > 0)
-    return counted[:: -(-len(counted) // _SAMPLE_ROWS) or 1]
+def sample(x: Any, weight: Any = None) -> Any:
+    """Some rows of positive weight. A fixed draw, unlike a stride, sees all of a panel's groups."""
+    counted = np.arange(x.shape[0]) if weight is None else np.flatnonzero(np.asarray(weight) > 0)
+    if len(counted) > _SAMPLE_ROWS:
+        counted = np.sort(np.random.default_rng(0).choice(counted, _SAMPLE_ROWS, replace=False))
+    return x[counted].astype(np.float64)
+
+
+def _largest(rows: Any) -> np.ndarray:
+    """Each column's largest size."""
+    return abs(rows).max(0).toarray().ravel() if is_sparse(rows) else abs(rows).max(0)
 
 
 @np.errstate(all="ignore")
@@ -42,14 +51,14 @@ def suits_float32(rows: Any, l2: HostArray, *, intercept: bool) -> bool:
     """
     if rows.shape[0] == 0:
         return True
-    rows = rows.astype(np.float64)
+    largest = _largest(rows)
+    if not ((largest == 0) | ((largest > 1 / _RANGE) & (largest < _RANGE))).all():
+        return False
     squares = (rows * rows).sum(0) / rows.shape[0]
     # A column whose penalty outweighs the rounding of its curvature is in no weak direction.
     loose = np.flatnonzero(_LEAST_CURVATURE * squares > 4 * l2)
     loose = loose[np.argsort(-squares[loose], kind="stable")[:_MOST_COLUMNS]]
     columns = rows[:, loose].toarray() if is_sparse(rows) else rows[:, loose]
-    if not np.isfinite(squares.astype(np.float32)).all():
-        return False
     if intercept:
         columns = columns - columns[:1]
         columns = columns - columns.mean(0)
@@ -69,41 +78,42 @@ def suits_float32(rows: Any, l2: HostArray, *, intercept: bool) -> bool:
 
 @np.errstate(all="ignore")
 def is_rough(model: Logistic, rows: Any) -> bool:
-    """Whether rounding a float32 model, or any in a stack, could change a probability too much."""
-    sizes = np.asarray(abs(rows).sum(0), float).ravel() / max(rows.shape[0], 1)
+    """Whether rounding a float32 model, or any in a stack, could spoil a `sample`'s results."""
     coef = np.moveaxis(np.asarray(model.coef), -1 - len(model.likelihood.coef_shape), -1)
-    terms = np.maximum(np.abs(coef) @ sizes, np.abs(np.asarray(model.intercept)))
+    terms = np.maximum(np.abs(coef) @ _largest(rows), np.abs(np.asarray(model.intercept)))
     return bool((_EPS * terms > 2 * _HARMLESS_SHIFT).any())
 
 
-def needs_float64(model: Logistic, x: Any, weight: Any = None, offset: Any = None) -> bool:
-    """Whether float32 would change what a host model, or any in a stack, says of the rows `x`."""
-    places = sample(x, weight)
-    rows = x[places]
-    offset = 0 if offset is None else np.asarray(offset)[places] if np.ndim(offset) else offset
-    if model.intercept.ndim == len(model.likelihood.coef_shape):
-        return _changes(model, rows, offset)
-    each = (jax.tree.map(lambda leaf, i=i: leaf[i], model) for i in range(len(model.coef)))
-    return any(_changes(one, rows, offset) for one in each)
-
-
 @on_host()
-def _changes(model: Logistic, rows: Any, offset: HostArray) -> bool:
-    likelihood = model.likelihood
+def needs_float64(model: Logistic, x: Any, weight: Any = None, offset: Any = None) -> bool:
+    """Whether float32 would change what a host model, or any in a stack, says of any row of `x`."""
+    likelihood, count = model.likelihood, x.shape[0]
+    if model.intercept.ndim > len(likelihood.coef_shape):
+        each = (jax.tree.map(operator.itemgetter(i), model) for i in range(len(model.coef)))
+        return any(needs_float64(one, x, weight, offset) for one in each)
 
-    def scores(model: Logistic) -> HostArray:
+    def scores(model: Logistic, rows: Any, offset: HostArray = 0) -> HostArray:
         constants = likelihood.constants(model.intercept, model.thresholds)
-        return likelihood.scores(
-            rows @ model.coef + likelihood.lower(constants) + offset, constants
-        )
+        linear = rows @ model.coef + likelihood.lower(constants) + offset
+        return likelihood.scores(linear, constants)
 
-    exact = scores(model)
-    rounded = scores(jax.tree.map(lambda leaf: leaf.astype(np.float32).astype(float), model))
-    is_kept = (np.abs(rounded - exact) <= _HARMLESS_SHIFT) | ~np.isfinite(exact)
-    if is_kept.all() or likelihood.num_outcomes is None:
-        return not is_kept.all()
-    change = np.exp(likelihood.log_probs(rounded)) - np.exp(likelihood.log_probs(exact))
-    return not (np.abs(change) <= _MOST_CHANGE).all()
+    rounded = jax.tree.map(lambda leaf: leaf.astype(np.float32).astype(float), model)
+    offset = np.broadcast_to(0 if offset is None else offset, (count, *likelihood.coef_shape))
+    counts = np.ones(count, bool) if weight is None else np.asarray(weight) > 0
+    step = max(_ENTRIES_AT_ONCE * count // max(x.size, 1), 1)
+    for part in (slice(first, first + step) for first in range(0, count, step)):
+        rows = x if step >= count else x[part]
+        exact, near = (scores(one, rows, offset[part]) for one in (model, rounded))
+        is_moved = ~(np.abs(near - exact) <= _HARMLESS_SHIFT) & np.isfinite(exact)
+        is_moved = np.atleast_2d(is_moved).any(0) & counts[part]
+        if not is_moved.any():
+            continue
+        if likelihood.num_outcomes is None:
+            return True
+        exact, near = (np.exp(likelihood.log_probs(s[..., is_moved])) for s in (exact, near))
+        if not (np.abs(near - exact) <= _MOST_CHANGE).all():
+            return True
+    return False
 
 
 def narrowed(model: Logistic, x: Any, weight: Any = None, offset: Any = None) -> Logistic:

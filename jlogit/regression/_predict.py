@@ -221,7 +221,7 @@ def _call(
         result = dispatch.to_jax(result, dtype)
     else:
         result, is_bad = _compiled(head, model, rows, penalty, dtype)
-    if not is_traced(is_bad, model, rows, penalty) and is_bad:
+    if not is_traced(result, model, rows, penalty) and is_bad:
         # Here an offset may be infinite.
         dataclasses.replace(rows, offset=None).raise_cause(model.likelihood, dtype)
         checks.non_negative("l2", penalty.l2, dtype)

@@ -78,9 +78,9 @@ def compiled(job: Callable[..., T], task: Task, *args: Any, least_l2: AnyArray |
         ready = dataclasses.replace(task, rows=rows.padded(size) if size else rows, origin=origin)
         return job(_with(ready, x=x), *args)
 
-    if not (is_eager and is_wide(task) and buckets.may_pad(rows, args) and dispatch.is_eager()):
+    if not (is_wide(task) and dispatch.is_readable(task, args) and dispatch.is_eager()):
         return run(dtype)
-    sample = rows.x[_precision.sample(rows.x, rows.weight)]
+    sample = _precision.sample(rows.x, rows.weight)
     total = rows.x.shape[0] if rows.weight is None else max(np.asarray(rows.weight).sum(), 1e-300)
     if _precision.suits_float32(sample, np.asarray(least_l2) / total, intercept=task.fit_intercept):
         result = run(dtype)
@@ -95,8 +95,9 @@ def compiled(job: Callable[..., T], task: Task, *args: Any, least_l2: AnyArray |
 
 
 def is_wide(task: Task) -> bool:
-    """Whether the features are on the host with more digits than JAX would keep."""
-    return task.origin.dtype != _FLOAT64 and dispatch.exceeds_float32(task.rows.x)
+    """Whether the features are exact or float64 on the host, while results are float32."""
+    is_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(task.rows.x))
+    return is_host and task.resolution < np.finfo(task.origin.dtype).eps
 
 
 def judged(fit: Fit, task: Task) -> Fit:

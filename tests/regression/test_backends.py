@@ -1,5 +1,7 @@
 """Which back end serves a call, what compiles, and that the choice changes no result."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,3 +122,21 @@ def test_sizes_round_up_to_a_few(width):
     assert (rounded >= sizes).all()
     assert (rounded <= np.where(sizes * width > 2**16, 1.125 * sizes, 2 * sizes + 8)).all()
     assert len(set(rounded)) < 30 * np.log2(sizes[-1])
+
+
+def test_padding_does_not_change_what_a_label_of_minus_one_means():
+    model = jlogit.fit(X, Y).model
+    got = jlogit.log_likelihood(model, X[:100], 2 * Y[:100] - 1, backend="jax")
+    assert_allclose(got, jlogit.log_likelihood(model, X[:100], Y[:100]), atol=1e-6)
+
+
+def test_a_bad_value_in_a_closure_gives_a_status_under_jit():
+    x, model, prior = X.copy(), jlogit.fit(X, Y).model, jlogit.bayes.normal_prior(4)
+    x[3, 0] = np.nan
+    for call in jlogit.fit, jlogit.fit_path, partial(jlogit.bayes.laplace, prior):
+        assert (jax.jit(partial(call, x, Y))().status == jlogit.Status.INVALID_INPUT).all()
+    for probs in (
+        jax.jit(lambda: jlogit.predict_proba(model, x))(),
+        jax.jit(lambda: jlogit.bayes.predict_proba(prior, x))(),
+    ):
+        assert np.flatnonzero(np.isnan(probs)).tolist() == [3]

@@ -178,3 +178,41 @@ def test_batches_reach_the_optimum(table):
     fit = jlogit.fit_batches([(x[:900], y[:900]), (x[900:], y[900:])], **OPTIONS.get(table, {}))
     assert_allclose(fit.objective, objective, atol=1e-3)
     assert_allclose(jlogit.predict_proba(fit.model, x), probs, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+def test_a_far_column_in_every_other_row_is_seen(backend):
+    rng = np.random.default_rng(0)
+    group, z = np.arange(2 * ROWS) % 2, rng.normal(size=2 * ROWS)
+    y = rng.logistic(size=2 * ROWS) < group * z
+    x, sound = (np.column_stack([group, group * v]) for v in (1.7e9 + 300 * z, z))
+    got = jlogit.predict_proba(jlogit.fit(x, y, backend=backend).model, x)
+    assert_allclose(got, jlogit.predict_proba(jlogit.fit(sound, y).model, sound), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("column", "backend"),
+    [(lambda t: (30_000 + t).astype(np.int16), "numpy"), (lambda t: 1e-50 * t, "jax")],
+    ids=["short integers", "tiny"],
+)
+def test_a_change_of_units_changes_no_probability(column, backend):
+    rng = np.random.default_rng(0)
+    t = rng.integers(-3, 4, (ROWS, 1))
+    y = labelled(rng, t[:, 0])
+    got = jlogit.predict_proba(jlogit.fit(column(t), y, backend=backend).model, column(t))
+    assert_allclose(got, optimum([t], y)[1], atol=1e-4)
+
+
+def test_one_huge_entry_is_not_taken_for_separation():
+    x, y, _ = far_offsets(np.random.default_rng(0))
+    x[5, 0], y[5] = 9.97e36, True
+    with pytest.warns(jlogit.ConvergenceWarning, match="Replace or clip"):
+        assert jlogit.fit(x, y).status == jlogit.Status.OUTLIERS
+
+
+def test_a_float32_belief_does_not_round_such_a_model_in_silence():
+    x, y, _ = timestamps(np.random.default_rng(0))
+    with pytest.raises(ValueError, match="mean needs float64"):
+        jlogit.bayes.normal_prior(2, mean=jlogit.fit(x, y).model)
+    with pytest.warns(jlogit.ConvergenceWarning, match="Centre the columns"):
+        jlogit.bayes.laplace(jlogit.bayes.normal_prior(2, scale=10.0, intercept_scale=1e9), x, y)
