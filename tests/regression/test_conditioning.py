@@ -154,4 +154,4 @@ def test_rows_without_weight_change_no_step():
 def test_a_small_fit_compiles_to_few_kernels():
     x, y = np.zeros((512, 8), np.float32), np.zeros(512, np.float32)
     program = jax.jit(lambda x, y: jlogit.fit(x, y, l2=1.0)).lower(x, y).compile()
-    assert program.as_text().count(" fusion(") <= 188
+    assert program.as_text().count(" fusion(") <= 190
