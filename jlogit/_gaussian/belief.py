@@ -17,7 +17,7 @@ from jlogit._core.arrays import float_dtype, is_traced, matmul, root_of
 from jlogit._core.backend import xp
 from jlogit._core.records import annotation, record, static
 from jlogit._data import frames
-from jlogit._gaussian import layout
+from jlogit._gaussian import layout, low_rank
 from jlogit._matrix import product
 from jlogit.likelihoods import Bernoulli, Likelihood
 from jlogit.regression import Logistic, refuse_rounding
@@ -44,6 +44,9 @@ class Belief:
         root: A square root of the covariance, not necessarily triangular. Unlike the covariance
             it stays accurate in float32 over long streams. If `is_diagonal`, it is the vector of
             standard deviations.
+        basis: If given, the precision is diagonal plus low rank, and `root` is a vector. The
+            covariance is ``diag(root) @ (I - B @ B.T) @ diag(root)`` for ``B = basis[:weights]``.
+            An upper triangle follows, which makes the columns orthonormal.
         origin: If given, `root` is for the weights of the columns less this row, while `loc` is
             still for the columns as given. A diagonal posterior that was fitted on centred
             columns keeps in this way how its intercept depends on its coefficients.
@@ -57,6 +60,7 @@ class Belief:
     fit_intercept: bool = static(True, kw_only=True)
     is_diagonal: bool = static(False, kw_only=True)
     origin: Float[Array, " features"] | None = dataclasses.field(default=None, kw_only=True)
+    basis: low_rank.Basis | None = dataclasses.field(default=None, kw_only=True)
     needs_float64: bool = static(False, kw_only=True)
     feature_names: tuple[str, ...] | None = annotation()
 
@@ -67,6 +71,11 @@ class Belief:
     @property
     def num_classes(self) -> int | None:
         return self.likelihood.num_classes
+
+    @property
+    def rank(self) -> int | None:
+        """That of the precision's low-rank part; None for a full or diagonal covariance."""
+        return None if self.basis is None else self.basis.shape[-1]
 
     @property
     def mean(self) -> Logistic:
@@ -80,15 +89,19 @@ class Belief:
 
     @property
     def covariance(self) -> Float[Array, "weights weights"]:
-        if self.is_diagonal:
+        if not is_full(self):
             check_size(self.root.shape[-1], "use .std")
         size = np.shape(self.loc)[-1]
         return _derived(_covariance, self, np.size(self.loc) * size**2 * SECONDS_PER_TERM)
 
 
+def is_full(belief: Belief) -> bool:
+    return not belief.is_diagonal and belief.basis is None
+
+
 def _derived(function: Callable[[Belief], T], belief: Belief, seconds: float = 0.0) -> T:
     """``function(belief)``, which NumPy computes if it can read `belief` and is quick."""
-    seconds += np.size(belief.root) * SECONDS_PER_NUMBER
+    seconds += np.size(belief.root) * (1 + (belief.rank or 0)) * SECONDS_PER_NUMBER
     backend = "numpy" if belief.needs_float64 and isinstance(belief.loc, np.ndarray) else "auto"
     if not dispatch.stays_on_host(backend, None, belief, seconds=seconds):
         return function(belief)
@@ -143,7 +156,36 @@ def per_weight(belief: Belief, factors: Float[Array, " features"]) -> Float[Arra
     return xp.pad(factors, (0, len(belief.loc) - len(factors)), constant_values=1)
 
 
+def _constant_loadings(belief: Belief) -> Array:
+    """Those of a low-rank belief's intercepts or thresholds: ``(..., constants, noise)``."""
+
+    def of_one(belief: Belief) -> Array:
+        assert belief.basis is not None
+        x = xp.zeros(num_features(belief), belief.root.dtype)
+        loadings = score_loadings(belief, x if belief.origin is None else -belief.origin)
+        return belief.likelihood.to_weights(loadings).reshape(-1, len(belief.basis))
+
+    if belief.loc.ndim == 1:
+        return of_one(belief)
+    return control.map_over(_constant_loadings, belief)
+
+
+def score_loadings(belief: Belief, x: Array) -> Float[Array, "*scores noise"]:
+    """Like `whiten`'s, for a low-rank belief and one row less its origin. No shift is left out."""
+    assert belief.basis is not None
+    likelihood, x = belief.likelihood, xp.pad(x, (0, int(belief.fit_intercept)), constant_values=1)
+    table = x[:, None] * layout.by_score(likelihood, belief.root, signed=False).reshape(len(x), -1)
+    columns = layout.columns_of(likelihood, table, low_rank.unit(table.shape[1], x))
+    return low_rank.residual(belief.basis, columns).T.reshape(*likelihood.score_shape, -1)
+
+
 def marginal_sds(belief: Belief) -> Array:
+    if belief.basis is not None:
+        sds = xp.abs(belief.root) * root_of(low_rank.variances(belief.basis))
+        if belief.origin is None:
+            return sds
+        constants = xp.linalg.norm(_constant_loadings(belief), axis=-1)
+        return xp.concatenate([sds[..., : num_coefficients(belief)], constants], -1)
     if not belief.is_diagonal:
         return xp.linalg.norm(with_full_root(belief).root, axis=-1)
     if belief.origin is None:
@@ -182,7 +224,8 @@ def _threshold_moments(belief: Belief) -> tuple[Array, Array]:
     if belief.is_diagonal:
         covariance = _diagonal_matrix(marginal_sds(belief)[..., count:] ** 2)
     else:
-        root = with_full_root(belief).root[..., count:, :]
+        is_low = belief.basis is not None
+        root = _constant_loadings(belief) if is_low else with_full_root(belief).root[..., count:, :]
         covariance = matmul(root, xp.swapaxes(root, -1, -2))
     loc, is_gap = belief.loc[..., count:], xp.arange(covariance.shape[-1]) > 0
     exponents = loc + xp.diagonal(covariance, 0, -2, -1) / 2
@@ -201,11 +244,16 @@ def _diagonal_matrix(values: Array) -> Array:
 
 def with_full_root(belief: Belief) -> Belief:
     """The same Gaussian, with a matrix for its root and no origin."""
-    root = _diagonal_matrix(belief.root) if belief.is_diagonal else belief.root
+    root = belief.root if is_full(belief) else _diagonal_matrix(belief.root)
+    if belief.basis is not None:
+        if belief.loc.ndim > 1:
+            return control.map_over(with_full_root, belief)
+        check_size(len(root), "this call cannot take a low-rank belief so wide")
+        root = matmul(root, low_rank.colour(belief.basis, low_rank.unit(len(root), root)).T)
     if belief.origin is not None:
         columns, origin = xp.swapaxes(root, -1, -2), belief.origin[..., None, :]
         root = xp.swapaxes(layout.uncentred(belief.likelihood, columns, origin), -1, -2)
-    return dataclasses.replace(belief, root=root, is_diagonal=False, origin=None)
+    return dataclasses.replace(belief, root=root, is_diagonal=False, origin=None, basis=None)
 
 
 def without_origin(belief: Belief) -> Belief:
@@ -215,6 +263,8 @@ def without_origin(belief: Belief) -> Belief:
     """
     if belief.origin is None:
         return belief
+    if belief.basis is not None:
+        raise ValueError("a learner cannot take a low-rank belief that has an origin.")
     if not belief.is_diagonal:
         return with_full_root(belief)
     likelihood = belief.likelihood
@@ -223,6 +273,13 @@ def without_origin(belief: Belief) -> Belief:
     sds = xp.concatenate([sds[:-1] / xp.hypot(1, xp.nan_to_num(ratios)), sds[-1:]])
     root = layout.by_weight(likelihood, sds, signed=False)
     return dataclasses.replace(belief, root=root, origin=None)
+
+
+def mean_field(belief: Belief) -> Belief:
+    """The diagonal belief that keeps each weight's precision, from a full one that is regular."""
+    sds = xp.linalg.norm(belief.root, axis=1)
+    root = sds / xp.linalg.norm(xp.linalg.inv(belief.root / sds[:, None]), axis=0)
+    return dataclasses.replace(belief, root=root, is_diagonal=True)
 
 
 def centred(belief: Belief, origin: Array) -> Belief:
@@ -237,18 +294,34 @@ def uncentred(belief: Belief, origin: Any) -> Belief:
         return belief
     loc = layout.uncentred(belief.likelihood, belief.loc, origin)
     belief = dataclasses.replace(belief, loc=loc, origin=origin)
-    return belief if belief.is_diagonal else with_full_root(belief)
+    return with_full_root(belief) if is_full(belief) else belief
 
 
 def colour(belief: Belief, noise: Array) -> Array:
     """The weights that standard normal `noise`, of shape ``(..., weights)``, stands for."""
-    if belief.is_diagonal:
+    if belief.basis is not None:
+        noise = low_rank.colour(belief.basis, noise)
+    if not is_full(belief):
         change = noise * xp.broadcast_to(belief.root, noise.shape)
     else:
         change = matmul(noise, belief.root.T)
     if belief.origin is not None:
         change = layout.uncentred(belief.likelihood, change, belief.origin)
     return xp.broadcast_to(belief.loc, change.shape) + change
+
+
+def log_density(belief: Belief, weights: Array) -> Array:
+    """That of weights ``(..., weights)``."""
+    change = weights - belief.loc
+    if belief.is_diagonal:
+        if belief.origin is not None:
+            change = layout.uncentred(belief.likelihood, change, -belief.origin)
+        noise, log_volume = change / belief.root, jnp.log(jnp.abs(belief.root)).sum()
+    else:
+        root = with_full_root(belief).root
+        noise = jnp.linalg.solve(root, change.reshape(-1, len(root)).T).T.reshape(change.shape)
+        log_volume = jnp.linalg.slogdet(root)[1]
+    return -((noise**2).sum(-1) + len(belief.loc) * math.log(2 * math.pi)) / 2 - log_volume
 
 
 def to_model(belief: Belief, weights: Array) -> Logistic:
@@ -314,12 +387,19 @@ def checked(name: str, belief: Any, width: int | None = None) -> Belief:
         if not jnp.issubdtype(getattr(part, "dtype", int), jnp.floating):
             raise ValueError(f"{name}.loc and .root must be arrays of floats, not lists or ints.")
     shape = np.shape(belief.loc)
-    if len(shape) != 1 or np.shape(belief.root) != shape * (1 if belief.is_diagonal else 2):
+    if len(shape) != 1 or np.shape(belief.root) != shape * (1 + is_full(belief)):
         raise ValueError(
             f"{name} has loc {shape} and root {np.shape(belief.root)}, expected (weights,) and "
-            f"(weights,{'' if belief.is_diagonal else ' weights'}); for a stack of beliefs use "
+            f"(weights,{' weights' * is_full(belief)}); for a stack of beliefs use "
             "vmap."
         )
+    if belief.basis is not None:
+        found = np.shape(belief.basis)
+        if belief.is_diagonal or len(found) != 2 or found[0] != shape[0] + found[1]:
+            raise ValueError(
+                f"{name}.basis has shape {found}; give (weights + rank, rank) with is_diagonal "
+                "false, or None."
+            )
     belief.likelihood.check()
     if shape[0] % math.prod(belief.likelihood.coef_shape) or num_features(belief) < 0:
         raise ValueError(f"{name} has {shape[0]} weights for {belief.num_classes} classes.")
@@ -346,3 +426,4 @@ def check_values(name: str, belief: Belief) -> None:
         checks.finite(f"{name}.loc", belief.loc, belief.loc.dtype)
         checks.finite(f"{name}.root", belief.root, belief.loc.dtype)
         checks.finite(f"{name}.origin", belief.origin, belief.loc.dtype)
+        checks.finite(f"{name}.basis", belief.basis, belief.loc.dtype)

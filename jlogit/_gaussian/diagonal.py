@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import scipy
-from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
 from jlogit._core import control
-from jlogit._core.arrays import root_of, standard_deviation, weighted
+from jlogit._core.arrays import matmul, root_of, standard_deviation, weighted
 from jlogit._core.backend import is_host, rsqrt, stop_gradient, xp
 from jlogit._gaussian import layout
 from jlogit._gaussian.evidence import Change, Evidence, Guide, Point, prior_terms
@@ -22,7 +21,7 @@ from jlogit.likelihoods import Curvature
 _MAX_PRODUCTS = 300
 
 
-class _Expected(NamedTuple):
+class RowTerms(NamedTuple):
     """Each row's mean log-likelihood, gradient and Hessian's diagonal, and its curvature."""
 
     values: Array
@@ -41,7 +40,7 @@ def _times(evidence: Evidence, weights: Array, *, squared: bool = False) -> Arra
     return times(evidence.loadings, table, squared=squared)
 
 
-def _pull_back(evidence: Evidence, sds: Array, terms: Array, *, squared: bool = False) -> Array:
+def pull_back(evidence: Evidence, sds: Array, terms: Array, *, squared: bool = False) -> Array:
     """The weighted sum of the rows' `terms`, in weights whose units are `sds`."""
     x, terms = evidence.loadings, control.vmap(weighted)(evidence.weight, terms)
     has_constants = len(layout.by_score(evidence.likelihood, sds)) > x.shape[1]
@@ -53,27 +52,27 @@ def _pull_back(evidence: Evidence, sds: Array, terms: Array, *, squared: bool = 
 def cautious_guide(evidence: Evidence) -> Guide:
     """The prior, narrowed until no row's score is wide."""
     ones = xp.ones_like(evidence.centres)
-    scale = rsqrt(1 + _pull_back(evidence, _prior_sds(evidence), ones, squared=True) / 4)
+    scale = rsqrt(1 + pull_back(evidence, _prior_sds(evidence), ones, squared=True) / 4)
     return Guide(xp.zeros_like(scale), scale, xp.log(scale).sum())
 
 
-def _terms(evidence: Evidence, guide: Guide, at_mean: bool) -> _Expected:
+def row_terms(evidence: Evidence, guide: Guide, at_mean: bool) -> RowTerms:
     means, sds = evidence.scores(guide.loc), None
     if not at_mean:
         sds = root_of(_times(evidence, (_prior_sds(evidence) * guide.root) ** 2, squared=True))
     if not evidence.likelihood.score_shape:
         values, gradients, hessians = evidence.one_score_terms(3, means, sds)
-        return _Expected(values, gradients, hessians, -hessians)
+        return RowTerms(values, gradients, hessians, -hessians)
     likelihood = evidence.several
 
-    def at_the_mean(mean: Array, y: Array) -> _Expected:
+    def at_the_mean(mean: Array, y: Array) -> RowTerms:
         value, gradient, curvature = likelihood.latent_terms(mean, y)
-        return _Expected(value, gradient, -likelihood.hessian_diagonal(curvature), curvature)
+        return RowTerms(value, gradient, -likelihood.hessian_diagonal(curvature), curvature)
 
-    def averaged(mean: Array, sd: Array, y: Array) -> _Expected:
+    def averaged(mean: Array, sd: Array, y: Array) -> RowTerms:
         value, gradient, by_sd = likelihood.expected(mean, sd, y)
         hessians = by_sd / xp.where(sd > 0, sd, 1)
-        return _Expected(value, gradient, hessians, likelihood.mean_curvature(mean, sd, y))
+        return RowTerms(value, gradient, hessians, likelihood.mean_curvature(mean, sd, y))
 
     if sds is None:
         return control.vmap(at_the_mean)(means, evidence.y)
@@ -100,27 +99,45 @@ def _shifts(evidence: Evidence, sds: Array) -> tuple[Array, Array]:
 
 
 def elbo(evidence: Evidence, guide: Guide) -> Array:
-    fit = weighted(evidence.weight, _terms(evidence, guide, False).values).sum()
+    fit = weighted(evidence.weight, row_terms(evidence, guide, False).values).sum()
     return fit + prior_terms(evidence.tails, guide, False)[0]
 
 
 def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | float = 0.0) -> Point:
     """The objective and its derivatives. The step counts the guide's precision `memory` times."""
-    likelihood, terms = evidence.likelihood, _terms(evidence, guide, at_mean)
+    return point_of(evidence, guide, row_terms(evidence, guide, at_mean), at_mean, memory)
+
+
+def hessian_product(evidence: Evidence, curvature: Curvature, units: Array, vector: Array) -> Array:
+    """The rows' `curvature` times a `vector` of weights in these `units`."""
+    change = _times(evidence, units * vector)
+    response = control.vmap(evidence.likelihood.hessian_product)(curvature, change)
+    return pull_back(evidence, units, response)
+
+
+def point_of(
+    evidence: Evidence, guide: Guide, terms: RowTerms, at_mean: bool, memory: Array | float = 0.0
+) -> Point:
+    likelihood = evidence.likelihood
     value, sds, prior_gradients, prior_hessians = prior_terms(evidence.tails, guide, at_mean)
     units = _prior_sds(evidence) * sds
-    gradient = _pull_back(evidence, units, terms.gradients) + sds * prior_gradients
-    precision = -_pull_back(evidence, units, terms.hessians, squared=True) - sds**2 * prior_hessians
+    gradient = pull_back(evidence, units, terms.gradients) + sds * prior_gradients
+    precision = -pull_back(evidence, units, terms.hessians, squared=True) - sds**2 * prior_hessians
     ridge = memory + sds**2 * xp.abs(prior_hessians)
+    factor = None
+    if evidence.factor is not None:
+        factor, along = sds[:, None] * evidence.factor, matmul(guide.loc, evidence.factor)
+        value = value - ((along**2).sum() + (0 if at_mean else (factor**2).sum())) / 2
+        gradient, precision = gradient - matmul(factor, along), precision + (factor**2).sum(1)
 
     # Only the prior resists a shift of all classes, and far too weakly for conjugate gradients.
     # A normal prior's best shift is known, so that direction is given curvature and then set.
     shifts = _shifts(evidence, sds) if likelihood.ignores_shift and evidence.tails is None else None
 
     def multiply(direction: Array) -> Array:
-        change = _times(evidence, units * direction)
-        response = control.vmap(likelihood.hessian_product)(terms.curvature, change)
-        product = _pull_back(evidence, units, response) + ridge * direction
+        product = hessian_product(evidence, terms.curvature, units, direction) + ridge * direction
+        if factor is not None:
+            product = product + matmul(factor, matmul(direction, factor))
         return product if shifts is None else product + _projected(shifts[1], direction)
 
     diagonal = stop_gradient(xp.maximum(precision + memory, ridge))
@@ -139,7 +156,7 @@ def evaluate(evidence: Evidence, guide: Guide, at_mean: bool, memory: Array | fl
 def _solve(multiply: Callable[[Array], Array], rhs: Array, diagonal: Array, tol: float) -> Array:
     """Conjugate gradients, preconditioned by the matrix's `diagonal`."""
     if not is_host():
-        return cg(multiply, rhs, tol=tol, maxiter=_MAX_PRODUCTS, M=lambda v: v / diagonal)[0]
+        return control.cg(multiply, rhs, tol=tol, maxiter=_MAX_PRODUCTS, M=lambda v: v / diagonal)
     linalg: Any = scipy.sparse.linalg
     matrix, inverse = (
         linalg.LinearOperator(2 * rhs.shape, function, dtype=rhs.dtype)

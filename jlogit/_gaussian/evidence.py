@@ -16,10 +16,11 @@ from jlogit._core.control import fori_loop, select
 from jlogit._core.derivatives import derivative
 from jlogit._core.records import record, static
 from jlogit._data import Rows
-from jlogit._gaussian import layout
-from jlogit._gaussian.belief import Belief, whiten
+from jlogit._gaussian import layout, low_rank
+from jlogit._gaussian.belief import Belief, is_full, whiten
 from jlogit._matrix import as_dense, map_rows, take_rows, times
 from jlogit._quadrature import cubature, line
+from jlogit._solvers import packing
 from jlogit.likelihoods import Likelihood, OneScore, SeveralScores
 
 T = TypeVar("T")
@@ -52,6 +53,7 @@ class Evidence:
         root: What ``u`` adds to the weights: their standard deviations if `is_diagonal`, else
             ``(features + intercept, contrasts, weights)``.
         tails: None if the prior is Gaussian.
+        factor: For a low-rank prior, under which ``u`` has the precision ``I + factor @ factor.T``.
         num_nodes: On how many a full covariance integrates a row of several scores.
         num_blocks: If given, only this many first blocks of `block_size` rows have any weight.
     """
@@ -67,6 +69,7 @@ class Evidence:
     num_nodes: int = static(cubature.FIT_NODES)
     num_blocks: Array | None = None
     block_size: int = static(0)
+    factor: low_rank.Factor | None = None
 
     @property
     def several(self) -> SeveralScores:
@@ -96,8 +99,8 @@ class Evidence:
         size = self.block_size
 
         def visit(index: Array, carry: T) -> T:
-            take = partial(jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
-            rows = jax.tree.map(take, self.per_row())
+            take = partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
+            rows = {name: take(v, index * size, size) for name, v in self.per_row().items()}
             return function(carry, dataclasses.replace(self, **rows, num_blocks=None))
 
         return fori_loop(jnp.int32(0), self.num_blocks, visit, start)
@@ -136,7 +139,7 @@ class Guide:
 
     def moved(self, shift: Array, factor: Array) -> "Guide":
         """This guide changed within its own coordinates; `factor` is triangular."""
-        diagonal = factor if factor.ndim == 1 else xp.diag(factor)
+        diagonal = factor if factor.ndim == 1 else packing.diagonal(factor)
         return Guide(
             self.loc + compose(self.root, shift),
             compose(self.root, factor),
@@ -177,7 +180,7 @@ def compose(root: Array, other: Array) -> Array:
 
 
 def unit_like(root: Array) -> Array:
-    return xp.ones_like(root) if root.ndim == 1 else xp.eye(len(root), dtype=root.dtype)
+    return xp.ones_like(root) if root.ndim == 1 else packing.identity(len(root), root.dtype)
 
 
 def rotation_of(prior: Belief) -> Float[Array, "weights weights"] | None:
@@ -186,7 +189,7 @@ def rotation_of(prior: Belief) -> Float[Array, "weights weights"] | None:
     Data say nothing about a shift of all softmax classes. Those directions get the last axes to
     themselves, or in float32 their width would drown the contrasts of a column of large values.
     """
-    if not prior.likelihood.ignores_shift or prior.is_diagonal:
+    if not prior.likelihood.ignores_shift or not is_full(prior):
         return None
     root = layout.by_score(prior.likelihood, stop_gradient(prior.root))
     contrasts = prior.likelihood.contrasts(root, 1).reshape(-1, len(prior.loc))
@@ -207,14 +210,15 @@ def axes(prior: Belief) -> Array:
 def evidence_of(prior: Belief, rows: Rows) -> Evidence:
     """Cleaned rows, in the coordinates where `prior` is standard normal."""
     likelihood, labels = prior.likelihood, (rows.y, rows.weight)
-    x = rows.x if prior.is_diagonal else as_dense(rows.x, prior.loc.dtype)
-    if not (prior.is_diagonal or likelihood.score_shape):
+    x = as_dense(rows.x, prior.loc.dtype) if is_full(prior) else rows.x
+    if is_full(prior) and not likelihood.score_shape:
         return Evidence(*whiten(prior, x, rows.offset), *labels, likelihood)
     centres = times(x, layout.by_score(likelihood, prior.loc)) + likelihood.lift(rows.offset, 1)
-    root = axes(prior)
-    if not prior.is_diagonal:
-        root = likelihood.contrasts(layout.by_score(likelihood, root), 1)
-    return Evidence(centres, x, *labels, likelihood, root, is_diagonal=prior.is_diagonal)
+    if is_full(prior):
+        root = likelihood.contrasts(layout.by_score(likelihood, axes(prior)), 1)
+        return Evidence(centres, x, *labels, likelihood, root)
+    factor = None if prior.basis is None else low_rank.factor_of(prior.basis)
+    return Evidence(centres, x, *labels, likelihood, prior.root, is_diagonal=True, factor=factor)
 
 
 def prior_terms(

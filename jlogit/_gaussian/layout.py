@@ -29,6 +29,15 @@ def by_weight(likelihood: Likelihood, table: Array, *, signed: bool = True) -> A
     return xp.concatenate([likelihood.lower(table[:-1], 1), constants])
 
 
+def columns_of(likelihood: Likelihood, table: Array, mixing: Array) -> Array:
+    """The weights' coefficients in combinations ``(scores, count)`` of one row's scores.
+
+    `table` holds the row times the units of the weights, with an axis of scores even for one.
+    """
+    mixed = table[..., None] * mixing
+    return by_weight(likelihood, mixed).reshape(-1, mixing.shape[1])
+
+
 def scores_last(likelihood: Likelihood, scores: Array) -> Array:
     return xp.moveaxis(scores, 0, -1) if likelihood.score_shape else scores
 

@@ -91,3 +91,10 @@ def fold(
         return function(carry, jnp.where(values != 0, columns, num_features + 1), values)
 
     return control.fori_loop(0, -((span[0] - span[1] - has_intercept) // _PIECE), visit, carry)
+
+
+def dense_row(span: Int[Array, " 2"], entries: Entries, width: int, dtype: np.dtype) -> Array:
+    def place(x: Array, columns: Array, values: Array) -> Array:
+        return x.at[columns].add(values.astype(dtype), mode="drop")
+
+    return fold(place, jnp.zeros(width, dtype), span, entries, width, False)

@@ -112,7 +112,10 @@ def _check_learn_scale(prior: Prior, learn_scale: str | None) -> None:
     checks.choice("learn_scale", learn_scale, ("shared", "per_feature"))
     if isinstance(prior, ShrinkagePrior) and prior.family == "horseshoe":
         raise ValueError("the horseshoe learns its own scales; leave out learn_scale.")
-    root = _priors.base_of(prior).root
+    base = _priors.base_of(prior)
+    if base.rank:
+        raise ValueError("learn_scale cannot take a prior with covariance='low_rank'.")
+    root = base.root
     if root.ndim == 2 and not is_traced(root) and np.any(root - np.diag(np.diag(root))):
         raise ValueError("learn_scale needs a prior of independent weights, as from normal_prior.")
 

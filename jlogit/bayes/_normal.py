@@ -13,10 +13,11 @@ from jlogit._core.arrays import ArrayLike, as_array, float_dtype, is_traced
 from jlogit._core.backend import on_host, xp
 from jlogit._gaussian.belief import Belief, check_size, to_weights
 from jlogit.likelihoods import Likelihood
-from jlogit.regression import Logistic, check_model_values, checked_start
+from jlogit.regression import Logistic, check_model_values, checked_start, refuse_rounding
 
 # A fit holds about twenty vectors of the weights, and one of this length takes 4 GB.
 _MAX_DIAGONAL_WEIGHTS = 10**9
+_DEFAULT_RANK = 32
 
 
 def normal_prior(
@@ -29,6 +30,7 @@ def normal_prior(
     num_classes: int | None = None,
     link: links.Link = links.logit,
     covariance: str = "full",
+    rank: int | None = None,
     mean: Logistic | None = None,
 ) -> Belief:
     """Independent normal weights for a model on `d` features.
@@ -43,8 +45,11 @@ def normal_prior(
             standard normal.
         num_classes: None for a binary model, else the number of softmax classes.
         link: A binary model's link.
-        covariance: What Gaussian posteriors keep: ``"full"``, or ``"diagonal"``, which needs
-            memory only in proportion to the weights and ignores their correlations.
+        covariance: What Gaussian posteriors keep: ``"full"``; ``"diagonal"``, which needs
+            memory only in proportion to the weights and ignores their correlations; or
+            ``"low_rank"``, a diagonal precision plus the `rank` strongest directions.
+        rank: For ``"low_rank"``: 32 by default, and at most the number of weights is used. The
+            belief holds ``rank + 2`` numbers for each weight.
         mean: The model to centre the prior on; zero by default.
 
     Examples:
@@ -62,8 +67,9 @@ def normal_prior(
             f"{size:,} weights are past the limit of {_MAX_DIAGONAL_WEIGHTS:,}; drop unused "
             "columns, or hash them into fewer."
         )
-    if checks.choice("covariance", covariance, ("full", "diagonal")) == "full":
-        check_size(size, 'pass covariance="diagonal"')
+    if checks.choice("covariance", covariance, ("full", "diagonal", "low_rank")) == "full":
+        check_size(size, 'pass covariance="diagonal" or "low_rank"')
+    rank = _checked_rank(rank, covariance, size)
     scales = {"scale": (as_array("scale", scale), d)}
     if fit_intercept:
         if intercept_scale is None and scales["scale"][0].ndim:
@@ -77,6 +83,8 @@ def normal_prior(
         checks.non_negative(name, value, dtype)
     if mean is not None:
         mean = checked_start("mean", mean, d, likelihood)
+        if mean.needs_float64 and dtype != np.float64:
+            refuse_rounding("mean")
     # Under `jit`, a large root from the host would be copied into the program.
     is_host = (
         dispatch.stays_on_host("auto", None, (scales, mean), seconds=0) and dispatch.is_eager()
@@ -87,13 +95,30 @@ def normal_prior(
         sds = xp.pad(sds, (0, likelihood.num_shared), constant_values=1)
         loc = xp.zeros_like(sds) if mean is None else _weights_of(mean, fit_intercept, dtype)
         parts = loc, xp.diag(sds) if covariance == "full" else sds
+        basis = None if rank is None else xp.eye(size + rank, rank, -size, dtype=dtype)
+    parts, basis = jax.device_put((parts, basis)) if is_host else (parts, basis)
     return Belief(
-        *(jax.device_put(parts) if is_host else parts),
+        *parts,
+        basis=basis,
         likelihood=likelihood,
         fit_intercept=fit_intercept,
         is_diagonal=covariance == "diagonal",
         feature_names=None if mean is None else mean.feature_names,
     )
+
+
+def _checked_rank(rank: int | None, covariance: str, size: int) -> int | None:
+    if covariance != "low_rank":
+        if rank is not None:
+            raise ValueError(f'rank is {rank}, which needs covariance="low_rank".')
+        return None
+    rank = min(checks.count("rank", _DEFAULT_RANK if rank is None else rank), size)
+    if size * rank > _MAX_DIAGONAL_WEIGHTS // 4:
+        raise ValueError(
+            f"{size:,} weights at rank {rank} are past the limit of "
+            f'{_MAX_DIAGONAL_WEIGHTS // 4:,} numbers; lower rank, or pass covariance="diagonal".'
+        )
+    return rank
 
 
 def _weights_of(mean: Logistic, fit_intercept: bool, dtype: np.dtype) -> Array:

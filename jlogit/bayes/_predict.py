@@ -19,7 +19,7 @@ from jlogit._core.arrays import ArrayLike, is_traced
 from jlogit._data import Rows, frames
 from jlogit._gaussian import Belief, belief
 from jlogit._matrix import MatrixLike, Sparse, is_sparse, to_scipy
-from jlogit.bayes import _draws, _hierarchy, _rows
+from jlogit.bayes import _draws, _hierarchy, _rows, _touched
 from jlogit.bayes._draws import Draws
 from jlogit.bayes._summaries import Posterior, Uncertainty, is_group, kind_of, summarised
 from jlogit.regression import Logistic
@@ -176,12 +176,15 @@ def _call(
         shown = min(dtype, widest, key=lambda option: option.itemsize)
         if isinstance(posterior, Draws) and backend == "numpy":
             raise ValueError("backend='numpy' takes a Belief; for Draws, leave backend out.")
-        seconds, others = _host_seconds(call, posterior, rows.x), (posterior, rows, tail)
+        marginal, narrow = _touched.narrowed(posterior, rows)
+        if narrow is not rows:
+            rows.raise_cause(likelihood, dtype)
+        seconds, others = _host_seconds(call, marginal, narrow.x), (marginal, narrow, tail)
         is_host = dispatch.stays_on_host(
-            backend, rows.x, others, seconds=seconds, is_built_in=likelihood.is_built_in
+            backend, narrow.x, others, seconds=seconds, is_built_in=likelihood.is_built_in
         )
         compute = _on_host if is_host else _compiled
-        result, is_bad = compute(call, shown, posterior, rows, groups, tail)
+        result, is_bad = compute(call, shown, marginal, narrow, groups, tail)
     if not is_traced(result) and is_bad:
         rows.raise_cause(likelihood, dtype)
         if groups is not None:
@@ -223,12 +226,16 @@ def _host_seconds(call: str, posterior: Posterior, x: Any) -> float:
         return math.inf
     likelihood, count = posterior.likelihood, math.prod(x.shape[:-1])
     entries = x.nnz if _stays_sparse(posterior, x) else math.prod(x.shape)
-    terms = entries * math.prod(likelihood.score_shape) * len(posterior.loc)
+    terms = entries * math.prod(likelihood.score_shape) * (posterior.rank or len(posterior.loc))
     products = 0 if posterior.is_diagonal else terms * belief.SECONDS_PER_TERM
     numbers = (4 * entries + np.size(posterior.root)) * belief.SECONDS_PER_NUMBER
     per_row = likelihood.nodes_per_row * _SECONDS_PER_NODE
     if call == "uncertainty" or (call == "credible_interval" and likelihood.score_shape):
         per_row *= 4
+    if posterior.rank:
+        per_row += (
+            _SECONDS_PER_LOOP + len(posterior.loc) * posterior.rank * belief.SECONDS_PER_NUMBER
+        )
     return count * (per_row + _SECONDS_PER_LOOP * bool(likelihood.score_shape)) + numbers + products
 
 
@@ -239,7 +246,8 @@ def _on_host(
         x = to_scipy(rows.x).astype(float, copy=False)
         rows = dataclasses.replace(rows, x=x if _stays_sparse(posterior, x) else x.toarray())
     # As in a compiled call, the belief's dtype decides which values are too large.
-    rows.raise_cause(posterior.likelihood, posterior.loc.dtype)
+    if dispatch.is_eager():
+        rows.raise_cause(posterior.likelihood, posterior.loc.dtype)
     result, is_bad = dispatch.in_numpy(summarised, call, np.float64, posterior, rows, groups, tail)
     return dispatch.to_jax(result, shown), is_bad
 
@@ -273,6 +281,8 @@ def _check_size(posterior: Posterior, x: Any) -> None:
     classes = math.prod(kind_of(posterior)[1].score_shape)
     if isinstance(posterior, Draws):
         held = min(width, np.size(posterior.models.intercept))
+    elif posterior.rank:
+        held = classes * (classes + posterior.rank)
     else:
         held = 0 if posterior.is_diagonal else width + classes**2
     if rows * (held + classes) > _rows.MAX_TABLE:

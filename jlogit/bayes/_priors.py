@@ -138,6 +138,10 @@ def _base(
     likelihood: Likelihood,
     covariance: str,
 ) -> Belief:
+    if covariance == "low_rank":
+        raise ValueError(
+            'covariance="low_rank" needs bayes.normal_prior; use "full" or "diagonal".'
+        )
     base = normal_prior(
         d,
         scale=scale,

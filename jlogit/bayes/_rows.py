@@ -44,7 +44,7 @@ def read(
 def check_table_size(
     prior: Belief, shape: tuple[int, ...], remedy: str = 'use covariance="diagonal"'
 ) -> None:
-    if not prior.is_diagonal and shape[0] * shape[1] > MAX_TABLE:
+    if belief.is_full(prior) and shape[0] * shape[1] > MAX_TABLE:
         raise ValueError(
             f"a full covariance needs x as a dense table, and {shape[0]:,} rows of "
             f"{shape[1]:,} features are past the limit of {MAX_TABLE:,} numbers; {remedy}."

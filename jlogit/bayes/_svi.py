@@ -16,7 +16,7 @@ from jlogit._core.control import replace_where
 from jlogit._core.records import record
 from jlogit._core.status import Status
 from jlogit._data import Rows, frames
-from jlogit._gaussian import Belief, belief, full, variational
+from jlogit._gaussian import Belief, belief, full, low_rank_fit, variational
 from jlogit._gaussian.evidence import Guide, evidence_of
 from jlogit._matrix import MatrixLike, Sparse, is_sparse, to_scipy
 from jlogit._quadrature import cubature
@@ -25,6 +25,8 @@ from jlogit.bayes._priors import Prior, ShrinkagePrior
 
 # A softmax fit is finished on more nodes if its scores have a larger variance than this.
 _WIDE_VARIANCE = 9.0
+# The most that rounding a converged posterior's intercept may shift its scores.
+_MAX_SHIFT = 1e-3
 
 
 @record
@@ -47,6 +49,11 @@ class Approximation(status.Result):
     def _explain(self, status: Status) -> str:
         if status == Status.CONVERGED:
             return f"converged in {self.num_steps} steps."
+        if status == Status.IMPRECISE:
+            return (
+                f"found a posterior that {self.posterior.loc.dtype} cannot express: a column lies "
+                "so far from zero that the intercept rounds away its effect. Centre the columns."
+            )
         # A search that stopped of its own accord would stop there again.
         remedy = {
             Status.MAX_STEPS: "raise max_steps, ",
@@ -67,7 +74,7 @@ class _Run:
     """
 
     result: Approximation
-    guide: Guide
+    guide: Guide | None
     is_rough: Bool[Array, ""] | None
 
 
@@ -83,12 +90,13 @@ def svi(
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> Approximation:
-    """The Gaussian, full or diagonal like the prior, that maximises the ELBO of `numpyro_model`.
+    """The Gaussian, in the form of the prior, that maximises the ELBO of `numpyro_model`.
 
     The ELBO is computed by quadrature and climbed by natural gradients, so there is no learning
     rate and no sampling noise. A step costs O(rows x weights² + weights³), or for a diagonal
     prior some products with `x`. Past 150 steps, which separable rows can need, Newton's method
-    takes over.
+    takes over. Under a low-rank prior a step costs about ``4 * rank`` products with `x`, and the
+    precision is the one that `laplace` would keep of the Hessian averaged over the Gaussian.
 
     Args:
         key: A random key, which only orders the minibatches.
@@ -123,6 +131,8 @@ def svi(
     batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
     with belief.precision_scope(prior, key, x, y, sample_weight, offset, tol, max_steps):
         rows, names = _rows.read(base, x, y, sample_weight, offset, converts=False)
+        if batch_size and base.rank:
+            raise ValueError("a low-rank prior takes no minibatches; leave out batch_size.")
         if batch_size and is_sparse(rows.x) and base.is_diagonal:
             raise ValueError("minibatches of a diagonal prior need dense x; leave out batch_size.")
         batch_size = batch_size if batch_size and batch_size < len(rows.y) else None
@@ -143,10 +153,12 @@ def laplace(
 ) -> Approximation:
     """The Gaussian at the posterior's mode whose precision is the Hessian there.
 
-    A diagonal prior keeps the Hessian's diagonal. The arguments, costs and errors are those of
-    `svi`, which is more accurate when the data are few or nearly separable. As in
+    A diagonal prior keeps the Hessian's diagonal, and a low-rank one its strongest directions too.
+    The arguments, costs and errors are those of `svi`, which is more accurate when the data are
+    few or nearly separable. As in
     `jlogit.fit`, a small host table is fitted by NumPy and compiles nothing; `backend` can be
-    ``"numpy"`` or ``"jax"`` to override that choice. NumPy makes sparse rows dense.
+    ``"numpy"`` or ``"jax"`` to override that choice. NumPy makes sparse rows dense, and takes
+    no low-rank prior.
 
     Examples:
         >>> from jlogit import bayes
@@ -192,6 +204,8 @@ def approximate(
     """SVI, or without a key Laplace's approximation, for rows of checked shapes. It is silent."""
     tol, max_steps = checks.stopping(tol, max_steps, variational.MAX_STEPS)
     base, others = _priors.base_of(prior), (key, prior, tol, max_steps)
+    if base.rank and backend == "numpy":
+        raise ValueError("backend='numpy' cannot fit a low-rank prior; leave backend out.")
     if key is None and dispatch.stays_on_host(
         backend,
         rows.x,
@@ -206,7 +220,8 @@ def approximate(
     fit = partial(_compiled_fit, key, prior, rows, tol, batch_size=batch_size)
 
     def solved() -> _Run:
-        if key is None or (not is_traced(max_steps) and max_steps <= variational.NATURAL_STEPS):
+        is_short = not is_traced(max_steps) and max_steps <= variational.NATURAL_STEPS
+        if key is None or base.rank or is_short:
             return fit(max_steps)
         # Few fits need Newton's steps, so an eager call compiles them only when it does.
         if not is_traced(key, prior, rows, tol, max_steps):
@@ -232,7 +247,7 @@ def approximate(
 
 def _host_seconds(prior: Belief, x: MatrixLike) -> float:
     """About how long NumPy takes to find the mode, if it needs no more steps than usual."""
-    if isinstance(x, Sparse):
+    if isinstance(x, Sparse) or prior.rank:
         return math.inf
     (count, width), size = x.shape, len(prior.loc)
     scores = math.prod(prior.likelihood.score_shape)
@@ -252,9 +267,14 @@ def _laplace_on_host(
             dataclasses.replace(prior, is_diagonal=False), rows.x.shape, 'use backend="jax"'
         )
         rows = dataclasses.replace(rows, x=to_scipy(rows.x).toarray())
-    _rows.raise_cause(prior, rows)
+    if dispatch.is_eager():
+        _rows.raise_cause(prior, rows)
     tol = np.asarray(8 * np.finfo(dtype).eps) if tol is None else tol
-    return dispatch.to_jax(dispatch.in_numpy(_fit, None, prior, rows, tol, max_steps).result, dtype)
+    result = dispatch.in_numpy(_fit, None, prior, rows, tol, max_steps).result
+    constants = np.abs(result.posterior.loc[belief.num_coefficients(prior) :])
+    if result.status == Status.CONVERGED and (np.finfo(dtype).eps * constants > _MAX_SHIFT).any():
+        result = dataclasses.replace(result, status=np.int32(Status.IMPRECISE))
+    return dispatch.to_jax(result, dtype)
 
 
 def _fit(
@@ -274,7 +294,10 @@ def _fit(
     evidence = dataclasses.replace(evidence_of(base, clean), num_nodes=num_nodes)
     if isinstance(prior, ShrinkagePrior):
         evidence = _priors.with_tails(evidence, prior)
-    if key is None:
+    if base.rank:
+        method = low_rank_fit.laplace if key is None else low_rank_fit.svi
+        found = method(base, evidence, tol=tol, max_steps=max_steps)
+    elif key is None:
         found = variational.find_mode(evidence, tol=tol, max_steps=max_steps)
     else:
         if guess is None:
@@ -284,13 +307,16 @@ def _fit(
                 guess = _modes.better_start(evidence, base, clean, start)
         maximise = variational.maximise_thoroughly if is_thorough else variational.maximise
         found = maximise(evidence, guess, tol=tol, max_steps=max_steps)
-    guide, value, converged, steps = found
+    gaussian, value, converged, steps = found
+    guide, posterior = (
+        (gaussian, gaussian.belief(base)) if isinstance(gaussian, Guide) else (None, gaussian)
+    )
     is_bad = is_skipped.any() | xp.isnan(value)
     poison = xp.where(is_bad, xp.nan, 0).astype(value.dtype)
-    posterior = belief.uncentred(guide.belief(base), origin)
+    posterior = belief.uncentred(posterior, origin)
     posterior, value = jax.tree.map(lambda leaf: leaf + poison, (posterior, value))
     is_rough = None
-    if key is not None and base.likelihood.needs_fine_nodes and not base.is_diagonal:
+    if guide and key is not None and base.likelihood.needs_fine_nodes and not base.is_diagonal:
         variance = full.score_variance(*lax.stop_gradient((evidence, guide)))
         is_rough = (variance > _WIDE_VARIANCE) & converged & ~is_bad
     result = Approximation(

@@ -54,7 +54,8 @@ class Pilot:
 def pilot_of(prior: Belief, rows: Rows, tails: ShrinkagePrior | None = None) -> Pilot:
     """Under the normal `prior`, or at the better mode if it stands for a Student-t `tails`."""
     size = len(prior.loc)
-    if prior.is_diagonal and size <= _MAX_WHITENED and size * len(rows.y) <= _MAX_TABLE:
+    is_small = size <= _MAX_WHITENED and size * len(rows.y) <= _MAX_TABLE
+    if prior.rank or (prior.is_diagonal and is_small):
         prior = belief.with_full_root(prior)
     evidence = evidence_of(prior, rows)
     point, _, _ = variational.climb(evidence, None, jnp.asarray(1e-2), 100, at_mean=True)

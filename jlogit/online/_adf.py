@@ -6,15 +6,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._core import buckets, checks
 from jlogit._core.arrays import AnyArray, float_dtype
-from jlogit._core.control import replace_where
+from jlogit._core.control import cond, replace_where
 from jlogit._core.records import record
 from jlogit._data import Rows
-from jlogit._gaussian import Belief
-from jlogit.online import _diagonal, _filter, _one_row, _report, _scores, _settled, _stream
+from jlogit._gaussian.belief import Belief, mean_field, num_features, with_full_root, without_origin
+from jlogit.online import (
+    _diagonal,
+    _filter,
+    _low_rank,
+    _one_row,
+    _report,
+    _scores,
+    _settled,
+    _stream,
+)
 from jlogit.online._deferred import Deferrable, deferred, held_on_host
 from jlogit.online._drift import Drift
 from jlogit.online._filter import Filtered
@@ -23,6 +32,8 @@ from jlogit.online._report import Flags, Info
 
 # Drift costs O(weights³), so it is applied once every ``weights // _WEIGHTS_PER_WAIT`` rows.
 _WEIGHTS_PER_WAIT = 8
+# With this many weights, a row of the full filter costs a few times one of the diagonal filter.
+_FEW_WEIGHTS = 256
 
 
 @record
@@ -33,12 +44,19 @@ class ADFState(LearnerState, Deferrable):
         compensation: The rounding error of the belief's mean.
         prior: Kept only for drift or forgetting.
         num_waiting: Rows whose drift a full covariance has yet to receive.
+        columns: For a diagonal belief, the origin that its root is on; see `Belief.origin`.
+        joint: For a diagonal belief of few weights, the same with a full covariance. If the first
+            row shows raw columns, this learns in its place.
+        is_joint: Whether it does.
     """
 
     belief: Belief
     compensation: Float[Array, " weights"]
     prior: Belief | None
     num_waiting: Int[Array, ""] | None
+    columns: _diagonal.Columns | None = None
+    joint: Belief | None = None
+    is_joint: Bool[Array, ""] | None = None
 
 
 @record
@@ -49,10 +67,43 @@ class ADF(Learner[ADFState]):
     forgetting: AnyArray | None
 
     _state_type = ADFState
+    _takes_low_rank = True
 
     def _start(self, key: Array, prior: Belief) -> ADFState:
+        if prior.rank and self.drift is not None:
+            raise ValueError(
+                "adf's drift and forgetting cannot take a prior with covariance='low_rank'; use "
+                "'full' or 'diagonal'."
+            )
         rest = (None, None) if self.drift is None else (prior, jnp.int32(0))
-        return ADFState(_filter.aligned(prior), jnp.zeros_like(prior.loc), *rest)
+        columns = _diagonal.columns_of(prior)
+        state = ADFState(_filter.aligned(prior), jnp.zeros_like(prior.loc), *rest, columns)
+        is_small = len(prior.loc) <= _FEW_WEIGHTS and num_features(prior) <= _diagonal.FEW_FEATURES
+        if columns is None or self.drift is not None or not is_small:
+            return state
+        joint = _filter.aligned(with_full_root(prior))
+        return dataclasses.replace(state, joint=joint, is_joint=jnp.bool_(False))
+
+    def _posterior(self, state: ADFState) -> Belief:
+        belief, joint = (
+            without_origin(_diagonal.with_origin(state.belief, state.columns)),
+            state.joint,
+        )
+        return (
+            belief
+            if joint is None
+            else cond(state.is_joint, lambda: mean_field(joint), lambda: belief)
+        )
+
+    def _log_probs(self, state: ADFState, rows: Rows) -> Array:
+        belief, rows = _diagonal.prepared(state.belief, state.columns, rows)
+
+        def under(belief: Belief) -> Array:
+            return _scores.log_predictive(belief, *_scores.moments(belief, rows))
+
+        if (joint := state.joint) is None:
+            return under(belief)
+        return cond(state.is_joint, lambda: under(joint), lambda: under(belief))
 
     def _update_on_host(self, state: ADFState, x: Any, y: Any) -> tuple[ADFState, Info] | None:
         parts = held_on_host(state)
@@ -74,6 +125,8 @@ class ADF(Learner[ADFState]):
         return ADFState(**parts, prior=None, num_waiting=None) if parts else state
 
     def _learn(self, state: ADFState, rows: Rows, batch_size: int) -> tuple[ADFState, Array, Flags]:
+        if state.joint is not None and self.drift is None:
+            return *_either_filter(state, _stream.dense(rows, state.belief)), {}
         filtered, num_waiting, drift = (
             Filtered(state.belief, state.compensation),
             state.num_waiting,
@@ -88,14 +141,44 @@ class ADF(Learner[ADFState]):
             )
             drift = Drift(state.prior, *rates)
 
+        columns = state.columns
         if state.belief.is_diagonal:
-            filtered, moments = _diagonal.filter_rows(filtered, rows, drift)
+            filtered, columns, moments = _diagonal.filter_rows(filtered, columns, rows, drift)
+        elif state.belief.rank:
+            filtered, moments = _low_rank.filter_rows(filtered, rows)
         elif drift is None:
             filtered, moments = _settled.filter_rows(filtered, rows)
         else:
             (filtered, num_waiting), moments = _with_drift(filtered, num_waiting, rows, drift)
-        state = ADFState(filtered.belief, filtered.compensation, state.prior, num_waiting)
+        state = ADFState(filtered.belief, filtered.compensation, state.prior, num_waiting, columns)
         return state, _scores.log_predictive(state.belief, *moments, y=rows.y), {}
+
+
+def _either_filter(state: ADFState, rows: Rows) -> tuple[ADFState, Array]:
+    """Raw columns differ in units and are seldom independent, which no origin mends."""
+    belief, joint, columns = state.belief, state.joint, state.columns
+    assert joint is not None and columns is not None
+
+    def jointly() -> tuple[ADFState, Array]:
+        filtered, moments = _settled.filter_rows(Filtered(joint, state.compensation), rows)
+        loc, compensation = filtered.belief.loc, filtered.compensation
+        after = dataclasses.replace(belief, loc=loc), compensation, None, None, columns
+        return ADFState(*after, filtered.belief, jnp.bool_(True)), _scores.log_predictive(
+            joint, *moments, y=rows.y
+        )
+
+    def apart() -> tuple[ADFState, Array]:
+        start = Filtered(belief, state.compensation)
+        filtered, seen, (means, sds) = _diagonal.filter_rows(start, columns, rows, None)
+        after = ADFState(
+            filtered.belief, filtered.compensation, None, None, seen, joint, jnp.bool_(False)
+        )
+        return after, _scores.log_predictive(belief, means, sds, y=rows.y)
+
+    first = jnp.argmax(rows.weight > 0)
+    is_raw = (rows.x[first] ** 2 > columns.scatter).any() & (belief.root != 0).all()
+    is_first = (columns.count == 0) & (rows.weight[first] > 0)
+    return cond(state.is_joint | (is_first & is_raw), jointly, apart)
 
 
 def _with_drift(filtered: Filtered, num_waiting: Any, rows: Rows, drift: Drift) -> tuple[Any, Any]:
@@ -118,7 +201,8 @@ def adf(*, drift: float | None = None, forgetting: float | None = None) -> ADF:
     """A learner that matches a Gaussian to the posterior after every row. It has nothing to tune.
 
     It takes a prior with any likelihood. With a full covariance a row costs O(weights²). With a
-    diagonal one it costs in proportion to the row's non-zeros, if `x` is sparse.
+    diagonal one it costs in proportion to the row's non-zeros, if `x` is sparse. With a
+    low-rank one it costs O(weights x rank x (rank + classes)), and there is no drift or forgetting.
 
     Args:
         drift: Let the weights wander. After each row they take a random step whose covariance is

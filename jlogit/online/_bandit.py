@@ -1,5 +1,6 @@
 """Contextual bandits: choose one arm's row, then learn only that arm's reward."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
@@ -16,14 +17,15 @@ from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
 from jlogit._data import frames
 from jlogit._gaussian import Belief
 from jlogit._gaussian import belief as beliefs
-from jlogit.online import _learner, _padding, _report, _stream
+from jlogit._matrix import MatrixLike, Sparse, checked_rows, compressed, is_sparse
+from jlogit.online import _learner, _padding, _report, _sparse_arms, _stream
 from jlogit.online._learner import Learner, State
 from jlogit.online._report import Flags, Info
 
 Policy = Callable[[Array, Belief, Array], Array]
 
 
-def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]:
+def thompson(key: Array, belief: Belief, x: MatrixLike) -> Int[Array, " *rounds"]:
     """Choose an arm by Thompson sampling: the best one under a model drawn from `belief`.
 
     Each arm is thus tried as often as it is likely to be the best, and nothing needs tuning.
@@ -33,6 +35,8 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
         belief: About a binary model of the reward, such as ``learner.posterior(state)``.
         x: One row per arm, ``(arms, features)``. With more axes in front, each round gets its own
             draw. A NaN or infinite entry raises `ValueError`; under a trace that round gives -1.
+            Sparse rows are one round. Only their features' weights are drawn, once for all arms, so
+            a key gives another draw than for the same rows made dense.
 
     Examples:
         >>> sure = Belief(jnp.array([5.0, 0.0]), 0.1 * jnp.eye(2))
@@ -41,18 +45,31 @@ def thompson(key: Array, belief: Belief, x: ArrayLike) -> Int[Array, " *rounds"]
     """
     checks.key(key)
     frames.agreed(getattr(belief, "feature_names", None), x, "the belief")
-    rows = _stream.numbers("x", _data.dense_rows(x))
-    if rows.ndim < 2 or rows.shape[-2] == 0:
+    rows = compressed.of_host(x) if is_sparse(x) else _stream.numbers("x", _data.dense_rows(x))
+    if len(rows.shape) < 2 or rows.shape[-2] == 0:
         raise ValueError(f"x has shape {rows.shape}; expected one row per arm, (arms, features).")
     belief = beliefs.checked("belief", belief, rows.shape[-1])
     _check_binary(belief)
-    padded = _padded_rounds(key, rows) if buckets.may_pad(rows) else rows
-    arms = _padding.restored(_thompson(key, belief, padded), padded.shape[:-2], rows.shape[:-2])
+    if is_sparse(x):
+        arms = _sparse_arms.best(key, belief, _padded_arms(rows), np.int32(rows.shape[0]))
+    else:
+        padded = _padded_rounds(key, rows) if buckets.may_pad(rows) else rows
+        arms = _padding.restored(_thompson(key, belief, padded), padded.shape[:-2], rows.shape[:-2])
     if not is_traced(arms) and (np.asarray(arms) < 0).any():
-        checks.finite("x", rows, belief.loc.dtype)
+        if is_sparse(x):
+            checked_rows(x)
+        else:
+            checks.finite("x", rows, belief.loc.dtype)
         beliefs.check_values("belief", belief)
         raise ValueError(f"a score overflows {belief.loc.dtype}; rescale x.")
     return arms
+
+
+def _padded_arms(x: compressed.Compressed | Sparse) -> compressed.Compressed | Sparse:
+    if isinstance(x, Sparse):
+        return x
+    size = buckets.bucket(x.shape[0], 1)
+    return dataclasses.replace(x, spans=buckets.padded(x.spans, size), shape=(size, x.shape[1]))
 
 
 def _padded_rounds(key: Array, x: AnyArray) -> np.ndarray:

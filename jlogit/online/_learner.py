@@ -52,6 +52,7 @@ class Learner(abc.ABC, Generic[State]):
     """A sequential learner: a pytree of settings whose methods are pure functions of a state."""
 
     _state_type: ClassVar[type]
+    _takes_low_rank: ClassVar[bool] = False
 
     def init(self, key: Array, prior: Belief) -> State:
         """The state before any row. It holds any key it needs, so a saved one resumes the run."""
@@ -171,7 +172,8 @@ def run(
 ) -> tuple[State, Info]:
     """`learner.update` on consecutive batches, as one compiled scan. The last may be short.
 
-    Every row is predicted from all rows before it, so only `svi` depends on `batch_size`.
+    Every row is predicted from all rows before it, so `batch_size` matters only to `svi` and
+    `numpyro_svi`.
 
     Examples:
         >>> from jlogit import bayes, online
@@ -252,6 +254,11 @@ def _checked_run(
 
 @control.jit
 def _init(learner: Learner[State], key: Array, prior: Belief) -> State:
+    if prior.rank and not learner._takes_low_rank:
+        raise ValueError(
+            f"the learner {type(learner).__name__} cannot take a prior with covariance='low_rank'; "
+            "use online.adf()."
+        )
     # This runs while tracing, so nothing has been allocated yet.
     state = learner._start(key, beliefs.without_origin(prior))
     size = sum(leaf.size for leaf in jax.tree.leaves(state))
@@ -318,7 +325,7 @@ def _predict(learner: Learner[State], state: State, x: Any, offset: Any) -> Arra
 
 
 def _prepared(rows: Rows, belief: Belief) -> Rows:
-    return rows if belief.is_diagonal else _stream.dense(rows, belief)
+    return _stream.dense(rows, belief) if beliefs.is_full(belief) else rows
 
 
 def _block(rows: Rows, belief: Belief, batch_size: int) -> int:

@@ -29,13 +29,17 @@ def gather(table: Array, columns: Any) -> Array:
 
 
 def independent(
-    belief: Belief, row: Rows, read: Callable[[Any], Sequence[Array]]
+    belief: Belief, row: Rows, read: Callable[[Any], Sequence[Array]], origin: Array | None = None
 ) -> tuple[Array, Array]:
-    """The means and sds of one row's scores, where `read` gives those of some columns' weights."""
+    """The means and sds of one row's scores, where `read` gives those of some columns' weights.
+
+    An `origin` is as in a `Belief`, and needs a dense row.
+    """
 
     def add(totals: Array, columns: Any, values: Array) -> Array:
         loc, sd = read(columns)
-        return totals + jnp.stack([values[:, None] * loc, (values[:, None] * sd) ** 2]).sum(1)
+        moved = values if origin is None else values - jnp.append(origin, 0)
+        return totals + jnp.stack([values[:, None] * loc, (moved[:, None] * sd) ** 2]).sum(1)
 
     offset = belief.likelihood.lift(row.offset)
     zeros = jnp.zeros((2, offset.size), belief.loc.dtype)
@@ -47,6 +51,14 @@ def moments(belief: Belief, rows: Rows) -> tuple[Array, Array]:
     """`predictive.moments`, for rows that may be spans of entries."""
     if rows.entries is None:
         return predictive.moments(belief, rows.x, rows.offset)
+    if not belief.is_diagonal:
+
+        def of_dense(_: None, row: Rows) -> tuple[None, tuple[Array, Array]]:
+            x = _stream.dense_row(row, belief)
+            means, scales = predictive.moments(belief, x[None], row.offset[None])
+            return None, (means[0], scales[0])
+
+        return _stream.scan(of_dense, None, rows)[1]
     tables = by_column(belief, belief.loc), by_column(belief, belief.root, signed=False)
 
     def of_row(_: None, row: Rows) -> tuple[None, tuple[Array, Array]]:

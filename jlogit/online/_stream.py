@@ -157,10 +157,11 @@ def dense(rows: Rows, belief: Belief) -> Rows:
             f"x would be made dense, and {len(rows.y):,} rows of {num_features(belief):,} features "
             "are past the limit of 2**30 numbers; pass fewer rows at a time."
         )
-    zeros = jnp.zeros(num_features(belief), belief.loc.dtype)
-
-    def place(x: Array, columns: Array, values: Array) -> Array:
-        return x.at[columns].add(values, mode="drop")
-
-    _, x = scan(lambda _, row: (None, fold(place, zeros, row, belief)), None, rows)
+    _, x = scan(lambda _, row: (None, dense_row(row, belief)), None, rows)
     return dataclasses.replace(rows, x=x, entries=None)
+
+
+def dense_row(row: Rows, belief: Belief) -> Array:
+    if row.entries is None:
+        return row.x
+    return compressed.dense_row(row.x, row.entries, num_features(belief), belief.loc.dtype)

@@ -22,6 +22,8 @@ from jlogit.sklearn import _base
 _FEW_COLUMNS, _ENOUGH_ROWS = 256, 16
 # A sparse table of at most this many cells is centred as a dense one.
 _FEW_CELLS = 1 << 17
+# Up to this many weights, the default stream keeps a full covariance behind a diagonal posterior.
+_FEW_WEIGHTS = 256
 _NARROWER = "standardise the columns or lower prior_scale"
 _TERMS = {
     "max_steps": "max_iter",
@@ -45,10 +47,12 @@ class BayesianLogisticRegression(_base.Classifier):
         intercept_scale: That of the intercept of the centred columns; by default `prior_scale`.
         fit_intercept: If false, the intercept is zero.
         link: As in `LogisticRegression`.
-        covariance: "full", or "diagonal" for wide data, which ignores correlations.
+        covariance: "full"; or for wide data "diagonal", which ignores correlations, or "low_rank",
+            which keeps the 32 strongest directions of them.
         method: How `fit` finds the Gaussian: "svi" or "laplace".
-        learner: The `jlogit.online` learner behind `partial_fit`. By default ``online.svi()``, or
-            ``online.adf()`` for a diagonal covariance.
+        learner: The `jlogit.online` learner behind `partial_fit`. By default ``online.svi()``,
+            which for a diagonal covariance of up to 256 weights keeps a full one privately. Wider
+            diagonal and low-rank ones get ``online.adf()``, which needs the rows in random order.
         tol: `fit` stops when a step would gain fewer nats than this.
         max_iter: The limit on its steps.
 
@@ -139,7 +143,7 @@ class BayesianLogisticRegression(_base.Classifier):
                 self._set_posterior(prior, self._stream_origin)
             self.log_evidence_, self.n_iter_, self._stream = 0.0, 0, None
 
-        if sparse.issparse(x) and not self.posterior_.is_diagonal:
+        if sparse.issparse(x) and (beliefs.is_full(self.posterior_) or self._is_joint()):
             bayes.check_table_size(self.posterior_, x.shape, "pass fewer rows at a time")
             x = x.toarray()
         if self._stream_origin is not None:
@@ -151,7 +155,11 @@ class BayesianLogisticRegression(_base.Classifier):
             state, info = learner.update(state, x, indices, sample_weight=weight)
             if len(skipped := np.flatnonzero(info.skipped)):
                 raise ValueError(f"row {skipped[0]} overflows {self.coef_.dtype}; rescale X.")
-            self._set_posterior(learner.posterior(state), self._stream_origin)
+            posterior = learner.posterior(state)
+            if self.posterior_.is_diagonal and beliefs.is_full(posterior):
+                found = dispatch.in_numpy(beliefs.mean_field, posterior)
+                posterior = jax.tree.map(lambda leaf: leaf.astype(self.coef_.dtype), found)
+            self._set_posterior(posterior, self._stream_origin)
         self._stream = _base.on_host((learner, state))
         self.log_evidence_ -= float(weight @ np.asarray(info.log_loss))
         self._fitted()
@@ -218,7 +226,8 @@ class BayesianLogisticRegression(_base.Classifier):
         shares, count = weight / weight.sum(), np.count_nonzero(weight)
         means = shares @ x
         self._origin = self._stream_origin = means.astype(x.dtype)
-        if self.covariance == "full" or (len(means) <= _FEW_COLUMNS and count >= _ENOUGH_ROWS):
+        is_few = len(means) <= _FEW_COLUMNS and count >= _ENOUGH_ROWS
+        if self.covariance != "diagonal" or is_few or self._is_joint():
             return
         # A diagonal filter pays for every column that centring fills, and is misled by a mean of
         # few rows. So only columns plainly far from zero move; those are mostly filled already.
@@ -228,10 +237,22 @@ class BayesianLogisticRegression(_base.Classifier):
         is_far = (2 * means**2 - squares) * scale**2 > (3 * intercept_scale) ** 2 / count
         self._stream_origin = np.where(is_far, means, 0).astype(x.dtype)
 
+    def _is_joint(self) -> bool:
+        """Whether a stream keeps a full covariance for a diagonal posterior."""
+        if self.covariance != "diagonal" or self.learner is not None:
+            return False
+        classes = len(self.classes_) if len(self.classes_) > 2 else 1
+        is_regular = np.all(self.prior_scale) and self.intercept_scale != 0
+        return bool(is_regular) and (self.n_features_in_ + 1) * classes <= _FEW_WEIGHTS
+
     def _start(self) -> tuple[online.Learner, Any]:
         learner = self.learner
         if learner is None:
-            learner = online.adf() if self.posterior_.is_diagonal else online.svi()
+            learner = (
+                online.svi()
+                if beliefs.is_full(self.posterior_) or self._is_joint()
+                else online.adf()
+            )
         if not isinstance(learner, online.Learner):
             raise ValueError(f"learner is {learner!r}; give one such as jlogit.online.adf().")
         belief = self._centred or self.posterior_
@@ -239,6 +260,9 @@ class BayesianLogisticRegression(_base.Classifier):
             with on_host():
                 moved = beliefs.uncentred(belief, self._origin - self._stream_origin)
             belief = dataclasses.replace(moved, origin=None)
+        if self._is_joint():
+            with on_host():
+                belief = beliefs.with_full_root(jax.tree.map(np.asarray, belief))
         # A raw key is a plain array, which the state can keep on the host.
         return learner, learner.init(jax.random.PRNGKey(0), belief)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 import jlogit
 from jlogit import bayes, crf, expfam, likelihoods, links, metrics, online, tagger
+from jlogit import numpyro as jn
 from jlogit.expfam import kernels
 from jlogit.storage import _file, save
 
@@ -47,6 +48,26 @@ def prior():
 def stream(name):
     learner = LEARNERS[name]()
     return learner, *learner.update(learner.init(key(), prior()), X, Y)
+
+
+def numpyro_stream():
+    learner = online.numpyro_svi(min_rows=8)
+    return learner, learner.update(learner.init(key(), prior()), X, Y)[0]
+
+
+def sequential_model(x, y, classes):
+    bayes.numpyro_model(bayes.normal_prior(2, num_classes=classes), x, y)
+
+
+def sequential_fit():
+    svi = jn.SequentialSVI(sequential_model)
+    return svi.update(svi.init(key(), X, CLASSES, classes=3), X, CLASSES, classes=3)
+
+
+def wide_stream(covariance):
+    learner = online.adf()
+    state = learner.init(key(), bayes.normal_prior(2, covariance=covariance))
+    return learner, learner.update(state, X, Y)[0]
 
 
 def ordinal_prior():
@@ -107,6 +128,14 @@ SAMPLES = {
         lambda belief: bayes.predict_proba(belief, X),
     ),
     "ordinal_stream": (ordinal_stream, lambda saved: saved[0].predict_proba(saved[1], X)),
+    "diagonal_stream": (
+        lambda: wide_stream("diagonal"),
+        lambda saved: saved[0].predict_proba(saved[1], X),
+    ),
+    "low_rank_stream": (
+        lambda: wide_stream("low_rank"),
+        lambda saved: saved[0].predict_proba(saved[1], X),
+    ),
     "named_model": (
         lambda: dataclasses.replace(binary_fit().model, feature_names=COLUMNS),
         lambda model: [jlogit.predict_proba(model, X), model.feature_names == COLUMNS],
@@ -169,6 +198,11 @@ SAMPLES = {
         )
         for name in LEARNERS
     },
+    "numpyro_stream": (numpyro_stream, lambda saved: saved[0].predict_proba(saved[1], X)),
+    "sequential_svi": (
+        sequential_fit,
+        lambda saved: [jn.SequentialSVI(sequential_model).sample(key(), saved[0]), saved[1].error],
+    ),
     "bounds": (lambda: online.bounds(prior(), X, Y), lambda bounds: bounds.best),
     "joint": (
         lambda: expfam.fit(mixed_family(), MIXED, Y, smoothing=1.0),
