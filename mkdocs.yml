@@ -15,7 +15,7 @@ nav:
   - Choosing a method: index.md
   - Regression: [regression.md, likelihoods.md, selection.md, inference.md, derivatives.md]
   - Sequences: [crf.md, segments.md, tag-schemes.md, tagger.md]
-  - Bayesian and online: [bayes.md, hierarchical.md, online.md, bounds.md, bandits.md]
+  - Bayesian and online: [bayes.md, hierarchical.md, numpyro.md, online.md, bounds.md, bandits.md]
   - Exponential families: [expfam.md, hmm.md, kernels.md, experiments.md, theorems.md]
   - Around the core: [estimators.md, saving.md, plots.md, data.md]
   - Scale: [scaling.md, out-of-core.md, accelerators.md, benchmarks.md]
@@ -30,6 +30,7 @@ nav:
       - api/crf.md
       - api/tagger.md
       - api/bayes.md
+      - api/numpyro.md
       - api/online.md
       - api/expfam.md
       - api/sklearn.md

@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import optax
+from numpyro import distributions, infer
+from numpyro.infer import autoguide
 
 from benchmarks import harness
 from benchmarks.harness import Peer, Row
@@ -16,6 +21,7 @@ from jlogit import bayes, online
 
 KEY = jax.random.key(0)
 _ROWS_FROM_PYTHON = 1000
+_BATCH, _STEPS_BY_HAND = 50, 1000
 
 
 def _total(losses: Any) -> float:
@@ -213,6 +219,63 @@ def sequential_svi(**options: Any) -> list[Row]:
     return [row]
 
 
+def _model(loc: Any, root: Any, x: Any, y: Any) -> None:
+    weights: Any = numpyro.sample("w", distributions.MultivariateNormal(loc, scale_tril=root))
+    numpyro.sample("y", distributions.Bernoulli(logits=x @ weights[:-1] + weights[-1]), obs=y)
+
+
+@jax.jit
+def _by_hand(x: Any, y: Any) -> tuple[Any, Any]:
+    """The usual NumPyro loop over stacked batches, compiled whole: the posterior after each."""
+
+    def learn(prior: tuple[Any, Any], batch: tuple[Any, ...]) -> tuple[Any, Any]:
+        key, *rows = batch
+        guide = autoguide.AutoMultivariateNormal(_model)
+        adam = optax.adam(optax.linear_schedule(0.02, 0, _STEPS_BY_HAND))
+        svi = infer.SVI(_model, guide, adam, infer.Trace_ELBO(8))
+        start = dict(zip(("auto_loc", "auto_scale_tril"), prior, strict=True))
+        fit = svi.run(key, _STEPS_BY_HAND, *prior, *rows, init_params=start, progress_bar=False)
+        posterior = fit.params["auto_loc"], fit.params["auto_scale_tril"]
+        return posterior, posterior
+
+    size, keys = x.shape[-1] + 1, jax.random.split(KEY, len(x))
+    return jax.lax.scan(learn, (jnp.zeros(size), jnp.eye(size)), (keys, x, y))[1]
+
+
+def numpyro_svi() -> list[Row]:
+    """The loop's loss is the learners': that of a filter from the last batch's posterior."""
+    x, y = data.phishing()
+    prior, count = bayes.normal_prior(x.shape[1]), len(y) // _BATCH
+    x, y = np.asarray(x[: count * _BATCH]), np.asarray(y[: count * _BATCH], float)
+    stacked = x.reshape(count, _BATCH, -1), y.reshape(count, _BATCH)
+    exact_loss, mean, sd = references.exact_bayes(x, y)
+
+    def accuracy(loss: float, loc: Any) -> str:
+        distance = np.abs((np.asarray(loc) - mean) / sd).max()
+        return f"{loss - exact_loss:+.2f} nats, mean within {distance:.2f} sd"
+
+    def of_learner(name: str, learner: online.Learner) -> list[Row]:
+        call = partial(online.run, learner, learner.init(KEY, prior), x, y, batch_size=_BATCH)
+        cold, (state, info) = harness.first_call(call)
+        found = accuracy(_total(info.log_loss), learner.posterior(state).loc)
+        return _once(f"{name}, phishing, batches of {_BATCH}", call, cold, found)
+
+    call, adf = partial(_by_hand, *stacked), online.adf()
+    cold, posteriors = harness.first_call(call)
+    beliefs = [prior, *map(bayes.Belief, *jax.device_get(posteriors))]
+    loss = sum(
+        _total(adf.update(adf.init(KEY, belief), *batch)[1].log_loss)
+        for belief, *batch in zip(beliefs[:-1], *stacked, strict=True)
+    )
+    work = f"NumPyro by hand, {_STEPS_BY_HAND:,} steps of Adam, phishing, batches of {_BATCH}"
+    return [
+        *of_learner("online.numpyro_svi()", online.numpyro_svi()),
+        *of_learner("online.svi()", online.svi()),
+        *of_learner("online.svi(window=0)", online.svi(window=0)),
+        *_once(work, call, cold, accuracy(loss, beliefs[-1].loc)),
+    ]
+
+
 CASES = [
     filtering,
     one_row_at_a_time,
@@ -221,4 +284,5 @@ CASES = [
     *(partial(adversary, name) for name in stream_data.ADVERSARIES),
     sequential_svi,
     partial(sequential_svi, window=0),
+    numpyro_svi,
 ]

@@ -76,8 +76,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Load the larger parts on first use, which keeps `import jlogit` quick."""
-    # The estimators need an extra, so `import *` leaves them out.
-    if name in __all__ or name == "sklearn":
+    # Interfaces to other libraries load those libraries, so `import *` leaves them out.
+    if name in __all__ or name in ("numpyro", "sklearn"):
         return importlib.import_module(f"jlogit.{name}")
     raise AttributeError(f"module 'jlogit' has no attribute {name!r}")
 

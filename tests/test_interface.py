@@ -22,8 +22,8 @@ LAYERS = [
     "_core",
     "links _quadrature",
     *("likelihoods", "_matrix", "_data", "metrics", "_solvers", "regression", "crf", "sharding"),
-    *("_gaussian", "bayes", "online", "expfam", "tagger"),
-    "datasets storage plot sklearn __main__",
+    *("_gaussian", "_numpyro", "bayes", "online", "expfam", "tagger"),
+    "datasets storage plot numpyro sklearn __main__",
 ]
 SOURCES = sorted(set(ROOT.glob("jlogit/**/*.py")) - {ROOT / "jlogit/__init__.py"})
 
@@ -94,7 +94,7 @@ def describe(name, value):
 
 
 def interface():
-    names = "jlogit", "jlogit.sklearn"
+    names = "jlogit", "jlogit.numpyro", "jlogit.sklearn"
     return [line for name in names for line in describe(name, importlib.import_module(name))]
 
 

@@ -1,4 +1,4 @@
-"""The NumPyro distributions that jlogit's models need and NumPyro lacks."""
+"""The distribution of weights whose prior is on centred columns."""
 
 from typing import Any
 
@@ -6,53 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 from numpyro.distributions import Distribution, Normal, constraints
-
-from jlogit._core import control
-from jlogit._core.arrays import AnyArray, is_traced, weighted
-from jlogit._gaussian.layout import scores_first
-from jlogit.likelihoods import Likelihood
-
-
-class Labels(Distribution):
-    """The labels of any likelihood, given its scores along the last axis.
-
-    Unlike NumPyro's Bernoulli, it takes links, weights and proportions, and is exact at zero.
-    """
-
-    pytree_data_fields = ("scores", "weight")
-    pytree_aux_fields = ("likelihood",)
-
-    def __init__(self, scores: Array, weight: AnyArray | None, likelihood: Likelihood) -> None:
-        self.scores, self.weight, self.likelihood = scores, weight, likelihood
-        rows = jnp.shape(scores)[: jnp.ndim(scores) - len(likelihood.score_shape)]
-        super().__init__(rows, validate_args=False)
-
-    @constraints.dependent_property(event_dim=0)  # pyright: ignore[reportArgumentType]
-    def support(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        count = self.likelihood.num_outcomes
-        return constraints.real if count is None else constraints.integer_interval(0, count - 1)
-
-    @control.default_promotion
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        self.likelihood.need_outcomes("drawing labels")
-        log_probs = self.likelihood.log_probs(scores_first(self.likelihood, self.scores))
-        shape = (*sample_shape, *self.batch_shape)
-        labels = jax.random.categorical(key, jnp.moveaxis(log_probs, 0, -1), shape=shape)
-        return jnp.where(jnp.isnan(log_probs).any(0), -1, labels.astype(jnp.int32))
-
-    @control.default_promotion
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        likelihood, dtype = self.likelihood, self.scores.dtype
-        if not is_traced(value, self.weight):
-            likelihood.check_labels(value, self.weight)
-        y = likelihood.encode(value, dtype, self.weight)
-        shape = (*jnp.broadcast_shapes(y.shape, self.batch_shape), *likelihood.score_shape)
-        scores = scores_first(likelihood, jnp.broadcast_to(self.scores, shape))
-        if self.weight is None:
-            return likelihood.log_prob(scores, y)
-        weight = jnp.asarray(self.weight, dtype)
-        log_probs = likelihood.log_prob(scores, jnp.where(weight == 0, 0, y))
-        return weighted(jnp.where(weight >= 0, weight, jnp.nan), log_probs)
 
 
 class Uncentred(Distribution):

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._core.extras import require
 from jlogit._core.records import record, static
 from jlogit._core.status import Result, Status
 from jlogit._data import frames
@@ -130,44 +129,3 @@ def pooled(draws: Draws) -> Draws:
     """`draws` with one axis for the draws of all chains."""
     count = np.prod(np.shape(draws.models.coef)[:2])
     return jax.tree.map(lambda leaf: jnp.reshape(leaf, (count, *np.shape(leaf)[2:])), draws)
-
-
-def to_arviz(result: Chains, *, feature_names: list[str] | None = None) -> Any:
-    """The draws and sampler statistics of `nuts` or `hierarchical`, as ArviZ's inference data."""
-    if not isinstance(result, Chains):
-        raise ValueError(
-            f"result is a {type(result).__name__}; pass what bayes.nuts or bayes.hierarchical "
-            "returned."
-        )
-    draws = checked("result", result.posterior)
-    width = draws.models.coef.shape[2]
-    features = (
-        draws.models.feature_names or range(width) if feature_names is None else feature_names
-    )
-    features = list(features)
-    if len(features) != width:
-        raise ValueError(f"feature_names has {len(features)} names for {width} features.")
-    classes = ["class"] * len(draws.models.likelihood.coef_shape)
-    variables = {
-        "coef": (draws.models.coef, ["feature", *classes]),
-        "intercept": (draws.models.intercept, classes),
-        "thresholds": (draws.models.thresholds, ["threshold"]),
-        "coef_scale": (draws.coef_scale, ["feature"]),
-        "group_effects": (draws.group_effects, ["group", "effect", *classes]),
-        "group_scale": (draws.group_scale, ["effect"]),
-    }
-    # ArviZ cannot diagnose what was never sampled, such as an intercept fixed at zero.
-    kept = {name: pair for name, pair in variables.items() if np.any(pair[0])}
-    stats = {"diverging": result.diverging, "energy": result.energy, "n_steps": result.num_steps}
-    groups = jax.device_get(
-        {"posterior": {name: values for name, (values, _) in kept.items()}, "sample_stats": stats}
-    )
-    effects = ["intercept", *(str(features[column]) for column in draws.slopes)]
-    labels = {
-        "coords": {"feature": features, "effect": effects},
-        "dims": {name: dims for name, (_, dims) in kept.items()},
-    }
-    arviz = require("arviz", "arviz")
-    if arviz.__version__.startswith("0."):
-        return arviz.from_dict(**groups, **labels)
-    return arviz.from_dict(groups, **labels)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jlogit import _data
-from jlogit._core import control
+from jlogit._core import checks, control
 from jlogit._core.arrays import ArrayLike
 from jlogit._data import frames
-from jlogit._gaussian import belief, layout
+from jlogit._gaussian import belief
 from jlogit._matrix import (
     MatrixLike,
     Sparse,
@@ -29,6 +30,7 @@ def numpyro_model(
     *,
     sample_weight: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    subsample_size: int | None = None,
 ) -> Logistic:
     """The model of `nuts` and `svi`, with jlogit's likelihood, for any of NumPyro's methods.
 
@@ -38,13 +40,16 @@ def numpyro_model(
     returns the drawn model, so other models can call it. A NaN in `x` or `offset` raises
     `ValueError`; if they are traced, that row's log-probability is NaN and its drawn label -1.
 
+    With `subsample_size`, the plate ``"rows"`` draws that many rows and scales their
+    log-probability to stand for all, as stochastic variational inference needs.
+
     To predict from `nuts`, give `Predictive` the result's `latent_sites`. Values for ``"coef"``
     and ``"intercept"`` do as well, if NumPyro is told to condition on deterministic sites.
     """
     frames.agreed(getattr(_priors.base_of(prior), "feature_names", None), x, "the prior")
     x = _data.matrix(x, sample_weight)
     hierarchy = _hierarchy.fixed(_priors.checked(prior, x.shape[1]))
-    return _program(hierarchy, x, y, None, sample_weight, offset)
+    return _program(hierarchy, x, y, None, sample_weight, offset, subsample_size)
 
 
 def hierarchical_model(
@@ -59,6 +64,7 @@ def hierarchical_model(
     learn_scale: str | None = None,
     sample_weight: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    subsample_size: int | None = None,
 ) -> Logistic:
     """The model of `hierarchical`, with the same arguments, as a NumPyro program.
 
@@ -70,18 +76,24 @@ def hierarchical_model(
     parts = _hierarchy.checked(
         prior, x, groups, num_groups, slopes, group_scale, learn_scale, sample_weight
     )
-    return _program(parts[0], x, y, parts[1], sample_weight, offset)
+    return _program(parts[0], x, y, parts[1], sample_weight, offset, subsample_size)
 
 
 @control.default_promotion
 def _program(
-    hierarchy: Hierarchy, x: Any, y: Any, groups: Any, sample_weight: Any, offset: Any
+    hierarchy: Hierarchy,
+    x: Any,
+    y: Any,
+    groups: Any,
+    sample_weight: Any,
+    offset: Any,
+    subsample_size: int | None,
 ) -> Logistic:
     # NumPyro is slow to import, and only models and samplers need it.
     import numpyro
 
+    from jlogit._numpyro.distributions import Labels
     from jlogit.bayes import _sites
-    from jlogit.bayes._distribution import Labels
 
     base = _priors.base_of(hierarchy.prior)
     likelihood, dtype = base.likelihood, base.loc.dtype
@@ -114,16 +126,29 @@ def _program(
     coef, intercept = recorded("coef", model.coef), recorded("intercept", model.intercept)
     thresholds = None if model.thresholds is None else recorded("thresholds", model.thresholds)
     model = dataclasses.replace(model, coef=coef, intercept=intercept, thresholds=thresholds)
-    total = scores(model, x, offset=offset)
+    observed = None if y is None else jnp.asarray(given.y)
+    if subsample_size is not None:
+        subsample_size = checks.count("subsample_size", subsample_size, 1, rows[0])
+        # A subsample could miss a bad label, or give the wrong position for it.
+        given.raise_cause(likelihood, dtype)
+    plate = numpyro.plate("rows", rows[0], subsample_size)
+
+    def picked(values: Any) -> Any:
+        if subsample_size is None or np.ndim(values) == 0:
+            return values
+        with plate as indices:
+            return jnp.asarray(values)[indices]
+
+    # Sparse rows cannot be picked, so their scores are.
+    before, after = (lambda v: v, picked) if isinstance(x, Sparse) else (picked, lambda v: v)
+    total = scores(model, before(x), offset=before(offset))
     if (spread := _sites.group_scale(hierarchy)) is not None:
         spread, origin = recorded("group_scale", spread), _hierarchy.group_origin(hierarchy, origin)
         effects = recorded("group_effects", _sites.group_effects(hierarchy, spread, origin))
-        columns = _hierarchy.varying_columns(rows_of_x, hierarchy.slopes, dtype)
-        total += _hierarchy.group_scores(effects, columns, groups)
-    if thresholds is not None:
-        constants = likelihood.constants(jnp.zeros((), dtype), thresholds)
-        total = layout.scores_last(likelihood, likelihood.scores(total + constants[-1], constants))
-    with numpyro.plate("rows", rows[0]):
-        observed = None if y is None else jnp.asarray(given.y)
-        numpyro.sample("y", Labels(total, weight, likelihood), obs=observed)
+        columns = _hierarchy.varying_columns(before(rows_of_x), hierarchy.slopes, dtype)
+        total += _hierarchy.group_scores(effects, columns, before(groups))
+    labels = Labels(after(total), likelihood, thresholds=thresholds, sample_weight=picked(weight))
+    observed = picked(observed)
+    with plate:
+        numpyro.sample("y", labels, obs=observed)
     return model

@@ -14,6 +14,7 @@ from jlogit.online._mixture import (
     guarded,
     mixture,
 )
+from jlogit.online._numpyro_svi import NumPyroSVI, NumPyroSVIState, numpyro_svi
 from jlogit.online._replay import Replay, ReplayState, replay
 from jlogit.online._report import Info, StreamWarning
 from jlogit.online._smc import SMC, Cloud, SMCState, smc
@@ -30,6 +31,7 @@ __all__ = [
     "gradient_descent",
     "guarded",
     "mixture",
+    "numpyro_svi",
     "regret",
     "replay",
     "run",

@@ -29,7 +29,9 @@ _BY_PACKAGE = {
     "online.": """
         Info Bounds ADF ADFState GradientDescent DescentState SVI SVIState Replay ReplayState
         SMC SMCState Cloud Mixture Guarded Filters MixtureState Rows
+        Columns NumPyroSVI NumPyroSVIState
     """,
+    "numpyro.": "SequentialState SequentialInfo Blank Constant",
     "expfam.": """
         Bernoulli Categorical Exponential Gamma Gaussian Multinomial Poisson Product Tilted Points
         GaussianParams Moments GammaParams GammaMoments Member Joint Statistics HMM SequenceJoint
@@ -50,6 +52,7 @@ PICKLED_ONLY = (
 
 _ELSEWHERE = {
     "online.Rows": "_data.Rows",
+    "online.Columns": "online._diagonal.Columns",
     "likelihoods.Custom": "likelihoods._custom.Custom",
     "Sparse.Layout": "_matrix.layout.Layout",
     "Sparse.Stacked": "_matrix.layout.Stacked",

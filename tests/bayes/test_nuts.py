@@ -394,7 +394,7 @@ def grouped(groups=DY, **options):
         (lambda p: grouped(learn_scale="all"), "per_feature"),
         (lambda p: grouped(None, num_groups=None), "give groups or learn_scale"),
         (lambda p: grouped(prior=bayes.horseshoe_prior(1), learn_scale="shared"), "its own"),
-        (lambda p: bayes.to_arviz(p), "pass what bayes.nuts"),
+        (lambda p: bayes.to_arviz(p.mean), "pass what bayes.nuts"),
     ],
 )
 def test_bad_input_names_the_cause(call, message):

@@ -19,6 +19,7 @@ LEARNERS = {
     "adf": online.adf(),
     "drift": online.adf(drift=1e-3, forgetting=1e-3),
     "svi": online.svi(window=32),
+    "numpyro_svi": online.numpyro_svi(),
     "replay": online.replay(capacity=200),
     "smc": online.smc(capacity=200, num_particles=256),
     "descent": online.gradient_descent(),
@@ -35,6 +36,7 @@ PRIORS = {
 QUICK = [f"{name}-binary" for name in LEARNERS if name != "drift"]
 QUICK += ["drift-diagonal", "adf-softmax", "descent-softmax"]
 SLOW = [f"{name}-softmax" for name in ("svi", "replay", "smc", "adaptive", "guarded")]
+SLOW += ["numpyro_svi-softmax", "numpyro_svi-diagonal"]
 SLOW += ["drift-binary", "guarded-diagonal", "adf-diagonal_softmax", "adaptive-diagonal_softmax"]
 
 
