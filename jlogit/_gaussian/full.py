@@ -19,6 +19,7 @@ from jlogit._gaussian.evidence import Change, Evidence, Guide, Point, prior_term
 from jlogit._matrix import map_rows, over_blocks, times
 from jlogit._matrix.blocks import Once
 from jlogit._quadrature import cubature
+from jlogit._solvers import packing
 
 _NUMBERS_AT_ONCE = 1 << 21
 # NumPy takes this many rows times weights at a time, which stay in cache.
@@ -29,7 +30,9 @@ def cautious_guide(evidence: Evidence) -> Guide:
     """The prior, narrowed until no row's score is wide. From a wide one, steps start tiny."""
     rows = condensed(evidence)
     scale = rsqrt(1 + (rows**2).sum(tuple(range(rows.ndim - 1))) / 4)
-    return Guide(xp.zeros_like(scale), xp.diag(scale), xp.log(scale).sum())
+    return Guide(
+        xp.zeros_like(scale), scale * packing.identity(len(scale), scale.dtype), xp.log(scale).sum()
+    )
 
 
 def score_variance(evidence: Evidence, guide: Guide) -> Array:
@@ -170,7 +173,7 @@ def absorb(evidence: Evidence, guide: Guide) -> Guide:
         return totals[0] + gradient, jnp.linalg.qr(jnp.concatenate([totals[1], roots]), mode="r")
 
     gradient, upper = evidence.fold(add, (-matmul(guide.loc, guide.root), guide.root))
-    upper *= jnp.sign(jnp.diag(upper))[:, None]
+    upper *= jnp.sign(packing.diagonal(upper))[:, None]
     shift = cho_solve((upper, False), gradient)
     return guide.moved(shift, solve_triangular(upper, unit_like(upper)))
 

@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.sparse.linalg import cg
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array
 
 from jlogit._core import control, devices
@@ -23,6 +23,7 @@ from jlogit._core.control import select
 from jlogit._core.records import record
 from jlogit._gaussian import Belief, diagonal, full, newton
 from jlogit._gaussian.evidence import Change, Evidence, Guide, Point, axes, compose, unit_like
+from jlogit._solvers import packing
 from jlogit._solvers.implicit import stationary
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ _PLAIN_STEPS = 12
 NATURAL_STEPS = 150
 # Factors on the step size: after a good step on the ELBO or toward the mode, and after a poor one.
 _GROWTH, _AFTER_OVERSHOOT, _AFTER_REJECTION = {False: 1.25, True: 2}, 0.8, 0.4
+_LEAST_STEP = 1e-30
 
 
 def _family(evidence: Evidence) -> ModuleType:
@@ -50,8 +52,11 @@ def guide_of(belief: Belief, prior: Belief) -> Guide:
     if prior.is_diagonal:
         root = belief.root / prior.root
         return Guide((belief.loc - prior.loc) / prior.root, root, jnp.log(root).sum())
-    both = jnp.linalg.solve(axes(prior), jnp.column_stack([belief.loc - prior.loc, belief.root]))
-    return Guide(both[:, 0], both[:, 1:], jnp.linalg.slogdet(both[:, 1:])[1])
+    # Eliminating beside the right sides spares the loop that turns pivots into a permutation.
+    system = jnp.column_stack([axes(prior), belief.loc - prior.loc, belief.root])
+    both = solve_triangular(*jnp.split(lax.linalg.lu(system)[0], [len(system)], 1))
+    pivots = packing.diagonal(lax.linalg.lu(both[:, 1:])[0])
+    return Guide(both[:, 0], both[:, 1:], jnp.log(jnp.abs(pivots)).sum())
 
 
 def maximise(
@@ -66,9 +71,7 @@ def maximise_thoroughly(
     evidence: Evidence, guess: Guide | None, *, tol: AnyArray | None, max_steps: AnyArray
 ) -> tuple[Guide, Array, Array, Array]:
     """`maximise`, finished by Newton's method if it is slow. It takes longer to compile."""
-    found = climb(evidence, guess, tol, jnp.minimum(max_steps, NATURAL_STEPS), at_mean=False)
-    evaluate = partial(_family(evidence).evaluate, lax.stop_gradient(evidence), at_mean=False)
-    point, converged, steps = newton.finish(evaluate, *found, tol=tol, max_steps=max_steps)
+    point, converged, steps = climb(evidence, guess, tol, max_steps, at_mean=False, thorough=True)
     return *_differentiable(evidence, point.guide, point.value), converged, steps
 
 
@@ -110,10 +113,8 @@ def _solve_at_mode(
 def _solve(multiply: Callable[[T], T], rhs: T) -> T:
     """Conjugate gradients in a guide's coordinates, where Hessians are near the identity."""
     tol = float(jnp.finfo(jax.tree.leaves(rhs)[0].dtype).eps) ** 0.75
-    solved = lax.custom_linear_solve(
-        multiply, rhs, lambda f, b: cg(f, b, tol=tol)[0], symmetric=True
-    )
-    return cast(T, solved)
+    solve = partial(control.cg, tol=tol)
+    return cast(T, lax.custom_linear_solve(multiply, rhs, solve, symmetric=True))
 
 
 def minibatch_guess(key: Array, evidence: Evidence, batch_size: int) -> Guide:
@@ -146,6 +147,7 @@ class _Climb:
     count: Array
     last: Change
     streak: Array
+    search: newton.Search | None
 
 
 def climb(
@@ -156,10 +158,12 @@ def climb(
     *,
     at_mean: bool,
     start: Guide | None = None,
+    thorough: bool = False,
 ) -> tuple[Point, Array, Array]:
     """The optimum, without derivatives, whether it converged and the number of steps.
 
-    It sets out from `guess` if that is better than `start`, which is `cautious` by default.
+    It sets out from `guess` if that is better than `start`, which is `cautious` by default. If
+    `thorough`, Newton's method takes over from natural steps that are slow or stuck.
     """
     family, (fixed, guess) = _family(evidence), stop_gradient((evidence, guess))
     start = start or cautious(fixed)
@@ -168,14 +172,20 @@ def climb(
     eps = float(xp.finfo(dtype).eps)
     target = 8 * eps if tol is None else tol
 
-    unit = unit_like(start.root)
+    unit, evaluate = unit_like(start.root), partial(family.evaluate, fixed, at_mean=at_mean)
 
     def is_converged(state: _Climb) -> Array:
         # Rounding the mean by its last bit leaves a residual that grows with the data.
         floor = 64 * eps**2 * xp.abs(state.point.value) * len(unit)
         # Nearly collinear columns leave more, which shows in that no step helps.
         floor = floor + xp.where(state.step_size < 1e-3, 1e4 * eps, 0)
-        return (state.point.residual <= target + floor) & xp.isfinite(state.point.value)
+        is_near = (state.point.residual <= target + floor) & xp.isfinite(state.point.value)
+        if state.search is None:
+            return is_near
+        return xp.where(state.search.has_begun, state.search.converged, is_near)
+
+    def is_newtons_turn(state: _Climb, search: newton.Search) -> Array:
+        return search.has_begun | (state.count >= NATURAL_STEPS) | (state.step_size < _LEAST_STEP)
 
     def step(state: _Climb) -> _Climb:
         point, rate, count = state.point, state.step_size, state.count
@@ -183,16 +193,23 @@ def climb(
         # On separable rows the mean and the width must grow together, which takes momentum.
         momentum = state.streak / (state.streak + 2)
         change = shift + momentum * state.last[0], factor + momentum * (state.last[1] - unit)
+        search, is_step = state.search, True
+        if search is not None:
+            is_turn = is_newtons_turn(state, search)
+            change, search = newton.proposed(evaluate, point, search, is_turn, change)
         first = select(count == -1, starts[-1], start)
-        trial = family.evaluate(
-            fixed, select(count < 0, first, point.guide.moved(*change)), at_mean
-        )
+        trial = evaluate(select(count < 0, first, point.guide.moved(*change)))
         # Near the optimum only the residual is above rounding; far away only the value is a guide.
         rounding = 1e-4 + 16 * eps * xp.abs(point.value)
-        is_closer = trial.residual < point.residual
-        is_higher = (trial.value > point.value + rounding) & xp.isfinite(trial.residual)
+        residual = trial.residual
+        is_closer = residual < point.residual
+        is_higher = (trial.value > point.value + rounding) & xp.isfinite(residual)
         is_accepted = is_higher | (is_closer & (trial.value > point.value - 10 * rounding))
         is_accepted = is_accepted | (count == -len(starts))
+        if search is not None:
+            is_higher = (trial.value > point.value) & xp.isfinite(residual)
+            search, is_step = newton.judged(search, is_higher, target)
+            is_accepted = xp.where(search.has_begun, is_higher, is_accepted)
         # A gradient that turns back means that the step overshot, which Newton's can afford.
         goes_forward = at_mean | ((trial.gradient * point.direction).sum() >= 0)
         is_steady = (count < 0) | (is_accepted & goes_forward)
@@ -203,22 +220,26 @@ def climb(
             xp.where(
                 is_steady, faster, xp.where(is_accepted, _AFTER_OVERSHOOT, _AFTER_REJECTION) * rate
             ),
-            count + 1,
+            count + is_step,
             select(has_momentum, change, at_rest),
             xp.where(has_momentum, state.streak + 1, 0),
+            search,
         )
 
     def goes_on(state: _Climb) -> Array:
-        is_hopeless = xp.isnan(state.point.value) | (state.step_size < 1e-30)
+        value, search, is_stuck = state.point.value, state.search, state.step_size < _LEAST_STEP
+        if search is not None:
+            cannot_begin = is_newtons_turn(state, search) & ~xp.isfinite(value)
+            is_stuck = xp.where(search.has_begun, search.is_stuck, cannot_begin)
+        is_hopeless = xp.isnan(value) | is_stuck
         return ~is_converged(state) & ~is_hopeless & (state.count < max_steps)
 
     # The first trips evaluate the starts, which saves compiling the evaluation again.
     zero, far = xp.zeros((), dtype), xp.full_like(start.loc, xp.inf)
     at_rest = xp.zeros_like(start.loc), unit
-    state = _Climb(
-        Point(start, zero, far, unit, far), zero + 1, xp.int32(-len(starts)), at_rest, zero
-    )
-    state = control.while_loop(goes_on, step, state)
+    point, search = Point(start, zero, far, unit, far), newton.waiting(start) if thorough else None
+    state = _Climb(point, zero + 1, xp.int32(-len(starts)), at_rest, zero, search)
+    state = packing.while_loop(goes_on, step, state)
     return state.point, is_converged(state), state.count.clip(0)
 
 

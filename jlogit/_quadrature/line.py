@@ -69,12 +69,13 @@ def _rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> tuple[Array, Ar
     grid = _beside(np.linspace(-1, 1, NODES), mean)
     middle = mean + sd * focus
     is_wide = _is_wide(middle, sd)
-    low, high = (xp.arcsinh((middle + side * _SPAN * sd) / _CORE) for side in (-1, 1))
+    low, high = xp.arcsinh((middle + _beside(np.array([-_SPAN, _SPAN]), middle) * sd) / _CORE)
     growth = xp.exp((high + low) / 2 + (high - low) / 2 * grid)
     even, stretched = focus + _SPAN * grid, _CORE * (growth - 1 / growth) / 2
-    stretch = _CORE * (growth + 1 / growth) / 2 / sd * (high - low) / 2
+    width = xp.where(is_wide, sd, 1)
+    stretch = _CORE * (growth + 1 / growth) / 2 / width * (high - low) / 2
     return (
-        xp.where(is_wide, (stretched - mean) / sd, even),
+        xp.where(is_wide, (stretched - mean) / width, even),
         xp.where(is_wide, stretched, mean + sd * even),
         xp.where(is_wide, stretch, _SPAN) * (2 / (NODES - 1) * (2 * xp.pi) ** -0.5),
     )
@@ -106,7 +107,7 @@ def moving_rule(mean: Array, sd: Array, focus: Array | float = 0.0) -> Rule:
     motion, width = mean - fixed_mean + (sd - fixed_sd) * nodes, xp.where(is_wide, sd, 1)
     scores = scores + xp.where(is_wide, 0, motion)
     nodes = nodes - xp.where(is_wide, motion, 0) / width
-    weights = spacing * (stop_gradient(width) / width) * xp.exp(-(nodes**2) / 2)
+    weights = spacing * xp.exp(-(nodes**2) / 2) * (1 + (stop_gradient(width) - width) * (1 / width))
     return Rule(nodes, weights, scores, is_wide)
 
 

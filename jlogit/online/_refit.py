@@ -1,6 +1,7 @@
 """Stored rows, and fitting a Gaussian to them by variational inference."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -58,7 +59,7 @@ def first(rows: Rows, count: Array, most: int) -> Rows:
 def fit(
     prior: Belief, evidence: Evidence, guess: Belief, tol: Any, max_steps: Any
 ) -> tuple[Any, Array]:
-    """The best guide in the coordinates of `prior`, NaN if none, and whether it converged.
+    """The best guide in the coordinates of `prior`, at NaN if none, and whether it converged.
 
     Without `max_steps` it leaves out Newton's method, which is slow to compile and seldom needed.
     """
@@ -70,12 +71,14 @@ def fit(
         max_steps=jnp.int32(variational.NATURAL_STEPS) if max_steps is None else max_steps,
     )
     # A fit that overflows stays at its start, which is finite and knows nothing of the rows.
-    return jax.tree.map(lambda part: jnp.where(jnp.isfinite(elbo), part, jnp.nan), guide), converged
+    loc = jnp.where(jnp.isfinite(elbo), guide.loc, jnp.nan)
+    return dataclasses.replace(guide, loc=loc), converged
 
 
 def if_sound(beliefs: Any, converged: Array, otherwise: Any) -> tuple[Any, Array]:
     """If a refit overflows, the belief survives and the failure is reported."""
-    is_sound = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(beliefs)))
+    columns = (leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(beliefs))
+    is_sound = jnp.isfinite(functools.reduce(jnp.add, columns).sum())
     return select(is_sound, beliefs, otherwise), converged & is_sound
 
 

@@ -11,6 +11,8 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jlogit._core.arrays import matmul
@@ -43,21 +45,31 @@ def added(
 
     def add(carry: tuple[Rows, Array, Array], rows: Rows) -> tuple[tuple[Rows, Array, Array], None]:
         sample, anchors, count = carry
-        ends = jnp.cumsum(rows.weight > 0, dtype=jnp.int32)
-        slots = jnp.where(rows.weight > 0, (count + ends - 1) % size, size)
+        is_row = rows.weight > 0
+        # A window has no gaps between its rows, so no slot misses its turn.
+        places = count + jnp.arange(len(is_row), dtype=jnp.int32) - lax.argmax(is_row, 0, jnp.int32)
+        slots = jnp.where(is_row, places % size, size)
         totals = sample.weight.at[slots].get(mode="clip") + rows.weight
-        draws = jax.random.uniform(jax.random.key(count), totals.shape, totals.dtype)
-        taken = jnp.where(draws * totals < rows.weight, slots, size)
+        taken = jnp.where(_uniform(places, totals.dtype) * totals < rows.weight, slots, size)
 
         def put(old: Array, new: Array) -> Array:
             return old.at[taken].set(new.astype(old.dtype), mode="drop")
 
         weight = sample.weight.at[slots].set(totals, mode="drop")
         sample = dataclasses.replace(sample.per_row(put, rows), weight=weight)
-        return (sample, put(anchors, scores(belief, rows)), count + ends[-1]), None
+        count = count + is_row.sum(dtype=jnp.int32)
+        return (sample, put(anchors, scores(belief, rows)), count), None
 
     # No two rows of a batch share a slot.
     return _stream.in_batches(add, (sample, anchors, count), rows, size)[0]
+
+
+def _uniform(places: Int[Array, " rows"], dtype: np.dtype) -> Array:
+    """A draw from [0, 1) for each place, by MurmurHash3's finaliser. `jax.random` takes a loop."""
+    bits = places.astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return (bits >> 8).astype(dtype) / 2**24
 
 
 def is_stale(

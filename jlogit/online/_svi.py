@@ -145,12 +145,16 @@ class SVI(Learner[SVIState]):
         fallback = state.belief, select(is_rebuild, state.base, state.belief)
         (belief, base), is_sound = _refit.if_sound(fitted, jnp.bool_(True), fallback)
         is_gone = ((jnp.arange(len(rows.y)) < num_leaving) | ~is_sound) & ~is_rebuild
-        state = dataclasses.replace(state, belief=belief, base=base, window=rows.masked(~is_gone))
+        window, gone = (
+            dataclasses.replace(rows, weight=jnp.where(is_in, rows.weight, 0))
+            for is_in in (~is_gone, is_gone)
+        )
+        state = dataclasses.replace(state, belief=belief, base=base, window=window)
         if sample is None or state.anchors is None or state.num_left is None:
             return state, converged & is_sound, jnp.bool_(False)
 
         sample, anchors, num_left = _reservoir.added(
-            sample, state.anchors, state.num_left, rows.masked(is_gone), belief
+            sample, state.anchors, state.num_left, gone, belief
         )
         anchors = jnp.where(is_rebuild & is_sound, _reservoir.scores(belief, sample), anchors)
         state = dataclasses.replace(state, sample=sample, anchors=anchors, num_left=num_left)
@@ -176,7 +180,8 @@ def _problem(
         return dataclasses.replace(evidence, **rows)
 
     evidence = control.cond(is_rebuild, lambda: of(sample, window), lambda: of(window))
-    evidence = evidence.first(jnp.where(is_rebuild, jnp.int32(length), size), size)
+    num_blocks = jnp.where(is_rebuild, jnp.int32(length // size), 1)
+    evidence = dataclasses.replace(evidence, num_blocks=num_blocks, block_size=size)
     return prior, evidence, jnp.where(is_rebuild, len(sample.y), num_leaving)
 
 

@@ -59,6 +59,16 @@ def test_two_far_rows_match_a_direct_search(name, covariance, reach):
     assert result.log_evidence == pytest.approx(elbo, abs=2e-3)
 
 
+@pytest.mark.optimised
+def test_newton_finishes_what_natural_steps_cannot():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 5))
+    y, prior = x @ rng.normal(size=5) > 0, bayes.normal_prior(5, scale=7e4, link=links.cloglog)
+    result = jax.jit(bayes.svi)(KEY, prior, x, y, max_steps=260)
+    assert result.converged
+    assert result.num_steps > 150
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", [1.0, 10.0])
 def test_raw_cloglog_negatives_reach_the_dual_optimum(scale):

@@ -123,4 +123,4 @@ def test_the_size_of_the_program_of_svi():
     state = jax.eval_shape(learner.init, KEY, bayes.normal_prior(8))
     run = jax.jit(lambda *given: online.run(*given, batch_size=32))
     text = run.lower(learner, state, np.ones((512, 8)), np.ones(512)).compile().as_text()
-    assert text.count(" fusion(") <= 550
+    assert text.count(" fusion(") <= 405
