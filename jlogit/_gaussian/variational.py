@@ -54,7 +54,8 @@ def guide_of(belief: Belief, prior: Belief) -> Guide:
         return Guide((belief.loc - prior.loc) / prior.root, root, jnp.log(root).sum())
     # Eliminating beside the right sides spares the loop that turns pivots into a permutation.
     system = jnp.column_stack([axes(prior), belief.loc - prior.loc, belief.root])
-    both = solve_triangular(*jnp.split(lax.linalg.lu(system)[0], [len(system)], 1))
+    upper, sides = jnp.split(lax.linalg.lu(system)[0], [len(system)], 1)
+    both = solve_triangular(upper, sides)
     pivots = packing.diagonal(lax.linalg.lu(both[:, 1:])[0])
     return Guide(both[:, 0], both[:, 1:], jnp.log(jnp.abs(pivots)).sum())
 

@@ -275,7 +275,8 @@ def _softmax_stream(prior: Belief, rows: Rows) -> _Stream:
         )
         return -mode.value, converged
 
-    variances = map_rows(widest_margin, rows.x, rows.y, cost=prior.num_classes * len(prior.loc))
+    cost = prior.likelihood.num_classes * len(prior.loc)
+    variances = map_rows(widest_margin, rows.x, rows.y, cost=cost)
     # No Hessian in the scores exceeds half the matrix that centres them (Böhning's bound).
     loadings = prior.likelihood.with_reference(full.condensed(evidence), 1)
     root = (loadings - loadings.mean(1, keepdims=True)).reshape(-1, len(prior.loc)) / 2**0.5

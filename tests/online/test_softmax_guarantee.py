@@ -1,5 +1,8 @@
 """The guard and the loss bounds for several classes, against comparators that SciPy optimises."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +18,7 @@ PREFIXES = [1, 2, 3, 10, 30, 300, ROWS]
 GUARDED = online.guarded(online.adf(), radius=RADIUS)
 
 
-def least(loadings, centres, y, factor, penalty, weight=1.0):
+def least(loadings, centres, y, factor, penalty, weight: Any = 1.0):
     """The minimum of ``factor L_w + penalty |w|²`` for the scores ``centres + loadings @ w``."""
     labels = np.eye(loadings.shape[1])[y]
     scale = factor * np.broadcast_to(weight, len(y))[:, None]
@@ -34,7 +37,7 @@ def least(loadings, centres, y, factor, penalty, weight=1.0):
 def exact_loss(loadings, centres, y):
     """Minus the log evidence, by importance sampling around the posterior mean."""
     mean, value = np.zeros(loadings.shape[2]), np.nan
-    noise = stats.qmc.MultivariateNormalQMC(mean, seed=0).random(2**13)
+    noise = special.ndtri(stats.qmc.Sobol(len(mean), scramble=False).random(2**13) + 2**-14)
     for _ in range(3):
         log_probs = special.log_softmax(centres[..., None] + loadings @ (mean + noise).T, 1)
         log_weights = log_probs[np.arange(len(y)), y].sum(0) - noise @ mean - mean @ mean / 2
@@ -75,7 +78,7 @@ def adversary(name, classes):
     return (RADIUS**2 - 1) ** 0.5 * np.column_stack([np.cos(angles), np.sin(angles)]), labels[name]
 
 
-def played(learner, prior, x, y, offset=0.0, weight=1.0):
+def played(learner, prior, x, y, offset: Any = 0.0, weight: Any = 1.0):
     offset, weight = np.zeros((ROWS, prior.num_classes)) + offset, np.zeros(ROWS) + weight
     y, losses, is_outside = play(learner, learner.init(KEY, prior), x, y, offset, weight)
     assert not np.any(is_outside)
@@ -92,16 +95,15 @@ def test_the_guard_keeps_its_bound_on_hostile_streams(name, classes, is_misled):
         # This learner is sure of the last class, so that the guard has to do all the work.
         loc = np.zeros((3, classes), np.float32)
         loc[-1, -1] = 30
-        prior = bayes.Belief(loc.ravel(), prior.root / 1000, likelihood=prior.likelihood)
+        prior = dataclasses.replace(prior, loc=loc.ravel(), root=prior.root / 1000)
     x, y = adversary(name, classes)
     y, totals = played(GUARDED, prior, x, y)
-    for count in PREFIXES:
-        bound = least(design(x[:count], classes), 0, y[:count], 2, RADIUS**2)
-        assert totals[count - 1] <= bound
+    bounds = [least(design(x[:n], classes), 0, y[:n], 2, RADIUS**2) for n in PREFIXES]
+    assert (totals[np.subtract(PREFIXES, 1)] <= bounds).all()
     _, info = online.run(online.adf(), online.adf().init(KEY, prior), x, y)
     alone = np.asarray(info.log_loss, float).cumsum()
     assert (totals <= alone + 1.78).all()
-    assert alone[-1] > bound or not is_misled
+    assert alone[-1] > bounds[-1] or not is_misled
 
 
 @pytest.mark.optimised
@@ -149,7 +151,7 @@ def test_each_bound_is_its_formula_and_above_exact_bayes(scale, is_correlated):
     loc, root = np.zeros(6), scale * np.eye(6)
     if is_correlated:
         loc, root = rng.normal(size=6), scale * rng.normal(size=(6, 6))
-    prior = bayes.Belief(loc, root, likelihood=likelihoods.Categorical(3))
+    prior = dataclasses.replace(bayes.normal_prior(1, num_classes=3), loc=loc, root=root)
     result = jax.device_get(online.bounds(prior, x, y, offset=offset, prefixes=prefixes))
     assert np.isinf(result.paper_kakade_ng).all()
     for i, count in enumerate(prefixes):
