@@ -1,4 +1,4 @@
-"""The posterior of German credit: `bayes.svi` against plain NumPyro at the same accuracy."""
+"""`bayes.svi` against plain NumPyro at the same accuracy, and beliefs about many weights."""
 
 import itertools
 from collections.abc import Callable
@@ -11,11 +11,12 @@ import numpy as np
 import numpyro
 from numpyro import distributions, infer
 from numpyro.infer import autoguide
+from scipy import sparse
 
 from benchmarks import harness
 from benchmarks.harness import Peer, Row
 from evaluation import data
-from jlogit import bayes
+from jlogit import bayes, datasets, online
 
 # The accuracy that both must reach: the error of a mean in reference sds, and that of an sd.
 _MEAN_ERROR, _SD_ERROR = 0.06, 0.05
@@ -80,4 +81,50 @@ def german_credit_svi() -> list[Row]:
     )
 
 
-CASES = [german_credit_svi]
+def sparse_thompson() -> list[Row]:
+    width, key = 2**20, jax.random.key(0)
+    arms = sparse.random_array((20, width), density=30 / width, rng=0).tocsr()  # pyright: ignore[reportCallIssue]
+    belief = bayes.normal_prior(width, covariance="diagonal")
+    choose = partial(online.thompson, key, belief, arms)
+
+    def from_all_weights() -> Any:
+        return (arms @ np.asarray(bayes.sample(key, belief).coef)).argmax()
+
+    cold, _ = harness.first_call(choose)
+    return harness.compare(
+        "online.thompson, 20 arms of 2**20 hashed features",
+        choose,
+        [Peer("drawing every weight", from_all_weights, 3)],
+        cold_seconds=cold,
+        memory=None,
+        accuracy="the same distribution of arms",
+    )
+
+
+def low_rank_filter() -> list[Row]:
+    digits, learner = datasets.digits(), online.adf()
+    order = np.random.default_rng(0).permutation(len(digits.y))
+    x, y = np.asarray(digits.x)[order], np.asarray(digits.y)[order]
+
+    def loss(**options: Any) -> float:
+        prior = bayes.normal_prior(x.shape[1], num_classes=10, **options)
+        state = learner.init(jax.random.key(0), prior)
+        return float(np.mean(online.run(learner, state, x, y)[1].log_loss))
+
+    low_rank = partial(loss, covariance="low_rank", rank=32)
+    cold, found = harness.first_call(low_rank)
+    excess = found - loss()
+    harness.require(
+        excess <= 0.04, "rank 32 loses over 0.04 nats a row more than a full covariance"
+    )
+    return harness.compare(
+        "online.adf at rank 32, digits",
+        low_rank,
+        [],
+        cold_seconds=cold,
+        memory=None,
+        accuracy=f"{excess:+.3f} nats a row beside a full covariance",
+    )
+
+
+CASES = [german_credit_svi, sparse_thompson, low_rank_filter]

@@ -76,10 +76,11 @@ class ADF(Learner[ADFState]):
                 "'full' or 'diagonal'."
             )
         rest = (None, None) if self.drift is None else (prior, jnp.int32(0))
-        columns = _diagonal.columns_of(prior)
+        # Drift is in the prior's terms, which another origin would change.
+        columns = _diagonal.columns_of(prior) if self.drift is None else None
         state = ADFState(_filter.aligned(prior), jnp.zeros_like(prior.loc), *rest, columns)
         is_small = len(prior.loc) <= _FEW_WEIGHTS and num_features(prior) <= _diagonal.FEW_FEATURES
-        if columns is None or self.drift is not None or not is_small:
+        if columns is None or not is_small:
             return state
         joint = _filter.aligned(with_full_root(prior))
         return dataclasses.replace(state, joint=joint, is_joint=jnp.bool_(False))

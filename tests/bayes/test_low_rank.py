@@ -40,6 +40,15 @@ def assert_same(found, right, tol):
         assert_allclose(mine, other, rtol=tol)
 
 
+def assert_same_scores(found, right):
+    """On raw columns float32 narrows a shift of all classes, which no prediction sees."""
+    assert_allclose(found.loc, right.loc, atol=0.03)
+    ignorance = (bayes.uncertainty(each, RAW[:9]).ignorance for each in (found, right))
+    assert_allclose(*ignorance, rtol=0.03)
+    if not found.num_classes:
+        assert_same(found, right, 0.03)
+
+
 def drawn_belief(d, rank, strength=1.0, **options):
     """A low-rank belief, and the full one that inverting its precision gives."""
     rng, prior = np.random.default_rng(1), low(d, rank, **options)
@@ -73,12 +82,12 @@ def test_on_raw_columns_a_whole_rank_is_the_full_form(y, options):
     prior, full = low(3, **options), bayes.normal_prior(3, **options)
     (found, losses), (right, right_losses) = filtered(prior, RAW, y), filtered(full, RAW, y)
     assert_allclose(losses.sum(), right_losses.sum(), atol=0.5)
-    assert_same(found, right, 0.03)
+    assert_same_scores(found, right)
     probs = jax.jit(bayes.predict_proba)(found, RAW[:9])
     assert_allclose(probs, bayes.predict_proba(right, RAW[:9]), atol=2e-3)
     found, right = bayes.laplace(prior, RAW, y), bayes.laplace(full, RAW, y)
     assert_allclose(found.log_evidence, right.log_evidence, atol=0.05)
-    assert_same(found.posterior, right.posterior, 0.03)
+    assert_same_scores(found.posterior, right.posterior)
 
 
 @pytest.mark.parametrize("y, options", [(BOUGHT, {}), (LEVELS, {"num_classes": 3})])
