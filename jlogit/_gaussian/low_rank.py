@@ -99,6 +99,16 @@ def restricted(top: Factor) -> tuple[Basis, Array]:
     return xp.concatenate([top, lower.T]), is_lost
 
 
+def without_rounded_shift(factor: Factor, sds: Float[Array, "columns classes"]) -> Factor:
+    """Rows add no precision to a shift of all classes, so what little `factor` has is rounding."""
+    table = factor.reshape(*sds.shape, -1)
+    raw = stop_gradient(table / xp.where(sds == 0, 1, sds)[..., None])
+    total, sizes = raw.sum(1, keepdims=True), xp.abs(raw).sum(1, keepdims=True)
+    is_rounding = xp.abs(total) < xp.finfo(raw.dtype).eps ** 0.5 * sizes.max(2, keepdims=True)
+    shares = xp.where(is_rounding, total / xp.where(sizes > 0, sizes, 1), 0)
+    return (table - shares * xp.abs(table)).reshape(factor.shape)
+
+
 def leading(
     multiply: Callable[[Factor], Factor], start: Factor, num_passes: int
 ) -> Float[Array, "weights rank"]:

@@ -126,6 +126,8 @@ def _projected(prior: Belief, evidence: Evidence, guess: _Guess) -> tuple[Belief
     # What is left of the diagonal below its rounding is not information.
     folded = added - (kept**2).sum(1)
     sds = lax.rsqrt(1 + jnp.where(folded > 64 * jnp.finfo(added.dtype).eps * added, folded, 0))
+    if likelihood.ignores_shift:
+        kept = low_rank.without_rounded_shift(kept, prior.root.reshape(-1, likelihood.num_classes))
     basis = low_rank.basis_of(sds[:, None] * kept)
     loc, root = prior.loc + prior.root * guess.loc, prior.root * sds
     log_det = jnp.log(sds).sum() + low_rank.log_det(basis) - low_rank.log_det(prior.basis)

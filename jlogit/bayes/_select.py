@@ -74,7 +74,7 @@ def select_batch(
     if is_traced(scores, ignorance):
         return _compiled_greedy(scores[: shape[0]], ignorance, count)
     with on_host():
-        chosen = _greedy(np.asarray(scores, float)[: shape[0]], np.asarray(ignorance, float), count)
+        chosen = _greedy(xp.asarray(scores, float)[: shape[0]], xp.asarray(ignorance, float), count)
     return jax.device_put(chosen)
 
 

@@ -45,7 +45,7 @@ def thompson(key: Array, belief: Belief, x: MatrixLike) -> Int[Array, " *rounds"
     """
     checks.key(key)
     frames.agreed(getattr(belief, "feature_names", None), x, "the belief")
-    rows = compressed.of_host(x) if is_sparse(x) else _stream.numbers("x", _data.dense_rows(x))
+    rows: Any = compressed.of_host(x) if is_sparse(x) else _stream.numbers("x", _data.dense_rows(x))
     if len(rows.shape) < 2 or rows.shape[-2] == 0:
         raise ValueError(f"x has shape {rows.shape}; expected one row per arm, (arms, features).")
     belief = beliefs.checked("belief", belief, rows.shape[-1])
@@ -72,7 +72,7 @@ def _padded_arms(x: compressed.Compressed | Sparse) -> compressed.Compressed | S
     return dataclasses.replace(x, spans=buckets.padded(x.spans, size), shape=(size, x.shape[1]))
 
 
-def _padded_rounds(key: Array, x: AnyArray) -> np.ndarray:
+def _padded_rounds(key: Array, x: Any) -> np.ndarray:
     """More arms, which repeat the first and so lose the tie with it, and more rounds."""
     x = np.asarray(x)
     *rounds, arms, width = x.shape

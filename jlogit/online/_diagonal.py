@@ -119,7 +119,7 @@ def filter_rows(
 
         def write(table: Array, columns: Any, values: Array) -> Array:
             loc, sd, compensation, sd_compensation, *rest = before = read(table, columns, now)
-            origin = jnp.append(seen.origin, 0) if is_centred else 0
+            origin = jnp.append(seen.origin, 0) if is_centred else jnp.zeros_like(values)
             loading = (values - origin)[:, None] * sd
             change = slope * loading * sd
             if is_centred:

@@ -91,7 +91,10 @@ def _step(like: Belief, old: _Weights, row: Rows) -> tuple[_Weights, tuple[Array
     rotation = _rotation(lower, site)
     rotated = matmul(old.factor, rotation[:rank]) + columns(matmul(site, rotation[rank:]))
     shrink = lax.rsqrt(1 + (rotated[:, rank:] ** 2).sum(1))
-    new = _Weights(loc, compensation, old.sds * shrink, rotated[:, :rank] * shrink[:, None])
+    kept = rotated[:, :rank]
+    if likelihood.ignores_shift:
+        kept = low_rank.without_rounded_shift(kept, old.sds.reshape(table.shape))
+    new = _Weights(loc, compensation, old.sds * shrink, kept * shrink[:, None])
     return select(is_sound & (row.weight > 0), new, old), (
         jnp.where(is_sound, mean, jnp.nan),
         scale,
