@@ -69,6 +69,16 @@ def resized(batch: Batch, size: int, new_size: int) -> Batch:
     return jax.tree.map(of_leaf, batch)
 
 
+def recounted(batch: Batch, size: int, new_size: int) -> Batch:
+    """`batch` with each int that equals `size` changed."""
+
+    def of_leaf(leaf: Any) -> Any:
+        is_size = isinstance(leaf, Constant) and type(leaf.value) is int and leaf.value == size
+        return Constant(new_size) if is_size else leaf
+
+    return jax.tree.map(of_leaf, batch, is_leaf=lambda leaf: isinstance(leaf, Constant))
+
+
 def needed_by(function: Callable[[Batch], Any], batch: Batch) -> Batch:
     """`batch` with a `Blank` for each array whose values do not reach the result of `function`."""
     jaxpr = jax.make_jaxpr(function)(batch).jaxpr

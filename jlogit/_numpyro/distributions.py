@@ -18,6 +18,13 @@ from jlogit.likelihoods import Likelihood
 from jlogit.regression import Logistic
 
 
+class _Classes(constraints.integer_interval):
+    """Labels from 0 up. NumPyro's masks fill in a 1, which also suits labels coded -1/+1."""
+
+    def feasible_like(self, prototype: Any) -> Array:
+        return jnp.ones_like(prototype)
+
+
 class Labels(Distribution):
     """Labels under any of jlogit's likelihoods. Each row is one entry of the batch shape.
 
@@ -79,7 +86,7 @@ class Labels(Distribution):
     @constraints.dependent_property(event_dim=0)  # pyright: ignore[reportArgumentType]
     def support(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         count = self.likelihood.num_outcomes
-        return constraints.real if count is None else constraints.integer_interval(0, count - 1)
+        return constraints.real if count is None else _Classes(0, count - 1)
 
     def _all_scores(self, rows: tuple[int, ...]) -> Array:
         """The scores of `rows` as the likelihood takes them, with any thresholds among them."""

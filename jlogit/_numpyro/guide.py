@@ -47,6 +47,10 @@ class Guide(NamedTuple):
         rest = matmul(dense, self.coupling.T) + self.scale * rest
         return jnp.concatenate([matmul(dense, self.root.T), rest], -1)
 
+    def at(self, noise: Array) -> Array:
+        """The latents that standard normal `noise` stands for."""
+        return self.loc + self._spread(noise)
+
     def draw(self, noise: Float[Array, "particles latents"], step: Step) -> tuple[Array, Array]:
         """Latents after `step`, to first order, and their log-density before it.
 
@@ -58,7 +62,7 @@ class Guide(NamedTuple):
         noise = noise + change.loc + change._spread(noise)
         log_volume = jnp.log(jnp.diag(self.root)).sum() + jnp.log(self.scale).sum()
         log_density = -((noise**2).sum(-1) + len(self.loc) * math.log(2 * math.pi)) / 2 - log_volume
-        return self.loc + self._spread(noise), log_density
+        return self.at(noise), log_density
 
     def moved(self, step: Step, rate: Array) -> "Guide":
         """The guide after `rate` times `step`, which is linear in the natural parameters.
@@ -78,7 +82,7 @@ class Guide(NamedTuple):
         shift = jnp.concatenate([dense_shift, rest_shift / rest + matmul(coupling, dense_shift)])
         lower = jnp.linalg.cholesky(covariance)
         return Guide(
-            self.loc + self._spread(shift),
+            self.at(shift),
             matmul(self.root, lower),
             matmul(self.coupling + self.scale[:, None] * coupling, lower),
             self.scale / jnp.sqrt(rest),

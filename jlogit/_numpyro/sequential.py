@@ -36,6 +36,8 @@ _ALWAYS_DENSE, _MOST_DENSE = 512, 4096
 # The first guide is this share of the prior's width, since a wide one makes scores overflow.
 _FIRST_WIDTH = 0.2
 _FEWEST_PAIRS, _MOST_PAIRS = 16, 64
+# The most steps for the integral of a prior, whose error is the square of the guide's.
+_MASS_STEPS = 100
 
 
 @record
@@ -104,6 +106,7 @@ class _Settings:
     optimizer: Any = static()
     pick: Any = static()
     num_pairs: int | None = static()
+    may_forget: bool = static()
 
 
 class SequentialSVI:
@@ -170,7 +173,8 @@ class SequentialSVI:
         if num_particles is not None:
             pairs = (checks.count("num_particles", num_particles) + 1) // 2
         optimizer = checked_optimizer(optimizer)
-        self._settings = _Settings(share, tolerance, limit, model, optimizer, pick, pairs)
+        forgets = is_traced(share) or bool(share > 0)
+        self._settings = _Settings(share, tolerance, limit, model, optimizer, pick, pairs, forgets)
 
     def init(self, key: Array, /, *args: Any, **kwargs: Any) -> SequentialState:
         """The state before any batch. The model's arguments give shapes, and are not learned."""
@@ -247,7 +251,7 @@ def read_guide(given: Any, model: sites.Model) -> tuple[bool, Any]:
     if type(made) not in _IS_DIAGONAL:
         kind = type(made) if isinstance(made, autoguide.AutoGuide) else kind
         raise ValueError(
-            f"the guide {getattr(kind, '__name__', repr(kind))} has no Gaussian posterior that can "
+            f"the guide {getattr(kind, '__name__', repr(kind))} is not one whose posterior can "
             f"become the next prior; pass one of {', '.join(g.__name__ for g in _IS_DIAGONAL)}."
         )
     pick = None if made.init_loc_fn is infer.init_to_uniform else made.init_loc_fn
@@ -305,6 +309,17 @@ def _moved_supports(model: sites.Model, state: SequentialState, batch: Batch) ->
     return jax.tree.map(lambda a, b: ~jnp.allclose(a, b, atol=0, equal_nan=True), here, there)
 
 
+def _log_mass(
+    key: Array, log_prior: Callable[..., Array], state: SequentialState, is_mixed: Array, pairs: int
+) -> Array:
+    """The log of the integral of a batch's prior, which is below 0 where forgetting mixes two."""
+    is_dense = state.root.ndim == 2
+    start = guide.starting_at(state.loc, state.root, state.loc[:0], is_dense=is_dense)
+    options = {"optimizer": ascent.default_optimizer(start, pairs), "num_pairs": pairs, "tol": TOL}
+    steps = jnp.where(is_mixed, _MASS_STEPS, 0).astype(jnp.int32)
+    return ascent.maximise(key, log_prior, start, len(state.loc), max_steps=steps, **options).elbo
+
+
 @control.jit
 def _update(
     settings: _Settings, state: SequentialState, batch: Batch
@@ -316,12 +331,22 @@ def _update(
     sds = state.root if state.root.ndim == 1 else jnp.diag(state.root)
     constant = jnp.log(sds).sum() + size * math.log(2 * math.pi) / 2
 
-    def log_joint(key: Array, latents: Array) -> Array:
-        terms = sites.log_densities(model, batch, key, sites.unpacked(layout, latents), state.local)
+    # At the mean, a slope may be zero by symmetry.
+    somewhere = start.at(jax.random.normal(key, start.loc.shape, start.loc.dtype))
+    is_idle = sites.idle(model, batch, key, sites.unpacked(layout, somewhere), state.local)
+
+    def prior_and_rest(key: Array, latents: Array) -> tuple[Array, Array]:
+        terms = sites.log_densities(model, batch, key, sites.unpacked(layout, latents), is_idle)
         own = sum(terms.pop(name) for name, _ in state.sites)
         carried = -(guide.whitened(state.root, latents[:size] - state.loc) ** 2).sum() / 2
         prior = jnp.where(share > 0, share * own, 0) + (1 - share) * (carried - constant)
-        return prior + sum(terms.values())
+        return prior, jnp.asarray(sum(terms.values()))
+
+    def log_joint(key: Array, latents: Array) -> Array:
+        return jnp.add(*prior_and_rest(key, latents))
+
+    def log_prior(key: Array, latents: Array) -> Array:
+        return prior_and_rest(key, jnp.append(latents, start.loc[size:]))[0]
 
     pairs = settings.num_pairs or min(max(len(start.root), _FEWEST_PAIRS), _MOST_PAIRS)
     optimizer = _as_optax(settings.optimizer or ascent.default_optimizer(start, pairs))
@@ -337,7 +362,10 @@ def _update(
         state, loc=loc, root=root, num_batches=state.num_batches + 1, key=_seed(next_key)
     )
     outcome = status.outcome(fit.error <= settings.tol, is_bad)
-    elbo, error = (jnp.where(is_bad, jnp.nan, value) for value in (fit.elbo, fit.error))
+    elbo = fit.elbo
+    if settings.may_forget:
+        elbo -= _log_mass(key, log_prior, state, (share > 0) & (share < 1), pairs)
+    elbo, error = (jnp.where(is_bad, jnp.nan, value) for value in (elbo, fit.error))
     return control.select(is_bad, state, after), SequentialInfo(outcome, elbo, error, fit.num_steps)
 
 
@@ -345,7 +373,7 @@ def _update(
 def _faults(settings: _Settings, state: SequentialState, batch: Batch) -> tuple[Any, Any]:
     start, layout = _start(settings, state, batch)
     values = sites.unpacked(layout, start.loc)
-    terms = sites.log_densities(settings.model, batch, _keys(state)[0], values, state.local)
+    terms = sites.log_densities(settings.model, batch, _keys(state)[0], values, {})
     return terms, _moved_supports(settings.model, state, batch)
 
 

@@ -126,14 +126,18 @@ def _survey(model: Model, batch: Batch) -> _Survey:
 def _local_names(model: Model, batch: Batch, survey: _Survey) -> set[str]:
     """The latents that grow with the batch or, if it cannot, share an observed site's plates."""
     sizes = {np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.ndim(leaf)}
+    stacks = [survey.plates[name] for name in survey.observed if survey.plates[name]]
     grown = []
     for size in sizes:
-        # Whatever the model raises, it says only that this axis is not free to change.
-        with contextlib.suppress(Exception):
-            grown.append(_survey(model, batches.resized(batch, size, size + 1)))
+        longer = batches.resized(batch, size, size + 1)
+        # An int may be the number of rows by chance, so plates are better evidence.
+        for other in [longer] if stacks else [longer, batches.recounted(longer, size, size + 1)]:
+            # Whatever the model raises, it says only that this axis is not free to change.
+            with contextlib.suppress(Exception):
+                grown.append(_survey(model, other))
+                break
     if grown := [other for other in grown if other.observed != survey.observed]:
         return {n for n, s in survey.latent.items() if any(o.latent.get(n) != s for o in grown)}
-    stacks = [survey.plates[name] for name in survey.observed if survey.plates[name]]
     return {n for n in survey.latent if any(stack <= survey.plates[n] for stack in stacks)}
 
 
@@ -206,8 +210,35 @@ def start(
     return tuple(jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, v)]) for v in (locs, scales))  # pyright: ignore[reportReturnType]
 
 
-def log_densities(
+def _unmasked(fn: Any) -> tuple[Any, bool]:
+    """A distribution without its masks, and whether it had any."""
+    is_masked = False
+    while isinstance(fn, ExpandedDistribution | MaskedDistribution):
+        fn, is_masked = fn.base_dist, is_masked or isinstance(fn, MaskedDistribution)
+    return fn, is_masked
+
+
+def idle(
     model: Model, batch: Batch, key: Array, values: dict[str, Array], local: tuple[str, ...]
+) -> dict[str, Array]:
+    """For each masked local site, the entries on which no density depends near `values`.
+
+    The latent of a masked row is idle. One that imputes a value for another site is not.
+    """
+
+    def total(values: dict[str, Array]) -> Array:
+        trace = _trace(model, batch, key, _at(values, _feasible)).values()
+        return sum(s["fn"].log_prob(s["value"]).sum() for s in trace if s["type"] == "sample")  # pyright: ignore[reportReturnType]
+
+    trace = _trace(model, batch, key, _at(values, _feasible)) if local else {}
+    masked = [name for name in values if name in local and _unmasked(trace[name]["fn"])[1]]
+    slopes = jax.grad(total)(values) if masked else {}
+    ranks = {name: _transform(trace[name]).domain.event_dim for name in masked}
+    return {name: (slopes[name] == 0).all(tuple(range(-rank, 0))) for name, rank in ranks.items()}
+
+
+def log_densities(
+    model: Model, batch: Batch, key: Array, values: dict[str, Array], is_idle: dict[str, Array]
 ) -> dict[str, Array]:
     """Each sample site's term of the log joint density of the unconstrained `values`."""
     terms = {}
@@ -215,10 +246,11 @@ def log_densities(
         if site["type"] != "sample":
             continue
         fn, value = site["fn"], site["value"]
-        # The latent of a masked row would be flat, and its guide would widen without end.
-        while name in local and isinstance(fn, ExpandedDistribution | MaskedDistribution):
-            fn = fn.base_dist
-        terms[name] = jnp.sum(fn.log_prob(value) * (1 if site["scale"] is None else site["scale"]))
+        log_probs = fn.log_prob(value)
+        # Without its prior an idle latent would be flat, and its guide would widen without end.
+        if name in is_idle:
+            log_probs = jnp.where(is_idle[name], _unmasked(fn)[0].log_prob(value), log_probs)
+        terms[name] = jnp.sum(log_probs * (1 if site["scale"] is None else site["scale"]))
         if name in values:
             terms[name] += jnp.sum(_transform(site).log_abs_det_jacobian(values[name], value))
     return terms

@@ -60,6 +60,13 @@ def test_labels_under_a_subsampled_plate_a_mask_and_weights():
     assert found == pytest.approx(5 / 3 * 2 * special.log_expit(SCORES[0, 1]), rel=1e-5)
 
 
+@pytest.mark.parametrize("negative", [0, -1])
+def test_a_mask_keeps_either_coding_of_binary_labels(negative):
+    labels, y = jn.Labels(SCORES[0, :3]).mask(np.array([1, 1, 0])), np.array([negative, 1, 7])
+    expected = special.log_expit(SCORES[0, :3] * [-1, 1, 1]) * [1, 1, 0]
+    assert_allclose(jax.jit(labels.log_prob)(y), expected, rtol=1e-5)
+
+
 def test_paths_match_enumeration_and_skip_what_is_masked():
     emissions, pairs = TABLE[:, :3, :2], SCORES[:, :2]
     paths = jn.Paths(crf.Chain(emissions, pairs, mask=np.array([[1, 1, 1], [1, 1, 0]])))

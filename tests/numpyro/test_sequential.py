@@ -150,6 +150,30 @@ def test_local_latents_are_integrated_out_whatever_the_batchs_size():
     assert_near(moments(state), exact, 0.05, 0.03)
 
 
+def test_an_imputed_value_takes_no_prior_from_its_masked_site():
+    def model(x, y):
+        mean = numpyro.sample("mean", dist.Normal(0, 10))
+        with numpyro.plate("rows", len(x)):
+            filler = numpyro.sample("filler", dist.Normal().mask(False))
+            x = numpyro.sample("x", dist.Normal(mean), obs=jnp.where(jnp.isnan(x), filler, x))
+            numpyro.sample("y", dist.Normal(x), obs=y)
+
+    x, is_missing = 5 + NOISE[:60], np.arange(60) % 2 == 0
+    y = x + X[:60, 0]
+    state = learned(jn.SequentialSVI(model), batches(2, np.where(is_missing, np.nan, x), y))
+    precision = 0.01 + 30 + 30 / 2
+    exact = np.where(is_missing, y / 2, x).sum() / precision, precision**-0.5
+    assert_near(moments(state), exact, 0.05, 0.03)
+
+
+def test_a_latent_is_local_if_an_int_gives_its_rows():
+    def model(y, size):
+        own = dist.Normal(numpyro.sample("mean", dist.Normal())).expand([size])
+        numpyro.sample("y", dist.Normal(numpyro.sample("own", own)), obs=y)
+
+    assert jn.SequentialSVI(model).init(KEY, NOISE[:9], 9).local == ("own",)
+
+
 def test_which_sites_are_local():
     def model(y, size):
         with numpyro.plate("columns", 3):
@@ -174,6 +198,14 @@ def test_forgetting_discounts_each_batch_geometrically(forgetting):
     root = np.asarray(state.root)
     assert_allclose(root.T @ precision @ root, np.eye(2), atol=0.02)
     assert_allclose(np.linalg.solve(root, state.loc - mean), 0, atol=0.03)
+    # The evidence of one more batch is its probability under the discounted belief.
+    mean, precision = conjugate(COLUMNS, TARGETS, (1 - forgetting) * weight)
+    x, y = COLUMNS[:100], TARGETS[:100]
+    exact = stats.multivariate_normal(
+        x @ mean, x @ np.linalg.solve(precision, x.T) + 4 * np.eye(100)
+    )
+    _, info = svi.update(state, x, y, noise=2.0)
+    assert info.log_evidence == pytest.approx(exact.logpdf(y), abs=0.03)
 
 
 def test_the_evidence_of_the_batches_adds_up_to_that_of_all_rows():
