@@ -75,8 +75,12 @@ def trimmed(
     whole = (*values.shape[:axis], *(shape or (size,)), *values.shape[axis + 1 :])
     if values.shape == whole:
         return values
-    part = (slice(None),) * axis + (slice(size),)
+    return sliced(values, (slice(None),) * axis + (slice(size),), whole)
+
+
+def sliced(values: Any, part: tuple[slice, ...], shape: tuple[int, ...]) -> Array:
+    """``values[part].reshape(shape)``, which compiles nothing."""
     # Concrete arguments still give a tracer inside the caller's `jit`.
     if isinstance(values, Tracer):
-        return values[part].reshape(whole)
-    return jax.device_put(np.asarray(values)[part].reshape(whole))
+        return values[part].reshape(shape)
+    return jax.device_put(np.asarray(values)[part].reshape(shape))

@@ -2,8 +2,9 @@
 
 from jlogit.crf._chain import Chain, batch_shape, batched_fields, checked, sizes
 from jlogit.crf._confidence import log_marginals, span_log_prob
-from jlogit.crf._decoding import MAX_PATHS, marginal_decode, sample, top_k, viterbi, viterbi_on_host
+from jlogit.crf._decoding import MAX_PATHS, marginal_decode, sample, top_k, viterbi
 from jlogit.crf._forbidden import check_path
+from jlogit.crf._host import viterbi_on_host
 from jlogit.crf._inference import (
     entropy,
     kl,

@@ -85,7 +85,7 @@ class Position:
 
     def unless_reset(self, pairs: Array) -> Array:
         """Pair scores for a backward pass. Across a reset, the earlier tag is independent."""
-        return pairs if self.is_reset is None else xp.where(self.is_reset, 0, pairs)
+        return pairs if self.is_reset is None else jnp.where(self.is_reset, 0, pairs)
 
 
 @record

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, overload
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jlogit._core import buckets, checks, control, devices
-from jlogit._core.backend import on_host
 from jlogit.crf import _calls, _chain, _padding, _paths, _posterior, _ranking, _segment_calls
 from jlogit.crf._chain import Chain, Lattice
 from jlogit.crf._segments import Segmentation, Segments
@@ -43,19 +42,6 @@ def viterbi(chain: Chain | Segments) -> tuple[Array | Segmentation, Array]:
     if isinstance(chain, Segments):
         return _segment_calls.viterbi(chain)
     return _calls.run(_viterbi, chain, returns="time,")
-
-
-def viterbi_on_host(chain: Chain) -> np.ndarray:
-    """The tags of `viterbi` in NumPy, for a job that takes less time than compiling would.
-
-    The chain is valid and has a mask, resets, start and end scores and no edges. Only its
-    emissions, mask and resets have a batch axis.
-    """
-    shared = (np.asarray(part)[None] for part in (chain.transitions, chain.start, chain.end))
-    fields: Any = chain.emissions, *shared, None, chain.mask
-    lattice = Lattice(*fields, **_chain.host_links(chain))
-    with on_host():
-        return np.asarray(control.vmap(_paths.best_path)(lattice))
 
 
 def top_k(chain: Chain, k: int) -> tuple[Int[Array, "*batch k time"], Float[Array, "*batch k"]]:
@@ -116,18 +102,12 @@ def sample(
     chain, shape = _chain.checked(chain), checks.shape("shape", shape)
     _check_size(chain, math.prod(shape))
     time, tags = _chain.sizes(chain)
-    if not (buckets.may_pad(key, chain) and _ignores_padding(key)):
+    if not (buckets.may_pad(key, chain) and buckets.extends_draws(key)):
         return _calls.finish(_sample(key, chain, shape, np.int32(time)), chain)
     width = _calls.width(chain) + math.prod(shape) * tags
     padding = _padding.plan(_chain.batch_shape(chain), _chain.axis_lengths(time, tags), width)
     draws = _calls.finish(_sample(key, padding.chain(chain), shape, np.int32(time)), chain)
     return padding.trimmed(draws, ("time",), len(shape))
-
-
-def _ignores_padding(key: PRNGKeyArray) -> bool:
-    """Whether a key split off `key` is the same however many are, as with JAX's defaults."""
-    is_threefry = jax.random.key_impl(key) == "threefry2x32"
-    return is_threefry and jax.config.values.get("jax_threefry_partitionable", True)
 
 
 def _check_size(chain: Chain, paths: int) -> None:

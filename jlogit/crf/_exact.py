@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jlogit._core import control
 from jlogit._core.arrays import accumulate
-from jlogit._core.backend import stop_gradient, xp
 from jlogit._core.records import record
 from jlogit.crf._chain import Lattice, Position
 
@@ -30,8 +30,8 @@ class Posterior:
 
 def finite_max(values: Array, axis: int | None = -1) -> Array:
     """A shift for exponentials: the maximum, or zero if all is forbidden. It has no derivative."""
-    top = stop_gradient(values).max(axis, keepdims=True)
-    return xp.where(top > -jnp.inf, top, 0)
+    top = lax.stop_gradient(values).max(axis, keepdims=True)
+    return jnp.where(top > -jnp.inf, top, 0)
 
 
 def arrive(lattice: Lattice, here: Position, arriving: Array) -> tuple[Array, Array]:
@@ -39,9 +39,9 @@ def arrive(lattice: Lattice, here: Position, arriving: Array) -> tuple[Array, Ar
 
     The peak comes off the emissions first: adding the other scores to large ones would round them.
     """
-    others = xp.where(here.is_linked, arriving, lattice.start)
-    others = others + xp.where(here.is_followed, 0, lattice.end)
-    emissions = xp.where(here.is_used, here.emissions, 0)
+    others = jnp.where(here.is_linked, arriving, lattice.start)
+    others = others + jnp.where(here.is_followed, 0, lattice.end)
+    emissions = jnp.where(here.is_used, here.emissions, 0)
     peak = finite_max(emissions + others, 0)
     return (emissions - peak) + others, peak[0]
 

@@ -45,7 +45,8 @@ def score(chain: Chain | Segments, tags: ArrayLike | Segmentation) -> Float[Arra
 def log_prob(chain: Chain | Segments, tags: ArrayLike | Segmentation) -> Float[Array, "*batch"]:
     """``score - log_partition``, summed position by position so that long chains stay accurate.
 
-    A forbidden path gives ``-inf``; `check_path` finds the cause. `Segments` take a `Segmentation`.
+    A forbidden path gives ``-inf``, as IOB1 tags do under BIO's constraints. For a `Chain`,
+    `check_path` names the row and position. `Segments` take a `Segmentation`.
     """
     if isinstance(chain, Segments) or isinstance(tags, Segmentation):
         return _segment_calls.log_prob(chain, tags)

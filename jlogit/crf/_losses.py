@@ -28,7 +28,8 @@ def weighted_loss(
     """``-sum_t token_weights[t] * tag_weights[tags[t]] * log P(tags[t] | the tags before t)``.
 
     With weights of 1 the chain rule makes this ``-log_prob``. Every term is non-negative. A weight
-    of 0 drops its term, though the next tag is still conditioned on that one.
+    of 0 drops its term, though the next tag is still conditioned on that one. A forbidden
+    step of positive weight gives ``inf``; `check_path` names its row and position.
 
     Args:
         chain: The scores.
@@ -51,7 +52,8 @@ def softmax_margin_loss(
 ) -> Float[Array, "*batch"]:
     """``log sum_path exp(score(path) + sum_t costs[tags[t], path[t]]) - score(tags)``.
 
-    This is Gimpel and Smith's softmax-margin loss. With costs of 0 it is ``-log_prob``.
+    This is Gimpel and Smith's softmax-margin loss. With costs of 0 it is ``-log_prob``. A
+    forbidden path gives ``inf``; `check_path` names the row and position.
 
     Args:
         chain: The scores.

@@ -40,7 +40,8 @@ def sequence_log_probs(chain: Chain, tags: ArrayLike) -> Float[Array, "*batch ti
     """The log-probability of each sequence in a packed row, in order, followed by zeros.
 
     They sum to `log_prob`, whose gradient is quicker. A sequence that is wholly masked takes no
-    entry. One with no legal path has ``-inf`` and leaves the others as they are.
+    entry. One with no legal path has ``-inf`` and leaves the others as they are. So has one
+    whose tags are forbidden; `check_path` names the position.
 
     Examples:
         >>> chain = Chain(jnp.zeros((3, 2)), jnp.zeros((2, 2)), resets=[1, 0, 1])

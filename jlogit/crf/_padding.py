@@ -8,11 +8,10 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jlogit._core import buckets
-from jlogit._core.arrays import AnyArray, is_traced
+from jlogit._core.arrays import AnyArray
 from jlogit.crf._chain import AXES, Chain
 
 
@@ -61,11 +60,7 @@ class Padding(NamedTuple):
         shape = values.shape[:leading] + self.batch + own
         if shape == values.shape:
             return values
-        part += map(slice, own)
-        # Concrete arguments still give a tracer inside the caller's `jit`.
-        if is_traced(values):
-            return values[*part].reshape(shape)
-        return jax.device_put(np.asarray(values)[*part].reshape(shape))
+        return buckets.sliced(values, (*part, *map(slice, own)), shape)
 
 
 def plan(batch: tuple[int, ...], lengths: dict[str, int], width: int) -> Padding:

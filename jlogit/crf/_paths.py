@@ -2,12 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jlogit._core import control
-from jlogit._core.backend import is_host, stop_gradient, xp
 from jlogit.crf._chain import Lattice, Position
 from jlogit.crf._exact import arrive, finite_max, forward
 
@@ -69,12 +67,12 @@ def best_messages(lattice: Lattice) -> tuple[Float[Array, "time tags"], Float[Ar
     def step(message: Array, here: Position) -> tuple[Array, Array]:
         # message'[j] = max_i(message[i] + pair[i, j]) + emission[j] - peak
         scores, _ = arrive(lattice, here, (message[:, None] + lattice.pair_scores(here)).max(0))
-        return xp.where(here.is_used, scores, message), message
+        return jnp.where(here.is_used, scores, message), message
 
-    start = xp.zeros(lattice.emissions.shape[1:], lattice.emissions.dtype)
+    start = jnp.zeros_like(lattice.start)
     last, messages = control.scan(step, start, lattice.positions())
     if lattice.is_reset is not None:
-        last = xp.where((messages.max(1) > -np.inf).all(0), last, -np.inf)
+        last = jnp.where((messages.max(1) > -jnp.inf).all(0), last, -jnp.inf)
     return messages, last
 
 
@@ -83,23 +81,18 @@ def best_path(lattice: Lattice) -> Int[Array, " time"]:
 
     The forward pass keeps only maxima. Finding one argmax per position on the way back is far
     cheaper than finding one per tag on the way out.
-
-    On the host, `control.vmap` gives every field of `lattice` a last axis of rows.
     """
-    lattice = stop_gradient(lattice)
+    lattice = lax.stop_gradient(lattice)
     messages, last = best_messages(lattice)
 
     def backward(tag: Array, given: tuple[Array, Position]) -> tuple[Array, Array]:
         message, here = given
-        options = message + scores_into(incoming, here, tag).T
-        return xp.where(here.is_preceded, argmax(options), tag), tag
+        earlier = lax.argmax(message + scores_into(incoming, here, tag), 0, jnp.int32)
+        return jnp.where(here.is_preceded, earlier, tag), tag
 
-    def argmax(scores: Array) -> Array:
-        return scores.argmax(0) if is_host() else lax.argmax(scores, 0, jnp.int32)
-
-    incoming = lattice.transitions.reshape(len(last), -1).T
-    _, tags = control.scan(backward, argmax(last), (messages, lattice.positions()), reverse=True)
-    return xp.where(lattice.mask & (last.max(0) > -np.inf), tags, -1)
+    incoming, final = lattice.transitions.T, lax.argmax(last, 0, jnp.int32)
+    _, tags = control.scan(backward, final, (messages, lattice.positions()), reverse=True)
+    return jnp.where(lattice.mask & (last.max(0) > -jnp.inf), tags, -1)
 
 
 def random_paths(
@@ -131,4 +124,4 @@ def random_paths(
 def scores_into(incoming: Array, here: Position, tag: Array) -> Float[Array, "*paths tags"]:
     """The score of the step from each tag into `tag`, given the transposed transitions."""
     pairs = incoming[tag] if here.edges is None else incoming[tag] + here.edges[:, tag].T
-    return here.unless_reset(pairs.T).T
+    return here.unless_reset(pairs)

@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jlogit._core import buckets, control, devices
 from jlogit._core.arrays import is_traced
-from jlogit.crf import _chain, _segments, _semi_markov
+from jlogit.crf import _chain, _padding, _segments, _semi_markov
 from jlogit.crf._segments import Arrays, Segmentation, Segments
 from jlogit.crf._semi_markov import Path, Row
 
@@ -26,7 +26,7 @@ def entropy(segments: Segments) -> Array:
 
 def marginals(segments: Segments) -> Array:
     arrays = _segments.read(segments)
-    return buckets.trimmed(_run(_plain, arrays, _semi_markov.marginals), _time(arrays), -3)
+    return _run(_plain, arrays, _semi_markov.marginals, returns="time longest tags")
 
 
 def score(segments: Any, segmentation: Any) -> Array:
@@ -38,9 +38,7 @@ def log_prob(segments: Any, segmentation: Any) -> Array:
 
 
 def viterbi(segments: Segments) -> tuple[Segmentation, Array]:
-    arrays = _segments.read(segments)
-    found, best = _run(_plain, arrays, _viterbi)
-    return _trimmed(found, arrays), best
+    return _run(_plain, _segments.read(segments), _viterbi, returns="time, time,")
 
 
 def sample(
@@ -52,7 +50,7 @@ def sample(
             f"the result would hold {entries:,} tags and the limit is {limit:,}; ask for fewer "
             "segmentations or split the batch."
         )
-    return _trimmed(_run(_sample, arrays, shape, key, draws=math.prod(shape)), arrays)
+    return _run(_sample, arrays, shape, key, returns="time, time", draws=shape)
 
 
 def _time(arrays: Arrays) -> int:
@@ -69,19 +67,31 @@ def _with_path(segments: Any, segmentation: Any) -> Arrays:
     return arrays | _segments.read_segmentation(segmentation, _time(arrays))
 
 
-def _trimmed(found: Segmentation, arrays: Arrays) -> Segmentation:
-    return jax.tree.map(lambda leaf: buckets.trimmed(leaf, _time(arrays), -1), found)
+def _run(
+    kernel: Callable[..., Any],
+    arrays: Arrays,
+    *options: Any,
+    returns: str = "",
+    draws: tuple[int, ...] | None = None,
+) -> Any:
+    """``kernel(arrays, time, *options)``, on a rounded batch and length if the call is eager.
 
-
-def _run(kernel: Callable[..., Any], arrays: Arrays, *options: Any, draws: int = 0) -> Any:
-    """``kernel(arrays, time, *options)``, on a rounded number of positions if the call is eager."""
+    `returns` is as in `_calls.run`, and `draws` is the shape that precedes the batch.
+    """
     batch, (time, longest, tags) = _segments.batch_shape(arrays), arrays["scores"].shape[-3:]
-    given = dict(arrays)
-    size = buckets.bucket(time, math.prod(batch) * (tags + draws) * (longest + tags))
-    if size > time and buckets.may_pad(arrays, options):
-        for key, axis in _segments.time_axes(arrays).items():
-            given[key] = buckets.padded(arrays[key], size, axis)
-    result, is_bad = kernel(given, time, *options)
+    if not buckets.may_pad(arrays, options):
+        return _finish(kernel(arrays, time, *options), arrays)
+    count = 0 if draws is None else math.prod(draws)
+    padding = _padding.plan(batch, {"time": time}, (tags + count) * (longest + tags))
+    given = {key: padding.array(value, _segments.AXES[key]) for key, value in arrays.items()}
+    results, structure = jax.tree.flatten(_finish(kernel(given, time, *options), arrays))
+    trimmed = partial(padding.trimmed, leading=len(draws or ()))
+    axes = [tuple(names.split()) for names in returns.split(",")]
+    return structure.unflatten(map(trimmed, results, axes))
+
+
+def _finish(outcome: tuple[Any, Array], arrays: Arrays) -> Any:
+    result, is_bad = outcome
     if not is_traced(result, is_bad, arrays) and is_bad:
         devices.require_local(arrays)
         _segments.check_values(arrays)

@@ -59,8 +59,15 @@ class Segmentation:
     begins: ArrayLike
 
 
-# The number of trailing axes of each array that belong to one sequence.
-_RANKS = {"scores": 3, "transitions": 2, "lengths": 0, "tags": 1, "begins": 1}
+# The axes of each array that belong to one sequence.
+AXES = {
+    "scores": ("time", "longest", "tags"),
+    "transitions": ("tags", "tags"),
+    "lengths": (),
+    "tags": ("time",),
+    "begins": ("time",),
+}
+_RANKS = {key: len(axes) for key, axes in AXES.items()}
 Arrays = dict[str, AnyArray]
 
 
@@ -97,11 +104,6 @@ def read_segmentation(segmentation: Any, time: int | None = None) -> Arrays:
             f"shape, (..., {'time' if time is None else time}), with an entry per position."
         )
     return {"tags": tags, "begins": begins}
-
-
-def time_axes(arrays: Arrays) -> dict[str, int]:
-    """Where each array that has positions keeps them."""
-    return {key: -_RANKS[key] for key in ("scores", "tags", "begins") if key in arrays}
 
 
 def batch_shape(arrays: Arrays) -> tuple[int, ...]:
@@ -153,19 +155,16 @@ def _row(scores: Array, transitions: Array, length: Array) -> tuple[Row, Array]:
     """
     dtype = float_dtype(scores, transitions)
     scores, transitions = scores.astype(dtype), transitions.astype(dtype)
-    time, longest, _ = scores.shape
-    length = class_indices(length, time + 1)
-    is_inside = (jnp.arange(time)[:, None] + jnp.arange(longest) < length)[..., None]
-    is_sound = scores <= _largest(dtype, length.astype(dtype))
-    is_bad = (length < 0) | (is_inside & ~is_sound).any()
-    is_bad |= ~(transitions <= _largest(dtype, length.astype(dtype))).all()
-    scores = jnp.where(is_inside & is_sound, scores, -jnp.inf)
-    return Row(scores, jnp.where(transitions < jnp.inf, transitions, 0), length.clip(0)), is_bad
+    length = class_indices(length, len(scores) + 1)
+    largest = jnp.asarray(_largest(dtype, length.astype(dtype)))
+    row = Row(scores, largest, jnp.where(transitions < jnp.inf, transitions, 0), length.clip(0))
+    is_bad = (length < 0) | (row.is_inside & ~row.is_used).any()
+    return row, is_bad | ~(transitions <= largest).all()
 
 
 def _path(row: Row, tags: Array, begins: Array) -> tuple[Path, Array]:
     """One sequence's path, and whether it is no segmentation of `row`."""
-    time, longest, count = row.scores.shape
+    time, longest, count = row.given.shape
     position, tags = jnp.arange(time), class_indices(tags, count)
     is_used = position < row.length
     is_first = is_used & ((begins == 1) | (position == 0))

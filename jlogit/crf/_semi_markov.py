@@ -10,35 +10,62 @@ before. Marginals, entropy and draws follow them from the front.
 
 Segments compare messages of different positions, so no one normaliser would keep them all small.
 A message is a whole number and a remainder instead. Whole numbers subtract exactly, which lets
-large scores and long sequences cancel before anything is rounded.
+large scores and long sequences cancel before anything is rounded. Where a whole number outgrows
+the dtype's digits, the pass is redone on the scores that `_levelling` gives.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jlogit._core import control
 from jlogit._core.arrays import accumulate
+from jlogit.crf._chain import any_of
 from jlogit.crf._exact import finite_max, normalise
 from jlogit.crf._information import _log_softmax, _surprise
+from jlogit.crf._levelling import Levels, is_large, level
+
+T = TypeVar("T")
 
 
 class Row(NamedTuple):
-    """One sequence, without bad values. A segment that runs past `length` scores ``-inf``."""
+    """One sequence. Only `given` may hold bad values: NaN, or scores above `largest`."""
 
-    scores: Float[Array, "time longest tags"]
+    given: Float[Array, "time longest tags"]
+    largest: Float[Array, ""]
     transitions: Float[Array, "tags tags"]
     length: Int[Array, ""]
+    levels: Levels | None = None
+
+    @property
+    def is_inside(self) -> Array:
+        """Whether a segment stops by `length`."""
+        time, longest, _ = self.given.shape
+        return (jnp.arange(time)[:, None] + jnp.arange(longest) < self.length)[..., None]
+
+    @property
+    def is_used(self) -> Array:
+        return self.is_inside & (self.given <= self.largest)
+
+    @property
+    def scores(self) -> Float[Array, "time longest tags"]:
+        """`given`, and ``-inf`` where unused. As a field it would be copied for `_guarded`."""
+        return jnp.where(self.is_used, self.given, -jnp.inf)
+
+    def joining(self, position: Array, earlier: Any, later: Any) -> Array:
+        """The transitions at `position` between the indexed tags. The first segment takes none."""
+        pairs = jnp.where(position > 0, self.transitions[earlier, later], 0)
+        return pairs if self.levels is None else pairs + self.levels.gains(position, earlier, later)
 
     def incoming(self, position: Array) -> Float[Array, "tags tags"]:
-        """The transitions into a position, transposed. The first segment takes none."""
-        return jnp.where(position > 0, self.transitions.T, 0)
+        """`joining` for all pairs of tags, transposed."""
+        pairs = jnp.where(position > 0, self.transitions.T, 0)
+        return pairs if self.levels is None else pairs + self.levels.incoming(position)
 
 
 class Path(NamedTuple):
@@ -86,7 +113,7 @@ def _logsumexp(logits: Array) -> Array:
 
 
 def _messages(row: Row, reduce: Callable[[Array], Array] = _logsumexp) -> Messages:
-    time, longest, tags = row.scores.shape
+    time, longest, tags = row.given.shape
 
     def merge(scores: Array, later: Message) -> tuple[Message, Array]:
         whole = jnp.round(finite_max(later.whole + later.rest + scores, 0))
@@ -103,10 +130,27 @@ def _messages(row: Row, reduce: Callable[[Array], Array] = _logsumexp) -> Messag
         window = jax.tree.map(lambda new, old: jnp.vstack([new, old[:-1]]), ended, window)
         return window, Messages(begun, ended, logits)
 
-    zeros = jnp.zeros((longest, tags), row.scores.dtype)
+    zeros = jnp.zeros((longest, tags), row.given.dtype)
     steps = jnp.arange(time), row.scores
     found = control.scan(step, Message(zeros, zeros), steps, reverse=True)[1]
     return found._replace(ended=Message(*(jnp.pad(part, ((0, 1), (0, 0))) for part in found.ended)))
+
+
+def _guarded(
+    function: Callable[[Row, Messages], T], row: Row, reduce: Callable[[Array], Array] = _logsumexp
+) -> T:
+    """``function(row, messages)``, on the levelled row if a message may have lost digits."""
+
+    def levelled() -> T:
+        scores, transitions, levels = level(row.scores, row.transitions, row.length)
+        flat = Row(scores, row.largest, transitions, row.length, levels)
+        return function(flat, _messages(flat, reduce))
+
+    messages = _messages(row, reduce)
+    if not len(row.given):
+        return function(row, messages)
+    is_rounded = any_of(is_large(messages.begun.whole) | is_large(messages.ended.whole[:-1]))
+    return control.replace_where(is_rounded, levelled, function(row, messages))
 
 
 def _tag_logits(row: Row, position: Array, begun: Message, ended: Message) -> Array:
@@ -148,73 +192,85 @@ def _posterior(row: Row, messages: Messages) -> Posterior:
         return (covering / jnp.where(total > 0, total, 1), counts), (marginals, stopping)
 
     # An imagined segment stops before the first position.
-    covering = jnp.zeros(row.scores.shape[1:], row.scores.dtype).at[0, 0].set(1)
+    covering = jnp.zeros(row.given.shape[1:], row.given.dtype).at[0, 0].set(1)
     start = covering, (jnp.zeros_like(row.transitions),) * 2
     (_, (counts, _)), (marginals, stopping) = control.scan(step, start, _steps(messages))
     return Posterior(marginals, stopping, counts.T)
 
 
 def marginals(row: Row) -> Float[Array, "time longest tags"]:
-    return _posterior(row, _messages(row)).marginals
-
-
-@jax.custom_jvp
-def _normaliser(row: Row) -> tuple[Message, Message, Array]:
-    """`begun` and `ended` as constants, and a zero that has the derivative of ``log Z``."""
-    return _parts(_messages(row))
-
-
-def _parts(messages: Messages) -> tuple[Message, Message, Array]:
-    rest = messages.ended.rest[0, 0]
-    rest = jnp.where(rest > -jnp.inf, rest, 0)
-    return *lax.stop_gradient((messages.begun, messages.ended)), rest - lax.stop_gradient(rest)
-
-
-@partial(_normaliser.defjvp, symbolic_zeros=True)
-@control.default_promotion
-def _normaliser_jvp(primals: tuple[Row], tangents: tuple[Row]) -> tuple[tuple, tuple]:
-    # The derivative of log Z in any score is that score's expected count.
-    (row,), (tangent,) = primals, tangents
-    messages = _messages(row)
-    found, parts = _posterior(row, messages), _parts(messages)
-    change = jnp.zeros((), row.scores.dtype)
-    for d_score, count in ((tangent.scores, found.marginals), (tangent.transitions, found.pairs)):
-        if not isinstance(d_score, SymbolicZero):
-            change += jnp.sum(d_score * count)
-    return parts, (*jax.tree.map(jnp.zeros_like, parts[:2]), change)
+    return _guarded(lambda *given: _posterior(*given).marginals, row)
 
 
 def log_partition(row: Row) -> Float[Array, ""]:
-    _, ended, zero = _normaliser(row)
-    return ended.whole[0, 0] + ended.rest[0, 0] + zero
-
-
-def _path_scores(row: Row, path: Path) -> tuple[Array, Array]:
-    """The scores of the transition and the segment at each position where one begins."""
-    position, tags = jnp.arange(len(path.tags)), path.tags
-    transitions = jnp.where(position > 0, row.transitions[jnp.roll(tags, 1), tags], 0)
-    return transitions, row.scores[position, path.sizes - 1, tags]
-
-
-def score(row: Row, path: Path) -> Float[Array, ""]:
-    return jnp.where(path.sizes > 0, jnp.add(*_path_scores(row, path)), 0).sum()
+    return _log_total(row, None)
 
 
 def log_prob(row: Row, path: Path) -> Float[Array, ""]:
+    return _log_total(row, path)
+
+
+@jax.custom_jvp
+def _log_total(row: Row, path: Path | None) -> Array:
+    """``log Z`` or, given a path, its log-probability."""
+    return _guarded(partial(_value, path=path), row)
+
+
+@_log_total.defjvp
+@control.default_promotion
+def _log_total_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # The derivative of log Z in any score is that score's expected count.
+    (row, path), (tangent, _) = primals, tangents
+    d_scores = jnp.where(row.is_used, tangent.given, 0)
+    value, found = _guarded(lambda r, m: (_value(r, m, path), _posterior(r, m)), row)
+    change = jnp.sum(d_scores * found.marginals) + jnp.sum(tangent.transitions * found.pairs)
+    if path is None:
+        return value, change
+    return value, _path_total(
+        row._replace(transitions=tangent.transitions), d_scores, path
+    ) - change
+
+
+def _value(row: Row, messages: Messages, path: Path | None) -> Array:
+    if path is not None:
+        return _log_prob(row, messages, path)
+    total = messages.ended.whole[0, 0] + messages.ended.rest[0, 0]
+    return total if row.levels is None else total + row.levels.total
+
+
+def _path_scores(row: Row, scores: Array, path: Path) -> tuple[Array, Array]:
+    """The scores of the transition and the segment at each position where one begins."""
+    position, tags = jnp.arange(len(path.tags)), path.tags
+    transitions = row.joining(position, jnp.roll(tags, 1), tags)
+    return transitions, scores[position, path.sizes - 1, tags]
+
+
+def score(row: Row, path: Path) -> Float[Array, ""]:
+    return _path_total(row, row.scores, path)
+
+
+def _path_total(row: Row, scores: Array, path: Path) -> Float[Array, ""]:
+    return jnp.where(path.sizes > 0, jnp.add(*_path_scores(row, scores, path)), 0).sum()
+
+
+def _log_prob(row: Row, messages: Messages, path: Path) -> Float[Array, ""]:
     """The sum of each tag's and length's conditional log-probability, so no large totals meet."""
-    begun, ended, zero = _normaliser(row)
+    begun, ended, _ = messages
     position, tags = jnp.arange(len(path.tags)), path.tags
     before, inside = ended.at((position, jnp.roll(tags, 1))), begun.at((position, tags))
     after = ended.at((position + path.sizes, tags))
-    transitions, scores = _path_scores(row, path)
+    transitions, scores = _path_scores(row, row.scores, path)
     terms = before.share(inside.plus(transitions, before.whole))
     terms += inside.share(after.plus(scores, inside.whole))
-    return jnp.where(path.sizes > 0, terms, 0).sum() - zero
+    return jnp.where(path.sizes > 0, terms, 0).sum()
 
 
 def entropy(row: Row) -> Float[Array, ""]:
+    return _guarded(_entropy, row)
+
+
+def _entropy(row: Row, messages: Messages) -> Float[Array, ""]:
     """By the chain rule: the expected entropy of each choice of a tag and of a length."""
-    messages = _messages(row)
     found = _posterior(row, messages)
 
     @jax.checkpoint
@@ -229,9 +285,8 @@ def entropy(row: Row) -> Float[Array, ""]:
 
 def best_path(row: Row) -> Path:
     """Viterbi's algorithm."""
-    row = lax.stop_gradient(row)
-    messages = _messages(row, partial(jnp.max, axis=0))
-    paths = _walk(row, messages, 1, lambda _, logits: lax.argmax(logits, 1, jnp.int32))
+    walk = partial(_walk, count=1, choose=lambda _, logits: lax.argmax(logits, 1, jnp.int32))
+    paths = _guarded(walk, lax.stop_gradient(row), partial(jnp.max, axis=0))
     return Path(paths.tags[0], paths.sizes[0])
 
 
@@ -243,8 +298,7 @@ def random_paths(key: PRNGKeyArray, row: Row, count: int) -> Path:
         logits = logits - finite_max(logits)
         return jax.random.categorical(jax.random.fold_in(key, index), logits).astype(jnp.int32)
 
-    row = lax.stop_gradient(row)
-    return _walk(row, _messages(row), count, draw)
+    return _guarded(partial(_walk, count=count, choose=draw), lax.stop_gradient(row))
 
 
 def _walk(
@@ -257,7 +311,7 @@ def _walk(
 
     def step(carry: tuple[Array, Array], here: tuple) -> tuple[tuple[Array, Array], Path]:
         (tags, to_go), (position, begun, ended, logits) = carry, here
-        transitions = jnp.where(position > 0, row.transitions[tags], 0)
+        transitions = row.incoming(position).T[tags]
         new_tags = choose(2 * position, begun.plus(transitions, ended.whole[tags, None]))
         sizes = jnp.where(to_go == 0, choose(2 * position + 1, logits.T[new_tags]) + 1, 0)
         tags = jnp.where(to_go == 0, new_tags, tags)

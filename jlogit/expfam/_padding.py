@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -55,10 +54,7 @@ class Padding:
         if self.sizes is None or self.sizes == self.given:
             return values
         shape = self.given + values.shape[len(self.sizes) :]
-        # Concrete arguments still give a tracer inside the caller's `jit`.
-        if is_traced(values):
-            return values[tuple(map(slice, self.merged))].reshape(shape)
-        return jax.device_put(np.asarray(values)[tuple(map(slice, self.merged))].reshape(shape))
+        return buckets.sliced(values, tuple(map(slice, self.merged)), shape)
 
 
 def of_rows(

@@ -7,7 +7,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -64,7 +63,4 @@ def restored(values: Array, padded: tuple[int, ...], shape: tuple[int, ...]) -> 
     """A result whose leading axes are `padded`, with the leading axes `shape` of the caller."""
     if padded == shape:
         return values
-    is_concrete = not is_traced(values)
-    part: Any = (np.asarray(values) if is_concrete else values)[: math.prod(shape)]
-    part = part.reshape(shape + values.shape[1:])
-    return jax.device_put(part) if is_concrete else part
+    return buckets.sliced(values, (slice(math.prod(shape)),), shape + values.shape[1:])

@@ -75,16 +75,16 @@ def training_grid(lengths: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
     return places, (max(time, PACKED_TIME) + 1, count)
 
 
-def packed(lengths: np.ndarray, positions: int, least_time: int = 1) -> Iterator[Packed]:
+def packed(lengths: np.ndarray, positions: int) -> Iterator[Packed]:
     """All sentences in packed batches of one shape, with about so many positions at most."""
     if not lengths.any():
         return
-    lengths, time = lengths[lengths > 0], max(int(lengths.max()), least_time)
+    lengths, time = lengths[lengths > 0], max(int(lengths.max()), PACKED_TIME)
     count = -(-int(lengths.sum()) // time)
     parts = -(-count // max(positions // time, 1))
     count += -count % parts
     places, time = pack(lengths, count)
-    grid = np.zeros((3, max(time, least_time) * count), int)
+    grid = np.zeros((3, max(time, PACKED_TIME) * count), int)
     grid[0, places], grid[1, places] = np.arange(len(places)), 1
     grid[2, places[lengths.cumsum() - lengths]] = 1
     for tokens, mask, resets in grid.reshape(3, -1, parts, count // parts).transpose(2, 0, 3, 1):

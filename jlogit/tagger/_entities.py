@@ -11,7 +11,7 @@ from jax import Array
 
 from jlogit import crf
 from jlogit.tagger import _predict
-from jlogit.tagger._batches import PACKED_TIME, packed
+from jlogit.tagger._batches import packed
 from jlogit.tagger._items import Sentences
 from jlogit.tagger._model import Tagger
 
@@ -43,7 +43,7 @@ def entities(model: Tagger, sentences: Sentences) -> list[list[Entity]]:
     for offset, found in zip(offsets, chunks, strict=True):
         for kind, start, stop in found:
             sizes[offset + start], is_own[offset + start] = stop - start, kinds == kind
-    for batch in packed(lengths, _PAIRS_AT_ONCE // continues.size, PACKED_TIME):
+    for batch in packed(lengths, _PAIRS_AT_ONCE // continues.size):
         chain = _predict.chain_of(model, scores, batch)
         rows, starts = np.nonzero(sizes[batch.tokens] * batch.mask)
         firsts = batch.tokens[rows, starts]

@@ -15,13 +15,12 @@ from scipy import sparse
 from jlogit import crf
 from jlogit._core import checks, control
 from jlogit.tagger import _items
-from jlogit.tagger._batches import PACKED_TIME, Packed, batches, packed
+from jlogit.tagger._batches import Packed, batches, packed
 from jlogit.tagger._items import Sentences, Vocabulary
 from jlogit.tagger._model import Label, Tagger
 
 _DENSE_CELLS = 1 << 24
-# A batch for NumPy has this many pairs of labels at a position, and a compiled one these positions.
-_PAIRS_AT_ONCE, _POSITIONS_AT_ONCE = 1 << 18, 1 << 14
+_POSITIONS_AT_ONCE = 1 << 14
 # In pairs of labels compared: Python's cost of a step, and a few tenths of a second.
 _STEP_COST, _MAX_HOST_COST = 50_000, 300_000_000
 
@@ -37,10 +36,9 @@ def predict(model: Tagger, sentences: Sentences) -> list[list[Label]]:
 def best_labels(model: Tagger, scores: np.ndarray, lengths: np.ndarray) -> list[list[Label]]:
     pairs, longest = len(model.labels) ** 2, int(lengths.max(initial=0))
     if len(scores) * pairs + _STEP_COST * longest <= _MAX_HOST_COST:
-        decode, rows = crf.viterbi_on_host, packed(lengths, longest * _PAIRS_AT_ONCE // pairs)
+        tags = _viterbi_on_host(model, scores, lengths)
     else:
-        decode, rows = _viterbi, packed(lengths, _POSITIONS_AT_ONCE, PACKED_TIME)
-    tags = _per_token(decode, model, scores, rows, np.empty(len(scores), np.int32))
+        tags = _per_token(_viterbi, model, scores, lengths, np.empty(len(scores), np.int32))
     _require_paths(model, tags >= 0, lengths)
     return _split(np.array(model.labels, object)[tags].tolist(), lengths)
 
@@ -48,8 +46,7 @@ def best_labels(model: Tagger, scores: np.ndarray, lengths: np.ndarray) -> list[
 def marginals(model: Tagger, sentences: Sentences) -> list[list[dict[Label, float]]]:
     """For each token of each sentence, the probability of each label."""
     scores, lengths = token_scores(model, sentences)
-    rows = packed(lengths, _POSITIONS_AT_ONCE, PACKED_TIME)
-    probs = _per_token(crf.marginals, model, scores, rows, np.empty_like(scores))
+    probs = _per_token(crf.marginals, model, scores, lengths, np.empty_like(scores))
     _require_paths(model, probs.sum(1) > 0, lengths)
     return _split([dict(zip(model.labels, row, strict=True)) for row in probs.tolist()], lengths)
 
@@ -111,10 +108,10 @@ def _per_token(
     function: Callable[[crf.Chain], Any],
     model: Tagger,
     scores: np.ndarray,
-    rows: Iterator[Packed],
+    lengths: np.ndarray,
     out: np.ndarray,
 ) -> np.ndarray:
-    for batch in rows:
+    for batch in packed(lengths, _POSITIONS_AT_ONCE):
         result = np.asarray(function(chain_of(model, scores, batch)))
         out[batch.tokens[batch.mask]] = result[batch.mask]
     return out
@@ -126,9 +123,8 @@ def _require_paths(model: Tagger, has_path: np.ndarray, lengths: np.ndarray) -> 
         return
     suspects = np.unique(np.repeat(np.arange(len(lengths)), lengths)[~has_path])
     for sentence in suspects[np.sort(np.unique(lengths[suspects], return_index=True)[1])]:
-        alone = next(packed(lengths[[sentence]], 1))
         scores = np.zeros((lengths[sentence], len(model.labels)))
-        if crf.viterbi_on_host(chain_of(model, scores, alone)).min() < 0:
+        if _viterbi_on_host(model, scores, lengths[[sentence]]).min() < 0:
             raise ValueError(
                 f"sentence {sentence}: the scheme allows no labelling of {lengths[sentence]} "
                 "tokens with the labels seen in training. Train on more labels, or without a "
@@ -140,6 +136,11 @@ def _require_paths(model: Tagger, has_path: np.ndarray, lengths: np.ndarray) -> 
 def _split(flat: list[Any], lengths: np.ndarray) -> list[list[Any]]:
     bounds: Iterator[tuple[int, int]] = itertools.pairwise([0, *lengths.cumsum().tolist()])
     return [flat[start:stop] for start, stop in bounds]
+
+
+def _viterbi_on_host(model: Tagger, scores: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    chain = crf.Chain(scores, model.transitions, model.start, model.end)
+    return crf.viterbi_on_host(chain, lengths)
 
 
 def _viterbi(chain: crf.Chain) -> Array:

@@ -166,6 +166,47 @@ def test_the_other_derivatives_are_finite_in_every_case():
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(twice(*case(name)))), name
 
 
+@pytest.mark.optimised
+@pytest.mark.parametrize("large", [-1e9, -1e30, 1e30])
+@pytest.mark.parametrize("where", ["first", "last", "transitions", "forced by constraints"])
+def test_a_large_score_that_every_segmentation_takes_costs_no_digits(where, large):
+    scores, transitions = case("plain")
+    on_scores, on_pairs, times = np.zeros(SHAPE, bool), np.zeros((TAGS, TAGS), bool), LENGTHS > 0
+    match where:
+        case "first":
+            on_scores[:, 0] = True
+        case "last":
+            on_scores |= (np.arange(TIME)[:, None, None] + SIZES) == LENGTHS[:, None, None, None]
+        case "transitions":
+            scores[:, :, 1:], on_pairs[:], times = -np.inf, True, (LENGTHS - 1).clip(0)
+        case "forced by constraints":
+            # Tag 0 would spare the large scores, but nothing may lead to it.
+            scores[:, 0, :, 0], transitions[:, 0] = -np.inf, -np.inf
+            on_scores[..., 1], scores[:, :, 1:], times = True, -np.inf, LENGTHS
+            on_scores &= scores > -np.inf
+
+    def filled(value):
+        value = np.float32(value)
+        return np.where(on_scores, value, scores), np.where(on_pairs, value, transitions)
+
+    rights, segments = enumerations(*filled(0)), crf.Segments(*filled(large), LENGTHS)
+    log_z = [r.log_z for r in rights] + times * large
+    assert_allclose(crf.log_partition(segments), log_z, 1e-6, 1e-6)
+    assert_allclose(crf.marginals(segments), [r.marginals for r in rights], 1e-5, 1e-6)
+    assert_allclose(crf.entropy(segments), [r.entropy for r in rights], 1e-5, 1e-6)
+    best = crf.viterbi(segments)[0]
+    assert crf.to_spans(best) == [r.spans[r.scores.argmax()] for r in rights]
+    assert_allclose(crf.log_prob(segments, best), [r.log_probs.max() for r in rights], 1e-5, 2e-6)
+    assert_array_equal(
+        *(crf.sample(KEY, crf.Segments(*filled(v), LENGTHS), 4000).tags for v in (large, 0))
+    )
+    rng = np.random.default_rng(1)
+    direction = tuple(rng.normal(size=a.shape).astype(np.float32) for a in (scores, transitions))
+    both = (jax.tree.leaves(derivatives(*filled(v), best, direction)) for v in (large, 0))
+    for found, right in zip(*both, strict=True):
+        assert_allclose(found, right, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["plain", "offset per position", "forbidden", "no legal path"])
 def test_draws_have_the_right_frequencies(name):
     scores, transitions, count = *case(name), 4000
@@ -231,10 +272,12 @@ def test_batch_axes_broadcast_and_vmap_agrees():
 
 
 def test_eager_calls_share_programs_and_padding_changes_no_draw(compilations, monkeypatch):
-    scores = np.random.default_rng(0).normal(size=(2, 16, LONGEST, TAGS)).astype(np.float32)
+    scores = np.random.default_rng(0).normal(size=(5, 16, LONGEST, TAGS)).astype(np.float32)
 
     def results(time):
-        segments = crf.Segments(scores[:, :time], np.eye(TAGS), [time, 7])
+        segments = crf.Segments(
+            scores[: time // 3, :time], np.eye(TAGS), time - np.arange(time // 3)
+        )
         drawn = crf.sample(KEY, segments, 3)
         return jax.tree.leaves([drawn, crf.log_prob(segments, drawn), crf.marginals(segments)])
 
@@ -253,10 +296,10 @@ def test_the_gradient_holds_no_table_of_lengths_by_pairs():
         segments = crf.Segments(*given)
         return crf.entropy(segments) + crf.log_partition(segments)
 
-    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((500, 4, 128), (128, 128))]
+    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((500, 4, 256), (256, 256))]
     program = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes).compile()
-    # One number for each position and pair of tags would be 32 times the scores.
-    assert program.memory_analysis().temp_size_in_bytes < 16 * 4 * shapes[0].size
+    # One number for each position and pair of tags would be 64 times the scores.
+    assert program.memory_analysis().temp_size_in_bytes < 32 * 4 * shapes[0].size
 
 
 GOOD = {

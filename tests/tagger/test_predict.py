@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from jlogit import crf, tagger
+from jlogit.crf import _host
 from jlogit.tagger import _batches, _entities, _items, _predict
-from tests.tagger.corpora import corpus, log_probs
+from tests.tagger.corpora import corpus, log_probs, with_values
 
 X, Y = corpus()
 NEW = corpus(seed=5, size=8, longest=4)[0]
@@ -91,10 +92,11 @@ def test_a_large_model_uses_a_sparse_table(model, monkeypatch):
 
 
 def test_a_usual_job_compiles_nothing_and_large_ones_a_few_programs(compilations, monkeypatch):
-    model = tagger.fit(X, Y, scheme="BIO").model
-    items = [item for sentence in X * 3 for item in sentence]
+    # Real values leave no two paths tied, where rounding would choose between them.
+    model = tagger.fit(with_values(X), Y, scheme="BIO").model
+    items = [item for sentence in with_values(X * 3) for item in sentence]
     sentences = [items[length : 2 * length] for length in range(0, 250, 4)]
-    monkeypatch.setattr(_predict, "_PAIRS_AT_ONCE", 500)
+    monkeypatch.setattr(_host, "_PAIRS_AT_ONCE", 500)
     with compilations() as events:
         on_host = tagger.predict(model, sentences)
         assert not events
