@@ -35,6 +35,8 @@ _RETREAT, _MOST_RETREATS = 0.3, 30
 # The noise of independent latents does not vanish at the optimum, and the worst of their hundreds
 # of errors is about this many times a typical one.
 _LEEWAY = 3
+# After this many steps, an error that rounding can explain ends the fit.
+_PATIENCE = 100
 
 
 class Ascent(NamedTuple):
@@ -188,7 +190,8 @@ def maximise(
 
     def goes_on(progress: _Progress) -> Array:
         result, has_hope = progress.result, progress.iterate.num_retreats < _MOST_RETREATS
-        return ~(result.error <= tol) & (result.num_steps < max_steps) & has_hope
+        is_stuck = (result.num_steps >= _PATIENCE) & (result.error <= result.guide.grain(size))
+        return ~((result.error <= tol) | is_stuck) & (result.num_steps < max_steps) & has_hope
 
     iterate = _Iterate(start, svi.init(key, start), one, none)
     begun = _Progress(iterate, Ascent(start, zero, one * jnp.inf, none), one * _FIRST_ROUND, one)

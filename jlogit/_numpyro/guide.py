@@ -91,6 +91,12 @@ class Guide(NamedTuple):
     def narrowed(self, factor: float) -> "Guide":
         return Guide(self.loc, factor * self.root, factor * self.coupling, factor * self.scale)
 
+    def grain(self, size: int) -> Array:
+        """The coarsest rounding among the first `size` means, in standard deviations."""
+        loc, root = self.marginal(size)
+        sds = root if root.ndim == 1 else jnp.diag(root)
+        return jnp.finfo(loc.dtype).eps * jnp.abs(loc / sds).max()
+
     def marginal(self, size: int) -> tuple[Array, Array]:
         """The mean and root of the first `size` latents, which are all dense or all independent."""
         return self.loc[:size], self.root if len(self.root) else self.scale[:size]

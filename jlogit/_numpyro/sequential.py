@@ -88,6 +88,11 @@ class SequentialInfo(status.Result):
             return f"converged in {self.num_steps} steps."
         if status == Status.INVALID_INPUT:
             return "the batch was not learned; outside jit and vmap, update names the cause."
+        if status == Status.IMPRECISE:
+            return (
+                "a latent is so far from zero, for its standard deviation, that rounding limits "
+                "the fit; centre the data, or enable float64."
+            )
         return (
             f"the batch did not converge in {self.num_steps} steps, and its error is about "
             f"{self.error:.2g} standard deviations; raise max_steps or num_particles, centre the "
@@ -362,7 +367,9 @@ def _update(
         state, loc=loc, root=root, num_batches=state.num_batches + 1, key=_seed(next_key)
     )
     outcome = status.outcome(fit.error <= settings.tol, is_bad)
-    elbo = fit.elbo
+    grain, elbo = fit.guide.grain(size), fit.elbo
+    is_coarse = (grain > 1) | ((settings.tol < fit.error) & (fit.error <= grain))
+    outcome = jnp.where(is_coarse & ~is_bad, Status.IMPRECISE.value, outcome)
     if settings.may_forget:
         elbo -= _log_mass(key, log_prior, state, (share > 0) & (share < 1), pairs)
     elbo, error = (jnp.where(is_bad, jnp.nan, value) for value in (elbo, fit.error))

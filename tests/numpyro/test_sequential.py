@@ -269,6 +269,18 @@ def test_an_optimizer_that_barely_moves_is_not_taken_for_converged():
     assert info.status == jlogit.Status.MAX_STEPS
 
 
+def test_a_mean_that_float32_cannot_place_ends_early_and_says_so():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal(0, 1e7))), obs=y)
+
+    svi, y = jn.SequentialSVI(model), np.float32(3e6 + NOISE[:100])
+    with pytest.warns(jlogit.ConvergenceWarning, match="rounding limits"):
+        state, info = svi.update(svi.init(KEY, y), y)
+    assert info.status == jlogit.Status.IMPRECISE
+    assert info.num_steps < 300
+    assert state.loc[0] == pytest.approx(y.mean(dtype=float), abs=0.5)
+
+
 def test_it_compiles_once_and_resumes_from_a_file(tmp_path, compilations):
     svi, stream = jn.SequentialSVI(linear), batches(20, COLUMNS, TARGETS)
     state = learned(svi, stream[:2], noise=2.0)
