@@ -37,10 +37,10 @@ def columns(library: str, rows: int) -> Job:
         import statsmodels.api as sm
 
         def one(x: np.ndarray) -> np.ndarray:
-            x = sm.add_constant(x)
-            result = sm.Logit(y, x).fit(disp=0)
+            design = sm.add_constant(x)
+            result = sm.Logit(y, design).fit(disp=0)
             str(result.summary())
-            return result.predict(x)
+            return result.predict(design)
     else:
         import jlogit
 

@@ -56,8 +56,8 @@ class Rows:
         y = likelihood.encode(y, dtype, 0 if alone else self.weight)
         x, entries, is_finite = self.x, self.entries, xp.ones(rows, bool)
         # A row whose squares overflow has a score of infinite variance.
-        if entries is not None:
-            x, entries, is_finite = entries.checked(self.x, dtype)
+        if x is not None and entries is not None:
+            x, entries, is_finite = entries.checked(x, dtype)
         elif x is not None and not isinstance(x, Sparse):
             x = xp.asarray(x, dtype)
             is_finite = xp.isfinite((x**2).sum(1))
