@@ -39,7 +39,7 @@ def bucket(size: int, width: int = 1) -> int:
 def may_pad(*trees: Any) -> bool:
     """Whether any JAX arrays among the leaves are concrete, small and on the one default device."""
     arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, Array)]
-    return sum(array.size for array in arrays) <= _LARGE_ON_DEVICE and all(map(_is_near, arrays))
+    return all(array.size <= _LARGE_ON_DEVICE and _is_near(array) for array in arrays)
 
 
 def _is_near(array: Array) -> bool:
