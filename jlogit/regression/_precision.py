@@ -39,6 +39,8 @@ def sample(x: Any, weight: Any = None) -> Any:
 
 def _largest(rows: Any) -> np.ndarray:
     """Each column's largest size."""
+    if rows.shape[0] == 0:
+        return np.zeros(rows.shape[1])
     return abs(rows).max(0).toarray().ravel() if is_sparse(rows) else abs(rows).max(0)
 
 

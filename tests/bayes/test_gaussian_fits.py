@@ -220,7 +220,7 @@ def test_no_rows_leave_the_prior():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: bayes.normal_prior(2, covariance="diag"), "'full' or 'diagonal'"),
+        (lambda: bayes.normal_prior(2, covariance="diag"), "'full', 'diagonal' or 'low_rank'"),
         (lambda: bayes.normal_prior(2, num_classes=3, link=links.probit), "for binary and ordered"),
         (lambda: bayes.normal_prior(9000, num_classes=3), 'covariance="diagonal"'),
         (lambda: bayes.normal_prior(10**5, covariance="diagonal").covariance, r"use \.std"),

@@ -62,11 +62,13 @@ from pathlib import Path
 for name in "status", "sparse", "records":
     for folder in sys.argv[1:]:
         pickle.loads(Path(folder, f"{name}.pickle").read_bytes())
-    print([m for m in ("jlogit.online", "numpyro", "sklearn") if m in sys.modules])
+        print([m for m in ("jlogit.online", "numpyro", "sklearn") if m in sys.modules])
 """
     command = [sys.executable, "-c", code, *FOLDERS]
     done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["[]", "[]", "['jlogit.online']"], done.stderr
+    # Only the records of format 2 include a state of `SequentialSVI`.
+    records = ["['jlogit.online']", "['jlogit.online', 'numpyro']"]
+    assert done.stdout.splitlines() == ["[]"] * 4 + records, done.stderr
 
 
 def test_a_new_pickle_names_no_module_that_may_move():
