@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding
 _SMALL = 1 << 16
 # Past this many, a few percent more work soon costs as much as a compilation.
 _LARGE = 1 << 24
+_VAST = 1 << 23
 _LEAST = 8
 # Past this many numbers, a JAX array costs too much to bring to the host and back.
 _LARGE_ON_DEVICE = 1 << 18
@@ -40,6 +41,11 @@ def may_pad(*trees: Any) -> bool:
     """Whether any JAX arrays among the leaves are concrete, small and on the one default device."""
     arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, Array)]
     return all(array.size <= _LARGE_ON_DEVICE and _is_near(array) for array in arrays)
+
+
+def is_vast(x: Any) -> bool:
+    """Whether `x` is a dense table so large that masking any padding would slow each call."""
+    return isinstance(x, np.ndarray) and x.size > _VAST
 
 
 def _is_near(array: Array) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -91,6 +92,7 @@ def _rounded(
     given: tuple, merged: tuple, width: int, padded: Any, others: Any, key: Array | None
 ) -> Padding:
     is_fixed = 0 in merged or is_traced(others, key) or not buckets.may_pad(padded)
+    is_fixed = is_fixed or any(map(buckets.is_vast, jax.tree.leaves(padded)))
     if is_fixed or not (key is None or buckets.extends_draws(key)):
         return Padding(given, merged, None)
     numbers = math.prod(merged) * width

@@ -73,7 +73,8 @@ def compiled(job: Callable[..., T], task: Task, *args: Any, least_l2: AnyArray |
         count, width = rows.x.shape
         # A fit's work on a row is a few products with the Hessian, or with the non-zeros.
         work = 32 if is_sparse(rows.x) else max(width, min(width, 64) ** 2 // 2, 8)
-        size = buckets.bucket(count, work) if is_eager and buckets.may_pad(rows) else None
+        pads = is_eager and buckets.may_pad(rows) and not buckets.is_vast(rows.x)
+        size = buckets.bucket(count, work) if pads else None
         x, origin = placed(rows.x, dtype, centre=task.fit_intercept, weight=rows.weight, rows=size)
         ready = dataclasses.replace(task, rows=rows.padded(size) if size else rows, origin=origin)
         return job(_with(ready, x=x), *args)
