@@ -111,7 +111,7 @@ def accumulate(running: tuple[Array, Array], term: Array) -> tuple[Array, Array]
 
 def weighted(weight: Array, value: Array) -> Array:
     """``weight * value``, except that a weight of zero also cancels an infinity or a NaN."""
-    if is_host() and not np.isnan(product := weight * value).any():
+    if is_host() and not np.isnan(np.asarray(product := weight * value)).any():
         return product
     return weight * xp.where((weight == 0) & ~xp.isfinite(value), 0, value)
 

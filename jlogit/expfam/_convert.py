@@ -252,7 +252,7 @@ def from_logistic(model: Logistic, base: Any) -> Joint:
     names = _column_names(family, model.feature_names)
     (coef, log_weights), is_outside = _from_logistic(model, family._padded())
     joint = Joint(_held(family, coef.dtype), coef, log_weights, columns, model.num_classes)
-    if not is_traced(joint, is_outside, model) and np.isnan(joint.log_weights).any():
+    if not is_traced(joint, is_outside, model) and np.isnan(np.asarray(log_weights)).any():
         _predict.check_model(base)
         checks.finite("model.coef", model.coef, joint.log_weights.dtype)
         if not np.asarray(is_outside).any():

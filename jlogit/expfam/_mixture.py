@@ -113,7 +113,7 @@ def raise_failure(
 ) -> None:
     if start is not None:
         _predict.check_model(start)
-    if not np.isnan(diagnosis.weights).any():
+    if not np.isnan(np.asarray(diagnosis.weights)).any():
         _fit.raise_flaw(family, diagnosis.weights, diagnosis.flaws, noun, em_count=em_count)
     raise ValueError(
         "the likelihood is not finite: init gives some of the data probability zero, every weight "

@@ -132,7 +132,7 @@ def from_chain(chain: crf.Chain, weights: ArrayLike | None = None) -> ChainJoint
             )
         checks.non_negative("weights", weights, masses.dtype)
         masses = _sum(masses, _inputs.logarithms(weights, masses.dtype))
-    if not is_traced(masses) and not np.isfinite(masses).any():
+    if not is_traced(masses) and not np.isfinite(np.asarray(masses)).any():
         raise ValueError("no input has both a positive weight and a legal path.")
     return ChainJoint(chain, _normalised(masses))
 

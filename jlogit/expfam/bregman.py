@@ -81,8 +81,8 @@ def divergence(phi: _Convex, p: ArrayLike, q: ArrayLike) -> Float[Array, " *batc
         p, q = np.broadcast_arrays(p, q)
     padding = _padding.of_rows(p, q)
     result = padding.trimmed(_divergences(phi, padding.padded(p), padding.padded(q)))
-    if not is_traced(result) and np.isnan(result).any():
-        index = first_index(np.isnan(result))
+    if not is_traced(result) and (is_nan := np.isnan(np.asarray(result))).any():
+        index = first_index(is_nan)
         raise ValueError(
             f"the divergence{f' at {list(index)}' if index else ''} is undefined: p or q lies "
             "outside the domain of phi, or phi is not convex between them."

@@ -76,7 +76,7 @@ class Custom(OneScore):
 
     def check_labels(self, y: AnyArray, weight: AnyArray | None = None) -> None:
         with on_host():
-            is_bad = np.isnan(self.encode(np.asarray(y), np.dtype(float)))
+            is_bad = np.isnan(np.asarray(self.encode(np.asarray(y), np.dtype(float))))
         refuse_labels(y, is_bad, weight, f"{self.label_rule}.")
 
     def shares(self, y: Array) -> Array:

@@ -74,8 +74,8 @@ def _checked(likelihood: Likelihood, scores: AnyArray, y: AnyArray) -> Array:
     log_probs, has_nan = _log_prob(likelihood, scores, y)
     if not is_traced(log_probs) and has_nan:
         likelihood.check_labels(y)
-        if np.isnan(scores).any():
-            found = describe_first("scores", scores, np.isnan(scores))
+        if (is_nan := np.isnan(np.asarray(scores))).any():
+            found = describe_first("scores", scores, is_nan)
             raise ValueError(f"{found}; remove the NaN.")
         if likelihood.score_shape:
             raise ValueError(

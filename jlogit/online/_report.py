@@ -123,7 +123,7 @@ def are_plainly_good(
         return False
     is_good = belief.likelihood.accepts(set(y.ravel().tolist()))
     if weight is not None:
-        is_good = is_good and is_plain(weight) and min(weight.ravel().tolist(), default=0) >= 0
+        is_good = is_good and is_plain(weight) and min(np.ravel(weight).tolist(), default=0) >= 0
     return is_good and (offset is None or is_plain(offset))
 
 

@@ -127,7 +127,7 @@ def transitions(
     for i, j in np.argwhere(is_legal & is_small):
         ink = "white" if abs(scores[i, j]) > 0.6 * largest else "black"
         text = f"{scores[i, j]:.2f}" if largest < 10 else f"{scores[i, j]:.3g}"
-        ax.text(j, i, text, color=ink, ha="center", va="center", fontsize="small")
+        ax.text(int(j), int(i), text, color=ink, ha="center", va="center", fontsize="small")
     ax.set(xlabel="next tag", ylabel="tag")
     return ax
 

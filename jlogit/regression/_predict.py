@@ -230,8 +230,8 @@ def _call(
         checks.finite("model.thresholds", model.thresholds, dtype)
         check_thresholds("model", model)
         for name, values in (("model.intercept", model.intercept), ("offset", rows.offset)):
-            if values is not None and np.isnan(values).any():
-                raise ValueError(f"{describe_first(name, values, np.isnan(values))}.")
+            if values is not None and (is_nan := np.isnan(np.asarray(values))).any():
+                raise ValueError(f"{describe_first(name, values, is_nan)}.")
         raise ValueError(
             f"a score is undefined: x @ coef overflows {dtype}, or infinite offsets cancel or "
             "rule out every class."

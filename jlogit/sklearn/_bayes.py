@@ -115,7 +115,7 @@ class BayesianLogisticRegression(_base.Classifier):
                 _data.read(prior.likelihood, self._less_origin(x), indices, weight, converts=False),
                 *_base.stopping(self.tol, self.max_iter),
             )
-            if np.isnan(result.log_evidence):
+            if np.isnan(float(result.log_evidence)):
                 raise ValueError(f"the scores overflow {x.dtype}; rescale X or prior_scale.")
             self._set_posterior(result.posterior, self._origin)
         self.log_evidence_, self.n_iter_ = float(result.log_evidence), int(result.num_steps)
