@@ -14,7 +14,7 @@ OLDEST := jax==0.10.0 jaxlib==0.10.0 jaxtyping==0.3.0 numpy==2.0.* numpyro==0.21
 # Packages are installed without bytecode, so Python has to keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-quick test-all test-oldest test-newest docs notebooks benchmarks gpu
+.PHONY: demo lint test test-quick test-all test-oldest test-newest docs notebooks benchmarks gpu census
 
 demo: $(VENV)/.base
 	$(BIN)/python -m jlogit
@@ -55,7 +55,13 @@ benchmarks: $(VENV)/.benchmarks
 
 # Installs nothing, so it needs no network. PYTHON has jlogit's dependencies, pytest and its plugins.
 gpu:
-	$(PYTHON) -m benchmarks --tests --only chains large $(ARGS)
+	$(PYTHON) -m benchmarks --tests --only chains segments large devices $(ARGS)
+
+# Compiles for a GPU without one. The CUDA compiler stays out of the other environments.
+census:
+	$(MAKE) .venv-census/.base VENV=.venv-census
+	.venv-census/bin/python -m pip install -q jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc
+	.venv-census/bin/python -m benchmarks.census $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

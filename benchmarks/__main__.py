@@ -29,6 +29,7 @@ _GROUPS = (
     "streams",
     "generative",
     "large",
+    "devices",
 )
 _PACKAGES = (
     *("jlogit", "jax", "numpy", "numpyro", "scikit-learn", "statsmodels", "glum", "torch"),
@@ -41,7 +42,7 @@ _COLUMNS = (
     "its time",
     "ratio",
     "target",
-    "compile",
+    "first call",
     "scratch",
     "accuracy",
 )
@@ -56,7 +57,7 @@ def _line(row: Row) -> str:
         harness.duration(row.peer_seconds),
         "" if row.ratio is None else f"{row.ratio:.3g}x",
         "" if row.target is None else f"{row.target}x{' MISSED' if is_missed else ''}",
-        f"{row.compile_seconds:.1f} s",
+        harness.duration(row.seconds + row.compile_seconds),
         "" if row.temporary_bytes is None else f"{row.temporary_bytes / 1e6:.1f} MB",
         row.accuracy,
     )
@@ -78,9 +79,10 @@ def _run_tests(log: Path) -> tuple[str, int]:
     # The workers share one card, so none may reserve it.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--dist", "loadfile"]
+    chosen = ["-m", "not slow", "-k", "optimised or accelerator", "--optimise"]
     with log.open("w") as file:
         done = subprocess.run(
-            [*command, "-m", "not slow"], env=environment, stdout=file, stderr=file, check=False
+            [*command, *chosen], env=environment, stdout=file, stderr=file, check=False
         )
     return log.read_text().strip().splitlines()[-1], done.returncode
 
@@ -90,7 +92,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=_GROUPS, default=_GROUPS)
     parser.add_argument("--data", help=f"the folder of public data sets (default: ${data.SETTING})")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
-    parser.add_argument("--tests", action="store_true", help="run the tests first")
+    parser.add_argument("--tests", action="store_true", help="run the core value tests first")
     args = parser.parse_args()
     if args.data:
         os.environ[data.SETTING] = args.data

@@ -13,10 +13,10 @@ from benchmarks.harness import Peer, Row
 from evaluation import data
 
 
-def _on_gpu(case: Callable[..., list[Row]], *args: Any) -> list[Row]:
+def on_gpu(case: Callable[..., list[Row]], *args: Any, **options: Any) -> list[Row]:
     if not harness.is_gpu():
         raise data.UnavailableError("the large shapes need a GPU")
-    return case(*args)
+    return case(*args, **options)
 
 
 def _rows(rows: int, features: int) -> tuple[jlogit.Logistic, Any, Any]:
@@ -63,10 +63,11 @@ def fit(rows: int, features: int) -> list[Row]:
     cold, result = harness.first_call(lambda: jlogit.fit(x, y))
     error = abs(_slopes(result.model, x, y)).max() / rows**0.5
     harness.require(result.converged and error < 0.01, "the large fit missed the optimum")
+    read = jax.jit(jnp.sum)
     return harness.compare(
         f"binary fit on the card, {rows:,} x {features}",
         lambda: jlogit.fit(x, y),
-        [],
+        [Peer("reading x once", lambda: read(x), 1 / 25)],
         cold_seconds=cold,
         memory=harness.temporary_bytes(jlogit.fit, x, y),
         accuracy=f"gradient {error:.0e} of its noise",
@@ -74,9 +75,9 @@ def fit(rows: int, features: int) -> list[Row]:
 
 
 CASES = [
-    partial(_on_gpu, likelihood, 16_000_000, 100),
-    partial(_on_gpu, likelihood, 4_000_000, 512),
-    partial(_on_gpu, fit, 16_000_000, 100),
-    partial(_on_gpu, chains.loss_and_gradient, (512, 512, 32)),
-    partial(_on_gpu, chains.parallel, (1, 100_000, 5)),
+    partial(on_gpu, likelihood, 16_000_000, 100),
+    partial(on_gpu, likelihood, 4_000_000, 512),
+    partial(on_gpu, fit, 5_000_000, 200),
+    partial(on_gpu, chains.loss_and_gradient, (512, 512, 32)),
+    partial(on_gpu, chains.parallel, (1, 100_000, 5)),
 ]
