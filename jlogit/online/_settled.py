@@ -18,7 +18,7 @@ from jlogit._core.control import anywhere
 from jlogit._data import Rows
 from jlogit._gaussian.belief import whiten
 from jlogit._quadrature import line
-from jlogit.online import _filter, _stream
+from jlogit.online import _filter, _parallel, _stream
 from jlogit.online._filter import Filtered
 
 _BATCH = 32
@@ -27,7 +27,13 @@ _LOWEST = -20.0
 
 
 def filter_rows(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, Array]]:
-    """`_filter.step` on each row in turn."""
+    """What `_filter.step` gives on each row in turn, by the fastest route."""
+    if len(rows.y) >= _BATCH and _parallel.suits(state.belief):
+        return _parallel.filter_rows(_in_turn, state, rows)
+    return _in_turn(state, rows)
+
+
+def _in_turn(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, Array]]:
     belief = state.belief
     if belief.likelihood != likelihoods.Bernoulli() or len(rows.y) < _BATCH:
         return _stream.scan(_filter.step, state, rows)
