@@ -13,13 +13,13 @@ plugins:
             docstring_options: {warn_missing_types: false}
 nav:
   - Choosing a method: index.md
-  - Regression: [regression.md, likelihoods.md, selection.md, inference.md, derivatives.md]
+  - Regression: [regression.md, formulas.md, likelihoods.md, selection.md, inference.md, derivatives.md]
   - Sequences: [crf.md, segments.md, tag-schemes.md, tagger.md]
   - Bayesian and online: [bayes.md, hierarchical.md, numpyro.md, online.md, bounds.md, bandits.md]
   - Exponential families: [expfam.md, hmm.md, kernels.md, experiments.md, theorems.md]
   - Around the core: [estimators.md, saving.md, plots.md, data.md]
   - Scale: [scaling.md, out-of-core.md, accelerators.md, benchmarks.md]
-  - Moving to jlogit: [from-scikit-learn.md, from-statsmodels.md, from-pytorch-crf.md, from-crfsuite.md, from-numpyro.md]
+  - Moving to jlogit: [from-scikit-learn.md, from-r.md, from-statsmodels.md, from-pytorch-crf.md, from-crfsuite.md, from-numpyro.md]
   - Reference:
       - numerics.md
       - architecture.md
@@ -33,6 +33,7 @@ nav:
       - api/numpyro.md
       - api/online.md
       - api/expfam.md
+      - api/formula.md
       - api/sklearn.md
       - api/plot.md
       - api/sharding.md

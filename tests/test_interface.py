@@ -23,7 +23,7 @@ LAYERS = [
     "links _quadrature",
     *("likelihoods", "_matrix", "_data", "metrics", "_solvers", "regression", "crf", "sharding"),
     *("_gaussian", "_numpyro", "bayes", "online", "expfam", "tagger"),
-    "datasets storage plot numpyro sklearn __main__",
+    "datasets storage plot formula numpyro sklearn __main__",
 ]
 SOURCES = sorted(set(ROOT.glob("jlogit/**/*.py")) - {ROOT / "jlogit/__init__.py"})
 
@@ -94,7 +94,7 @@ def describe(name, value):
 
 
 def interface():
-    names = "jlogit", "jlogit.numpyro", "jlogit.sklearn"
+    names = "jlogit", "jlogit.formula", "jlogit.numpyro", "jlogit.sklearn"
     return [line for name in names for line in describe(name, importlib.import_module(name))]
 
 

@@ -23,7 +23,7 @@ import sys, jax
 before = dict(jax.config.values)
 from jlogit import *
 print([key for key in before if jax.config.values[key] != before[key]])
-print([name for name in ("numpyro", "matplotlib", "sklearn") if name in sys.modules])
+print([name for name in ("numpyro", "matplotlib", "sklearn", "pandas") if name in sys.modules])
 """
     assert python("-c", code, cwd=request.config.rootpath).split() == ["[]", "[]"]
 

@@ -6,6 +6,7 @@ returns the axes.
 
 from jlogit.plot._chains import marginals, transitions
 from jlogit.plot._curves import calibration, cumulative_loss, links, losses
+from jlogit.plot._forest import forest
 from jlogit.plot._surface import decision_surface
 from jlogit.plot._weights import coefficients, penalty_path
 
@@ -14,6 +15,7 @@ __all__ = [
     "coefficients",
     "cumulative_loss",
     "decision_surface",
+    "forest",
     "links",
     "losses",
     "marginals",

@@ -23,7 +23,7 @@ RANK_TOLERANCE = 1e-13
 # Directions with eigenvalues below this are measured again on the rows, if there are not too many.
 _WEAK, _MOST_WEAK = 1e-9, 256
 # Measured so, a dependence that holds to within this relative error is exact.
-_LEAST_ROUNDING = 1e3 * float(np.finfo(float).eps)
+LEAST_ROUNDING = 1e3 * float(np.finfo(float).eps)
 _NUMBERS_AT_ONCE = 1 << 22
 
 
@@ -114,11 +114,7 @@ class Information:
         importance = weight * sum(abs(terms.curvature(k)[:, k]) for k in own)
         self.importance = importance
         self.design = design = Columns(x, importance, parameters.fit_intercept)
-
-        def curvature(k: int) -> np.ndarray:
-            return weight[:, None] * terms.curvature(k)
-
-        matrix = design.gram(curvature, terms)
+        matrix = self._gram()
 
         diagonal = abs(matrix.diagonal()).reshape(outputs, -1)
         uncentred = diagonal + diagonal[:, :1] * np.append(0, design.centre / design.scale) ** 2
@@ -133,21 +129,35 @@ class Information:
         if 0 < len(weak) <= _MOST_WEAK and values[0] > -_WEAK:
             # Near dependence, as among a year's powers, is lost in the rounding of a Gram matrix.
             raw = vectors[:, weak] / self._unit[:, None]
-            products = design.gram_times(curvature, self._contrasts(self._whole(raw)))
+            products = self._gram_times(self._contrasts(self._whole(raw)))
             products = self._contrasts(products)[free] + penalty[:, None] * raw
             values, vectors = _refined(values, vectors, products / self._unit[:, None])
             rank_tolerance = 0
 
         # A dependence among columns holds only up to the rounding of their entries.
-        eps = max(parameters.eps, _LEAST_ROUNDING)
+        eps = max(parameters.eps, LEAST_ROUNDING)
         noise = (eps**2 * uncentred.ravel()[free] / self._unit**2) @ vectors**2
-        kept = values > max(rank_tolerance, _LEAST_ROUNDING**2) + noise
+        kept = values > max(rank_tolerance, LEAST_ROUNDING**2) + noise
         self._null = vectors[:, ~kept]
         self._leak = np.clip(10 * np.sqrt(abs(values[~kept]).max(initial=0)), 1e-6, 1e-3)
         # The inverse is ``root @ root.T``, a product that would round away the strong directions.
         self._root = vectors[:, kept] / np.sqrt(values[kept]) / self._unit[:, None]
         self._is_weak = values[kept] < _WEAK
         self.degrees_of_freedom = float(kept.sum() - penalty @ (self._root**2).sum(1))
+
+    def _curvature(self, k: int) -> np.ndarray:
+        return self._weight[:, None] * self._terms.curvature(k)
+
+    def _gram(self) -> np.ndarray:
+        return self.design.gram(self._curvature, self._terms)
+
+    def _gram_times(self, vectors: np.ndarray) -> np.ndarray:
+        return self.design.gram_times(self._curvature, vectors)
+
+    @property
+    def root(self) -> np.ndarray:
+        """The inverse is ``root @ root.T``, with zeros for the parameters that are not free."""
+        return self._whole(self._root)
 
     def _whole(self, vectors: np.ndarray) -> np.ndarray:
         """Vectors in the free parameters, with zeros for the others."""

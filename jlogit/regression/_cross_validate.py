@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jlogit import likelihoods, links
 from jlogit._core import buckets, control, devices, dispatch
-from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
+from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, root_of
 from jlogit._core.backend import xp
 from jlogit._core.control import select
 from jlogit._core.records import record
@@ -103,15 +103,51 @@ class CrossValidation(Result):
     @property
     @dispatch.light
     def best_l2(self) -> Float[Array, " *features"]:
-        return self._best(self.l2)
+        return _chosen(self.l2, self.best_index)
 
     @property
     @dispatch.light
     def best_l1(self) -> Float[Array, " *features"] | None:
-        return None if self.l1 is None else self._best(self.l1)
+        return None if self.l1 is None else _chosen(self.l1, self.best_index)
 
-    def _best(self, penalties: Array) -> Array:
-        return xp.where(self.best_index < 0, xp.nan, penalties[self.best_index])
+    @property
+    @dispatch.light
+    def std_err(self) -> Float[Array, " fits"]:
+        """That of `mean_log_loss`, from the folds' spread as in glmnet; NaN without two folds."""
+        counted, mean = self.counted, self.mean_log_loss
+        weight, count = xp.where(counted, self.held_out_weight[:, None], 0), counted.sum(0)
+        squares = (weight * xp.where(counted, self.log_loss - mean[None, :], 0) ** 2).sum(0)
+        total = xp.where(count > 1, weight.sum(0) * (count - 1).astype(weight.dtype), 1)
+        return xp.where(count > 1, root_of(squares / total), xp.nan)
+
+    @property
+    @dispatch.light
+    def one_se_index(self) -> Int[Array, ""]:
+        """The strongest `l1`, and then `l2`, whose loss is within a standard error of the least.
+
+        It is -1 if that error is NaN.
+        """
+        loss, best = self.mean_log_loss, self.best_index
+        is_kept = loss <= loss[best] + self.std_err[best]
+        for penalty in (self.l2,) if self.l1 is None else (self.l1, self.l2):
+            total = penalty.reshape(len(loss), -1).sum(1)
+            strongest = xp.argmax(xp.where(is_kept, total, -1))
+            is_kept = is_kept & (total >= total[strongest])
+        return xp.where(is_kept.any(), xp.argmax(is_kept), -1)
+
+    @property
+    @dispatch.light
+    def one_se_l2(self) -> Float[Array, " *features"]:
+        return _chosen(self.l2, self.one_se_index)
+
+    @property
+    @dispatch.light
+    def one_se_l1(self) -> Float[Array, " *features"] | None:
+        return None if self.l1 is None else _chosen(self.l1, self.one_se_index)
+
+
+def _chosen(penalties: Array, index: Array) -> Array:
+    return xp.where(index < 0, xp.nan, penalties[index])
 
 
 def cross_validate(
@@ -129,6 +165,7 @@ def cross_validate(
     sample_weight: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     fit_intercept: bool = True,
+    standardise: bool = False,
     solver: str = "auto",
     tol: float | None = None,
     max_steps: int | None = None,
@@ -139,13 +176,16 @@ def cross_validate(
     Args:
         folds: A number of folds, stratified by label after a fixed shuffle; or each row's fold,
             with -1 for never held out; or (train, test) pairs of row indices.
+        standardise: As in `fit`, by each fold's own training rows. Pass it to the final fit too.
         groups: With a number of folds, a label for each row. A group is never split.
 
     The other arguments are those of `fit_path`. The folds must be known outside any trace.
     A fit that fails gives a warning, and has no part in the choice of penalties.
     """
     likelihood = likelihoods.resolve(likelihood, link, num_classes)
-    task = _fit.make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
+    task = _fit.make_task(
+        likelihood, x, y, sample_weight, offset, fit_intercept, False, standardise
+    )
     grid = _path.Grid.of(task, l1, l2, num_penalties)
     devices.require_local(task, "cross_validate draws its folds on one host; use fit_path.")
     train, test = _folds.memberships(folds, task.rows.y, task.rows.weight, groups)

@@ -3,6 +3,9 @@
 The effect of a 0/1 column is the change in probability when it goes from 0 to 1, with the other
 levels of its factor at 0. That of any other column is the derivative. The Jacobians are in the
 parameters of a `_covariance.Columns`.
+
+A variable of a formula may move several columns. `mean_probabilities` and `mean_slopes` serve it:
+they take the moved columns or their derivatives, and give Jacobians in a summary's parameters.
 """
 
 import math
@@ -10,11 +13,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jlogit._core.backend import xp
+from jlogit._core.backend import HostArray, on_host, xp
 from jlogit._matrix import is_sparse
+from jlogit.likelihoods import Likelihood
 from jlogit.regression._covariance import Columns, Information, Matrix, dense
 from jlogit.regression._row_terms import Terms
 from jlogit.regression._sample import Sample
+from jlogit.regression._table import Summary
+
+# A variance below this share of the terms that cancel in it has lost its second digit.
+_ROUNDING = 100 * float(np.finfo(float).eps)
 
 
 def find_dummies(x: Matrix) -> np.ndarray:
@@ -95,8 +103,8 @@ def average(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The effects ``(outcomes, features)``, their flat Jacobian, and which features are dummies."""
     likelihood, share = terms.likelihood, sample.weight / sample.weight.sum()
-    outcomes = np.ravel(likelihood.reported(xp.arange(likelihood.num_outcomes or 0))).tolist()
-    given, is_dummy = (info.design, share, terms, coef, outcomes), find_dummies(sample.x)
+    given = info.design, share, terms, coef, _outcomes(likelihood)
+    is_dummy = find_dummies(sample.x)
     effects, jacobian = derivatives(*given)
     x = sample.x.tocsc() if is_sparse(sample.x) else sample.x
     for levels in factors(x, is_dummy):
@@ -105,3 +113,81 @@ def average(
             base = scores - x[:, levels] @ coef[levels]
             effects[:, moving], jacobian[:, moving] = changes(*given, base, levels, moving)
     return effects, jacobian.reshape(effects.size, math.prod(jacobian.shape[2:])), is_dummy
+
+
+def _outcomes(likelihood: Likelihood) -> list[int]:
+    return np.ravel(likelihood.reported(xp.arange(likelihood.num_outcomes or 0))).tolist()
+
+
+def _scores(summary: Summary, x: HostArray, offset: HostArray) -> HostArray:
+    model, likelihood = summary.estimate, summary.estimate.likelihood
+    constants = likelihood.constants(model.intercept, model.thresholds)
+    return likelihood.scores(x @ model.coef + likelihood.lower(constants) + offset, constants)
+
+
+@on_host()
+def mean_probabilities(
+    summary: Summary, x: np.ndarray, offset: np.ndarray | float, share: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each reported outcome's mean probability, with weights `share`, and its Jacobian."""
+    likelihood = summary.estimate.likelihood
+    probs, gradient = likelihood.response(_scores(summary, x, offset))
+    outcomes = _outcomes(likelihood)
+    by_score = np.stack([share * gradient(k).reshape(-1, len(x)) for k in outcomes])
+    jacobian = in_parameters(summary, by_score.sum(-1), by_score @ x)
+    return np.asarray(probs)[outcomes] @ share, jacobian
+
+
+@on_host()
+def mean_slopes(
+    summary: Summary,
+    x: np.ndarray,
+    offset: np.ndarray | float,
+    share: np.ndarray,
+    x_slope: np.ndarray,
+    offset_slope: np.ndarray | float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The derivative of `mean_probabilities`, where `x` and `offset` move at these rates."""
+    model, likelihood = summary.estimate, summary.estimate.likelihood
+    labels = likelihood.encode(np.zeros(len(x), int), np.dtype(np.float64))
+    terms = Terms(likelihood, _scores(summary, x, offset).reshape(-1, len(x)).T, labels)
+    rates: HostArray = x_slope @ model.coef + offset_slope
+    rates = (share * likelihood.lift(rates.T)).reshape(-1, len(x)).T
+    effects, by_constant, by_coef = [], [], []
+    for k in _outcomes(likelihood):
+        gradient, hessian_row = terms.probability(k)
+        by_score = np.stack([(hessian_row(m) * rates).sum(1) for m in range(terms.width)])
+        effects.append((gradient * rates).sum())
+        by_constant.append(by_score.sum(1))
+        by_coef.append(by_score @ x + (share * gradient.T) @ x_slope)
+    return np.array(effects), in_parameters(summary, np.array(by_constant), np.array(by_coef))
+
+
+def in_parameters(summary: Summary, by_constant: np.ndarray, by_coef: np.ndarray) -> np.ndarray:
+    """A Jacobian in the order of `parameter_names`.
+
+    Args:
+        by_constant: That in the scores' constants, ``(quantities, scores)``.
+        by_coef: That in their coefficients, ``(quantities, scores, features)``.
+    """
+    likelihood = summary.estimate.likelihood
+    if likelihood.has_thresholds:
+        units: HostArray = np.eye(by_constant.shape[1])
+        return np.hstack(
+            [by_constant @ likelihood.constants(0 * units[0], units).T, by_coef[:, -1]]
+        )
+    jacobian = np.concatenate([by_constant[..., None], by_coef], -1)[
+        ..., 1 - summary.fit_intercept :
+    ]
+    if likelihood.ignores_shift:
+        jacobian = np.delete(jacobian, summary.reference_class, 1)
+    return jacobian.reshape(len(jacobian), len(summary.covariance))
+
+
+def delta_variance(summary: Summary, jacobian: np.ndarray) -> np.ndarray:
+    """NaN for a quantity that rests on a parameter without an error, or that rounding hides."""
+    covariance = np.nan_to_num(summary.covariance)
+    variance = (jacobian @ covariance * jacobian).sum(1)
+    cancelling = (abs(jacobian) @ np.sqrt(abs(covariance.diagonal()))) ** 2
+    is_unknown = jacobian[:, np.isnan(summary.covariance.diagonal())].any(1)
+    return np.where(is_unknown | (variance < _ROUNDING * cancelling), np.nan, variance)

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from jlogit._core import control
 from jlogit._core.arrays import matmul
-from jlogit._core.backend import cholesky, is_host, solve_lower, stop_gradient, xp
+from jlogit._core.backend import HostArray, cholesky, is_host, solve_lower, stop_gradient, xp
 from jlogit._core.status import Status
 from jlogit._matrix import Dense, Design
 from jlogit._solvers.implicit import for_autodiff, stationary
@@ -48,25 +48,7 @@ def solve(
     fixed = stop_gradient(problem)
     least = max(100 * problem.eps, _FINEST_MOVE)
     target = least if tol is None else xp.maximum(tol / 10, 100 * problem.eps)
-
-    def iterate(s: _State) -> _State:
-        gradient, scores, row_weights = _gradient(fixed, s.params)
-        whitener = _whitener(fixed, _gram(fixed.design, row_weights) + xp.diag(fixed.l2))
-        step = -matmul(matmul(whitener, gradient), whitener)
-        move = movement(fixed, scores, fixed.design.matvec(step))[1]
-        move = xp.where(xp.isnan(step.sum()), xp.nan, move)
-        # Scoring has no line search: shorten steps that turn back or that move scores far.
-        turns_back = (gradient * s.last_step).sum() > -0.5 * (gradient * step).sum()
-        size = xp.where(turns_back, s.step_size / 2, xp.minimum(_GROWTH * s.step_size, 1))
-        step = step * size * xp.minimum(1, _MAX_MOVE / move)
-        return _State(s.params + step, step, size, move, s.num_steps + 1)
-
-    def goes_on(s: _State) -> Array:
-        return (s.move > _eased(target, s.num_steps)) & (s.num_steps < max_steps)
-
-    one = xp.ones((), start.dtype)
-    first = _State(start, xp.zeros_like(start), one, one * xp.inf, xp.int32(0))
-    params, _, _, move, count = control.while_loop(goes_on, iterate, first)
+    params, _, _, move, count = descend(fixed, start, target, max_steps)
     status = first_of(
         (xp.isnan(move), Status.INVALID_INPUT),
         (move <= _eased(target, count), Status.CONVERGED),
@@ -86,6 +68,45 @@ def solve(
     losses, value = problem.loss.values(scores), problem.value(params, scores)
     last = precondition(fixed, fixed.loss.curvature(stop_gradient(scores)), full=full)
     return Solution(params, scores, losses, value, status, count, xp.zeros_like(params), last)
+
+
+def descend(
+    problem: Problem,
+    start: Array,
+    target: Array | float,
+    max_steps: Array | int,
+    basis: HostArray | None = None,
+) -> _State:
+    """Step until no score moves by `target`; with a `basis`, only along its columns."""
+
+    def iterate(s: _State) -> _State:
+        gradient, scores, row_weights = _gradient(problem, s.params)
+        gram = _gram(problem.design, row_weights) + xp.diag(problem.l2)
+        if basis is None:
+            whitener = _whitener(problem, gram)
+        else:
+            whitener = _whitener(problem, basis.T @ gram @ basis) @ basis.T
+        step = -matmul(matmul(whitener, gradient), whitener)
+        move = movement(problem, scores, problem.design.matvec(step))[1]
+        move = xp.where(xp.isnan(step.sum()), xp.nan, move)
+        # Scoring has no line search: shorten steps that turn back or that move scores far.
+        turns_back = (gradient * s.last_step).sum() > -0.5 * (gradient * step).sum()
+        size = xp.where(turns_back, s.step_size / 2, xp.minimum(_GROWTH * s.step_size, 1))
+        step = step * size * xp.minimum(1, _MAX_MOVE / move)
+        return _State(s.params + step, step, size, move, s.num_steps + 1)
+
+    def goes_on(s: _State) -> Array:
+        return (s.move > _eased(target, s.num_steps)) & (s.num_steps < max_steps)
+
+    one = xp.ones((), start.dtype)
+    first = _State(start, xp.zeros_like(start), one, one * xp.inf, xp.int32(0))
+    return control.while_loop(goes_on, iterate, first)
+
+
+def log_prior(problem: Problem, scores: Array) -> Array:
+    """Half the log-determinant of the information, for columns none of which is redundant."""
+    weights = problem.loss.weight * _unit_information(problem, scores)[0]
+    return xp.linalg.slogdet(_gram(problem.design, weights))[1] / 2
 
 
 def _solve_hessian(problem: Problem, params: Array, rhs: Array, ok: Array) -> Array:
@@ -122,16 +143,20 @@ def row_gradient(problem: Problem, scores: Array) -> Array:
     return _row_terms(for_autodiff(problem), scores)[0]
 
 
-def _row_terms(problem: Problem, scores: Array) -> tuple[Array, Array]:
-    design, weight = problem.design, problem.loss.weight
+def _unit_information(problem: Problem, scores: Array) -> tuple[Array, ...]:
+    """The information of a row of unit weight, and its derivative in the score."""
     (up, down), (d_up, d_down) = (
         problem.loss.likelihood.link.derivatives(order, scores) for order in (1, 2)
     )
-    # The information of a row of unit weight, and its derivative in the score.
-    unit, slope = (
+    return tuple(
         xp.where(xp.isfinite(up * down), -value, 0)
         for value in (up * down, d_up * down + up * d_down)
     )
+
+
+def _row_terms(problem: Problem, scores: Array) -> tuple[Array, Array]:
+    design, weight = problem.design, problem.loss.weight
+    unit, slope = _unit_information(problem, scores)
     variances = _squared_norms(design, _whitener(problem, _gram(design, weight * unit)))
     gradient = problem.loss.gradient(scores) - weight * variances * slope / 2
     return gradient, weight * unit * (1 + variances * unit)

@@ -81,19 +81,21 @@ def _stratified(y: np.ndarray, count: int) -> np.ndarray:
     return ids
 
 
-def group_indices(groups: ArrayLike | None, rows: int, kept: np.ndarray) -> np.ndarray:
+def group_indices(
+    groups: ArrayLike | None, rows: int, kept: np.ndarray, name: str = "groups"
+) -> np.ndarray:
     """The groups of the `kept` rows, numbered from 0."""
     groups = np.asarray(groups)
     if groups.shape != (rows,):
         raise ValueError(
-            f"groups has shape {groups.shape}; give one label for each of the {rows} rows."
+            f"{name} has shape {groups.shape}; give one label for each of the {rows} rows."
         )
     try:
         labels, indices = np.unique(groups[kept], return_inverse=True)
     except TypeError:
-        raise ValueError("groups mixes types or has missing values; label every row.") from None
+        raise ValueError(f"{name} mixes types or has missing values; label every row.") from None
     if (labels != labels).any():
-        raise ValueError("groups has missing values; label every row.")
+        raise ValueError(f"{name} has missing values; label every row.")
     return indices
 
 

@@ -39,7 +39,7 @@ def rests_on_one_cluster(
     Args:
         importance: Each row's weight times its curvature.
         free: Which of them were estimated.
-        repeats: Without groups, how many clusters each row stands for.
+        repeats: How many clusters each row's cluster stands for.
     """
     z = scale_rows(design.z, np.sqrt(importance))
     root = _whitener(dense(z.T @ z) * np.outer(free, free))
@@ -47,13 +47,13 @@ def rests_on_one_cluster(
     blocks = (z[start : start + size] @ root for start in range(0, z.shape[0], size))
     leverage = np.concatenate([np.einsum("nr,nr->n", block, block) for block in blocks])
     if groups is None:
-        groups, leverage = np.arange(len(leverage)), leverage / repeats
+        groups = np.arange(len(leverage))
 
     high = _HIGH_UNDER_PENALTY if has_penalty else _HIGH
     # In whitened coordinates a coefficient's variance is the squared length of its row here.
     loadings = design.to_raw() @ root
     missing = np.zeros(len(free))
-    for rows in _suspects(groups, leverage, high):
+    for rows in _suspects(groups, leverage / repeats, high):
         whitened = _compressed(z[rows], root)
         values, vectors = np.linalg.eigh(whitened @ whitened.T)
         is_high = values > high

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from jlogit.regression._result import Fit
-from jlogit.regression._table import DROPPED, NOT_IDENTIFIED, ONE_CLUSTER, ONE_ROW, SEPARATED
+from jlogit.regression._table import (
+    CONSTANT,
+    DROPPED,
+    NOT_IDENTIFIED,
+    ONE_CLUSTER,
+    ONE_ROW,
+    SEPARATED,
+)
 
 
 def on_fit(fit: Fit, features: Sequence[str], marks: set[str]) -> tuple[str, ...]:
@@ -15,6 +22,8 @@ def on_fit(fit: Fit, features: Sequence[str], marks: set[str]) -> tuple[str, ...
         f"a value marked '{SEPARATED}' is only where the solver stopped.": SEPARATED in marks,
         "some coefficients are not identified: their columns are constant or collinear, so other "
         "values fit equally well. Drop the redundant columns.": NOT_IDENTIFIED in marks,
+        "the sets' own intercepts absorb a column that is constant within sets, so it has no "
+        "estimate.": CONSTANT in marks,
         "the penalty biases the estimates, so p-values and intervals are not valid. Standard "
         "errors describe the curvature at the penalised estimate.": has_penalty,
         "coefficients that the L1 penalty set to zero have no standard error, and the others "

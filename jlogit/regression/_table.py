@@ -1,18 +1,23 @@
 """What `summary` returns, and how it prints as text and as HTML."""
 
 import html
+import importlib
 import itertools
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from jlogit._core.records import record, static
+from jlogit._data import frames
 from jlogit.regression._model import Logistic
 
 SEPARATED, NOT_IDENTIFIED, DROPPED = "separated", "not identified", "zero under L1"
 ONE_CLUSTER, ONE_ROW = "rests on one cluster", "rests on one row"
+CONSTANT = "constant within sets"
+_FIELDS = "estimate", "std_err", "z", "p_value", "lower", "upper"
 _WIDTH = 88
 
 # A row of headings and the rows below it. Each is a name, numbers and a mark.
@@ -45,11 +50,24 @@ class MarginalEffects:
     discrete: tuple[bool, ...] = static(())
     marks: tuple[str, ...] = static(())
 
+    def to_dict(self) -> dict[str, Any]:
+        """The table's columns, as in `Summary`. With several classes a name is "class: feature"."""
+        labels = [f"{label}: " for label in self.class_names] if self.estimate.ndim == 2 else [""]
+        return {
+            "name": [label + name for label in labels for name in self.feature_names],
+            **{field: getattr(self, field).T.ravel() for field in _FIELDS},
+            "mark": [self._remark(j) for j in range(len(self.feature_names))] * len(labels),
+        }
+
+    def to_frame(self) -> Any:
+        """`to_dict` as a frame of pandas, indexed by name."""
+        return as_frame(self.to_dict())
+
     def __repr__(self) -> str:
-        return _as_text(*self._parts())
+        return as_text(*self._parts())
 
     def _repr_html_(self) -> str:
-        return _as_html(*self._parts())
+        return as_html(*self._parts())
 
     def _parts(self) -> tuple[list[str], list[Block], Sequence[str]]:
         fields = (self.estimate, self.std_err, self.z, self.p_value, self.lower, self.upper)
@@ -58,10 +76,10 @@ class MarginalEffects:
         blocks = []
         for k, label in enumerate(classes):
             rows = [
-                [name, *_cells(values[j, k]), self._remark(j)]
+                [name, *cells(values[j, k]), self._remark(j)]
                 for j, name in enumerate(self.feature_names)
             ]
-            blocks.append([[f"P(y = {label})", *_headings("effect", self.level), ""], *rows])
+            blocks.append([[f"P(y = {label})", *headings("effect", self.level), ""], *rows])
         title = "Average marginal effects: the change in probability per unit of a feature"
         return [title], blocks, self.notes
 
@@ -85,16 +103,18 @@ class Summary:
         odds_ratio: ``exp(estimate)``, or None unless the link is logit.
         covariance: Of the parameters in `parameter_names`, which is the order of the table.
         marginal_effects: None for your own likelihood, whose deviances are NaN.
-        log_likelihood: Weighted and summed, without the penalty or binomial coefficients.
-            Sampling weights are first scaled to a mean of 1, for the deviances too.
+        log_likelihood: Weighted and summed, without the penalty. It has binomial coefficients only
+            for trials. Sampling weights are first scaled to a mean of 1, for the deviances too.
         deviance: Twice the log-likelihood's distance from that of the saturated model.
         null_deviance: The deviance of the intercept and the offset alone.
         degrees_of_freedom: The number of identified parameters, which an L2 penalty shrinks.
         aic, bic: NaN under sampling weights, which give no likelihood.
-        num_observations: The sum of the frequencies; under sampling weights, the number of rows.
+        num_observations: The sum of the frequencies; for sampling weights or trials, the rows.
         marks: For each of `parameter_names`, why it has no standard error, or "".
         notes: The cautions printed below the table.
-        weight_kind: "frequency" or "sampling", or None without weights.
+        weight_kind: "frequency", "sampling" or "trials", or None without weights.
+        title: In place of the likelihood's, as the table's first line.
+        num_sets: The sets of a conditional fit, or None.
     """
 
     estimate: Logistic
@@ -124,6 +144,46 @@ class Summary:
     marks: tuple[str, ...] = static()
     notes: tuple[str, ...] = static()
     weight_kind: str | None = static(None)
+    title: str | None = static(None)
+    num_sets: int | None = static(None)
+    intercept_name: str = static("intercept")
+
+    @property
+    def parameters(self) -> Float[np.ndarray, " parameters"]:
+        """The estimates in the order of `parameter_names`."""
+        return self._flat(self.estimate)
+
+    def _flat(self, model: Logistic) -> np.ndarray:
+        constants = model.intercept[None] if model.thresholds is None else model.thresholds
+        values = np.concatenate([constants, model.coef])
+        values = values[len(values) - len(self._row_names()) :]
+        return np.delete(values, self.reference_class, 1).T.ravel() if values.ndim > 1 else values
+
+    def to_dict(self, *, odds_ratios: bool = False) -> dict[str, Any]:
+        """The table's columns: "name", the first six fields and "mark". Polars takes it as it is.
+
+        Args:
+            odds_ratios: Add "odds_ratio", "odds_ratio_lower" and "odds_ratio_upper".
+        """
+        columns = {field: self._flat(getattr(self, field)) for field in _FIELDS}
+        columns |= odds(columns, self.odds_ratio is not None) if odds_ratios else {}
+        return {"name": list(self.parameter_names), **columns, "mark": list(self.marks)}
+
+    def to_frame(self, *, odds_ratios: bool = False) -> Any:
+        """`to_dict` as a frame of pandas, indexed by name."""
+        return as_frame(self.to_dict(odds_ratios=odds_ratios))
+
+    def positions(self, names: Any) -> list[int]:
+        """Where some names of parameters, or of features in any class, are in `parameter_names`."""
+        if np.ndim(names) > 1 or np.size(names) == 0:
+            raise ValueError(f"{names!r} is not a name or a list of names.")
+        known, rows = self.parameter_names, self._row_names()
+        bare = rows * (len(known) // len(rows))
+        return [
+            j
+            for name in (names if np.ndim(names) else [names])
+            for j in positions(name, known if name in known else bare)
+        ]
 
     @property
     def parameter_names(self) -> tuple[str, ...]:
@@ -139,38 +199,33 @@ class Summary:
 
     def _row_names(self) -> tuple[str, ...]:
         if self.estimate.thresholds is None:
-            return ("intercept",) * self.fit_intercept + self.feature_names
+            return (self.intercept_name,) * self.fit_intercept + self.feature_names
         cuts = (f"{below}|{above}" for below, above in itertools.pairwise(self.class_names))
         return (*cuts, *self.feature_names)
 
     def __repr__(self) -> str:
-        return _as_text(self._header(), self._blocks(), self.notes)
+        return as_text(self._header(), self._blocks(), self.notes)
 
     def _repr_html_(self) -> str:
-        return _as_html(self._header(), self._blocks(), self.notes)
+        return as_html(self._header(), self._blocks(), self.notes)
 
     def _blocks(self) -> list[Block]:
-        is_single, reference = not self.estimate.likelihood.coef_shape, self.reference_class
-        fields = (self.estimate, self.std_err, self.z, self.p_value, self.lower, self.upper)
-        constants = [f.intercept[None] if f.thresholds is None else f.thresholds for f in fields]
-        values = np.concatenate([np.stack(constants, -1), np.stack([f.coef for f in fields], -1)])
-        values = values.reshape(len(values), -1, len(fields))[-len(self._row_names()) :]
-        headings = _headings("estimate", self.level)
-        if self.odds_ratio is not None:
-            headings += ["odds ratio", *headings[-2:]]
-            with np.errstate(over="ignore"):
-                values = np.concatenate([values, np.exp(values[..., [0, 4, 5]])], -1)
-        blocks, marks = [], iter(self.marks)
-        for k in [0] if is_single else np.delete(range(len(self.class_names)), reference):
-            title = "" if is_single else f"{self.class_names[k]} vs {self.class_names[reference]}"
-            rows = [[title, *headings, ""]]
-            for j, name in enumerate(self._row_names()):
-                rows.append([name, *_cells(values[j, k]), next(marks)])
-            blocks.append(rows)
-        return blocks
+        columns = self.to_dict(odds_ratios=self.odds_ratio is not None)
+        _, *numbers, marks = columns.values()
+        titles, labels = headings("estimate", self.level), [""]
+        titles += ["odds ratio", *titles[-2:]] * (self.odds_ratio is not None)
+        if self.estimate.likelihood.coef_shape:
+            others = list(self.class_names)
+            reference = others.pop(self.reference_class)
+            labels = [f"{label} vs {reference}" for label in others]
+        rows = ([*cells(row), mark] for row, mark in zip(np.transpose(numbers), marks, strict=True))
+        return [
+            [[label, *titles, ""], *([name, *next(rows)] for name in self._row_names())]
+            for label in labels
+        ]
 
     def _header(self) -> list[str]:
-        model = self.estimate.likelihood.title(self.class_names, self.reference_class)
+        model = self.title or self.estimate.likelihood.title(self.class_names, self.reference_class)
         kind = {
             "model": "model-based",
             "robust": "robust (sandwich, HC0)",
@@ -187,6 +242,7 @@ class Summary:
         weights = {
             None: [],
             "frequency": ["Weights: frequency (a weight of 2 counts a row twice)"],
+            "trials": ["Weights: each row's number of trials"],
             "sampling": ["Weights: sampling (scaled to a mean of 1)"],
         }[self.weight_kind]
         return [
@@ -198,24 +254,61 @@ class Summary:
         ]
 
 
-def _headings(first: str, level: float) -> list[str]:
+def check_summary(value: object) -> None:
+    if not isinstance(value, Summary):
+        raise ValueError(f"summary is a {type(value).__name__}; pass the result of jlogit.summary.")
+
+
+def positions(name: str, known: Sequence[str]) -> list[int]:
+    if name not in known:
+        raise ValueError(
+            f"{name!r} is no name here; choose among the {frames.listed(list(known))}."
+        )
+    return [j for j, own in enumerate(known) if own == name]
+
+
+@np.errstate(over="ignore")
+def odds(columns: dict[str, np.ndarray], has_odds: bool) -> dict[str, np.ndarray]:
+    """The columns of the odds ratios and their intervals."""
+    if not has_odds:
+        raise ValueError("only under the logit link are coefficients the logs of odds ratios.")
+    ends = {f"odds_ratio_{end}": np.exp(columns[end]) for end in ("lower", "upper")}
+    return {"odds_ratio": np.exp(columns["estimate"]), **ends}
+
+
+def as_frame(columns: dict[str, Any]) -> Any:
+    """A frame of pandas, indexed by any column "name"."""
+    try:
+        frame = importlib.import_module("pandas").DataFrame(columns)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "to_frame needs pandas; install it, or pass to_dict() to another library's frame."
+        ) from error
+    return frame.set_index("name") if "name" in columns else frame
+
+
+def headings(first: str, level: float) -> list[str]:
     return [first, "std err", "z", "p", f"[{50 * (1 - level):g}%", f"{50 * (1 + level):g}%]"]
 
 
-def _cells(values: np.ndarray) -> list[str]:
-    cells = [f"{value:#.4g}".rstrip(".") for value in values]
+def cell(value: float) -> str:
+    return f"{value:#.4g}".rstrip(".")
+
+
+def cells(values: np.ndarray) -> list[str]:
+    texts = list(map(cell, values))
     if np.isnan(values[1]):
-        return [cells[0], *"-" * (len(cells) - 1)]
-    cells[2:4] = f"{values[2]:.2f}", "<0.0001" if values[3] < 1e-4 else f"{values[3]:.4f}"
-    return cells
+        return [texts[0], *"-" * (len(texts) - 1)]
+    texts[2:4] = f"{values[2]:.2f}", "<0.0001" if values[3] < 1e-4 else f"{values[3]:.4f}"
+    return texts
 
 
-def _as_text(header: list[str], blocks: list[Block], notes: Sequence[str]) -> str:
+def as_text(header: list[str], blocks: list[Block], notes: Sequence[str]) -> str:
     rows = [row for block in blocks for row in [[], *block]]
-    return "\n".join([*header, *_aligned(rows), *_wrapped(notes)])
+    return "\n".join([*header, *_aligned(rows), *wrapped(notes)])
 
 
-def _as_html(header: list[str], blocks: list[Block], notes: Sequence[str]) -> str:
+def as_html(header: list[str], blocks: list[Block], notes: Sequence[str]) -> str:
     def element(tag: str, text: str, side: str = "left") -> str:
         style = f"text-align: {side}; white-space: pre-wrap"
         return f'<{tag} style="{style}">{html.escape(text)}</{tag}>'
@@ -225,8 +318,8 @@ def _as_html(header: list[str], blocks: list[Block], notes: Sequence[str]) -> st
         return f"<tr>{element('th', row[0])}{numbers}{element(tag, row[-1])}</tr>"
 
     parts = [element("p", "\n".join(header)), "<table>"]
-    for headings, *rows in blocks:
-        parts += ["<tbody>", line(headings, "th"), *(line(row, "td") for row in rows), "</tbody>"]
+    for titles, *rows in blocks:
+        parts += ["<tbody>", line(titles, "th"), *(line(row, "td") for row in rows), "</tbody>"]
     parts += ["</table>", *(element("p", f"Note: {note}") for note in notes)]
     # The classes keep MathJax 2 and 3 from reading names with dollar signs as formulas.
     return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, "</div>"])
@@ -243,6 +336,6 @@ def _aligned(rows: list[list[str]]) -> list[str]:
     return [line(row) if row else "" for row in rows]
 
 
-def _wrapped(notes: Sequence[str]) -> list[str]:
+def wrapped(notes: Sequence[str]) -> list[str]:
     lines = [textwrap.fill(f"Note: {note}", _WIDTH, subsequent_indent="  ") for note in notes]
     return ["", *lines] if lines else []

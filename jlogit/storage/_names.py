@@ -20,7 +20,11 @@ LINKS: dict[str, links.Link] = {
 }
 
 _BY_PACKAGE = {
-    "": "Logistic Fit CrossValidation Summary MarginalEffects",
+    "": """
+        Logistic Fit CrossValidation Summary MarginalEffects
+        ConditionalFit HypothesisTest ProfileIntervals ProbabilityIntervals Influence
+        Multilevel GroupEffects MultilevelFit MultilevelSummary Variances
+    """,
     "likelihoods.": "Bernoulli Categorical Ordinal",
     "metrics.": "Calibration",
     "crf.": "Chain Constraints Segments Segmentation",
@@ -32,6 +36,7 @@ _BY_PACKAGE = {
         Columns NumPyroSVI NumPyroSVIState
     """,
     "numpyro.": "SequentialState SequentialInfo Blank Constant",
+    "formula.": "Result Coding Rows",
     "expfam.": """
         Bernoulli Categorical Exponential Gamma Gaussian Multinomial Poisson Product Tilted Points
         GaussianParams Moments GammaParams GammaMoments Member Joint Statistics HMM SequenceJoint
@@ -51,6 +56,8 @@ PICKLED_ONLY = (
 )
 
 _ELSEWHERE = {
+    "formula.Coding": "formula._coding.Coding",
+    "formula.Rows": "formula._reading.Rows",
     "online.Rows": "_data.Rows",
     "online.Columns": "online._diagonal.Columns",
     "likelihoods.Custom": "likelihoods._custom.Custom",

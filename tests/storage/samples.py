@@ -24,6 +24,7 @@ COUNTS = np.arange(24).reshape(12, 2) ** 2 % 5
 MIXED = np.c_[X, COUNTS, X[::-1], COUNTS + 1, Y[::-1], CLASSES[::-1]]
 SENTENCES, TAGS = [[["the"], ["café"]], [["東京"], ["\U0001f600"]]], [["O", "B-X"], ["B-X", "I-X"]]
 COLUMNS = "age", "dose"
+FRAME = {"y": Y, "age": X[:, 0], "site": np.array(["a", "b", "c"])[CLASSES]}
 PAIRS = np.array([[0.4, -0.7], [0.1, 0.9]])
 
 LEARNERS = {
@@ -147,6 +148,23 @@ SAMPLES = {
     "summary": (
         lambda: jlogit.summary(binary_fit(), X, Y),
         lambda table: [table.p_value.coef, table.marginal_effects.std_err],
+    ),
+    "inference": (
+        lambda: (
+            jlogit.likelihood_ratio_test(jlogit.fit(X, Y), X, Y, drop=0),
+            jlogit.profile_intervals(jlogit.fit(X, Y), X, Y),
+            jlogit.predict_interval(jlogit.summary(binary_fit(), X, Y), X[:2]),
+            jlogit.influence(binary_fit(), X, Y),
+        ),
+        lambda each: [each[0].p_value, each[1].to_dict()["upper"], each[2].lower, each[3].leverage],
+    ),
+    "conditional_fit": (
+        lambda: jlogit.fit_conditional(X, Y, CLASSES),
+        lambda fit: jlogit.predict_conditional(fit.model, X, CLASSES, y=Y),
+    ),
+    "formula": (
+        lambda: jlogit.formula.fit("y ~ ns(age, 2) + site", FRAME, l2=0.1),
+        lambda result: [result.predict(FRAME), result.effects()["std_err"]],
     ),
     "cross_validation": (
         lambda: jlogit.cross_validate(X, Y, 2, l2=[1.0, 0.1]),
