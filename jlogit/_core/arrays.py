@@ -5,7 +5,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.core import Tracer
 from numpy.typing import ArrayLike as HostArrayLike
 
@@ -14,6 +14,9 @@ from jlogit._core.backend import is_host, xp
 # What a caller may pass, and what it is once `as_array` has seen it.
 ArrayLike = Array | HostArrayLike
 AnyArray = Array | np.ndarray
+
+# The precision of matrix products. A GPU's default keeps ten bits of each float32 factor.
+FULL = "highest"
 
 
 def is_traced(*trees: Any) -> bool:
@@ -91,15 +94,24 @@ def describe_first(name: str, values: Any, flags: Any) -> str:
     return f"{name}{list(index) if index else ''} is {np.asarray(values)[index]}"
 
 
-def matmul(a: Array, b: Array) -> Array:
-    # A GPU's default precision keeps ten bits of each float32 factor.
-    return a @ b if is_host() else jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+def chosen_precision(dtype: np.dtype) -> str:
+    """The caller's `jax.default_matmul_precision` for float32, if they set one, or else full.
+
+    It is for products that are results. Those that a status rests on keep full precision. Read it
+    inside a jitted function, which JAX traces again for each setting.
+    """
+    chosen = jax.config.values["jax_default_matmul_precision"]
+    return chosen if chosen is not None and dtype == np.float32 else FULL
 
 
-def einsum(spec: str, *operands: Array) -> Array:
+def matmul(a: Array, b: Array, precision: str = FULL) -> Array:
+    return a @ b if is_host() else jnp.matmul(a, b, precision=precision)
+
+
+def einsum(spec: str, *operands: Array, precision: str = FULL) -> Array:
     if is_host():
         return xp.einsum(spec, *operands, optimize=True)
-    return jnp.einsum(spec, *operands, precision=lax.Precision.HIGHEST)
+    return jnp.einsum(spec, *operands, precision=precision)
 
 
 def accumulate(running: tuple[Array, Array], term: Array) -> tuple[Array, Array]:

@@ -16,7 +16,7 @@ from jlogit._matrix.affine import (
     times,
     transposed_times,
 )
-from jlogit._matrix.blocks import map_rows, over_blocks
+from jlogit._matrix.blocks import in_groups, map_rows, over_blocks
 from jlogit._matrix.compressed import Entries
 from jlogit._matrix.dense import Dense, take_rows, tamed
 from jlogit._matrix.design import Design
@@ -24,7 +24,7 @@ from jlogit._matrix.host import aligned_empty, to_device
 from jlogit._matrix.products import product, split_product
 from jlogit._matrix.shared import WithShared
 from jlogit._matrix.sparse import Sparse, as_sparse, checked_rows, is_sparse, shifted, to_scipy
-from jlogit._matrix.sparse_design import SparseDesign
+from jlogit._matrix.sparse_design import SparseDesign, WithDiagonal
 
 Matrix = AnyArray | Sparse
 # Also SciPy and BCOO matrices, whose modules are slow to import for the sake of a type.

@@ -6,7 +6,7 @@ from typing import Any, cast
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlogit._core.arrays import AnyArray, matmul
+from jlogit._core.arrays import FULL, AnyArray, matmul
 from jlogit._core.backend import is_host, xp
 from jlogit._matrix.products import product, split_product
 from jlogit._matrix.sparse import Sparse
@@ -36,7 +36,9 @@ def transposed_times(
     return xp.concatenate([result, values.sum(0, keepdims=True)]) if intercept else result
 
 
-def placed_times(x: Array | Sparse, origin: Array, coef: Array, intercept: Array) -> Array:
+def placed_times(
+    x: Array | Sparse, origin: Array, coef: Array, intercept: Array, precision: str = FULL
+) -> Array:
     """``x @ coef + intercept`` for the two results of `placed`; NaN for a row that is not finite.
 
     The intercept first cancels the origin's part, so a column far from zero keeps its digits.
@@ -47,7 +49,7 @@ def placed_times(x: Array | Sparse, origin: Array, coef: Array, intercept: Array
     elif isinstance(x, Sparse):
         linear = x.by_rows.times(coef)
     else:
-        linear = product(x.astype(coef.dtype), coef)
+        linear = product(x.astype(coef.dtype), coef, precision)
     leading, rest = split_product(origin, coef)
     return linear + xp.where(xp.isfinite(linear), (intercept + leading) + rest, jnp.nan)
 

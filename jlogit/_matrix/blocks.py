@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,11 @@ from jlogit._core import control, devices
 from jlogit._core.arrays import accumulate
 from jlogit._core.backend import is_host
 
-_NUMBERS_AT_ONCE = 1 << 18
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NUMBERS_AT_ONCE, _ON_AN_ACCELERATOR = 1 << 18, 1 << 24
+# On an accelerator, groups only bound the memory, and each launches a whole program's kernels.
+_GROUP_ON_AN_ACCELERATOR = 1 << 26
 
 # Zeroes, along the last axis, the rows that an earlier block has had.
 Once = Callable[[Array], Array]
@@ -72,9 +76,41 @@ def _compensated_sums(sums: list[tuple[Array, Array]], terms: Any) -> list[tuple
     return list(map(accumulate, sums, jax.tree.leaves(terms)))
 
 
+def in_groups(function: F, cost: int) -> F:
+    """`function`, for which a `vmap` runs a few members at a time, if each needs `cost` numbers.
+
+    Their scratch then stays in cache, and a slow member holds up only its own group. The arguments
+    must have no derivatives.
+    """
+    # A loop over a batch that is sharded would gather it.
+    if jax.device_count() > 1:
+        return function
+    most = max((_NUMBERS_AT_ONCE if devices.is_cpu() else _GROUP_ON_AN_ACCELERATOR) // cost, 1)
+    grouped = jax.custom_batching.custom_vmap(function)
+
+    @grouped.def_vmap
+    @control.default_promotion
+    def _batched(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        (leaves, structure), flags = jax.tree.flatten(args), jax.tree.leaves(is_batched)
+
+        def member(own: dict[int, Array]) -> Any:
+            return function(*structure.unflatten(own.get(i, v) for i, v in enumerate(leaves)))
+
+        def visit(group: dict[int, Array], *_: Any) -> tuple[Any, None]:
+            return jax.vmap(member, out_axes=-1)(group), None
+
+        batch = {i: leaf for i, leaf in enumerate(leaves) if flags[i]}
+        found = over_blocks(visit, batch, None, most)[0]
+        moved = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), found)
+        return moved, jax.tree.map(lambda _: True, found)
+
+    return grouped  # pyright: ignore[reportReturnType]
+
+
 def map_rows(function: Callable[..., Any], *per_row: Any, cost: int) -> Any:
     """Map a function over rows, a few at a time, given that each needs `cost` numbers."""
-    rows, at_once = len(per_row[0]), max(_NUMBERS_AT_ONCE // cost, 8)
+    numbers = _NUMBERS_AT_ONCE if is_host() or devices.is_cpu() else _ON_AN_ACCELERATOR
+    rows, at_once = len(per_row[0]), max(numbers // cost, 8)
     if is_host():
         # Without rows, one of NaN gives the shapes.
         given = per_row if rows else jax.tree.map(_blank_row, per_row)

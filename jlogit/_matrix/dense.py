@@ -18,14 +18,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jlogit._core import devices
 from jlogit._core.arrays import einsum, float_dtype, matmul, pair_index
-from jlogit._core.backend import is_host, stop_gradient, xp
+from jlogit._core.backend import barrier, is_host, stop_gradient, xp
 from jlogit._core.records import record, static
 from jlogit._matrix.blocks import Once, Visit, over_blocks
 from jlogit._matrix.products import sum_over_rows
 
 # A block's entries, and its least and most rows. On an accelerator blocks only bound the memory.
 _CPU_BLOCK = 1 << 19, 256, 1 << 13
-_ACCELERATOR_BLOCK = 1 << 28, 256, 1 << 24
+_ACCELERATOR_BLOCK = 1 << 24, 256, 1 << 24
+# Rows of up to this many columns fill only a few of a CPU's vectors.
+_NARROW = 32
 PROFILE_ROWS = 15
 # A value this many times all others in its column is taken for a code, however often it occurs.
 CODE_RATIO = 1e3
@@ -37,6 +39,8 @@ class Dense:
 
     Attributes:
         counted: If given, the other rows are padding, and may hold anything.
+        by_columns: A second copy of a stored `x`, since a CPU is slow along short rows of memory.
+            It is flat, or XLA would undo the transposition.
     """
 
     x: Float[Array, "rows features"]
@@ -46,6 +50,7 @@ class Dense:
     in_blocks: bool = static(True)
     shards: int = static(1)
     counted: Bool[Array, " rows"] | None = None
+    by_columns: Float[Array, " features*rows"] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -56,22 +61,27 @@ class Dense:
         return len(self.x)
 
     def matvec(self, params: Array) -> Array:
-        return self._pass(lambda z, _, __: (self._times(z, params), None), None)[0]
+        if (transposed := self._transposed()) is not None:
+            return matmul(params, transposed)
+        return self._pass(lambda z, _, __: (self._times(z, params), None), None, params.ndim)[0]
 
     def rmatvec(self, values: Array) -> Array:
-        return self._pass(lambda z, v, once: (None, self._sum(z, once(v))), values)[1]
+        return self._pass(lambda z, v, once: (None, self._sum(z, once(v))), values, values.ndim)[1]
 
     def sweep(
         self, params: Array, respond: Callable[[Array, Any], Array], per_row: Any
     ) -> tuple[Array, Array]:
         def both(z: Array, part: Any, once: Once) -> tuple[Array, Array]:
             scores = self._times(z, params)
-            return scores, self._sum(z, once(respond(scores, part)))
+            return scores, self._sum(z, once(barrier(respond(scores, part))))
 
-        return self._pass(both, per_row)
+        return self._pass(both, per_row, params.ndim)
 
     def gram_diagonal(self, weights: Array) -> Array:
-        return self._pass(lambda z, w, once: (None, self._sum(z * z, once(w))), weights)[1]
+        def squares(z: Array, part: Array, once: Once) -> tuple[None, Array]:
+            return None, self._sum(z * z, once(part))
+
+        return self._pass(squares, weights, weights.ndim)[1]
 
     def gram(self, values: Array, to_weights: Callable[[Array], Array]) -> Array:
         probe = to_weights(values[:, :0]) if is_host() else jax.eval_shape(to_weights, values)
@@ -80,17 +90,17 @@ class Dense:
         by_pairs = count > (2 * columns if is_host() else columns / 2 + 1)
         first, second = np.triu_indices(columns) if by_pairs else (np.arange(0),) * 2
 
-        def block_gram(z: Array, part: Array, once: Once) -> tuple[None, Array]:
-            w = once(to_weights(part))
-            z = self._completed(z)
+        def block_gram(z: Array, part: tuple, once: Once) -> tuple[None, Array]:
+            w, z = once(to_weights(part[0])), self._completed(z)
+            across = z.T if part[1] is None else part[1]
             if by_pairs:
-                return None, sum_over_rows(w, (z.T[first] * z.T[second]).T)
+                return None, sum_over_rows(w, (across[first] * across[second]).T)
             if is_host():
-                return None, xp.stack([matmul(row * z.T, z) for row in w])
-            return None, sum_over_rows(w[:, None] * z.T, z)
+                return None, xp.stack([matmul(row * across, z) for row in w])
+            return None, sum_over_rows(w[:, None] * across, z)
 
         width = len(first) + count if by_pairs else count * columns
-        total = self._pass(block_gram, values, width)[1]
+        total = self._pass(block_gram, (values, self._transposed()), 2, width)[1]
         return total[:, pair_index(columns, diagonal=True)] if by_pairs else total
 
     def take(self, rows: Int[Array, " sample"]) -> "Dense":
@@ -109,6 +119,9 @@ class Dense:
         # The transpose of a loop over slices would build a whole cotangent of x for each block.
         z = self._standardised(self.x, self.counted)
         return Dense(z, None, None, self.intercept, in_blocks=False, shards=self.shards)
+
+    def _transposed(self) -> Array | None:
+        return None if self.by_columns is None else self.by_columns.reshape(self.shape[::-1])
 
     def _standardised(self, x: Array, counted: Array | None) -> Array:
         if self.centre is None or self.scale is None:
@@ -137,9 +150,17 @@ class Dense:
             return product
         return xp.concatenate([product, values.sum(-1, keepdims=True)], -1)
 
-    def _pass(self, visit: Visit, per_row: Any, width: int | None = None) -> tuple[Any, Any]:
-        """`over_blocks` of the standardised rows, for a `visit` that holds `width` numbers each."""
-        most = _block_rows(width or self.x.shape[1]) if self.in_blocks else len(self.x)
+    def _pass(self, visit: Visit, per_row: Any, rank: int, width: int = 0) -> tuple[Any, Any]:
+        """`over_blocks` of the standardised rows.
+
+        Args:
+            rank: That of what `visit` multiplies the rows by.
+            width: How many numbers it holds for each row, if more than the row's own.
+        """
+        # Beside a vector, an accelerator standardises inside the kernel that sums.
+        is_written = rank > 1 or (self.centre is not None and devices.is_cpu())
+        in_blocks = self.in_blocks and is_written
+        most = _block_rows(width or self.x.shape[1]) if in_blocks else len(self.x)
 
         def visit_raw(raw: tuple, part: Any, once: Once) -> tuple[Any, Any]:
             return visit(self._standardised(*raw), part, once)
@@ -205,8 +226,9 @@ def standardise(
 
     centre = xp.zeros(x.shape[1], dtype)
     if intercept:
-        at_most = ((sample[:, None] <= sample) & is_real[:, None]).sum(0)
-        centre = xp.where(is_real & (2 * at_most > is_real.sum(0)), sample, xp.inf).min(0)
+        real = barrier(xp.where(is_real, sample, xp.inf))
+        at_most = sum((row <= real).astype(dtype) for row in real)
+        centre = xp.where(2 * at_most > is_real.sum(0), real, xp.inf).min(0)
     distance = xp.where(is_real, xp.abs(sample - centre), 0)
     logs = xp.log(xp.where(distance > 0, distance, 1))
     scale = xp.exp(logs.sum(0) / xp.maximum((distance > 0).sum(0), 1).astype(dtype))
@@ -216,8 +238,11 @@ def standardise(
     # NumPy is quick along the axis that is contiguous, which should be the long one.
     x = xp.asarray(x, order="F") if is_host() else x
     design = Dense(x, centre, scale, intercept, shards=shards, counted=counted)
-    is_small = len(x) // shards <= _block_rows(x.shape[1])
-    return design.stored() if is_small else design, centre, scale
+    if len(x) // shards <= _block_rows(x.shape[1]):
+        design = design.stored()
+        if not is_host() and devices.is_cpu() and shards == 1 and design.shape[1] <= _NARROW:
+            design = dataclasses.replace(design, by_columns=barrier(design.x.T.ravel()))
+    return design, centre, scale
 
 
 def _running_count(flags: Array, shards: int) -> tuple[Array, Array]:

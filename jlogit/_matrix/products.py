@@ -1,14 +1,16 @@
 """Products of raw rows with a model's coefficients."""
 
+import math
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from jlogit._core import control, devices
-from jlogit._core.arrays import einsum, matmul
+from jlogit._core.arrays import FULL, einsum, matmul
 from jlogit._core.backend import is_host, xp
 from jlogit._core.derivatives import custom_jvp_except
 
@@ -16,27 +18,49 @@ _LONG = 1 << 14
 _RUN = 1 << 10
 
 
-@custom_jvp_except()
-def product(x: Float[Array, "*rows features"], coef: Float[Array, " features *classes"]) -> Array:
+@custom_jvp_except(2)
+def product(
+    x: Float[Array, "*rows features"],
+    coef: Float[Array, " features *classes"],
+    precision: str = FULL,
+) -> Array:
     """``x @ coef``, with a gradient that stays accurate over millions of rows."""
-    return matmul(x, coef)
+    return matmul(x, coef, precision)
 
 
 @partial(product.defjvp, symbolic_zeros=True)
 @control.default_promotion
 def _product_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+    precision: str, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     (x, coef), (d_x, d_coef) = primals, tangents
-    value = product(x, coef)
+    value = product(x, coef, precision)
     tangent = jnp.zeros_like(value)
     if not isinstance(d_x, SymbolicZero):
-        tangent += matmul(d_x, coef)
+        tangent += matmul(d_x, coef, precision)
     if not isinstance(d_coef, SymbolicZero):
-        # Transposed, the first form is a tree of sums over the rows and the second one long sum.
-        is_long = coef.ndim == 1 and value.size > _LONG
-        tangent += (x * d_coef).sum(-1) if is_long else matmul(x, d_coef)
+        tangent += _tangent(x, d_coef, precision)
     return value, tangent
+
+
+def _tangent(x: Array, d_coef: Array, precision: str) -> Array:
+    """``x @ d_coef``, in a form whose transpose is not one long sum over the rows."""
+    rows, columns = math.prod(x.shape[:-1]), x.shape[-1]
+    if rows <= _LONG:
+        return matmul(x, d_coef, precision)
+    if devices.is_cpu() or not jax.typeof(x).sharding.mesh.empty or rows < 4 * _run(columns):
+        return (x * d_coef).sum(-1) if d_coef.ndim == 1 else matmul(x, d_coef, precision)
+    # For a batch of models that share `x`, this becomes one matrix product.
+    flat, whole = x.reshape(rows, columns), rows // _run(columns) * _run(columns)
+    runs = flat[:whole].reshape(-1, _run(columns), columns)
+    copies = jnp.broadcast_to(d_coef, (len(runs), *d_coef.shape))
+    first = einsum("rnd,rd...->rn...", runs, copies, precision=precision)
+    parts = lax.collapse(first, 0, 2), matmul(flat[whole:], d_coef, precision)
+    return jnp.concatenate(parts).reshape(*x.shape[:-1], *d_coef.shape[1:])
+
+
+def _run(columns: int) -> int:
+    return max(_RUN, 4 * columns)
 
 
 def sum_over_rows(
@@ -47,7 +71,7 @@ def sum_over_rows(
     An accelerator takes the rows in short runs, which share out the work and keep the digits.
     """
     rows, columns = x.shape
-    run = max(_RUN, 4 * columns)
+    run = _run(columns)
     whole = rows // run * run
     if is_host() or devices.is_cpu() or whole < 4 * run:
         return matmul(values, x)

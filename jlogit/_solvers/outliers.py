@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from jlogit._core import control
 from jlogit._core.arrays import AnyArray
 from jlogit._core.backend import is_host, rsqrt, xp
+from jlogit._solvers import packing
 from jlogit._solvers.problem import Problem
 
 MAX_COLUMNS = 6
@@ -28,9 +29,13 @@ def dominance(problem: Problem, diagonal: Array) -> Float[Array, " columns"]:
     return xp.atleast_2d(diagonal).max(0) * (problem.eps / problem.loss.weight.sum())
 
 
+def num_dominated(problem: Problem, diagonal: Array) -> Array:
+    """How many columns of a Hessian with that `diagonal` outliers dominate."""
+    return (dominance(problem, diagonal) > 1).sum()
+
+
 def are_suspected(problem: Problem, diagonal: Array) -> Bool[Array, ""]:
-    """Whether outliers dominate several columns of a Hessian with that `diagonal`."""
-    return (dominance(problem, diagonal) > 1).sum() > 1
+    return num_dominated(problem, diagonal) > 1
 
 
 def are_hiding_rows(
@@ -67,7 +72,7 @@ def _lose_rank(problem: Problem, sizes: Array) -> Array:
     limit = float(xp.finfo(sizes.dtype).max) ** 0.35
 
     def column(j: Array) -> Array:
-        unit = (xp.arange(len(sizes)) == j) & (sizes > 1)
+        unit = (xp.arange(len(sizes)) == j) & (packing.inside_loop(sizes, j) > 1)
         values = xp.atleast_2d(problem.design.matvec(unit.astype(sizes.dtype)))[-1]
         return xp.where(j < 0, 1, values.clip(-limit, limit))
 

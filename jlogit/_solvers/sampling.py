@@ -1,7 +1,8 @@
 """A head start on tall problems, where each pass over the data is what costs.
 
-A sample of rows gives a rough optimum and a Hessian. Steps with that fixed Hessian then take one
-pass each. Nothing here is trusted: Newton's method checks the result and carries on if need be.
+A sample of rows gives a rough optimum and a Hessian. Steps with that Hessian, corrected by the
+last step as in BFGS, then take one pass each. Nothing here is trusted: Newton's method checks the
+result and carries on if need be.
 """
 
 from typing import NamedTuple
@@ -11,10 +12,10 @@ from jaxtyping import Array
 
 from jlogit._core import control
 from jlogit._core.backend import xp
-from jlogit._core.control import select
+from jlogit._core.control import replace_where, select
 from jlogit._matrix import Dense
 from jlogit._solvers.line_search import Step, backtrack, sizes_of
-from jlogit._solvers.preconditioners import precondition
+from jlogit._solvers.preconditioners import Preconditioner, placeholder, precondition
 from jlogit._solvers.problem import Problem, dot
 from jlogit._solvers.progress import Start
 
@@ -38,9 +39,12 @@ def sample_rows(problem: Problem) -> Array | None:
 
 
 class _Visited(NamedTuple):
+    """A point, where `solved` is the gradient divided by the sample's Hessian."""
+
     params: Array
     scores: Array
     gradient: Array
+    solved: Array
     gain: Array
 
 
@@ -60,15 +64,16 @@ def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, t
     def advance(s: _HeadStart) -> _HeadStart:
         params = s.best.params + s.step
         scores, gradient = problem.scores_and_gradient(params)
-        step = -problem.loss.identify(preconditioner.solve(gradient))
-        gain = -0.5 * dot(gradient, step)
+        solved = problem.loss.identify(preconditioner.solve(gradient))
+        gain = 0.5 * dot(gradient, solved)
+        here = _Visited(params, scores, gradient, solved, gain)
         goes_on = (gain > target) & (gain < _SLOW * s.best.gain) & ~preconditioner.is_weak
         is_better = (gain < s.best.gain) | (s.num_steps == 0)
-        best = select(is_better, _Visited(params, scores, gradient, gain), s.best)
-        return _HeadStart(best, step, goes_on, s.num_steps + 1)
+        step = _secant_step(s.best, s.step, here)
+        return _HeadStart(select(is_better, here, s.best), step, goes_on, s.num_steps + 1)
 
     zeros, no_scores = xp.zeros_like(params), xp.zeros(problem.loss.score_shape, params.dtype)
-    first = _Visited(params, no_scores, zeros, xp.full((), xp.inf, zeros.dtype))
+    first = _Visited(params, no_scores, zeros, zeros, xp.full((), xp.inf, zeros.dtype))
     start = _HeadStart(first, zeros, xp.bool_(True), xp.int32(0))
     best = control.while_loop(
         lambda s: s.goes_on & (s.num_steps < _MAX_PASSES), advance, start
@@ -76,34 +81,52 @@ def head_start(problem: Problem, rows: Array, null: Array, init: Array | None, t
     return Start(best.params, best.scores, best.gradient, preconditioner, ~preconditioner.is_weak)
 
 
+def _secant_step(last: _Visited, moved: Array, here: _Visited) -> Array:
+    """The step of L-BFGS with a memory of one. A move that showed no curvature is left out."""
+    change = here.gradient - last.gradient
+    curvature = dot(moved, change)
+    inverse = xp.where(curvature > 0, 1 / curvature, 0)
+    along = inverse * dot(moved, here.gradient)
+    solved = here.solved - along * (here.solved - last.solved)
+    return (inverse * dot(change, solved) - along) * moved - solved
+
+
 class _SampleFit(NamedTuple):
     params: Array
     scores: Array
     losses: Array
-    gain: Array
+    preconditioner: Preconditioner
+    goes_on: Array
     num_steps: Array
 
 
 def _fit_sample(sample: Problem, null: Array) -> tuple[Array, Array]:
-    """Plain Newton steps, until they gain less than sampling error loses."""
-    row_weight = sample.loss.mean_weight
+    """Newton steps, until one gains less than sampling error loses. That one reuses a factor."""
+    least_gain = 0.5 * null.size * sample.loss.mean_weight
     sample = sample.lightly_penalised()
 
     def advance(s: _SampleFit) -> _SampleFit:
         gradient = sample.gradient(s.params, s.scores)
-        preconditioner = precondition(sample, sample.loss.curvature(s.scores), full=True)
+        is_far = (s.num_steps == 0) | (
+            0.5 * dot(gradient, s.preconditioner.solve(gradient)) > least_gain
+        )
+        preconditioner = replace_where(
+            is_far,
+            lambda: precondition(sample, sample.loss.curvature(s.scores), full=True),
+            s.preconditioner,
+        )
         step = -sample.loss.identify(preconditioner.solve(gradient))
         change, gain = sample.design.matvec(step), -0.5 * dot(gradient, step)
         planned = Step(step, change, gain, xp.abs(change).max())
         rounding = sizes_of(sample, s.scores, s.losses)[1]
         length, losses = backtrack(sample, s.params, s.scores, s.losses, planned, rounding)
         params, scores = s.params + length * step, s.scores + length * change
-        return _SampleFit(params, scores, losses, gain, s.num_steps + 1)
+        return _SampleFit(params, scores, losses, preconditioner, is_far, s.num_steps + 1)
 
-    def goes_on(s: _SampleFit) -> Array:
-        return (s.num_steps < _MAX_SAMPLE_STEPS) & (s.gain > 0.5 * null.size * row_weight)
-
-    scores, unknown = sample.scores(null), xp.full((), xp.inf, null.dtype)
-    start = _SampleFit(null, scores, sample.loss.values(scores), unknown, xp.int32(0))
-    end = control.while_loop(goes_on, advance, start)
+    scores, unknown = sample.scores(null), placeholder(sample, full=True)
+    losses = sample.loss.values(scores)
+    start = _SampleFit(null, scores, losses, unknown, xp.bool_(True), xp.int32(0))
+    end = control.while_loop(
+        lambda s: s.goes_on & (s.num_steps < _MAX_SAMPLE_STEPS), advance, start
+    )
     return end.params, end.scores

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jlogit._core.backend import xp
 from jlogit._core.control import select
 from jlogit._matrix import Dense
-from jlogit._solvers import orthant, sampling
+from jlogit._solvers import merging, orthant, sampling
 from jlogit._solvers.newton import minimise
 from jlogit._solvers.preconditioners import placeholder, precondition
 from jlogit._solvers.problem import Problem
@@ -63,6 +63,11 @@ def solve(
         null: A safe starting point, and `null_scores` its scores.
         full: Whether to precondition with the whole Hessian or with its diagonal.
     """
+    if not full and (merged := merging.merged(problem)) is not None:
+        starts = merged.reduced(null), null_scores, None if init is None else merged.reduced(init)
+        solution = solve(merged.problem, *starts, full=False, tol=tol, max_steps=max_steps)
+        return merged.expanded(solution)
+
     rows = sampling.sample_rows(problem) if full else None
     start = Start(null, null_scores, None, placeholder(problem, full=full), xp.bool_(False))
     warm = None

@@ -1,8 +1,9 @@
 """A fit once its arguments are checked: standardise, solve, and map back to raw columns."""
 
 import dataclasses
+import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from jlogit._core.backend import barrier, is_host, stop_gradient, xp
 from jlogit._core.records import record, static
 from jlogit._core.status import Status
 from jlogit._data import Rows
-from jlogit._matrix import WithShared, standardise
+from jlogit._matrix import WithShared, in_groups, is_sparse, standardise
 from jlogit._solvers import collinearity, implicit, outliers, strategy
 from jlogit._solvers.loss import RowLoss
 from jlogit._solvers.problem import Problem
@@ -27,6 +28,8 @@ from jlogit.regression._result import Fit, final_status, separating
 _NULL_STEPS = 100
 # A fit that uses up so many steps is creeping, and more would not help.
 _AMPLE_STEPS = 200
+# A variance below so many roundings of the mean square is none.
+_ROUNDINGS = 16
 
 
 @record
@@ -40,6 +43,8 @@ class Task:
     firth: bool = static(False)
     # The machine epsilon of the dtype in which the caller gave the features.
     resolution: float = static(0.0)
+    # Whether the penalties are meant for columns of unit standard deviation.
+    standardises: bool = static(False)
 
     @property
     def num_features(self) -> int:
@@ -99,6 +104,27 @@ def _pose(task: Task, l2: Array, l1: Array | None) -> _Posed:
     return _Posed(problem, coordinates, totals, is_valid)
 
 
+def spreads(task: Task) -> Array:
+    """Each column's weighted standard deviation, or 1 if it is constant."""
+    dtype, weight = task.origin.dtype, task.rows.weight
+    weight = None if weight is None else xp.asarray(weight, dtype)
+    design, _, scale = standardise(task.rows.x, weight, xp.zeros((), dtype), intercept=True)
+    share = xp.ones(design.shape[0], dtype) if weight is None else weight
+    design, share = design.for_autodiff(), share / xp.where(share.sum() > 0, share.sum(), 1)
+    mean, square = design.rmatvec(share)[:-1], design.gram_diagonal(share)[:-1]
+    varies = square - mean**2 > _ROUNDINGS * xp.finfo(dtype).eps * square
+    return xp.where(varies, scale * xp.sqrt(xp.where(varies, square - mean**2, 1)), 1)
+
+
+def on_raw_columns(
+    task: Task, l2: AnyArray, l1: AnyArray | None
+) -> tuple[Task, Array, Array | None]:
+    """A task that `standardises` as one that does not. Penalties have the features last."""
+    spread = spreads(task)
+    plain = dataclasses.replace(task, standardises=False)
+    return plain, spread * l2 * spread, None if l1 is None else spread * l1
+
+
 def fit_constants(task: Task) -> Fit:
     """The fit of the intercept or thresholds alone, beside any offset."""
     rows = dataclasses.replace(task.rows, x=xp.zeros((len(task.rows.y), 0), task.origin.dtype))
@@ -133,12 +159,94 @@ def solve_task(
     max_steps: AnyArray,
     solver: str,
 ) -> Fit:
-    dtype = task.origin.dtype
+    dtype, x = task.origin.dtype, task.rows.x
     l2, l1 = xp.asarray(l2, dtype), None if l1 is None else xp.asarray(l1, dtype)
-    problem, coordinates, totals, is_valid = _pose(task, l2, l1)
+    if task.standardises:
+        task, l2, l1 = on_raw_columns(task, l2, l1)
+    posed = _pose(task, l2, l1)
+    full = strategy.can_factor(posed.problem) if solver == "auto" else solver == "newton"
+    if is_host() or task.firth or is_sparse(x):
+        found = _search(task, posed, init, tol, max_steps, full=full)
+    else:
+        # Each group poses its own problems, so `posed` is computed only for a derivative.
+        cost = len(x) * (task.num_features + math.prod(task.likelihood.score_shape))
+        search = in_groups(partial(_pose_and_search, full=full), cost)
+        found = search(*stop_gradient((task, l2, l1, init, tol, max_steps)))
+
+    coordinates, params, value = found.coordinates, found.params, found.value
+    if not task.firth:
+        params, value = implicit.differentiable(
+            full, posed.problem, params, value, found.is_optimum
+        )
+    if found.restored is not None:
+        params = xp.where((found.is_valid & found.is_empty)[:, None], found.restored, params)
+    model = coordinates.to_model(params)
+    rounding = coordinates.rounding(model, task.resolution)
+    status = final_status(
+        xp.where(found.is_valid, found.status, Status.INVALID_INPUT),
+        lacks_class=task.fit_intercept & found.is_valid & found.is_empty.any(),
+        has_outliers=found.is_hidden,
+        rounding=rounding,
+        falls_short=found.falls_short,
+    )
+    spoilt = xp.where(found.falls_short, coordinates.features(found.missed), rounding)
+    moves = xp.where(status == Status.IMPRECISE, spoilt, coordinates.features(found.moves))
+    poison = xp.where(found.is_valid, 0, np.nan).astype(dtype)
+    return Fit(
+        model=jax.tree.map(lambda leaf: leaf + poison, model),
+        objective=value + poison,
+        status=status,
+        num_steps=found.num_steps,
+        separating_features=separating(moves) & ~found.is_hidden,
+        empty_classes=found.is_empty,
+        l2=xp.broadcast_to(l2, task.num_features),
+        l1=None if l1 is None else xp.broadcast_to(l1, task.num_features),
+        fit_intercept=task.fit_intercept,
+        firth=task.firth,
+    )
+
+
+class _Found(NamedTuple):
+    """Where the solver stopped, and the diagnoses that need the rows.
+
+    Attributes:
+        restored: The parameters with finite intercepts for empty classes, if there can be any.
+        moves: How far each parameter moves the scores along a separating direction.
+        missed: Likewise along a direction that the solver could not resolve.
+    """
+
+    coordinates: Coordinates
+    params: Array
+    restored: Array | None
+    value: Array
+    status: Array
+    num_steps: Array
+    moves: Array
+    missed: Array
+    is_empty: Array
+    is_valid: Array
+    is_hidden: Array
+    falls_short: Array
+    is_optimum: Array
+
+
+@partial(control.jit, static_argnames="full")
+def _pose_and_search(task: Task, l2: Array, l1: Array | None, *options: Any, full: bool) -> _Found:
+    return _search(task, _pose(task, l2, l1), *options, full=full)
+
+
+def _search(
+    task: Task,
+    posed: _Posed,
+    init: Logistic | None,
+    tol: AnyArray | None,
+    max_steps: AnyArray,
+    *,
+    full: bool,
+) -> _Found:
+    dtype, (problem, coordinates, totals, is_valid) = task.origin.dtype, posed
     for leaf in jax.tree.leaves(init):
         is_valid = is_valid & xp.isfinite(leaf).all()
-    full = strategy.can_factor(problem) if solver == "auto" else solver == "newton"
 
     fixed, is_empty = stop_gradient(problem), is_valid & (totals == 0)
     null, null_scores = _null_model(_Posed(fixed, coordinates, totals, is_valid))
@@ -172,15 +280,11 @@ def solve_task(
     is_hidden, is_coded = outliers.are_hiding_rows(fixed, diagonal, separating(missed))
     falls_short = falls_short | is_coded
     # One huge entry can take so many steps to satisfy that it looks like separation.
-    is_swamped = (outliers.dominance(fixed, diagonal) > 1).any()
+    is_swamped = outliers.num_dominated(fixed, diagonal) > 0
     is_hidden = is_hidden | (is_swamped & (solution.status == Status.SEPARATED))
-    is_optimum = is_converged & ~is_hidden & ~falls_short
-    params, value = solution.params, solution.value
-    if not task.firth:
-        params, value = implicit.differentiable(full, problem, params, value, is_optimum)
+    restored = None
     if task.may_lack_classes:
-        params = _empty_classes.restored(fixed, params, is_empty, task.rows.offset)
-    model = coordinates.to_model(params)
+        restored = _empty_classes.restored(fixed, solution.params, is_empty, task.rows.offset)
     # A column is named for how far it moves the scores, whatever its units.
     weights = xp.broadcast_to(fixed.loss.weight, fixed.loss.score_shape)
     moves = control.cond(
@@ -188,28 +292,20 @@ def solve_task(
         lambda: solution.escape * xp.sqrt(fixed.design.gram_diagonal(weights)),
         lambda: solution.escape,
     )
-    rounding = coordinates.rounding(model, task.resolution)
-    status = final_status(
-        xp.where(is_valid, solution.status, Status.INVALID_INPUT),
-        lacks_class=task.fit_intercept & is_empty.any(),
-        has_outliers=is_hidden,
-        rounding=rounding,
-        falls_short=falls_short,
-    )
-    spoilt = xp.where(falls_short, coordinates.features(missed), rounding)
-    moves = xp.where(status == Status.IMPRECISE, spoilt, coordinates.features(moves))
-    poison = xp.where(is_valid, 0, np.nan).astype(dtype)
-    return Fit(
-        model=jax.tree.map(lambda leaf: leaf + poison, model),
-        objective=value + poison,
-        status=status,
+    return _Found(
+        coordinates=coordinates,
+        params=solution.params,
+        restored=restored,
+        value=solution.value,
+        status=solution.status,
         num_steps=solution.num_steps,
-        separating_features=separating(moves) & ~is_hidden,
-        empty_classes=totals == 0,
-        l2=xp.broadcast_to(l2, task.num_features),
-        l1=None if l1 is None else xp.broadcast_to(l1, task.num_features),
-        fit_intercept=task.fit_intercept,
-        firth=task.firth,
+        moves=moves,
+        missed=missed,
+        is_empty=totals == 0,
+        is_valid=is_valid,
+        is_hidden=is_hidden,
+        falls_short=falls_short,
+        is_optimum=is_converged & ~is_hidden & ~falls_short,
     )
 
 

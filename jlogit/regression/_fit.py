@@ -14,8 +14,8 @@ from jlogit._data import frames
 from jlogit._matrix import MatrixLike, is_sparse
 from jlogit._matrix.sparse import MAX_COLUMNS, NARROW
 from jlogit.likelihoods import Likelihood
-from jlogit.regression import _firth, _routes
-from jlogit.regression._estimate import Task, estimate, solve_task
+from jlogit.regression import _firth, _routes, _screening
+from jlogit.regression._estimate import Task, estimate
 from jlogit.regression._model import Logistic, check_model_values, checked_start
 from jlogit.regression._result import Fit, advice
 
@@ -40,6 +40,7 @@ def fit(
     offset: ArrayLike | None = None,
     fit_intercept: bool = True,
     firth: bool = False,
+    standardise: bool = False,
     init: Logistic | None = None,
     solver: str = "auto",
     tol: float | None = None,
@@ -68,6 +69,8 @@ def fit(
         fit_intercept: If false, the intercept is zero, as it always is beside thresholds. Static.
         firth: Add Firth's penalty, minus half the log-determinant of the Fisher information,
             which keeps a binary estimate finite on separated data. Static.
+        standardise: Penalise the coefficients of the columns scaled to a weighted standard
+            deviation of 1. The model is still that of the columns as given. Static.
         init: A model to start from. It is passed over if predicting the class frequencies is
             better, or if it is so confident that it could hide separation.
         solver: "newton" factors the Hessian, "cg" never forms it, "auto" chooses by shape.
@@ -91,7 +94,7 @@ def fit(
         (True, 2.1972)
     """
     likelihood = likelihoods.resolve(likelihood, link, num_classes)
-    task = make_task(likelihood, x, y, sample_weight, offset, fit_intercept, firth)
+    task = make_task(likelihood, x, y, sample_weight, offset, fit_intercept, firth, standardise)
     l2 = checks.per_feature("l2", l2, task.num_features)
     l1 = None if l1 is None else checks.per_feature("l1", l1, task.num_features)
     if init is not None:
@@ -124,8 +127,11 @@ def attempt(
         init = dataclasses.replace(init, needs_float64=False)
     args = l2, l1, init, *solver_options(task, solver, tol, max_steps)
     given = task.rows.x, (task, args), task.likelihood, backend
-    if _routes.stays_on_host(*given, has_l1=l1 is not None, firth=task.firth):
-        return _routes.judged(_routes.on_host(solve_task, task, *args), task)
+    is_quicker = _screening.screens(task, l1) and _screening.suits_host(task, l2, l1, args[-1])
+    if _routes.stays_on_host(
+        *given, has_l1=l1 is not None, firth=task.firth, is_quicker=is_quicker
+    ):
+        return _routes.judged(_routes.on_host(_screening.solve_once, task, *args), task)
     return _routes.judged(_routes.compiled(estimate, task, *args, least_l2=l2), task)
 
 
@@ -137,6 +143,7 @@ def make_task(
     offset: ArrayLike | None,
     fit_intercept: bool,
     firth: bool = False,
+    standardise: bool = False,
 ) -> Task:
     """The task with its rows as they were read, and an origin of zeros in the result's dtype."""
     # A fit that is too large is refused before a sparse matrix is converted.
@@ -148,7 +155,8 @@ def make_task(
     if x.shape[0] == 0 or (x.shape[1] == 0 and not fit_intercept):
         raise ValueError(f"x has shape {x.shape}, so there is nothing to fit.")
     origin = np.zeros(x.shape[1], float_dtype(rows.x))
-    return Task(rows, origin, likelihood, fit_intercept, bool(firth), resolution(rows.x))
+    options = fit_intercept, bool(firth), resolution(rows.x), bool(standardise)
+    return Task(rows, origin, likelihood, *options)
 
 
 def _check_size(x: MatrixLike, classes: int) -> None:

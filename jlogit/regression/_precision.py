@@ -91,6 +91,8 @@ def needs_float64(model: Logistic, x: Any, weight: Any = None, offset: Any = Non
     """Whether float32 would change what a host model, or any in a stack, says of any row of `x`."""
     likelihood, count = model.likelihood, x.shape[0]
     if model.intercept.ndim > len(likelihood.coef_shape):
+        if not is_sparse(x) and _rounds_harmlessly(model, x):
+            return False
         each = (jax.tree.map(operator.itemgetter(i), model) for i in range(len(model.coef)))
         return any(needs_float64(one, x, weight, offset) for one in each)
 
@@ -116,6 +118,14 @@ def needs_float64(model: Logistic, x: Any, weight: Any = None, offset: Any = Non
         if not (np.abs(near - exact) <= _MOST_CHANGE).all():
             return True
     return False
+
+
+def _rounds_harmlessly(stack: Logistic, x: np.ndarray) -> bool:
+    """Whether a bound, which reads `x` once for all the models, shows that no score shifts far."""
+    coef, *constants = (np.abs(leaf - leaf.astype(np.float32)) for leaf in jax.tree.leaves(stack))
+    largest = np.maximum(x.max(0).astype(float), -x.min(0).astype(float))
+    shifts = np.moveaxis(coef, 1, -1) @ largest + 2 * sum(part.max() for part in constants)
+    return bool(shifts.max() <= _HARMLESS_SHIFT)
 
 
 def narrowed(model: Logistic, x: Any, weight: Any = None, offset: Any = None) -> Logistic:

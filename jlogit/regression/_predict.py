@@ -3,6 +3,8 @@
 `x` is sparse or has shape ``(..., features)``, so it may be one row. A row with a NaN or an
 infinite entry raises `ValueError`; under a trace its result is NaN, or -1 from `predict`.
 `backend` is as in `fit`. Float64 host rows and models are evaluated in float64 on either back end.
+Compiled float32 products follow `jax.default_matmul_precision` if it is set, and are otherwise in
+full precision.
 """
 
 import dataclasses
@@ -18,8 +20,10 @@ from jaxtyping import Array, Float, Int
 from jlogit import _data
 from jlogit._core import buckets, checks, devices, dispatch
 from jlogit._core.arrays import (
+    FULL,
     AnyArray,
     ArrayLike,
+    chosen_precision,
     describe_first,
     float_dtype,
     is_traced,
@@ -273,7 +277,7 @@ def _flat(values: Any, shape: tuple[int, ...]) -> Any:
 
 def weighted_loss(model: Logistic, rows: Rows, origin: AnyArray) -> Array:
     """The unpenalised objective of tame rows whose raw features are ``rows.x + origin``."""
-    return _apply(_objective, model, rows, origin, _Penalty())
+    return _apply(_objective, model, rows, origin, _Penalty(), FULL)
 
 
 @partial(dispatch.either, static_argnames=["head", "dtype"])
@@ -288,7 +292,8 @@ def _evaluate(
     count: Any = None,
 ) -> tuple[Array, Array]:
     """The result in `dtype`, and whether it is bad in any of the first `count` rows."""
-    result = _apply(head, model, rows.with_tame_padding(), origin, penalty)
+    precision = chosen_precision(origin.dtype)
+    result = _apply(head, model, rows.with_tame_padding(), origin, penalty, precision)
     is_bad = result < 0 if head is _most_probable else xp.isnan(result)
     if count is not None and is_bad.ndim:
         is_bad = is_bad.T & (xp.arange(len(is_bad)) < count)
@@ -296,13 +301,15 @@ def _evaluate(
     return result.astype(dtype) if is_rounded else result, is_bad.any()
 
 
-def _apply(head: _Head, model: Logistic, rows: Rows, origin: Any, penalty: _Penalty) -> Array:
+def _apply(
+    head: _Head, model: Logistic, rows: Rows, origin: Any, penalty: _Penalty, precision: str
+) -> Array:
     model = jax.tree.map(lambda leaf: leaf.astype(origin.dtype), model)
     likelihood, thresholds = model.likelihood, model.thresholds
     if head is _scores and thresholds is not None:
         thresholds = xp.zeros_like(thresholds)
     constants = likelihood.constants(model.intercept, thresholds)
-    linear = placed_times(rows.x, origin, model.coef, likelihood.lower(constants))
+    linear = placed_times(rows.x, origin, model.coef, likelihood.lower(constants), precision)
     if rows.offset is not None:
         linear = linear + rows.offset.astype(origin.dtype)
     return head(model, _Scores(likelihood, linear, constants), rows, penalty)

@@ -36,8 +36,9 @@ def stays_on_host(
     has_l1: bool,
     firth: bool = False,
     fits: int = 1,
+    is_quicker: bool = False,
 ) -> bool:
-    """Whether these fits to `x` run in NumPy."""
+    """Whether these fits to `x` run in NumPy, which `is_quicker` if compiling would never pay."""
     seconds = host_seconds(x.shape[0], x.shape[1], likelihood, has_l1, firth)
     # NumPy takes a sparse matrix in dense form, so a compiled fit overtakes it sooner.
     seconds *= max(1, fits / _FITS_PER_COMPILATION) * (1 + is_sparse(x))
@@ -47,7 +48,7 @@ def stays_on_host(
             f"{_MAX_HOST_ENTRIES:,} entries; leave backend out."
         )
     return dispatch.stays_on_host(
-        backend, x, others, seconds=seconds, is_built_in=likelihood.is_built_in
+        backend, x, others, seconds=0 if is_quicker else seconds, is_built_in=likelihood.is_built_in
     )
 
 
@@ -82,6 +83,8 @@ def compiled(job: Callable[..., T], task: Task, *args: Any, least_l2: AnyArray |
     if not (is_wide(task) and dispatch.is_readable(task, args) and dispatch.is_eager()):
         return run(dtype)
     sample = _precision.sample(rows.x, rows.weight)
+    # A penalty on standardised columns is not known yet in the columns' own units.
+    least_l2 = 0.0 if task.standardises else least_l2
     total = rows.x.shape[0] if rows.weight is None else max(np.asarray(rows.weight).sum(), 1e-300)
     if _precision.suits_float32(sample, np.asarray(least_l2) / total, intercept=task.fit_intercept):
         result = run(dtype)

@@ -14,9 +14,9 @@ from jlogit._core import checks
 from jlogit._core.arrays import ArrayLike, resolution
 from jlogit._core.backend import HostArray
 from jlogit._matrix import MatrixLike, is_sparse, to_scipy
+from jlogit.likelihoods import Likelihood
 from jlogit.regression._covariance import Matrix
 from jlogit.regression._folds import group_indices
-from jlogit.regression._model import checked_model
 from jlogit.regression._result import Fit
 from jlogit.regression._row_terms import Terms
 
@@ -26,7 +26,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sample:
-    """The rows of positive weight. `eps` is the relative rounding of `x` as it was given."""
+    """The `kept` rows, of positive weight. `eps` is the relative rounding of `x` as given."""
 
     x: Matrix
     y: HostArray
@@ -35,20 +35,21 @@ class Sample:
     groups: np.ndarray | None
     eps: float
     class_names: tuple[str, ...]
+    kept: np.ndarray
 
 
 def read(
-    fit: Fit,
+    likelihood: Likelihood,
     x: MatrixLike,
     y: ArrayLike,
     sample_weight: ArrayLike | None,
     offset: ArrayLike | None,
     groups: ArrayLike | None,
+    fit_intercept: bool = False,
 ) -> Sample:
     x = to_scipy(x) if is_sparse(x) else _data.table(x)
-    likelihood, (count, features) = fit.model.likelihood, x.shape
-    checked_model("fit.model", fit.model, features)
-    size = (features + fit.fit_intercept) * math.prod(likelihood.score_shape)
+    count, features = x.shape
+    size = (features + fit_intercept) * math.prod(likelihood.score_shape)
     if size > MAX_PARAMETERS:
         raise ValueError(
             f"the model has {size:,} pairs of a column and a score, and summary inverts a matrix "
@@ -70,7 +71,7 @@ def read(
         if not groups.any():
             raise ValueError("groups holds one group; clustered errors need at least two.")
     names = likelihood.class_names(given.y[kept])
-    return Sample(x, rows.y[kept], rows.weight[kept], rows.offset[kept], groups, eps, names)
+    return Sample(x, rows.y[kept], rows.weight[kept], rows.offset[kept], groups, eps, names, kept)
 
 
 def names(argument: str, given: Any, default: Sequence[str]) -> tuple[str, ...]:
