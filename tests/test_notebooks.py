@@ -25,9 +25,6 @@ def test_runs_and_gives_the_stored_output(path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    if "from flax" in path.read_text():
-        # Flax can lag behind the newest JAX, and then fails on import.
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
     notebook = nbformat.read(path, 4)
     stored_figures, stored_numbers = figures_and_numbers(notebook)
     figures, numbers = figures_and_numbers(nbclient.execute(notebook, timeout=300))
