@@ -50,7 +50,10 @@ docs: $(VENV)/.test
 notebooks: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute --inplace notebooks/*.ipynb
 
+# adelie imports IPython, and its own requirements would bring NumPy 1. Without it a row has no peer.
 benchmarks: $(VENV)/.benchmarks
+	-$(BIN)/python -m pip install -q --no-deps --only-binary adelie adelie
+	-$(BIN)/python -m pip install -q ipython
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Installs nothing, so it needs no network. PYTHON has jlogit's dependencies, pytest and its plugins.

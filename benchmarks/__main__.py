@@ -23,10 +23,12 @@ _GROUPS = (
     "cold",
     "dense",
     "sparse_fits",
+    "paths",
     "many_fits",
     "tagging",
     "posteriors",
     "streams",
+    "filters",
     "generative",
     "large",
     "devices",
@@ -34,6 +36,7 @@ _GROUPS = (
 _PACKAGES = (
     *("jlogit", "jax", "numpy", "numpyro", "scikit-learn", "statsmodels", "glum", "torch"),
     *("pytorch-crf", "python-crfsuite", "hmmlearn", "river", "vowpalwabbit", "torch-struct"),
+    "adelie",
 )
 _COLUMNS = (
     "work",

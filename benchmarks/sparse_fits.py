@@ -61,5 +61,5 @@ CASES = [
     partial(fit, "a9a", 1.0, 0.0, 2.5),
     partial(fit, "w8a", 1.0, 0.0, 1.5),
     partial(fit, "polarity", 1.0, 0.0, 1.5),
-    partial(fit, "polarity", 0.0, 1.0, 0.5),
+    partial(fit, "polarity", 0.0, 1.0, 1.0),
 ]

@@ -83,6 +83,17 @@ class Layout:
     positions: Int[Array, " rows"]
     num_long: int = static()
 
+    @property
+    def num_sums(self) -> int:
+        """How many `positions` there can be."""
+        short = self.buckets[:-1] if self.num_long else self.buckets
+        return 1 + sum(bucket.size for bucket in short) + self.num_long
+
+    @property
+    def num_single(self) -> int:
+        """The size of the first bucket, if that holds the rows of one entry; else 0."""
+        return sum(bucket.size for bucket in self.buckets[:1] if bucket.values.shape[-2] == 1)
+
     def times(self, dense: Float[Array, " columns *classes"]) -> Float[Array, " rows *classes"]:
         sums = [jnp.zeros((1, *dense.shape[1:]), dense.dtype)]
         sums += [bucket.sums(dense) for bucket in self.buckets]
@@ -140,7 +151,21 @@ class Layout:
         return self.mapped(lambda b: dataclasses.replace(b, indices=gather(columns, b.indices)))
 
     def selected(self, rows: Int[Array, " kept"]) -> "Layout":
-        return dataclasses.replace(self, positions=self.positions[..., rows])
+        """The given rows. One that is out of range is empty."""
+        positions = self.positions.at[..., rows].get(mode="fill", fill_value=0)
+        count, single = len(rows), self.num_single
+        if positions.ndim > 1 or single < 2 * count:
+            return dataclasses.replace(self, positions=positions)
+        # Most sums would be those of unwanted rows with one entry, so that bucket is made anew.
+        first = self.buckets[0]
+        pieces = jnp.pad(positions - 1, (0, -count % LANES)).reshape(-1, 1, LANES)
+        parts = (
+            jnp.take(part.ravel(), pieces, mode="clip") for part in (first.indices, first.values)
+        )
+        first = Bucket.of_tiles(*parts, count, is_unit=first.tails is not None)
+        own = jnp.where(positions > 0, 1 + jnp.arange(count, dtype=positions.dtype), 0)
+        positions = jnp.where(positions > single, positions - single + count, own)
+        return dataclasses.replace(self, buckets=(first, *self.buckets[1:]), positions=positions)
 
 
 @record

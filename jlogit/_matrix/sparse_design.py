@@ -98,17 +98,57 @@ class SparseDesign:
     ) -> "SparseDesign":
         """The design of some `features`, where `slots` gives each feature's place among them.
 
-        The others must share a place whose parameter is zero and whose result is ignored.
+        A feature out of range is a column of zeros. Those left out must share such a place, and
+        its parameter must stay zero.
         """
-        x, features = self.x, jnp.minimum(features, len(self.scale) - 1)
+        x, is_real = self.x, features < len(self.scale)
         by_columns = x.by_columns.selected(features)
+        features = jnp.where(is_real, features, 0)
         parts = x.by_rows.renumbered(slots), by_columns, x.origin[features], x.scale[features]
         return SparseDesign(
             Sparse(*parts, entries=None, shape=(x.shape[0], len(features))),
             self.scale[features],
-            None if self.shift is None else self.shift[features],
+            None if self.shift is None else self.shift[features] * is_real,
             self.intercept,
         )
+
+    @property
+    def num_shared_columns(self) -> int | None:
+        """At least the number with several entries; None if the layout cannot tell them apart."""
+        layout = self.x.by_columns
+        if isinstance(layout, Stacked) or not layout.num_single:
+            return None
+        return layout.num_sums - layout.num_single
+
+    def shared_columns(self) -> tuple["SparseDesign", Int[Array, " kept"], Int[Array, " columns"]]:
+        """The design of those columns, each one's source, and each column's place among them.
+
+        The first place is that of all other columns. An intercept is a column too.
+        """
+        layout, count, width = self.x.by_columns, self.num_shared_columns or 0, self.shape[1]
+        slots = jnp.maximum(layout.positions - layout.num_single, 0)
+        features = jnp.full(count, width, jnp.int32)
+        features = features.at[slots].set(jnp.arange(len(slots), dtype=jnp.int32)).at[0].set(width)
+        shorter = dataclasses.replace(layout, buckets=layout.buckets[1:], positions=slots)
+        design = dataclasses.replace(self, x=dataclasses.replace(self.x, by_columns=shorter))
+        design = design.restricted(features, slots)
+        if not self.intercept:
+            return design, features, slots
+        return design, jnp.append(features, width - 1), jnp.append(slots, count)
+
+    def single_entries(self) -> tuple[Int[Array, " columns"], Float[Array, " columns"]]:
+        """The row and the entry of each column that has just one; zeros for the others."""
+        layout = self.x.by_columns
+        pieces = jnp.where(layout.positions > 0, layout.positions - 1, layout.num_single)
+        rows, values = (
+            part[0].at[pieces].get(mode="fill", fill_value=0)
+            for part in layout.buckets[0].untiled()
+        )
+        if self.shift is not None:
+            # Only a full column has a shift. If it has one entry, any further rows are padding.
+            values = jnp.where(pieces < layout.num_single, values + self.shift, 0)
+        padding = 0, int(self.intercept)
+        return jnp.pad(rows, padding), jnp.pad(values / self.scale, padding)
 
     def for_autodiff(self) -> "SparseDesign":
         return self
@@ -129,3 +169,41 @@ class SparseDesign:
         if shift is None:
             return join([product / scale, total], -1)
         return (product + total * shift) / scale
+
+
+@record
+class WithDiagonal:
+    """The matrix ``[diag(diagonal), inner]``, which gives each row a parameter of its own."""
+
+    diagonal: Float[Array, " rows"]
+    inner: SparseDesign
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inner.shape[0], sum(self.inner.shape)
+
+    @property
+    def gram_rows(self) -> int:
+        return 0
+
+    def matvec(self, params: Array) -> Array:
+        own, shared = jnp.split(params, [len(self.diagonal)], -1)
+        return self.diagonal * own + self.inner.matvec(shared)
+
+    def rmatvec(self, values: Array) -> Array:
+        return join([self.diagonal * values, self.inner.rmatvec(values)], -1)
+
+    def sweep(
+        self, params: Array, respond: Callable[[Array, Any], Array], per_row: Any
+    ) -> tuple[Array, Array]:
+        scores = self.matvec(params)
+        return scores, self.rmatvec(respond(scores, per_row))
+
+    def gram_diagonal(self, weights: Array) -> Array:
+        return join([self.diagonal**2 * weights, self.inner.gram_diagonal(weights)], -1)
+
+    def gram(self, values: Array, to_weights: Callable[[Array], Array]) -> Array:
+        raise NotImplementedError("this design is too wide for a Gram matrix.")
+
+    def for_autodiff(self) -> "WithDiagonal":
+        return self

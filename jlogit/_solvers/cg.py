@@ -1,6 +1,7 @@
 """Preconditioned conjugate gradients on a problem's exact Hessian."""
 
 import dataclasses
+from collections.abc import Callable
 
 from jaxtyping import Array
 
@@ -54,11 +55,13 @@ def conjugate_gradients(
     noise: float | Array,
     trust: bool | Array,
     max_products: int,
+    is_enough: Callable[[Array], Array] | None = None,
 ) -> Solve:
     """Solve ``H step = rhs`` until the squared residual falls by `reduction` or to `noise`.
 
     With `trust`, a first direction whose curvature the preconditioner predicted well is
-    accepted without the product that its residual would cost.
+    accepted without the product that its residual would cost. A step that `is_enough` also ends
+    the solve.
     """
     least_curvature = (FLAT * problem.eps) ** 2
     margin = 1 if preconditioner.factor is None else _MARGIN
@@ -104,8 +107,10 @@ def conjugate_gradients(
                 lambda: (s.residual, s.direction, s.size, s.squared_length),
             )
         )
+        step = s.step + length * s.direction
+        done = done if is_enough is None else done | is_enough(step)
         return Solve(
-            step=s.step + length * s.direction,
+            step=step,
             change=s.change + length * change,
             residual=residual,
             direction=direction,

@@ -6,6 +6,8 @@ stops at exactly zero, as in OWL-QN (Andrew and Gao, 2007).
 """
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from jaxtyping import Array
@@ -21,6 +23,8 @@ from jlogit._solvers.problem import Problem, dot
 from jlogit._solvers.progress import MAX_MOVE, RUNNING, Solution, Start
 
 _MAX_PRODUCTS = 100
+# Refining a step is futile once clipping it to the orthant would cost this share of its gain.
+_OVERSHOOT = 0.2
 # A zero is released if moving it alone would gain at least this share of the most that any would.
 _RELEASE = 0.1
 # Levenberg's damping, as a multiple of the Hessian's diagonal: its limits and its factor per step.
@@ -44,17 +48,29 @@ class _State:
     status: Array
     num_steps: Array
 
+    def over_columns(self, function: Callable[[Array], Array]) -> "_State":
+        """With `function` applied to each array that has the parameters' shape."""
+        last, signs = self.preconditioner, self.signs
+        scale, diagonal = function(last.scale), function(last.diagonal)
+        return dataclasses.replace(
+            self,
+            params=function(self.params),
+            preconditioner=dataclasses.replace(last, scale=scale, diagonal=diagonal),
+            signs=dataclasses.replace(signs, direction=function(signs.direction)),
+        )
+
 
 def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) -> Solution:
     """Minimise until the step that the optimality conditions call for is below `tol`."""
-    loss, l1, dtype = problem.loss, problem.l1, start.params.dtype
-    assert l1 is not None
+    loss, dtype = problem.loss, start.params.dtype
     eps, mean_weight = problem.eps, loss.mean_weight
     full = start.preconditioner.factor is not None
     # Shifting all classes of a feature can leave both loss and penalty flat.
     least_damping = eps**0.75 if loss.likelihood.ignores_shift else eps
 
-    def iterate(s: _State) -> _State:
+    def iterate(problem: Problem, s: _State) -> _State:
+        l1 = problem.l1
+        assert l1 is not None
         curvature = loss.curvature(s.scores)
         diagonal = loss.hessian_diagonal(curvature, problem.design)
         smooth = problem.pull_back(loss.gradient(s.scores), s.params)
@@ -80,21 +96,24 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         preconditioner = precondition(local, curvature, full=full, diagonal=diagonal)
         magnitude, rounding = sizes_of(problem, s.scores, s.losses)
         noise = preconditioner.noise(problem, magnitude)
+        rhs = -local.project(gradient)
 
-        def solver(part: Problem, scaling: Preconditioner, rhs: Array) -> tuple[Array, Array]:
-            solve = conjugate_gradients(
-                part,
-                curvature,
-                scaling,
-                rhs,
-                reduction=0.01 if full else 0.1,
-                noise=noise,
-                trust=False,
-                max_products=_MAX_PRODUCTS,
-            )
-            return solve.step, solve.change
+        def overshoots(step: Array) -> Array:
+            beyond = xp.where(l1 > 0, xp.minimum((s.params + step) * orthant, 0), 0)
+            return xp.sum(diagonal * beyond**2 - _OVERSHOOT * rhs * step) > 0
 
-        step, planned = working_set.solve(solver, local, preconditioner, -local.project(gradient))
+        solve = conjugate_gradients(
+            local,
+            curvature,
+            preconditioner,
+            rhs,
+            reduction=0.01 if full else 0.1,
+            noise=noise,
+            trust=False,
+            max_products=_MAX_PRODUCTS,
+            is_enough=None if full else overshoots,
+        )
+        step, planned = solve.step, solve.change
         length, params, change, losses = _search(problem, s, step, orthant, gradient, rounding)
 
         gain = (xp.where(is_waiting, own_gain, 0).sum() - dot(gradient, step)) / 2
@@ -141,14 +160,15 @@ def minimise(problem: Problem, start: Start, *, tol: Array, max_steps: Array) ->
         scores=start.scores,
         losses=loss.values(start.scores),
         preconditioner=start.preconditioner,
-        damping=xp.asarray(_NO_DAMPING if full else 0.1, dtype),
+        damping=xp.asarray(_NO_DAMPING if full else 1, dtype),
         was_cut=xp.bool_(False),
         num_stalls=zero,
         signs=separation.no_signs(start.params),
         status=xp.int32(RUNNING),
         num_steps=zero,
     )
-    return progress.run(problem, iterate, state, max_steps)
+    state = working_set.advance(problem, iterate, state, max_steps)
+    return progress.run(problem, partial(iterate, problem), state, max_steps)
 
 
 class _Clipped(NamedTuple):

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 from jlogit._core import control
 from jlogit._core.backend import cho_solve, cholesky, rsqrt, xp
 from jlogit._core.records import record, static
+from jlogit._matrix import WithDiagonal
 from jlogit._solvers import packing
 from jlogit._solvers.problem import Problem
 from jlogit.likelihoods import Curvature
@@ -85,7 +86,9 @@ def precondition(
     if not full:
         assert diagonal is not None
         # On wide data most eigenvalues sit at the penalty; the plain diagonal would spread them.
-        factor = 100 if design.shape[1] > design.shape[0] else 10
+        # Merging columns removes most of those.
+        is_wide = design.shape[1] > design.shape[0] and not isinstance(design, WithDiagonal)
+        factor = 100 if is_wide else 10
         scale = inverse_root(problem, diagonal + (factor if problem.l1 is None else 1) * l2)
         return Preconditioner(scale, None, xp.asarray(1e-2, l2.dtype), diagonal, problem.eps)
 

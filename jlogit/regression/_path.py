@@ -1,6 +1,5 @@
 """Fits along a sequence of penalties, each started from the one before."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
@@ -13,19 +12,20 @@ from jaxtyping import Array
 from jlogit import likelihoods, links
 from jlogit._core import buckets, checks, control, devices, dispatch, status
 from jlogit._core.arrays import AnyArray, ArrayLike, is_traced
-from jlogit._core.backend import stop_gradient, xp
-from jlogit._core.control import select
+from jlogit._core.backend import is_host, stop_gradient, xp
 from jlogit._core.records import record, static
 from jlogit._core.status import Status
 from jlogit._data import frames
 from jlogit._matrix import MatrixLike
 from jlogit.likelihoods import Likelihood
-from jlogit.regression import _fit, _routes
-from jlogit.regression._estimate import Task, penalty_scales, solve_task
+from jlogit.regression import _fit, _routes, _screening
+from jlogit.regression._estimate import Task, on_raw_columns, penalty_scales, solve_task, spreads
 from jlogit.regression._model import Logistic
 from jlogit.regression._result import Fit, advice
 
 T = TypeVar("T")
+# A model's coefficients and its constants, or a change of both.
+_Point = list[Array]
 
 _MAX_COEFFICIENTS = 2**31
 
@@ -43,6 +43,7 @@ def fit_path(
     sample_weight: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     fit_intercept: bool = True,
+    standardise: bool = False,
     solver: str = "auto",
     tol: float | None = None,
     max_steps: int | None = None,
@@ -62,7 +63,9 @@ def fit_path(
         The other arguments are those of `fit`.
     """
     likelihood = likelihoods.resolve(likelihood, link, num_classes)
-    task = _fit.make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
+    task = _fit.make_task(
+        likelihood, x, y, sample_weight, offset, fit_intercept, False, standardise
+    )
     grid = Grid.of(task, l1, l2, num_penalties)
     fits = grid.run(follow, task, _fit.solver_options(task, solver, tol, max_steps), backend)
     fits = _routes.released(_routes.judged(fits, task), task)
@@ -139,9 +142,12 @@ class Grid:
             found = {name: _automatic(task, name, n, self.size) for name, n in self.automatic}
             return kernel(task, found.get("l2", grid.l2), found.get("l1", grid.l1), *options)
 
-        has_l1 = self.l1 is not None or "l1" in dict(self.automatic)
+        # An automatic penalty is positive.
+        l1 = np.ones(()) if "l1" in dict(self.automatic) else self.l1
         given = task.rows.x, (task, self, options), task.likelihood, backend
-        if _routes.stays_on_host(*given, has_l1=has_l1, fits=repeats * self.size):
+        is_quicker = _screening.suits_host(task, self.l2, l1, options[-1])
+        fits = repeats * self.size
+        if _routes.stays_on_host(*given, has_l1=l1 is not None, fits=fits, is_quicker=is_quicker):
             return _routes.on_host(job, task, self, *options)
         least = self.l2.min(0) if isinstance(self.l2, np.ndarray) else 0.0
         return _routes.compiled(job, task, self, *options, least_l2=least)
@@ -154,6 +160,9 @@ class Grid:
 @devices.reduces_rows
 def _automatic(task: Task, name: str, count: int, size: int) -> Array:
     gradients, curvatures = stop_gradient(penalty_scales(task))
+    if task.standardises:
+        spread = stop_gradient(spreads(task))
+        gradients, curvatures = gradients / spread, curvatures / spread / spread
     if name == "l1":
         # A little above the threshold, so that rounding cannot release a coefficient.
         high = 1.001 * gradients.max(initial=0)
@@ -176,21 +185,33 @@ def follow(
     max_steps: AnyArray,
     solver: str,
 ) -> Fit:
-    def step(models: tuple[Logistic, Logistic], given: tuple) -> tuple[tuple, Fit]:
-        (before, last), ((own_l2, own_l1), stride) = models, given
-        start = jax.tree.map(lambda a, b: b + stride * (b - a), before, last)
-        if l1 is not None:
-            keeps_sign = start.coef * last.coef > 0
-            start = dataclasses.replace(start, coef=xp.where(keeps_sign, start.coef, 0))
-        fit = solve_task(task, own_l2, own_l1, start, tol, max_steps, solver)
-        model = jax.tree.map(xp.nan_to_num, stop_gradient(fit.model))
-        return (select(fit.converged, last, model), model), fit
-
     likelihood, dtype = task.likelihood, task.origin.dtype
-    coef = xp.zeros((task.num_features, *likelihood.coef_shape), dtype)
-    constants = likelihood.from_constants(xp.zeros(likelihood.score_shape, dtype))
-    zero = Logistic(coef, *constants, likelihood=likelihood)
-    return control.scan(step, (zero, zero), ((l2, l1), _strides(l2, l1).astype(dtype)))[1]
+    if task.standardises:
+        each = jax.tree.map(lambda p: xp.asarray(p, dtype).reshape(len(p), -1), (l2, l1))
+        task, l2, l1 = on_raw_columns(task, *each)
+    screens = is_host() and l1 is not None and task.num_features > 0
+    screen = _screening.Screen(task, tol, max_steps, solver) if screens else None
+
+    def step(carry: tuple[_Point, _Point], given: tuple) -> tuple[tuple, Fit]:
+        (last, move), (own_l2, own_l1, stride) = carry, given
+        guess, constants = (a + stride * b for a, b in zip(last, move, strict=True))
+        coef = guess if l1 is None else xp.where(guess * last[0] > 0, guess, 0)
+        if screen is not None and task.fit_intercept:
+            # Zeroing the coefficient of a column far from zero would move every score far.
+            constants = constants + likelihood.lift(screen.mean_score(guess - coef))
+        start = Logistic(coef, *likelihood.from_constants(constants), likelihood=likelihood)
+        if screen is None:
+            fit = solve_task(task, own_l2, own_l1, start, tol, max_steps, solver)
+        else:
+            fit = screen.solve(own_l2, own_l1, start)
+        model, is_optimum = stop_gradient(fit.model), fit.status == Status.CONVERGED.value
+        found = model.coef, likelihood.constants(model.intercept, model.thresholds)
+        point = [xp.where(xp.isfinite(part), part, 0) for part in found]
+        return (point, [(a - b) * is_optimum for a, b in zip(point, last, strict=True)]), fit
+
+    shapes = (task.num_features, *likelihood.coef_shape), likelihood.score_shape
+    zero = [xp.zeros(shape, dtype) for shape in shapes]
+    return control.scan(step, (zero, zero), (l2, l1, _strides(l2, l1).astype(dtype)))[1]
 
 
 def _strides(l2: AnyArray, l1: AnyArray | None) -> Array:
