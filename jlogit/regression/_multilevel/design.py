@@ -40,7 +40,9 @@ class Term:
 
 
 def read_term(term: GroupTerm, k: int, rows: int, sample: Sample) -> Term:
-    name, place = f"group {k}" if term.name is None else str(term.name), f"terms[{k}]"
+    own, place = getattr(term.groups, "name", None), f"terms[{k}]"
+    default = own if isinstance(own, str) and own else f"group {k}"
+    name = default if term.name is None else str(term.name)
     labels = reading.labels(term.groups, f"{place}.groups", (rows,))
     levels, groups = reading.numbered(labels[sample.kept], f"{place}.groups")
     if len(levels) < 2:
@@ -88,9 +90,9 @@ def arranged(terms: list[Term]) -> tuple[list[slice], np.ndarray, elimination.Pa
     if (count := sum(len(terms[k].levels) * widths[k] for k in crossed)) > elimination.MAX_CROSSED:
         others = " and ".join(repr(terms[k].name) for k in crossed)
         raise ValueError(
-            f"{count:,} effects, those of {others}, are crossed with {terms[chain[0]].name!r}, past "
-            f"the limit of {elimination.MAX_CROSSED:,}. Merge rare levels or drop slopes. If the "
-            "factors are meant to be nested, label the inner one with list(zip(outer, inner))."
+            f"{count:,} effects, those of {others}, are crossed with {terms[chain[0]].name!r}, "
+            f"past the limit of {elimination.MAX_CROSSED:,}. Merge rare levels or drop slopes. If "
+            "the factors are meant to be nested, label the inner one with list(zip(outer, inner))."
         )
     order = chain + crossed
     ends = dict(zip(order, itertools.accumulate(widths[k] for k in order), strict=True))
@@ -128,8 +130,11 @@ def check_identified(problem: Problem, terms: list[Term]) -> None:
         )
 
 
-def splits_classes(term: Term, sample: Sample) -> bool:
-    """Whether the term has an intercept and no group has both classes."""
-    has_constant = np.square(term.z @ sample.weight / sample.weight.sum()).sum() > 1 - 1e-9
+def share_of_one_class(term: Term, sample: Sample) -> float:
+    """The share of the term's groups whose rows are all of one class."""
     positives, negatives = (np.bincount(term.groups, y) > 0 for y in (sample.y, 1 - sample.y))
-    return bool(has_constant and not (positives & negatives).any())
+    return float(1 - (positives & negatives).mean())
+
+
+def has_constant(term: Term, sample: Sample) -> bool:
+    return bool(np.square(term.z @ sample.weight / sample.weight.sum()).sum() > 1 - 1e-9)

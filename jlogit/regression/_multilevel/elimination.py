@@ -3,13 +3,13 @@
 Each row of ``A`` has one entry per *column* of the model: the intercept or a slope of some term,
 in the place of that row's group. The effects of one column meet no other of that column, so they
 are eliminated all at once. That fills in nothing along a *chain* of columns whose groups are each
-nested in the next one's. The other columns, the *crossed* ones, are left as one dense matrix.
+nested in the next one's. The other columns, the *crossed* ones, are left as one dense matrix,
+of which only the lower triangle is kept.
 
 Takahashi's recurrences then give the entries of the inverse that the rows touch, at the same cost.
 Arrays have the groups or rows on their last axis.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,10 +17,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy  # Its subpackages are slow to load, and this way load on first use.
 
+from jlogit.regression._multilevel.crossings import Crossings
+
 MAX_CROSSED = 4_000
-_NUMBERS_AT_ONCE = 1 << 17
-# Nanoseconds for a pair of entries that is looked up, and for an entry and a pair in the BLAS.
-_PER_PAIR, _PER_DENSE_ENTRY, _PER_DENSE_PAIR = 8, 4, 0.06
 
 
 def _sums(index: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
@@ -52,67 +51,6 @@ def longest_chain(groups: Sequence[np.ndarray], widths: Sequence[int]) -> list[i
     return max(chains, key=effects)
 
 
-class _Links:
-    """The pairs of a chain column's group and a crossed effect that meet: a sparse matrix."""
-
-    def __init__(self, keys: np.ndarray, width: int) -> None:
-        self.group, self.crossed = np.divmod(keys, max(width, 1))
-        self._width = width
-
-    @functools.cached_property
-    def _blocks(self) -> list[tuple[np.ndarray, np.ndarray | None]]:
-        """Groups of like length: their entries, padded with one past the last, and their places.
-
-        Groups that meet many of the crossed effects are spread to full width, and have no places.
-        """
-        counts, width, end = np.bincount(self.group), self._width, len(self.group)
-        starts, places = np.cumsum(counts) - counts, np.append(self.crossed, 0)
-        is_dense = _PER_PAIR * counts**2 > (_PER_DENSE_ENTRY + _PER_DENSE_PAIR * width) * width
-        kinds = np.where(is_dense, -1, np.ceil(4 * np.log2(np.maximum(counts, 1))))
-        blocks = []
-        for kind in np.unique(kinds):
-            members = np.flatnonzero(kinds == kind)
-            steps = np.arange(counts[members].max())
-            each = max(_NUMBERS_AT_ONCE // len(steps) ** 2, 1)
-            each = max(_NUMBERS_AT_ONCE // width, width) if kind < 0 else each
-            for part in np.split(members, range(each, len(members), each)):
-                is_entry = steps < counts[part, None]
-                entries = np.where(is_entry, starts[part, None] + steps, end)
-                if kind < 0:
-                    spread, own = np.full((len(part), width), end), entries[is_entry]
-                    spread[is_entry.nonzero()[0], places[own]] = own
-                    blocks.append((spread, None))
-                else:
-                    blocks.append((entries, places[entries]))
-        return blocks
-
-    def _pairs(self, places: np.ndarray) -> np.ndarray:
-        return (places * self._width)[:, :, None] + places[:, None]
-
-    def subtract_gram(self, matrix: np.ndarray, values: np.ndarray) -> None:
-        """Take ``M.T @ M`` from `matrix`, where ``M`` has these `values`."""
-        values = np.append(values, 0)
-        for entries, places in self._blocks:
-            block = values[entries]
-            if places is None:
-                matrix -= block.T @ block
-            else:
-                products = np.einsum("gi,gj->gij", block, block)
-                np.subtract.at(matrix.reshape(-1), self._pairs(places).ravel(), products.ravel())
-
-    def times(self, values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        """``M @ matrix`` in the places of ``M``'s own entries."""
-        values = np.append(values, 0)
-        result = np.empty_like(values)
-        for entries, places in self._blocks:
-            block = values[entries]
-            if places is None:
-                result[entries] = block @ matrix
-            else:
-                result[entries] = np.einsum("gij,gj->gi", matrix.take(self._pairs(places)), block)
-        return result[:-1]
-
-
 class _Stage(NamedTuple):
     """One column of the chain.
 
@@ -123,7 +61,7 @@ class _Stage(NamedTuple):
 
     effects: slice
     ancestors: np.ndarray
-    links: _Links
+    links: Crossings
     parent: np.ndarray
     parent_link: np.ndarray
 
@@ -151,7 +89,7 @@ class Pattern:
         for column in range(chained):
             rows = np.empty(sizes[column], np.intp)
             rows[groups[column]] = np.arange(len(groups[column]))
-            ancestors, own = self.effects[column + 1 : chained, rows], _Links(keys, width)
+            ancestors, own = self.effects[column + 1 : chained, rows], Crossings(keys, width)
             parent = parent_link = np.zeros(0, np.intp)
             if len(ancestors):
                 parent = groups[column + 1][rows]
@@ -191,7 +129,7 @@ class Factor:
         sides = (weighted[:chained, None] * a[chained:]).reshape(chained, -1)
         side = _sums(pattern.row_links.ravel(), sides, len(first.links.group))
         dense = np.eye(width)
-        for i, j in itertools.product(range(len(pattern.crossed)), repeat=2):
+        for j, i in itertools.combinations_with_replacement(range(len(pattern.crossed)), 2):
             places = pattern.crossed[i] * width + pattern.crossed[j]
             np.add.at(dense.reshape(-1), places, weighted[chained + i] * a[chained + j])
 
@@ -208,15 +146,16 @@ class Factor:
                 front = _sums(stage.parent, front, following.ancestors.shape[1])
                 side = side[1:] - side[0] * pivots.upward[:, group]
                 side = _sums(stage.parent_link, side, len(following.links.group))
-        self._lower = dense
+        # LAPACK reads the transpose, in which this lower triangle is the upper one.
+        self._upper = dense
         if width:
-            self._lower, failed = scipy.linalg.lapack.dpotrf(dense.T, lower=1, overwrite_a=1)
+            self._upper, failed = scipy.linalg.lapack.dpotrf(dense.T, clean=0, overwrite_a=1)
             if failed:
                 raise np.linalg.LinAlgError
 
     def log_determinant(self) -> float:
         chain = sum(np.log(pivots.diagonal).sum() for pivots in self._pivots)
-        return float(chain + 2 * np.log(self._lower.diagonal()).sum())
+        return float(chain + 2 * np.log(self._upper.diagonal()).sum())
 
     def solve(self, values: np.ndarray) -> np.ndarray:
         pattern, result = self._pattern, values.copy()
@@ -227,7 +166,7 @@ class Factor:
             np.subtract.at(result, ancestors.ravel(), (pivots.upward * own).ravel())
             crossed -= np.bincount(links.crossed, pivots.across * own[links.group], len(crossed))
         if pattern.width:
-            crossed[:] = scipy.linalg.lapack.dpotrs(self._lower, crossed, lower=1)[0]
+            crossed[:] = scipy.linalg.lapack.dpotrs(self._upper, crossed)[0]
         for (effects, ancestors, links, *_), pivots in reversed(steps):
             own = result[effects] / pivots.diagonal - (pivots.upward * result[ancestors]).sum(0)
             terms = pivots.across * crossed[links.crossed]
@@ -236,10 +175,9 @@ class Factor:
 
     def row_covariances(self) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each pair of columns ``i <= j``, the inverse's entry at each row's two effects."""
-        pattern, dense = self._pattern, self._lower
+        pattern, dense = self._pattern, self._upper
         if pattern.width:
-            dense = scipy.linalg.lapack.dpotri(dense, lower=1)[0]
-            dense = dense.T + np.tril(dense, -1)
+            dense = scipy.linalg.lapack.dpotri(dense)[0].T
         front = side = np.zeros(0)
         for stage, pivots in reversed(list(zip(pattern.stages, self._pivots, strict=True))):
             (count, size), group = stage.ancestors.shape, stage.links.group
@@ -264,4 +202,4 @@ class Factor:
             elif i < chained:
                 yield i, j, side[i].take(pattern.row_links[j - chained])
             else:
-                yield i, j, dense.take(crossed[i - chained] * pattern.width + crossed[j - chained])
+                yield i, j, dense.take(crossed[j - chained] * pattern.width + crossed[i - chained])

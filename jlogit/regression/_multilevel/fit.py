@@ -32,8 +32,12 @@ from jlogit.regression._table import NOT_IDENTIFIED, SEPARATED
 
 _MAX_STEPS = 500
 _MAX_FEATURES, _MAX_ENTRIES = 1_000, 1 << 28
-# Past this standard deviation of the scores, most groups hold one class and are far from normal.
+# Past this standard deviation of the scores, a small group's posterior is far from normal.
 _WIDE_SPREAD = 5.0
+_POOR_APPROXIMATION = (
+    "the groups differ so much, and so many hold only one class, that Laplace's approximation may "
+    "be far off. Check with bayes.hierarchical."
+)
 # The most that float32 may change a score.
 _HARMLESS_SHIFT = 1e-4
 
@@ -67,14 +71,14 @@ def fit_multilevel(
         ValueError: For a bad shape or value, a trace, or variances that no data could tell apart.
 
     Warns:
-        ConvergenceWarning: With the cause, if the fit did not converge. A variance of zero is a
-            valid estimate: see ``is_singular``.
+        ConvergenceWarning: With the cause, if the fit did not converge or the approximation is in
+            doubt. A variance of zero is a valid estimate: see ``is_singular``.
 
     Examples:
         >>> share, trials = np.array([2, 5, 9, 14, 17]) / 20, np.full(5, 20)
         >>> fit = fit_multilevel(np.zeros((5, 0)), share, GroupTerm(range(5)), sample_weight=trials)
         >>> fit.model.terms[0].std.round(2)
-        array([1.22])
+        array([1.28])
     """
     likelihood, given = likelihoods.resolve(None, link), listed(terms)
     if is_traced(x, y, sample_weight, offset, [(term.groups, term.slopes) for term in given]):
@@ -102,6 +106,8 @@ def fit_multilevel(
         result = _result(start, own, minimise(problem, limit))
     result = frames.attached(_released(result, task, own), frames.names(x))
     status.warn_unless_converged(result)
+    if _POOR_APPROXIMATION in result.notes:
+        status.warn(_POOR_APPROXIMATION)
     return result
 
 
@@ -123,7 +129,7 @@ def _result(start: Fitted, terms: list[Term], solution: Solution) -> MultilevelF
     sample, pooled, point = start.sample, start.fit, solution.point
     problem, shown = point.problem, slice(not pooled.fit_intercept, None)
     count = len(problem.x)
-    separating = tuple(term.name for term in terms if design.splits_classes(term, sample))
+    separating, is_poor = _diagnosed(terms, sample, solution)
     spread = solution.spread * (1 if start.is_at_optimum and not separating else np.nan)
     to_raw = start.information.design.to_raw() @ start.information.root
     values, half = start.display.params[0] + to_raw @ point.params[:count], to_raw @ spread[:count]
@@ -154,10 +160,29 @@ def _result(start: Fitted, terms: list[Term], solution: Solution) -> MultilevelF
         num_steps=np.int32(solution.num_steps),
         marks=tuple(marks[shown].tolist()),
         separating_terms=separating,
-        notes=_notes(table, solution, sample.weight),
+        notes=_notes(table, code == Status.CONVERGED, is_poor, sample.weight),
         class_names=sample.class_names,
         weight_kind="trials" if are_trials else start.weights,
     )
+
+
+def _diagnosed(
+    terms: list[Term], sample: _sample.Sample, solution: Solution
+) -> tuple[tuple[str, ...], bool]:
+    """The terms that separate the classes, and whether the approximation is in doubt.
+
+    Under separation the likelihood rises with the variance for ever, while its approximation turns
+    down somewhere, and so has a maximum that means nothing.
+    """
+    point, separating, is_poor = solution.point, [], False
+    is_perfect = (point.problem.y == (point.scores > 0)).all()
+    for term, block in zip(terms, point.problem.blocks, strict=True):
+        is_wide = solution.sizes[block].max() > _WIDE_SPREAD
+        share = design.share_of_one_class(term, sample)
+        if (is_wide and is_perfect) or (share == 1 and design.has_constant(term, sample)):
+            separating.append(term.name)
+        is_poor |= bool(is_wide and share > 0.5)
+    return tuple(dict.fromkeys(separating)), is_poor
 
 
 def _marks(start: Fitted) -> np.ndarray:
@@ -199,14 +224,15 @@ def _log_choices(sample: _sample.Sample) -> float:
     return float(np.dot([1, -1, -1], scipy.special.gammaln(counts + 1)).sum())
 
 
-def _notes(table: variances.Variances, solution: Solution, weight: np.ndarray) -> tuple[str, ...]:
+def _notes(
+    table: variances.Variances, has_converged: bool, is_poor: bool, weight: np.ndarray
+) -> tuple[str, ...]:
     singular = dict.fromkeys(map(repr, itertools.compress(table.groups, table.marks)))
     notes = {
         f"the fit is singular: the likelihood is highest where some variance among the groups of "
         f"{' and '.join(singular)} is exactly zero, or a correlation is 1 or -1. A simpler term "
-        "fits as well.": singular and solution.status == Status.CONVERGED,
-        "the groups differ so much that Laplace's approximation may be poor, above all if many "
-        "hold only one class. Check with bayes.hierarchical.": solution.sizes.max() > _WIDE_SPREAD,
+        "fits as well.": singular and has_converged,
+        _POOR_APPROXIMATION: is_poor and has_converged,
         "weights count as repeated rows or trials, so their scale matters; these are not whole "
         "numbers. Errors are not valid for sampling weights.": (weight != weight.round()).any(),
     }

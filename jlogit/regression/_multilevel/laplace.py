@@ -8,6 +8,9 @@ effects' covariance. With the mode ``u``, minus the log-likelihood is about
 
 ``W`` is each row's Fisher information, as in lme4. The gradient follows the mode by the adjoint
 method. Unlike a Cholesky factor, ``S`` needs no bounds and is a regular coordinate at every rank.
+
+Long products are written with `einsum`. NumPy and SciPy each have a BLAS, and if both are woken
+their threads fight for the cores.
 """
 
 import dataclasses
@@ -96,8 +99,8 @@ class Point:
 
     def __init__(self, problem: Problem, params: np.ndarray, near: "Point | None" = None) -> None:
         self.problem, self.params, self.root = problem, params, problem.root(params)
-        self._a, self._fixed = self.root @ problem.z, params[: len(problem.x)] @ problem.x
-        self._fixed += problem.offset
+        self._a = np.einsum("ij,jn->in", self.root, problem.z)
+        self._fixed = np.einsum("j,jn->n", params[: len(problem.x)], problem.x) + problem.offset
         self.mode = np.zeros(problem.pattern.size) if near is None else near.mode
         try:
             self._find_mode(None if near is None else near.factor)
@@ -109,7 +112,7 @@ class Point:
         self.value = value if math.isfinite(value) else math.inf
 
     def _joint(self, effects: np.ndarray, scores: np.ndarray) -> float:
-        return float(self.problem.loss(0, scores).sum() + effects @ effects / 2)
+        return float(self.problem.loss(0, scores).sum() + np.square(effects).sum() / 2)
 
     def _hessian(self) -> tuple[Factor, np.ndarray]:
         """The joint loss's in the effects, and the rows' curvatures; Fisher's if not convex."""
@@ -132,7 +135,7 @@ class Point:
                 factor = self._hessian()[0]
                 step = factor.solve(gradient)
             change, size = pattern.times(self._a, step), abs(step).max()
-            length = self._length(step, change, step @ gradient)
+            length = self._length(step, change, (step * gradient).sum())
             self.mode, self.scores = self.mode - length * step, self.scores - length * change
             if size < _TOLERANCE or last / 2 < size < _ROUNDING:
                 return
@@ -169,8 +172,8 @@ class Point:
         by_score -= curvature * pattern.times(a, adjoint)
         by_entry = by_score * self.mode.take(pattern.effects) + information * spread
         by_entry -= slopes * adjoint.take(pattern.effects)
-        by_root = np.tensordot(problem.basis, by_entry @ problem.z.T)
-        return np.append(problem.x @ by_score, by_root)
+        by_root = np.tensordot(problem.basis, np.einsum("in,jn->ij", by_entry, problem.z))
+        return np.append(np.einsum("jn,n->j", problem.x, by_score), by_root)
 
     @functools.cached_property
     def average_information(self) -> np.ndarray:

@@ -61,7 +61,7 @@ class MultilevelFit(Result):
         log_likelihood: Laplace's approximation, with binomial coefficients as in lme4.
         num_parameters: The identified coefficients, the variances and the correlations.
         num_observations: The rows if `y` holds proportions, and otherwise the sum of the weights.
-        separating_terms: The terms in none of whose groups both classes occur.
+        separating_terms: The terms whose effects separate the classes.
         notes: Cautions about the estimates, which the summary prints.
     """
 
@@ -105,8 +105,9 @@ class MultilevelFit(Result):
             return cause + remedy * (status == Status.SEPARATED)
         if status == Status.SEPARATED:
             return (
-                f"no finite estimate exists: no group of {self.separating_terms[0]!r} has both "
-                "classes, so the variance grows without limit. Fit one row for each group instead."
+                f"no finite estimate exists: the effects of {self.separating_terms[0]!r} separate "
+                "the classes, so their variance grows without limit. Use bayes.hierarchical or, if "
+                "no group has both classes, fit one row for each group."
             )
         if status == Status.MAX_STEPS:
             return f"did not converge in {steps} steps; raise max_steps or drop a term."

@@ -21,7 +21,7 @@ class GroupTerm:
         slopes: The columns whose coefficients vary by group, ``(rows, slopes)``, or a frame.
         intercept: Whether each group has an intercept. It is correlated with these slopes, and
             independent of other terms, even on the same groups.
-        name, slope_names: For tables and messages.
+        name, slope_names: For tables and messages; by default those of the series and the frame.
         is_located: Whether `groups` holds positions among a model's levels, or -1, as it does
             after `Multilevel.locate`.
     """
