@@ -5,7 +5,7 @@ products and the names.
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,6 @@ class Coding:
     """A formula's right-hand side, and all that the fitted rows decided about it.
 
     Attributes:
-        group_terms: For each, its terms and its grouping factors.
         columns: The kind of each column that is read, without its values.
         constants, states, own_names: As in `Evaluator`.
         levels: Those of each categorical factor that had rows, in the order of their coding.
@@ -43,7 +42,7 @@ class Coding:
     """
 
     terms: Terms = static()
-    group_terms: tuple[tuple[Terms, _syntax.Term], ...] = static()
+    group_terms: tuple[_syntax.GroupTerm, ...] = static()
     offset: tuple[str, ...] = static()
     strata: tuple[str, ...] = static()
     columns: dict[str, _frames.Packed] = static()
@@ -54,15 +53,20 @@ class Coding:
     row_bound: tuple[str, ...] = static(())
 
     @property
+    def predictors(self) -> list[str]:
+        """The sources of all that has a coefficient, whether shared or a group's."""
+        return sources_of(sum((terms for terms, _, _ in self.group_terms), self.terms))
+
+    @property
     def factors(self) -> list[str]:
         """The sources of all that enters the scores as a number or a level."""
-        blocks = [self.terms, *(terms for terms, _ in self.group_terms), (self.offset,)]
-        return _distinct(source for terms in blocks for source in sources_of(terms))
+        return _distinct([*self.predictors, *sources_of((self.offset,))])
 
     @property
     def labels(self) -> list[str]:
         """The sources that only tell groups or strata apart."""
-        return _distinct([*(source for _, by in self.group_terms for source in by), *self.strata])
+        groups = (source for _, by, _ in self.group_terms for source in by)
+        return _distinct([*groups, *self.strata])
 
     def variables(self, sources: Iterable[str]) -> list[str]:
         """The columns that these expressions read."""
@@ -108,6 +112,10 @@ def _distinct(items: Iterable[str]) -> list[str]:
 
 def _is_number(source: str) -> bool:
     return source.replace(".", "", 1).isdecimal()
+
+
+def is_flag(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype == bool
 
 
 def learned(blank: Coding, columns: pd.DataFrame, scope: Scope) -> tuple[Coding, Values]:
@@ -271,6 +279,9 @@ def matrix(terms: Terms, values: Values, count: int) -> Matrix:
     def given(value: Any) -> Any:
         if isinstance(value, Categories):
             return C(value.values, value.contrasts)
+        if is_flag(value):
+            # As in R and statsmodels, a term such as a:flag without its margins needs both levels.
+            return C(pd.Categorical.from_codes(value.astype(np.int8), pd.Index([False, True])))
         return value.astype(float) if type(value) is np.ndarray else value
 
     formula = SimpleFormula([Term(map(factor, term)) for term in terms], _ordering="none")
@@ -282,9 +293,12 @@ def matrix(terms: Terms, values: Values, count: int) -> Matrix:
         raise ValueError(f"cannot code the categories as the formula asks: {error}") from error
     first, spec = int(INTERCEPT in terms), built.model_spec
     places = zip(terms[first:], list(spec.term_indices.values())[first:], strict=True)
+    names = spec.column_names[first:]
+    for flag in (key(source) for source in sources_of(terms) if is_flag(values[source])):
+        names = [f":{name}".replace(f":{flag}[T.True]", f":{flag}")[1:] for name in names]
     return Matrix(
         np.asarray(built.__wrapped__, float)[:, first:],
-        tuple(spec.column_names[first:]),
+        tuple(names),
         {term: [place - first for place in own] for term, own in places},
     )
 
@@ -296,20 +310,25 @@ def design(coding: Coding, values: Values, count: int) -> Design:
         if type(value := values[source]) is not np.ndarray or value.ndim != 1:
             raise ValueError(f"the offset {label(source)} must be one number for each row.")
         offset = value.astype(float) + (0 if offset is None else offset)
-    group_terms = []
-    for terms, by in coding.group_terms:
-        slopes, groups = matrix(terms, values, count), None
-        if all(label_key(source) in values for source in by):
-            labels = [values[label_key(source)].tolist() for source in by]
-            groups = labels[0] if len(by) == 1 else list(zip(*labels, strict=True))
-        group_terms.append(
-            GroupTerm(
-                groups,
-                slopes.x if slopes.names else None,
-                intercept=INTERCEPT in terms,
-                name=_syntax.term_name(by),
-                slope_names=slopes.names or None,
-            )
-        )
+    group_terms = [own for term in coding.group_terms for own in _group_terms(term, values, count)]
     fixed = matrix(coding.terms, values, count)
     return Design(fixed, offset, combined(values, coding.strata), group_terms)
+
+
+def _group_terms(term: _syntax.GroupTerm, values: Values, count: int) -> Iterator[GroupTerm]:
+    """One for all of the term's columns or, if they are independent, one for each."""
+    terms, by, are_correlated = term
+    slopes, groups, has_intercept = matrix(terms, values, count), None, INTERCEPT in terms
+    if all(label_key(source) in values for source in by):
+        labels = [values[label_key(source)].tolist() for source in by]
+        groups = labels[0] if len(by) == 1 else list(zip(*labels, strict=True))
+    blocks = [(has_intercept, slice(None))]
+    if not are_correlated:
+        blocks = [(True, slice(0))] * has_intercept
+        blocks += [(False, slice(j, j + 1)) for j in range(len(slopes.names))]
+    for intercept, own in blocks:
+        names = slopes.names[own] or None
+        x = slopes.x[:, own] if names else None
+        yield GroupTerm(
+            groups, x, intercept=intercept, name=_syntax.term_name(by), slope_names=names
+        )

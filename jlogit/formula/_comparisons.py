@@ -45,6 +45,10 @@ def drop1(result: "Result", terms: Sequence[str] | None, test: str | None) -> Co
 def _without(result: "Result", data: "Arrays", columns: Sequence[int]) -> HypothesisTest:
     if isinstance(fit := result.solution, Fit):
         return regression.likelihood_ratio_test(fit, drop=columns, **_keywords(result, data))
+    if len(columns) == data.x.shape[1] and not fit.fit_intercept:
+        raise ValueError(
+            "without its only term the model has no shared coefficient; use wald_test."
+        )
     smaller = regression.fit_multilevel(
         *(np.delete(data.x, columns, 1), data.y, data.terms),
         link=result.table.estimate.link,
@@ -78,7 +82,10 @@ def likelihood_ratio_test(one: "Result", other: "Result") -> HypothesisTest:
     if any(fit.firth or fit.l1 is not None or np.any(fit.l2) for fit in singles):
         raise ValueError("a penalised or Firth fit cannot be tested against a multilevel one.")
     _check_nested(small.table, inner, large.table, outer)
-    variances = {sum(len(terms) for terms, _ in r.coding.group_terms) for r in (small, large)}
+    variances = {
+        sum(term.intercept + len(term.slope_names or ()) for term in data.terms)
+        for data in (inner, outer)
+    }
     return _laplace_test(large.table, small.table, on_boundary=len(variances) > 1)
 
 

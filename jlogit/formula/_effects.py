@@ -176,7 +176,7 @@ def _offset(stacked: np.ndarray) -> np.ndarray | float:
 
 
 def _is_discrete(value: Any) -> bool:
-    return isinstance(value, Categories) or (type(value) is np.ndarray and value.dtype == bool)
+    return isinstance(value, Categories) or _coding.is_flag(value)
 
 
 def _level(value: Any, row: int) -> str:

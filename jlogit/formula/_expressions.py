@@ -15,6 +15,7 @@ import functools
 import importlib
 import operator
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -73,6 +74,10 @@ def tree(source: str, columns: Collection[str]) -> ast.expr:
     if source in columns:
         return ast.Name(source, ast.Load())
     quoted: dict[str, str] = {}
+    if not source.isascii():
+        # Python's parser rewrites some letters, such as the micro sign.
+        spellings = ((unicodedata.normalize("NFKC", str(name)), name) for name in columns)
+        quoted |= {parsed: name for parsed, name in spellings if parsed not in columns}
 
     def placeholder(found: re.Match[str]) -> str:
         if found[0][0] != "`":

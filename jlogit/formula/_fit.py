@@ -154,6 +154,8 @@ def fit(
         covariance=covariance,
         groups=rows.groups,
         information=information,
+        # The effects of single columns would ignore how the formula ties them together.
+        marginal_effects=False,
         **data,
         **names,
     )
@@ -265,8 +267,7 @@ def _result(
         lines[-1] += f" ({_reading.counted(read.missing)})"
     if weightless := size - len(response.y) - read.num_missing:
         lines[-1] += f"; {weightless:,} dropped for having no weight or trials"
-    # The effects of single columns would ignore how the formula ties them together.
-    table = dataclasses.replace(table, intercept_name=term_name(INTERCEPT), marginal_effects=None)
+    table = dataclasses.replace(table, intercept_name=term_name(INTERCEPT))
     is_aliased = regression.NOT_IDENTIFIED in table.marks and read.design.strata is None
     result = Result(
         formula,

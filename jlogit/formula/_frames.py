@@ -45,10 +45,15 @@ class Source:
             self.library = "polars" if self._frame.implementation.is_polars() else "pandas"
         self.size, self.names = len(self._frame), list(map(str, self._frame.columns))
 
+    def lacks(self, name: str) -> str:
+        if self.index is not None and name in self.index.names:
+            return f"the frame has no column {name!r} (it is in the index; use reset_index())"
+        return unknown(name, self.names)
+
     def column(self, name: str) -> pd.Series:
         if (count := self.names.count(name)) != 1:
             many = f"the frame has {count} columns named {name!r}"
-            raise ValueError(f"{many if count else unknown(name, self.names)}.")
+            raise ValueError(f"{many if count else self.lacks(name)}.")
         if isinstance(self._frame, nw.DataFrame):
             return _from_narwhals(self._frame[name])
         return self._frame.iloc[:, self.names.index(name)].reset_index(drop=True)

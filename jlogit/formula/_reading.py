@@ -11,7 +11,7 @@ import pandas as pd
 from jlogit._core.records import record, static
 from jlogit.formula import _coding, _frames, _response, _syntax
 from jlogit.formula._coding import Coding, Design
-from jlogit.formula._expressions import Scope, is_plain, label, names_in, unknown
+from jlogit.formula._expressions import Scope, is_plain, label, names_in
 from jlogit.formula._frames import Source
 from jlogit.formula._functions import BUILT_IN, MODULES, is_known
 from jlogit.formula._syntax import INTERCEPT
@@ -78,7 +78,7 @@ def read(
     parts = _with_options(_syntax.parse(formula, source.names, named), options)
     raw = {column_for(option): source.aligned(option, given) for option, given in options.items()}
     blocks = [parts.terms, (parts.response, parts.offset, parts.strata, parts.cluster)]
-    blocks += [(*group.terms, group.by) for group in parts.group_terms]
+    blocks += [(*terms, by) for terms, by, _ in parts.group_terms]
     sources = _coding.sources_of(tuple(term for block in blocks for term in block))
     constants, scope = _gather(sources, source, variables, raw)
 
@@ -88,8 +88,7 @@ def read(
     missing = {shown.get(name, name): int(gap.sum()) for name, gap in gaps.items() if gap.any()}
     num_missing = int((~is_used).sum())
 
-    groups = tuple((group.terms, group.by) for group in parts.group_terms)
-    parsed = parts.terms, groups, parts.offset, parts.strata
+    parsed = parts.terms, parts.group_terms, parts.offset, parts.strata
     coding = Coding(*parsed, {}, constants, {}, tuple(scope), {})
     # The response learns nothing that new rows need.
     apart = dataclasses.replace(coding, constants=dict(constants), states={})
@@ -167,7 +166,7 @@ def _gather(
                 else:
                     scope[name] = value
             elif name == label(text) or name not in BUILT_IN | MODULES | _TYPES:
-                raise ValueError(f"{unknown(name, source.names)}, and no variable has that name.")
+                raise ValueError(f"{source.lacks(name)}, and no variable has that name.")
     return constants, scope
 
 
@@ -224,9 +223,9 @@ def chosen(where: Any, is_used: np.ndarray, index: pd.Index | None) -> np.ndarra
     """Which of the fitted rows a mask of the whole frame picks."""
     source = Source(pd.DataFrame(index=range(len(is_used)) if index is None else index))
     source.index = index
-    mask = source.aligned("where", np.asarray(where) if isinstance(where, str) else where).loc[
-        is_used
-    ]
+    # The frame's columns are gone, so a name is refused as any other single value is.
+    where = np.asarray(where) if isinstance(where, str) else where
+    mask = source.aligned("where", where).loc[is_used]
     is_chosen = ~_frames.is_missing(mask)
     flags = _frames.plain("where", mask.loc[is_chosen])
     if flags.dtype != bool or not flags.any():

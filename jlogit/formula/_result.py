@@ -413,8 +413,7 @@ class Result(status.Result):
         fitted = self._population("effects", None)
         population = fitted if where is None else self._population("effects", where)
         if variables is None:
-            blocks = [self.coding.terms, *(terms for terms, _ in self.coding.group_terms)]
-            variables = self.coding.variables(_coding.sources_of(sum(blocks, ())))
+            variables = self.coding.variables(self.coding.predictors)
         names = _listed(variables) or ()
         found = [effect for name in names for effect in population.effects(name, at or {}, fitted)]
         return self._effects_table("Average marginal effects", found, level)

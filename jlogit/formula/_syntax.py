@@ -20,16 +20,11 @@ from jlogit.formula._expressions import QUOTED, label, names_in
 # The sources of a term's factors. The intercept's one factor is "1".
 Term = tuple[str, ...]
 INTERCEPT: Term = ("1",)
+# The terms whose coefficients vary, the factors that form the groups, and whether the coefficients
+# are correlated.
+GroupTerm = tuple[tuple[Term, ...], Term, bool]
 
 _ROLES = ("offset", "strata", "cluster")
-
-
-@dataclasses.dataclass(frozen=True)
-class GroupTerm:
-    """Coefficients of `terms` that vary with each combination of the factors `by`."""
-
-    terms: tuple[Term, ...]
-    by: Term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +63,7 @@ def parse(formula: str, columns: Sequence[str], reserved: Sequence[str] = ()) ->
         else:
             fixed.append(f"{sign} {piece}")
     others = [*response, *(s for part in roles.values() for s in part)]
-    others += [source for group in group_terms for source in group.by]
+    others += [source for _, by, _ in group_terms for source in by]
     taken = {*reserved, *(name for source in others for name in names_in(source, columns))}
     terms = expand(" ".join(fixed), [name for name in columns if name not in taken])
     return Parts(response, terms, tuple(group_terms), *(tuple(roles[role]) for role in _ROLES))
@@ -175,10 +170,9 @@ def _response(text: str) -> tuple[str, ...]:
 
 
 def _group_terms(text: str) -> list[GroupTerm]:
-    """Those of ``terms | factors``. A double bar makes each term independent of the others."""
+    """Those of ``terms | factors``. A double bar makes the coefficients independent."""
     left, *bars, right = split(text, "|")
     terms, nested = expand(left), [term for term in expand(right) if term != INTERCEPT]
     if bars not in ([], [""]) or not (left and terms and nested):
         raise ValueError(f"cannot read the group term '({text})'; write it as '(1 + x | ward)'.")
-    blocks = [(term,) for term in terms] if bars else [terms]
-    return [GroupTerm(block, by) for by in nested for block in blocks]
+    return [(terms, by, not bars) for by in nested]

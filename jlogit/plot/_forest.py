@@ -124,9 +124,14 @@ def _rows(result: Any, terms: Sequence[str] | None) -> list[_Row]:
 
 
 def _figures(centre: float, lower: float, upper: float, mark: str) -> str:
-    estimate = "" if np.isnan(centre) else f"{centre:.3g}"
-    interval = "" if np.isnan([lower, upper]).all() else f"({lower:.3g} to {upper:.3g})"
+    estimate = "" if np.isnan(centre) else _figure(centre)
+    interval = "" if np.isnan([lower, upper]).all() else f"({_figure(lower)} to {_figure(upper)})"
     return " ".join(filter(None, [estimate, interval, str(mark)]))
+
+
+def _figure(value: float) -> str:
+    """Three digits, with their trailing zeros."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:#.3g}".rstrip(".")
 
 
 def _label(ax: Axes, rows: list[_Row], null: float) -> None:

@@ -109,7 +109,7 @@ def _from_posterior(posterior: Any, features: Any, classes: Any, level: float | 
     if not isinstance(posterior, bayes.Belief | bayes.Draws):
         raise ValueError(
             f"result is a {type(posterior).__name__}; give jlogit.summary(fit, x, y), or the "
-            ".posterior of a Bayesian result."
+            ".posterior of a Bayesian result. For a formula's result, use plot.forest."
         )
     mean, tails = posterior.mean, np.array([1 - level, 1 + level]) / 2
     if np.ndim(mean.coef) != 1 + len(mean.likelihood.coef_shape):

@@ -123,6 +123,7 @@ def profile_intervals(
         feature_names=feature_names,
         class_names=class_names,
         level=level,
+        marginal_effects=False,
         **shared,
     )
     fitted = Fitted("profile_intervals", fit, x, y, sample_weight, offset, strata, **shared)

@@ -49,6 +49,7 @@ def summary(
     class_names: Sequence[str] | None = None,
     reference_class: int = 0,
     level: float = 0.95,
+    marginal_effects: bool = True,
 ) -> Summary:
     """Standard errors, tests, intervals and measures of fit. Print the result for a table.
 
@@ -72,6 +73,7 @@ def summary(
         class_names: One per class; for a binary model, the negative and then the positive.
         reference_class: The softmax class that the others are compared with.
         level: The coverage of the intervals.
+        marginal_effects: If false, leave them out. With many dummies they take most of the time.
 
     Raises:
         ValueError: For bad input, data other than that fitted, a trace or a stack of fits.
@@ -99,12 +101,7 @@ def summary(
         class_names = frames.levels(y, likelihood.num_classes)
     classes = _sample.names("class_names", class_names, sample.class_names)
 
-    display, terms, scores, parameters = (
-        fitted.display,
-        fitted.terms,
-        fitted.scores,
-        fitted.parameters,
-    )
+    display, terms, parameters = fitted.display, fitted.terms, fitted.parameters
     params, shown, sets = display.params, display.is_shown, fitted.sets
     info, structure, has_errors = fitted.information, fitted.structure, fitted.is_at_optimum
     meat = info.row_meat(fitted.are_single) if kind == "robust" else None
@@ -139,8 +136,9 @@ def summary(
     notes += _notes.on_covariance(kind, num_groups, size, is_sampled)
 
     effects = None
-    if likelihood.num_outcomes is not None and sets is None:
-        values, by_params, is_dummy = _effects.average(info, terms, params[:, 1:].T, scores, sample)
+    if marginal_effects and likelihood.num_outcomes is not None and sets is None:
+        coef = params[:, 1:].T
+        values, by_params, is_dummy = _effects.average(info, terms, coef, fitted.scores, sample)
         has_effect = info.identifies(by_params).reshape(values.shape) & has_errors
         has_effect &= parameters.free[:, 1:].any(0) & ~separating & ~is_lone[1:]
         variances = info.propagate(by_params, meat).diagonal().reshape(values.shape)

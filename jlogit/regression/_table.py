@@ -102,7 +102,8 @@ class Summary:
         lower, upper: The ends of the confidence interval of coverage `level`.
         odds_ratio: ``exp(estimate)``, or None unless the link is logit.
         covariance: Of the parameters in `parameter_names`, which is the order of the table.
-        marginal_effects: None for your own likelihood, whose deviances are NaN.
+        marginal_effects: None for a conditional fit, and for your own likelihood, whose deviances
+            are NaN.
         log_likelihood: Weighted and summed, without the penalty. It has binomial coefficients only
             for trials. Sampling weights are first scaled to a mean of 1, for the deviances too.
         deviance: Twice the log-likelihood's distance from that of the saturated model.

@@ -35,6 +35,18 @@ def test_names_and_numbers_are_those_of_statsmodels(convert, terms):
     assert_allclose(result.predict(convert(TRIAL[:7])), right.predict(TRIAL[:7]), atol=1e-8)
 
 
+@pytest.mark.parametrize("terms", ["site:male + dose", "0 + male + site", "I(age > 50):dose"])
+def test_a_boolean_without_its_margins_has_both_levels_as_in_statsmodels(terms):
+    right = smf.logit(f"y ~ {terms}", TRIAL).fit(disp=0)
+    assert_allclose(formula.fit(f"y ~ {terms}", TRIAL).aic, right.aic)
+
+
+def test_a_booleans_column_has_its_plain_name():
+    frame = TRIAL.assign(female=pd.Categorical(TRIAL.age > 50))
+    names = formula.fit("y ~ female * male", frame).summary()["name"]
+    assert names == ["Intercept", "female[T.True]", "male", "female[T.True]:male"]
+
+
 def with_gaps():
     frame = TRIAL.astype({"age": "Int64", "male": "boolean", "site": "string", "count": float})
     for row, name in enumerate(["dose", "age", "site", "male", "y", "count", "time", "ward"]):
@@ -134,12 +146,14 @@ def test_the_callers_variables_are_read_once_and_aligned():
         ("class ~ log(`dose (mg)`) + log(lab.age)", "y ~ log(dose) + log(age)"),
         ("`class` ~ C(`yield`) + I(Q('dose (mg)') / `dose (mg)`^2)", "y ~ site + I(1 / dose)"),
         ("y ~ I(odd == 'a) | ~ ^')", "y ~ I(site == 'west')"),
+        ("y ~ log(dose_\N{MICRO SIGN}g)", "y ~ log(dose)"),
         ("y ~ dose.map(lambda d: d / 2)", "y ~ I(dose / 2)"),
     ],
 )
 def test_other_spellings(typed, plain):
     frame = TRIAL.assign(**{"dose (mg)": TRIAL.dose, "lab.age": TRIAL.age, "class": TRIAL.y})
     frame = frame.assign(**{"yield": TRIAL.site}, odd=TRIAL.site.replace("west", "a) | ~ ^"))
+    frame["dose_\N{MICRO SIGN}g"] = TRIAL.dose
     assert_same_fit(formula.fit(typed, frame), formula.fit(plain, TRIAL))
 
 
@@ -213,6 +227,7 @@ def test_frames_without_a_complete_row_give_nan_and_the_frame_is_not_shared():
     [
         ("dose + age", {}, "response ~ terms"),
         ("y ~ dos", {}, r"no column 'dos' \(it has 'dose'\)"),
+        ("y ~ patient", {}, "it is in the index"),
         ("y ~ dose +", {}, "cannot read the terms"),
         ("y ~ lg(dose)", {}, "no function or variable named 'lg'"),
         (
@@ -247,5 +262,6 @@ def test_frames_without_a_complete_row_give_nan_and_the_frame_is_not_shared():
 )
 def test_errors_name_their_cause(text, options, message):
     frame = TRIAL.assign(same="a", empty=np.nan, day=pd.Timestamp("2020-01-01"))
+    frame = frame.rename_axis("patient")
     with pytest.raises(ValueError, match=message):
         formula.fit(text, frame.assign(mixed=[1.5, "n/a"] * 150), **options)

@@ -43,6 +43,18 @@ def test_infert_is_as_clogit():
     assert_allclose(np.log(result.predict(frame))[frame.case == 1].sum(), -64.20224, atol=1e-5)
 
 
+@pytest.mark.parametrize("convert", [pd.DataFrame, in_polars])
+def test_crossed_groups_are_as_glmer(convert):
+    text = "r2 ~ Anger + Gender + btype + situ + (1 | id) + (1 | item)"
+    result = formula.fit(text, convert(read("verbagg")))
+    estimate = [0.19925, 0.05741, 0.32061, -1.05865, -2.10507, -1.05527]
+    std_err = [0.40572, 0.01679, 0.19158, 0.25702, 0.25902, 0.21053]
+    assert_allclose(numbers(result.summary()).T, [estimate, std_err], atol=2e-3)
+    assert_allclose(result.variances()["estimate"], [1.33953, 0.49524], atol=2e-3)
+    assert_allclose(result.log_likelihood, -4075.70, atol=0.01)
+    assert len(result.group_effects().to_frame()) == 316 + 24
+
+
 def test_contraception_and_cbpp_are_as_glmer():
     frame = read("contraception").assign(a=lambda f: f.age / 10, ch=lambda f: f.livch != "0")
     result = formula.fit("use ~ a + I(a^2) + ch + urban + (1 + urban | district)", frame)
@@ -138,8 +150,25 @@ def test_nested_groups_may_reuse_labels_and_new_groups_are_averaged():
     )
     assert np.isnan(probs[2])
     assert "4:3" in result.group_effects()["level"]
-    apart = formula.fit("y ~ dose + (dose || ward)", frame)
-    assert len(apart.variances()["estimate"]) == 2
+
+
+def test_a_double_bar_gives_each_column_a_variance_of_its_own():
+    frame = TRIAL.assign(north=1.0 * (TRIAL.site == "north"), west=1.0 * (TRIAL.site == "west"))
+    result = formula.fit("y ~ dose + (site || ward)", frame)
+    right = formula.fit("y ~ dose + (1 | ward) + (0 + north | ward) + (0 + west | ward)", frame)
+    assert_allclose(result.variances()["estimate"], right.variances()["estimate"], atol=1e-6)
+    assert_allclose(result.predict(frame[:5]), right.predict()[:5], atol=1e-6)
+    test = result.likelihood_ratio_test(formula.fit("y ~ dose + (1 | ward)", frame))
+    assert test.degrees_of_freedom == 2
+    assert "cannot fall below zero" in test.notes[0]
+
+
+def test_a_variance_at_zero_is_reported():
+    frame = pd.concat([TRIAL.assign(copy=k) for k in range(3)])
+    result = formula.fit("y ~ dose + (1 | copy)", frame)
+    assert result.variances()["estimate"] == [0]
+    assert "singular" in repr(result)
+    assert_allclose(result.log_likelihood, formula.fit("y ~ dose", frame).log_likelihood)
 
 
 def with_parameters(result, values):

@@ -107,6 +107,8 @@ def test_a_forest_shows_each_terms_odds_ratios_and_reference(pyplot):
     labels = [text.get_text() for text in ax.get_yticklabels()]
     assert labels == ["dose", "site", r"$\nope{$ (reference)", "<b>e</b> & co", "_w"]
     right = np.exp(numbers(result.summary(level=0.8), ["estimate", "lower", "upper"]))[1:]
+    figures = ax.child_axes[0].get_yticklabels()[0].get_text()
+    assert figures == "{:.2f} ({:.2f} to {:.2f})".format(*right[0])
     assert_allclose(ax.lines[-1].get_xydata(), np.c_[right[:, 0], [0, 3, 4]])
     assert_allclose(np.array(ax.collections[0].get_segments())[..., 0], right[:, 1:])
 

@@ -62,6 +62,9 @@ def test_a_frame_holds_the_table_in_its_order():
     assert_allclose(frame[["estimate", "p_value", "odds_ratio_upper"]].T, right, atol=1e-5)
     effects = table.marginal_effects.to_frame()
     assert_allclose(effects.estimate["2: x1"], peer.get_margeff().margeff[1, 2], atol=1e-6)
+    bare = jlogit.summary(jlogit.fit(X, CLASSES, num_classes=3), X, CLASSES, marginal_effects=False)
+    assert bare.marginal_effects is None
+    assert repr(bare) == repr(table)
     with pytest.raises(ValueError, match="only under the logit link"):
         jlogit.summary(jlogit.fit(X, Y, link=links.probit), X, Y).to_frame(odds_ratios=True)
 
@@ -208,10 +211,11 @@ def test_an_end_is_infinite_where_a_linear_program_says_so(seed):
 def test_a_separated_softmax_of_two_classes_has_the_binary_profiles():
     x, y = X[:14], (X[:14, 0] > 0.3 * X[:14, 1]).astype(int)
     got, right = (
-        jlogit.profile_intervals(jlogit.fit(x, y, num_classes=k), x, y) for k in (2, None)
+        jlogit.profile_intervals(jlogit.fit(x, y, num_classes=k), x, y, parameters="x0")
+        for k in (2, None)
     )
     assert_allclose([got.lower, got.upper], [right.lower, right.upper], rtol=1e-4)
-    assert 0 < got.lower[1] < got.upper[1] == np.inf
+    assert 0 < got.lower[0] < got.upper[0] == np.inf
 
 
 def test_redundant_and_nearly_collinear_columns():

@@ -55,6 +55,7 @@ def test_each_fold_is_standardised_by_its_own_training_rows():
         assert_allclose(got.log_loss[k], right.log_loss[k], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_derivative_in_x_sees_that_scale_does_not_matter():
     x = np.float32(UNIT)
 

@@ -80,6 +80,11 @@ def ordinal_stream():
     return learner, learner.update(learner.init(key(), named), X, CLASSES)[0]
 
 
+def multilevel_fit():
+    shares = (1 + 3 * CLASSES + Y) / 10
+    return jlogit.fit_multilevel(X, shares, jlogit.GroupTerm(CLASSES), sample_weight=10 + 0 * Y)
+
+
 def binary_fit(link=links.logit):
     return jlogit.fit(X, Y, l2=0.1, link=link)
 
@@ -161,6 +166,20 @@ SAMPLES = {
     "conditional_fit": (
         lambda: jlogit.fit_conditional(X, Y, CLASSES),
         lambda fit: jlogit.predict_conditional(fit.model, X, CLASSES, y=Y),
+    ),
+    "multilevel_fit": (
+        lambda: (fit := jlogit.fit_multilevel(X, Y, jlogit.GroupTerm(CLASSES)), fit.summary()),
+        lambda each: [
+            jlogit.predict_multilevel(each[0].model, X, jlogit.GroupTerm(CLASSES + 1)),
+            each[1].std_err.coef,
+        ],
+    ),
+    "multilevel": (
+        lambda: (fit := multilevel_fit(), fit.summary()),
+        lambda pair: [
+            jlogit.predict_multilevel(pair[0].model, X, jlogit.GroupTerm(CLASSES + 1)),
+            pair[1].std_err.coef,
+        ],
     ),
     "formula": (
         lambda: jlogit.formula.fit("y ~ ns(age, 2) + site", FRAME, l2=0.1),

@@ -19,6 +19,7 @@ from tests.storage.same import assert_same, parts
 FILES = sorted(samples.FOLDER.glob("version_*/*.safetensors"))
 # Data, which has formats of its own, and links, which are stored by name.
 NOT_RECORDS = {jlogit.Sparse, jlogit.datasets.Table, jlogit.datasets.Sequences, jlogit.links.Link}
+NOT_RECORDS.add(jlogit.GroupTerm)
 # It holds code, and is stored by the name that the caller gives.
 NOT_RECORDS.add(type(jlogit.likelihoods.from_log_prob(lambda score, y: score * y)))
 
