@@ -4,13 +4,12 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jlogit import _data
 from jlogit._core import checks, control
-from jlogit._core.arrays import ArrayLike, class_indices, float_dtype
+from jlogit._core.arrays import ArrayLike, float_dtype
 from jlogit._core.extras import require
 from jlogit._data import Rows, frames
 from jlogit._gaussian import Belief, belief
@@ -97,13 +96,16 @@ def _variables(draws: Draws, names: list[str] | None) -> tuple[dict[str, Any], d
         "intercept": (draws.models.intercept, classes),
         "thresholds": (draws.models.thresholds, ["threshold"]),
         "coef_scale": (draws.coef_scale, ["feature"]),
-        "group_effects": (draws.group_effects, ["group", "effect", *classes]),
-        "group_scale": (draws.group_scale, ["effect"]),
     }
-    effects = ["intercept", *(str(features[column]) for column in draws.slopes)]
+    coords: dict[str, Any] = {"feature": features}
+    for k, factor in enumerate(_draws.factors(draws)):
+        end = "" if _draws.num_listed(draws) is None else f"_{k}"
+        variables[f"group_effects{end}"] = factor.effects, [f"group{end}", f"effect{end}", *classes]
+        variables[f"group_scale{end}"] = factor.scale, [f"effect{end}"]
+        coords[f"effect{end}"] = ["intercept", *(str(features[j]) for j in factor.slopes)]
     # ArviZ cannot diagnose what was never sampled, such as an intercept fixed at zero.
     kept = {name: pair for name, pair in variables.items() if np.any(np.asarray(pair[0]))}
-    return kept, {"feature": features, "effect": effects}
+    return kept, coords
 
 
 def _by_row(
@@ -125,9 +127,9 @@ def _by_row(
     if (groups is None) != (draws.group_effects is None):
         raise ValueError("groups must be given for a posterior with groups, and for no other.")
     if draws.group_effects is not None:
-        known = draws.group_effects.shape[2]
-        groups = np.where(is_kept, _hierarchy.group_indices(groups, (count,)), 0)
-        _hierarchy.check_groups(groups, class_indices(groups, known) < 0, f"0 to {known - 1}")
+        groups = _hierarchy.group_indices(groups, (count,), _draws.num_listed(draws))
+        groups = np.where(is_kept[:, None], groups, 0)
+        _hierarchy.check_groups(groups, [own.effects.shape[2] for own in _draws.factors(draws)])
     if not isinstance(x, Sparse):
         rows = dataclasses.replace(rows, x=np.asarray(rows.x, dtype))
     found = _pointwise(key, _draws.pooled(draws), rows, groups)
@@ -149,9 +151,9 @@ def _pointwise(key: Array, draws: Draws, rows: Rows, groups: Any) -> dict[str, A
     def of_draw(drawn: tuple[Array, Draws]) -> dict[str, Array]:
         key, draw = drawn
         total = scores(draw.models, rows.x, offset=rows.offset)
-        if draw.group_effects is not None:
-            columns = _hierarchy.varying_columns(rows.x, draw.slopes, dtype)
-            total += _hierarchy.group_scores(draw.group_effects, columns, jnp.asarray(groups))
+        for k, factor in enumerate(_draws.factors(draw)):
+            columns = _hierarchy.varying_columns(rows.x, factor.slopes, dtype)
+            total += _hierarchy.group_scores(factor.effects, columns, groups[:, k])
         thresholds = draw.models.thresholds
         labels = Labels(total, likelihood, thresholds=thresholds, sample_weight=rows.weight)
         found = {} if rows.y is None else {"log_likelihood": labels.log_prob(rows.y)}

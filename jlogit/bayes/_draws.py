@@ -1,7 +1,7 @@
 """A posterior given by draws, and what a sampler reports about them."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,21 @@ MAX_R_HAT = 1.01
 MIN_ESS_PER_CHAIN = 100
 
 
+class FactorDraws(NamedTuple):
+    """One factor's part of the group fields of `Draws`."""
+
+    effects: Array
+    scale: Array
+    slopes: tuple[int, ...]
+    origin: Array | None
+
+
 @record
 class Draws:
     """Draws from a posterior. Every array starts with the axes ``(chains, draws)``.
+
+    If the model has a list of factors, `slopes` and the three group fields are tuples, with an
+    entry for each factor.
 
     Attributes:
         models: The weights that all groups share.
@@ -33,10 +45,10 @@ class Draws:
 
     models: Logistic
     coef_scale: Float[Array, "chains draws features"] | None = None
-    group_effects: Float[Array, "chains draws groups effects *classes"] | None = None
-    group_scale: Float[Array, "chains draws effects"] | None = None
-    slopes: tuple[int, ...] = static((), kw_only=True)
-    group_origin: Float[Array, "chains draws effects"] | None = dataclasses.field(
+    group_effects: Float[Array, "chains draws groups effects *classes"] | Any = None
+    group_scale: Float[Array, "chains draws effects"] | Any = None
+    slopes: tuple[Any, ...] = static((), kw_only=True)
+    group_origin: Float[Array, "chains draws effects"] | Any = dataclasses.field(
         default=None, kw_only=True
     )
 
@@ -123,6 +135,19 @@ def checked(name: str, draws: Draws, width: int | None = None) -> Draws:
     if width is not None and width != shape[2]:
         raise ValueError(f"x has {width} features but {name} has {shape[2]}.")
     return draws
+
+
+def num_listed(draws: Draws) -> int | None:
+    """The number of factors, if they were given as a list."""
+    return len(draws.group_effects) if isinstance(draws.group_effects, tuple) else None
+
+
+def factors(draws: Draws) -> list[FactorDraws]:
+    fields = draws.group_effects, draws.group_scale, draws.slopes, draws.group_origin
+    if (count := num_listed(draws)) is None:
+        return [] if draws.group_effects is None else [FactorDraws(*fields)]
+    parts = zip(*(field or [None] * count for field in fields), strict=True)
+    return [FactorDraws(*part) for part in parts]
 
 
 def pooled(draws: Draws) -> Draws:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -31,20 +30,42 @@ _MAX_EFFECTS = 10**8
 
 
 @record
+class Factor:
+    """One way of grouping the rows.
+
+    Attributes:
+        scale: The scale of the prior on each effect's spread.
+        suffix: What follows the names of its sites: nothing, or "_0", "_1"... in a list of factors.
+    """
+
+    scale: Float[Array, " effects"]
+    num_groups: int = static()
+    slopes: tuple[int, ...] = static()
+    suffix: str = static()
+
+    @property
+    def num_effects(self) -> int:
+        return self.num_groups * (1 + len(self.slopes))
+
+
+@record
 class Hierarchy:
     """A prior on the shared weights, and what is learned above it.
 
     Attributes:
-        group_scale: The scale of the prior on each effect's spread; None without groups.
         is_centred: Whether the priors on the intercept and its effects are for centred columns.
     """
 
     prior: Prior
-    group_scale: Float[Array, " effects"] | None = None
-    num_groups: int = static(0)
-    slopes: tuple[int, ...] = static(())
+    factors: tuple[Factor, ...] = ()
     learn_scale: str | None = static(None)
     is_centred: bool = static(False)
+
+    def as_given(self, per_factor: Sequence[Any]) -> Any:
+        """A tuple if the caller listed factors, and otherwise the one value or None."""
+        if not self.factors:
+            return None
+        return tuple(per_factor) if self.factors[0].suffix else per_factor[0]
 
 
 def fixed(prior: Prior) -> Hierarchy:
@@ -55,14 +76,14 @@ def fixed(prior: Prior) -> Hierarchy:
 def checked(
     prior: Prior | None,
     x: AnyArray | Sparse,
-    groups: ArrayLike | None,
-    num_groups: int | None,
-    slopes: Sequence[int],
+    groups: Any,
+    num_groups: Any,
+    slopes: Any,
     group_scale: Any,
     learn_scale: str | None,
     sample_weight: ArrayLike | None,
 ) -> tuple[Hierarchy, AnyArray | None]:
-    """The arguments of a hierarchical model, and `groups` as an array."""
+    """The arguments of a hierarchical model, and `groups` as an array ``(rows, factors)``."""
     count, width = x.shape
     is_centred = prior is None or _priors.is_centred(prior)
     if prior is None:
@@ -71,30 +92,41 @@ def checked(
     prior = _priors.checked(prior, width)
     base = _priors.base_of(prior)
     _check_learn_scale(prior, learn_scale)
-    columns = _columns(slopes, width)
     if groups is None:
-        if columns or num_groups is not None:
+        if num_groups is not None or _columns(slopes, width):
             raise ValueError("groups is None, but num_groups or slopes is given; pass the groups.")
         if learn_scale is None:
             raise ValueError("give groups or learn_scale, or use bayes.nuts for a fixed prior.")
         return Hierarchy(prior, learn_scale=learn_scale, is_centred=is_centred), None
-    num_groups, classes = (
-        checks.count("num_groups", num_groups),
-        math.prod(base.likelihood.coef_shape),
-    )
-    if (effects := num_groups * (1 + len(columns)) * classes) > _MAX_EFFECTS:
+    is_listed, factors = np.ndim(num_groups) == 1 and len(num_groups) > 0, []
+    given = num_groups, slopes, group_scale
+    for k, (size, own, scale) in enumerate(_per_factor(*given) if is_listed else [given]):
+        columns, size = _columns(own, width), checks.count("num_groups", size)
+        scales = _priors.positive("group_scale", scale, base.loc.dtype, 1 + len(columns))
+        factors.append(Factor(scales, size, columns, f"_{k}" * is_listed))
+    sizes, classes = [f.num_groups for f in factors], math.prod(base.likelihood.coef_shape)
+    if (effects := classes * sum(factor.num_effects for factor in factors)) > _MAX_EFFECTS:
         raise ValueError(
-            f"{num_groups:,} groups have {effects:,} effects, past the limit of {_MAX_EFFECTS:,}; "
+            f"{sum(sizes):,} groups have {effects:,} effects, past the limit of {_MAX_EFFECTS:,}; "
             "number the groups from 0 with np.unique(return_inverse=True), or list fewer slopes."
         )
-    scales = _priors.positive("group_scale", group_scale, base.loc.dtype, 1 + len(columns))
-    groups = group_indices(groups, (count,))
+    groups = group_indices(groups, (count,), len(factors) if is_listed else None)
     if (weight := _data.weights(sample_weight, (count,))) is not None:
-        groups = (jnp if is_traced(groups, weight) else np).where(weight != 0, groups, 0)
+        groups = (jnp if is_traced(groups, weight) else np).where(weight[:, None] != 0, groups, 0)
     if not is_traced(groups):
-        with jax.ensure_compile_time_eval():
-            check_groups(groups, class_indices(groups, num_groups) < 0, f"0 to {num_groups - 1}")
-    return Hierarchy(prior, scales, num_groups, columns, learn_scale, is_centred), groups
+        check_groups(groups, sizes)
+    return Hierarchy(prior, tuple(factors), learn_scale, is_centred), groups
+
+
+def _per_factor(num_groups: Sequence[Any], slopes: Any, scale: Any) -> list[tuple[Any, ...]]:
+    """Each factor's arguments. One list of slopes, or one scale, serves for all."""
+    count = len(num_groups)
+    slopes = slopes if np.iterable(slopes) and any(map(np.iterable, slopes)) else [slopes] * count
+    scale = scale if np.iterable(scale) else [scale] * count
+    for name, values in ("slopes", slopes), ("group_scale", scale):
+        if len(values) != count:
+            raise ValueError(f"{name} is {values}; give an entry for each of the {count} factors.")
+    return list(zip(num_groups, slopes, scale, strict=True))
 
 
 def _columns(slopes: Sequence[int], width: int) -> tuple[int, ...]:
@@ -120,20 +152,44 @@ def _check_learn_scale(prior: Prior, learn_scale: str | None) -> None:
         raise ValueError("learn_scale needs a prior of independent weights, as from normal_prior.")
 
 
-def group_indices(groups: Any, rows: tuple[int, ...]) -> AnyArray:
-    if not is_traced(groups) and any(isinstance(g, str) for g in np.ravel(groups)[:1]):
-        raise ValueError("groups holds text; number them with np.unique(return_inverse=True).")
-    groups = as_indices("groups", groups)
-    if groups.shape != rows:
-        raise ValueError(f"groups has shape {groups.shape}, expected {rows}; give one per row.")
-    return groups
+def group_indices(groups: Any, rows: tuple[int, ...], factors: int | None = None) -> AnyArray:
+    """The groups as ``(*rows, factors)``, from such a table or a list of its columns.
 
-
-def check_groups(groups: AnyArray, is_bad: Any, allowed: str) -> None:
-    if is_bad.any():
+    If `factors` is None, `groups` is the array of the only factor.
+    """
+    if factors is None:
+        return _indices("groups", groups, rows)[..., None]
+    if not isinstance(groups, list | tuple):
+        return _indices("groups", groups, (*rows, factors))
+    if len(groups) != factors:
         raise ValueError(
-            f"{describe_first('groups', groups, is_bad)}; groups are the integers {allowed}."
+            f"groups is a list of {len(groups)}; give an array for each of the {factors} factors."
         )
+    parts = [_indices(f"groups[{k}]", part, rows) for k, part in enumerate(groups)]
+    return (jnp if is_traced(parts) else np).stack(parts, -1)
+
+
+def _indices(name: str, groups: Any, shape: tuple[int, ...]) -> AnyArray:
+    if not is_traced(groups) and any(isinstance(g, str) for g in np.ravel(groups)[:1]):
+        raise ValueError(f"{name} holds text; number them with np.unique(return_inverse=True).")
+    groups = as_indices(name, groups)
+    if groups.shape != shape:
+        raise ValueError(
+            f"{name} has shape {groups.shape}, expected {shape}; give one per row for each factor "
+            "whose size is in num_groups."
+        )
+    return groups if is_traced(groups) else np.asarray(groups)
+
+
+def check_groups(groups: AnyArray, sizes: Sequence[int] | None = None) -> None:
+    """Raise for a concrete group outside its factor's size or, without `sizes`, below -1."""
+    for k, own in enumerate(np.moveaxis(np.asarray(groups), -1, 0)):
+        low, high = (-1.0, np.inf) if sizes is None else (0, sizes[k])
+        allowed = "from 0, and -1 for a new one" if sizes is None else f"0 to {high - 1}"
+        if (is_bad := ~((own >= low) & (own < high) & (own == np.floor(own)))).any():
+            where = f" in factor {k}" * (groups.shape[-1] > 1)
+            found = describe_first("groups", own, is_bad)
+            raise ValueError(f"{found}{where}; groups are the integers {allowed}.")
 
 
 def varying_columns(x: Array | Sparse, slopes: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -142,11 +198,11 @@ def varying_columns(x: Array | Sparse, slopes: tuple[int, ...], dtype: np.dtype)
     return times(x, picks.astype(dtype))
 
 
-def group_origin(hierarchy: Hierarchy, origin: Array | None) -> Array | None:
+def group_origin(hierarchy: Hierarchy, factor: Factor, origin: Array | None) -> Array | None:
     """What centring takes from the `varying_columns`; None if nothing."""
-    if origin is None or not (hierarchy.is_centred and hierarchy.slopes):
+    if origin is None or not (hierarchy.is_centred and factor.slopes):
         return None
-    return jnp.pad(origin[np.array(hierarchy.slopes)], (1, 0))
+    return jnp.pad(origin[np.array(factor.slopes)], (1, 0))
 
 
 def group_scores(effects: Array, columns: Array, groups: Array) -> Array:

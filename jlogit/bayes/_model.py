@@ -55,11 +55,11 @@ def numpyro_model(
 def hierarchical_model(
     x: MatrixLike,
     y: ArrayLike | None = None,
-    groups: ArrayLike | None = None,
+    groups: ArrayLike | Sequence[ArrayLike] | None = None,
     *,
-    num_groups: int | None = None,
+    num_groups: int | Sequence[int] | None = None,
     prior: Prior | None = None,
-    slopes: Sequence[int] = (),
+    slopes: Sequence[int] | Sequence[Sequence[int]] = (),
     group_scale: ArrayLike = 1.0,
     learn_scale: str | None = None,
     sample_weight: ArrayLike | None = None,
@@ -69,7 +69,8 @@ def hierarchical_model(
     """The model of `hierarchical`, with the same arguments, as a NumPyro program.
 
     Besides the sites of `numpyro_model` it records those that apply of ``"coef_scale"``,
-    ``"group_effects"`` and ``"group_scale"``. It returns the model that the groups share.
+    ``"group_effects"`` and ``"group_scale"``. For a list of factors, those two names end in
+    ``_0``, ``_1`` and so on. It returns the model that the groups share.
     """
     frames.agreed(getattr(_priors.base_of(prior), "feature_names", None), x, "the prior")
     x = _data.matrix(x, sample_weight)
@@ -142,11 +143,13 @@ def _program(
     # Sparse rows cannot be picked, so their scores are.
     before, after = (lambda v: v, picked) if isinstance(x, Sparse) else (picked, lambda v: v)
     total = scores(model, before(x), offset=before(offset))
-    if (spread := _sites.group_scale(hierarchy)) is not None:
-        spread, origin = recorded("group_scale", spread), _hierarchy.group_origin(hierarchy, origin)
-        effects = recorded("group_effects", _sites.group_effects(hierarchy, spread, origin))
-        columns = _hierarchy.varying_columns(before(rows_of_x), hierarchy.slopes, dtype)
-        total += _hierarchy.group_scores(effects, columns, before(groups))
+    for k, factor in enumerate(hierarchy.factors):
+        spread = recorded(f"group_scale{factor.suffix}", _sites.group_scale(factor))
+        centre = _hierarchy.group_origin(hierarchy, factor, origin)
+        effects = _sites.group_effects(hierarchy, factor, spread, centre)
+        effects = recorded(f"group_effects{factor.suffix}", effects)
+        columns = _hierarchy.varying_columns(before(rows_of_x), factor.slopes, dtype)
+        total += _hierarchy.group_scores(effects, columns, before(groups[:, k]))
     labels = Labels(after(total), likelihood, thresholds=thresholds, sample_weight=picked(weight))
     observed = picked(observed)
     with plate:

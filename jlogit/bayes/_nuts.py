@@ -71,11 +71,11 @@ def hierarchical(
     key: Array,
     x: MatrixLike,
     y: ArrayLike,
-    groups: ArrayLike | None = None,
+    groups: ArrayLike | Sequence[ArrayLike] | None = None,
     *,
-    num_groups: int | None = None,
+    num_groups: int | Sequence[int] | None = None,
     prior: Prior | None = None,
-    slopes: Sequence[int] = (),
+    slopes: Sequence[int] | Sequence[Sequence[int]] = (),
     group_scale: ArrayLike = 1.0,
     learn_scale: str | None = None,
     sample_weight: ArrayLike | None = None,
@@ -97,7 +97,10 @@ def hierarchical(
         x: Shape ``(rows, features)``, dense or sparse.
         y: As in `nuts`. For binomial counts, give proportions and the trials as `sample_weight`.
         groups: Each row's group, from 0 to ``num_groups - 1``. None leaves only `learn_scale`.
-        num_groups: The number of groups. Some may have no rows.
+        num_groups: The number of groups. Some may have no rows. For several factors, nested or
+            crossed, list their numbers. `groups` is then a list of arrays or a table ``(rows,
+            factors)``, `slopes` and `group_scale` have an entry for each factor or one for all, and
+            the posterior's group fields are tuples.
         prior: On the weights that groups share. It also sets the link and the classes. The
             default is normal with standard deviation 5, on the coefficients and on the intercept
             of the centred columns. The columns in `slopes` are then centred for the effects too.
@@ -143,9 +146,8 @@ def _sample(
     if not (is_traced(target_accept) or 0 < target_accept < 1):
         raise ValueError(f"target_accept is {target_accept}; give a number between 0 and 1.")
     base = _priors.base_of(hierarchy.prior)
-    effects = (
-        hierarchy.num_groups * (1 + len(hierarchy.slopes)) * math.prod(base.likelihood.coef_shape)
-    )
+    effects = sum(factor.num_effects for factor in hierarchy.factors)
+    effects *= math.prod(base.likelihood.coef_shape)
     numbers = (len(base.loc) + effects) * sizes[0] * (sizes[1] + sizes[2])
     if numbers > _MAX_NUMBERS:
         raise ValueError(

@@ -21,7 +21,7 @@ from jlogit._gaussian import Belief, belief
 from jlogit._matrix import MatrixLike, Sparse, is_sparse, to_scipy
 from jlogit.bayes import _draws, _hierarchy, _rows, _touched
 from jlogit.bayes._draws import Draws
-from jlogit.bayes._summaries import Posterior, Uncertainty, is_group, kind_of, summarised
+from jlogit.bayes._summaries import Posterior, Uncertainty, kind_of, summarised
 from jlogit.regression import Logistic
 
 _MAX_DRAWN = 2**32
@@ -85,6 +85,7 @@ def predict_proba(
         offset: Added to each row's scores.
         groups: For a posterior with groups, each row's. A new group is -1 or any index past the
             known ones, and is averaged over all that it might be. None makes every row's new.
+            For a list of factors, give a list of such arrays, or a column for each.
         backend: By default NumPy predicts from a `Belief` and host rows if it is quick, which
             compiles nothing. ``"numpy"`` or ``"jax"`` overrides that choice.
 
@@ -188,7 +189,7 @@ def _call(
     if not is_traced(result) and is_bad:
         rows.raise_cause(likelihood, dtype)
         if groups is not None:
-            _hierarchy.check_groups(groups, ~is_group(groups), "from 0, and -1 for a new one")
+            _hierarchy.check_groups(groups)
         for path, leaf in jax.tree.leaves_with_path(posterior):
             checks.finite(f"posterior{jax.tree_util.keystr(path)}", leaf, dtype)
         raise ValueError(f"a score or its variance overflows {dtype}; rescale x.")
@@ -211,7 +212,7 @@ def _read(call: str, posterior: Any, x: Any, y: Any, offset: Any, groups: Any) -
     if groups is not None:
         if getattr(posterior, "group_effects", None) is None:
             raise ValueError("this posterior has no groups; leave out groups.")
-        groups = _hierarchy.group_indices(groups, x.shape[:-1])
+        groups = _hierarchy.group_indices(groups, x.shape[:-1], _draws.num_listed(posterior))
     return rows, groups
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,26 +21,36 @@ from jlogit._matrix import less
 from jlogit.bayes import _centring, _hierarchy, _priors, _rows, _sites, _whitening
 from jlogit.bayes._diagnostics import diagnose
 from jlogit.bayes._draws import Chains, Draws
-from jlogit.bayes._hierarchy import Hierarchy
+from jlogit.bayes._hierarchy import Factor, Hierarchy
 
 # Groups change the shared weights' posterior, so up to this many get a dense mass matrix.
 _MAX_DENSE = 50
-# These sites are positive, and are sampled as logarithms.
+# The sites whose names start so are positive, and are sampled as logarithms.
 _SCALES = ("global", "local", "scale_factor", "group_scale_factor")
 
 _Position = dict[str, Array]
 
 
-def _effects(hierarchy: Hierarchy) -> tuple[Array, Array] | tuple[None, None]:
-    scales = _sites.group_scale(hierarchy)
-    return (None, None) if scales is None else (_sites.group_effects(hierarchy, scales), scales)
+def _effects(hierarchy: Hierarchy, factor: Factor) -> tuple[Array, Array]:
+    scales = _sites.group_scale(factor)
+    return _sites.group_effects(hierarchy, factor, scales), scales
+
+
+class _Grouping(NamedTuple):
+    """A factor on the rows. `columns` multiply its effects, and are less any `origin`."""
+
+    factor: Factor
+    groups: Array
+    origin: Array | None
+    columns: Array
+    centring: _centring.Centring
 
 
 class _Target:
     """The posterior density in the sampler's coordinates, named after the model's sites."""
 
     def __init__(self, hierarchy: Hierarchy, rows: Rows, groups: Any) -> None:
-        self.hierarchy, self.groups = hierarchy, groups
+        self.hierarchy = hierarchy
         self.base, self.rows, self.origin = _rows.centred(
             _priors.base_of(hierarchy.prior), rows, is_on_centred=hierarchy.is_centred
         )
@@ -48,23 +58,25 @@ class _Target:
         tails = prior if _priors.is_student_t(prior) and hierarchy.learn_scale is None else None
         self.pilot = _whitening.pilot_of(self.base, self.rows, tails)
         self.stand_in = _whitening.stand_in(self.pilot)
-        self.group_origin = _hierarchy.group_origin(hierarchy, self.origin)
-        self.columns = less(
-            _hierarchy.varying_columns(rows.x, hierarchy.slopes, self.base.loc.dtype),
-            self.group_origin,
-        )
         self.pilot_scores = self.pilot.evidence.scores(self.pilot.guide.loc)
         # Only differences matter, and float32 would lose them in a total over many rows.
         self.baseline = self.log_likelihoods(self.pilot_scores)
-        self.centring = None
-        if hierarchy.group_scale is not None:
-            self.centring = _centring.centring_of(
-                self.pilot.evidence,
-                self.pilot_scores,
-                self.columns * hierarchy.group_scale,
-                class_indices(groups, hierarchy.num_groups),
-                hierarchy.num_groups,
-            )
+        self.groupings = [
+            self._grouping(factor, rows.x, groups[:, k])
+            for k, factor in enumerate(hierarchy.factors)
+        ]
+
+    def _grouping(self, factor: Factor, x: Any, groups: Array) -> _Grouping:
+        origin = _hierarchy.group_origin(self.hierarchy, factor, self.origin)
+        columns = less(_hierarchy.varying_columns(x, factor.slopes, self.base.loc.dtype), origin)
+        centring = _centring.centring_of(
+            self.pilot.evidence,
+            self.pilot_scores,
+            columns * factor.scale,
+            class_indices(groups, factor.num_groups),
+            factor.num_groups,
+        )
+        return _Grouping(factor, groups, origin, columns, centring)
 
     def log_likelihoods(self, scores: Array) -> Array:
         # Nothing holds back the scores of a row of weight zero, so its loss could overflow.
@@ -75,13 +87,14 @@ class _Target:
         """The log-likelihood, less the pilot's."""
         return weighted(self.rows.weight, self.log_likelihoods(scores) - self.baseline).sum()
 
-    def priors(self) -> tuple[Any, ...]:
-        return tuple(
-            part(self.hierarchy) for part in (_sites.feature_factors, _sites.whitened, _effects)
-        )
+    def priors(self) -> None:
+        _sites.feature_factors(self.hierarchy)
+        _sites.whitened(self.hierarchy)
+        for factor in self.hierarchy.factors:
+            _effects(self.hierarchy, factor)
 
-    def at(self, sites: _Position, part: Any) -> Any:
-        return handlers.substitute(part, sites)(self.hierarchy)
+    def at(self, sites: _Position, part: Any, *more: Any) -> Any:
+        return handlers.substitute(part, sites)(self.hierarchy, *more)
 
     def start(self, key: Array) -> _Position:
         sites = handlers.trace(handlers.seed(self.priors, key)).get_trace()
@@ -95,10 +108,10 @@ class _Target:
             )
         }
         position["whitened"] = self.drawn_in(position["whitened"])
-        if self.hierarchy.group_scale is not None:
+        for factor, _, _, columns, _ in self.groupings:
             # On a column of large values, the prior's own spread would saturate the link.
-            sds = self.hierarchy.group_scale * jnp.abs(self.columns).max(0, initial=0)
-            position["group_scale_factor"] -= jnp.log1p(sds)
+            sds = factor.scale * jnp.abs(columns).max(0, initial=0)
+            position[f"group_scale_factor{factor.suffix}"] -= jnp.log1p(sds)
         return position
 
     def drawn_in(self, position: Array) -> Array:
@@ -116,7 +129,7 @@ class _Target:
     def evaluate(self, position: _Position) -> tuple[Array, tuple[Draws, _Position]]:
         """Minus the log-density, and the draw and latent sites that `position` stands for."""
         hierarchy, base = self.hierarchy, self.base
-        logs = {name: value for name, value in position.items() if name in _SCALES}
+        logs = {name: value for name, value in position.items() if name.startswith(_SCALES)}
         sites = position | {name: jnp.exp(value) for name, value in logs.items()}
         log_jacobian = sum(value.sum() for value in logs.values())
         factors = self.at(sites, _sites.feature_factors)
@@ -129,17 +142,18 @@ class _Target:
             scaled, coef_scale = whitened * spread, factors * _priors.feature_scales(base)
             scores, log_jacobian = self.pilot.scores(scaled), log_jacobian + volume
         sites |= _sites.split_whitened(hierarchy, whitened)
-        if self.centring is not None:
+        # Each factor moves against the shared weights and the coarser factors, so the Jacobian is
+        # triangular.
+        drawn = {}
+        for factor, groups, _, columns, centring in sorted(
+            self.groupings, key=lambda grouping: grouping.factor.num_groups
+        ):
+            name, spread = f"group_whitened{factor.suffix}", f"group_scale_factor{factor.suffix}"
             change = base.likelihood.lower(scores - self.pilot_scores, 1)
-            sites["group_whitened"], volume = self.centring.place(
-                position["group_whitened"], sites["group_scale_factor"], change
-            )
+            sites[name], volume = centring.place(position[name], sites[spread], change)
             log_jacobian += volume
-        effects, group_scale = self.at(sites, _effects)
-        if effects is not None:
-            scores += base.likelihood.lift(
-                _hierarchy.group_scores(effects, self.columns, self.groups), 1
-            )
+            effects, _ = drawn[name] = self.at(sites, _effects, factor)
+            scores += base.likelihood.lift(_hierarchy.group_scores(effects, columns, groups), 1)
         energy = -(self.fit(scores) + log_density(self.priors, (), {}, sites)[0] + log_jacobian)
 
         # The draw and the sites are for the columns as given.
@@ -150,12 +164,18 @@ class _Target:
             count = belief.num_coefficients(base)
             intercept = weights[count:] / belief.marginal_sds(base)[count:]
             sites |= _sites.split_whitened(hierarchy, whitened.at[count:].set(intercept))
-        if effects is not None and self.group_origin is not None:
-            shift = (_sites.along_effects(self.group_origin, effects) * effects).sum(1)
-            effects = effects.at[:, 0].subtract(shift)
-            sites["group_whitened"] = effects / _sites.along_effects(group_scale, effects)
-        model = belief.to_model(base, weights)
-        draw = Draws(model, coef_scale, effects, group_scale, slopes=hierarchy.slopes)
+        all_effects, spreads = [], []
+        for factor, _, origin, _, _ in self.groupings:
+            effects, spread = drawn[name := f"group_whitened{factor.suffix}"]
+            if origin is not None:
+                shift = (_sites.along_effects(origin, effects) * effects).sum(1)
+                effects = effects.at[:, 0].subtract(shift)
+                sites[name] = effects / _sites.along_effects(spread, effects)
+            all_effects.append(effects)
+            spreads.append(spread)
+        slopes = hierarchy.as_given([factor.slopes for factor in hierarchy.factors]) or ()
+        by_group = map(hierarchy.as_given, (all_effects, spreads))
+        draw = Draws(belief.to_model(base, weights), coef_scale, *by_group, slopes=slopes)
         return energy, (draw, sites)
 
 
@@ -199,9 +219,9 @@ def run(
     is_bad = is_skipped.any() | jnp.isnan(energy).any()
     draws, sites = jax.tree.map(lambda leaf: jnp.where(is_bad, jnp.nan, leaf), drawn)
     r_hat, ess, max_r_hat, min_ess = _diagnostics(draws)
-    if target.group_origin is not None:
-        origin = jnp.broadcast_to(target.group_origin, draws.group_scale.shape)
-        draws = dataclasses.replace(draws, group_origin=origin)
+    origins = hierarchy.as_given([grouping.origin for grouping in target.groupings])
+    origins = jax.tree.map(lambda own: jnp.broadcast_to(own, (*energy.shape, len(own))), origins)
+    draws = dataclasses.replace(draws, group_origin=origins)
     sites = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), sites)
     return Chains(draws, r_hat, ess, max_r_hat, min_ess, diverging, energy, num_steps, sites)
 

@@ -16,7 +16,7 @@ from numpyro import distributions
 from jlogit._gaussian import belief
 from jlogit.bayes import _priors
 from jlogit.bayes._distribution import Uncentred
-from jlogit.bayes._hierarchy import Hierarchy
+from jlogit.bayes._hierarchy import Factor, Hierarchy
 from jlogit.bayes._priors import Prior, ShrinkagePrior
 
 
@@ -94,24 +94,24 @@ def split_whitened(hierarchy: Hierarchy, values: Array) -> dict[str, Array]:
     return {"whitened": values[:count]} | intercept
 
 
-def group_scale(hierarchy: Hierarchy) -> Array | None:
-    """Each effect's standard deviation among groups; None without groups."""
-    if hierarchy.group_scale is None:
-        return None
-    one, shape = jnp.ones((), hierarchy.group_scale.dtype), hierarchy.group_scale.shape
-    return hierarchy.group_scale * _draw("group_scale_factor", _half_t(one), shape)
+def group_scale(factor: Factor) -> Array:
+    """Each effect's standard deviation among groups."""
+    one, shape = jnp.ones((), factor.scale.dtype), factor.scale.shape
+    return factor.scale * _draw(f"group_scale_factor{factor.suffix}", _half_t(one), shape)
 
 
-def group_effects(hierarchy: Hierarchy, scales: Array, origin: Array | None = None) -> Array:
+def group_effects(
+    hierarchy: Hierarchy, factor: Factor, scales: Array, origin: Array | None = None
+) -> Array:
     """Each group's effects, given their `group_scale` and any `_hierarchy.group_origin`."""
     classes = _priors.base_of(hierarchy.prior).likelihood.coef_shape
-    shape = (hierarchy.num_groups, len(scales), *classes)
+    name, shape = f"group_whitened{factor.suffix}", (factor.num_groups, len(scales), *classes)
     if origin is None:
         one = jnp.ones((), scales.dtype)
-        standard = _draw("group_whitened", distributions.Normal(0 * one, one), shape)
+        standard = _draw(name, distributions.Normal(0 * one, one), shape)
     else:
         uncentred = Uncentred(shape, origin * scales / scales[0], 0, math.prod(classes))
-        standard = _draw("group_whitened", uncentred, ())
+        standard = _draw(name, uncentred, ())
     return standard * along_effects(scales, standard)
 
 

@@ -18,7 +18,7 @@ from jlogit._data import Rows
 from jlogit._gaussian import Belief, predictive
 from jlogit._matrix import is_sparse
 from jlogit.bayes import _scores
-from jlogit.bayes._draws import Draws
+from jlogit.bayes._draws import Draws, num_listed
 from jlogit.likelihoods import Likelihood
 
 Posterior = Belief | Draws
@@ -46,7 +46,7 @@ def kind_of(posterior: Posterior) -> tuple[np.dtype, Likelihood]:
     return posterior.loc.dtype, posterior.likelihood
 
 
-def is_group(groups: Any) -> Array:
+def _is_group(groups: Any) -> Array:
     # Against unsigned groups, an integer -1 would wrap around.
     return (groups >= -1.0) & (groups % 1 == 0)
 
@@ -67,8 +67,9 @@ def summarised(
     if tail is not None:
         tail = xp.where((tail > 0) & (tail < 0.5), tail, xp.nan).astype(dtype)
     if isinstance(posterior, Draws):
-        groups = jnp.full(count, -1) if groups is None else groups.reshape(count)
-        offset = jax.vmap(jnp.where, (0, 0, None))(is_group(groups), offset, jnp.nan)
+        shape = count, num_listed(posterior) or 1
+        groups = jnp.full(shape, -1) if groups is None else groups.reshape(shape)
+        offset = jax.vmap(jnp.where, (0, 0, None))(_is_group(groups).all(1), offset, jnp.nan)
         summarise = partial(_of_values, call, likelihood, tail)
         result = _scores.over_draws(summarise, posterior, x, offset, groups.astype(jnp.int32), y)
     else:

@@ -1,4 +1,3 @@
-import csv
 import inspect
 import warnings
 from functools import partial
@@ -10,7 +9,7 @@ from numpy.testing import assert_allclose
 from numpyro import handlers, infer
 from scipy import signal, special, stats
 
-from evaluation import data, references
+from evaluation import data, multilevel, references
 from jlogit import ConvergenceWarning, bayes, datasets
 from jlogit.bayes._centring import Centring
 from jlogit.bayes._diagnostics import diagnose
@@ -332,30 +331,17 @@ def test_raw_columns_sample_as_easily_as_scaled_ones():
     assert np.abs((result.posterior.mean.coef - near.mean.coef) / near.std.coef).max() < 0.1
 
 
-def columns(name):
-    rows = list(csv.DictReader(data.lines(name)))
-    return {key: np.array([row[key] for row in rows]) for key in rows[0]}
-
-
-def cbpp():
-    table = {key: values.astype(int) for key, values in columns("cbpp.csv.gz").items()}
-    x, y = np.eye(4)[table["period"] - 1, 1:], table["incidence"] / table["size"]
-    return x, y, table["herd"], table["size"], [-0.99234, -1.12868, -1.58030, -1.39855]
-
-
-def contraception():
-    table = columns("contraception.csv.gz")
-    age = table["age"].astype(float)
-    x = np.column_stack([age, age**2, table["livch"] != "0", table["urban"] == "Y"])
-    published = [0.006256, -0.004635, 0.860382, 0.692922, -1.006374]
-    return x, table["use"] == "Y", table["district"], None, published
-
-
 @pytest.mark.slow
 @pytest.mark.optimised
-@pytest.mark.parametrize("study", [cbpp, contraception])
-def test_fixed_effects_match_lme4(study):
-    x, y, names, trials, published = study()
+@pytest.mark.parametrize(
+    ("study", "published"),
+    [
+        (multilevel.cbpp, [-0.99234, -1.12868, -1.58030, -1.39855]),
+        (multilevel.contraception, [0.006256, -0.004635, 0.860382, 0.692922, -1.006374]),
+    ],
+)
+def test_fixed_effects_match_lme4(study, published):
+    x, y, [(names, _)], trials = study()
     names, groups = np.unique(names, return_inverse=True)
     result = bayes.hierarchical(KEY, x, y, groups, num_groups=len(names), sample_weight=trials)
     mean, sd = (
