@@ -25,6 +25,7 @@ _GROUPS = (
     "sparse_fits",
     "paths",
     "many_fits",
+    "multilevel",
     "tagging",
     "posteriors",
     "streams",

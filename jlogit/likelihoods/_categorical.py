@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlogit import links
-from jlogit._core import backend, checks
+from jlogit._core import backend, checks, control
 from jlogit._core.arrays import matmul, pair_index
 from jlogit._core.backend import special, xp
 from jlogit._core.softmax import centred, log_softmax
@@ -20,6 +20,8 @@ from jlogit.likelihoods._base import Gram, SeveralScores, Site
 
 # Up to this many classes the usual nodes cover a plane, and are within 0.1 nats for wide scores.
 _FEW_CLASSES = 3
+# Within this distance of the mean scores, no ratio of odds leaves the range of float32.
+_LARGEST_NOISE = 30.0
 
 
 class _Fisher(NamedTuple):
@@ -122,8 +124,18 @@ class Categorical(SeveralScores):
         # Under wide scores a class may win at no node, and the nodes then put its loss at its
         # distance from winning: thousands of nats where ten are due. Below their resolution, a
         # class therefore gets at least its chance against its hardest rival.
-        scores, weights = self.nodes(mean, scale)
-        by_nodes = special.logsumexp(self.log_probs(scores) + xp.log(weights), axis=1)
+        nodes, weights = _rule(mean, scale, cubature.PREDICTION_NODES)
+
+        def in_logs() -> Array:
+            scores = cubature.scores_at(mean, scale, nodes)
+            return special.logsumexp(self.log_probs(scores) + xp.log(weights), axis=1)
+
+        # The second half of the nodes mirrors the first.
+        half = len(weights) // 2
+        noise = cubature.scores_at(xp.zeros_like(mean), scale, nodes[:, :half])
+        by_nodes = control.replace_where(
+            xp.abs(noise).max() > _LARGEST_NOISE, in_logs, _by_odds(mean, noise, weights[:half])
+        )
         unresolved = xp.minimum(_log_worst_chance(mean, scale), -math.log(4 * len(weights)))
         return log_softmax(xp.maximum(by_nodes, unresolved), 0)
 
@@ -169,10 +181,31 @@ class Categorical(SeveralScores):
         left, right = _softmax_sites.shrinkage(precision_root, covariance)
         return slope, matmul(left.T, right)
 
+    def natural_site(
+        self, mean: Array, covariance: Array, y: Array, weight: Array
+    ) -> tuple[Array, Array, Array]:
+        """`joint_site` as ``(slope, a, b)``, for scores with this `covariance`.
+
+        Their precision grows by ``a.T @ a``, and the covariance falls by ``covariance @ b.T @ b @
+        covariance``.
+        """
+        slope, precision_root = _softmax_sites.contests(
+            mean, covariance, y, weight, _softmax_sites.win_by_probits
+        )
+        return slope, precision_root, _softmax_sites.shrinkage(precision_root, covariance)[0]
+
 
 def _rule(mean: Array, scale: Array, count: int) -> tuple[Array, Array]:
     nodes, weights = cubature.rule(scale.shape[-1], count)
     return xp.asarray(nodes, mean.dtype), xp.asarray(weights, mean.dtype)
+
+
+def _by_odds(mean: Array, noise: Array, weights: Array) -> Float[Array, " classes"]:
+    """The log of the mean softmax at ``mean ± noise``, with one exponential for each pair."""
+    relative = mean - backend.stop_gradient(mean.max())
+    odds = xp.exp(xp.clip(noise, -_LARGEST_NOISE, _LARGEST_NOISE))
+    first, second = (matmul(o, weights / matmul(xp.exp(relative), o)) for o in (odds, 1 / odds))
+    return relative + xp.log(first + second)
 
 
 def _log_worst_chance(mean: Array, scale: Array) -> Float[Array, " classes"]:

@@ -1,14 +1,46 @@
 """What one softmax row teaches about its normal scores."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jlogit._core import control
 from jlogit._core.arrays import matmul, root_of
+from jlogit.likelihoods._base import Site
 from jlogit.likelihoods._bernoulli import Bernoulli
+
+# A logistic variable is a normal one whose variance v has the density Σ (-1)^(k+1) k² exp(-k²v/2).
+# The trapezoid rule in log v on these nodes gives its distribution function to within 1e-8.
+_VARIANCES, _SQUARES = np.geomspace(0.2, 44, 16), np.arange(1, 41)[:, None] ** 2
+_MASSES = -_VARIANCES * ((-1) ** _SQUARES * _SQUARES * np.exp(-_SQUARES * _VARIANCES / 2)).sum(0)
+# That error is absolute, so a less likely win takes the general rule.
+_LEAST_CHANCE = 1e-3
+
+
+def win(margin: Array, variance: Array, weight: Array) -> Site:
+    """The site of a contest that is won."""
+    return Bernoulli().site(margin, root_of(variance), jnp.ones_like(margin), weight)
+
+
+def win_by_probits(margin: Array, variance: Array, weight: Array) -> Site:
+    """`win` in a few kernels at any width, since a mixture of probits has a closed-form mean."""
+    units = lax.rsqrt(_VARIANCES.astype(margin.dtype) + jnp.maximum(variance, 0))
+    z = margin * units
+    density = units * jnp.exp(-(z**2) / 2) / (2 * jnp.pi) ** 0.5
+    terms = jnp.stack([lax.erfc(-z / 2**0.5) / 2, density, density * z * units])
+    chance, first, second = (terms * (_MASSES / _MASSES.sum()).astype(z.dtype)).sum(1)
+    slope = jnp.where(weight > 0, first / chance, 0)
+    curvature = jnp.where(weight > 0, slope**2 + second / chance, 0)
+    return control.replace_where(
+        (weight > 0) & ~((weight == 1) & (chance >= _LEAST_CHANCE)),
+        lambda: win(margin, variance, weight),
+        Site(slope, curvature, 1 - curvature * variance),
+    )
 
 
 def contests(
@@ -16,6 +48,7 @@ def contests(
     covariance: Float[Array, "classes classes"],
     y: Array,
     weight: Array,
+    site_of: Callable[[Array, Array, Array], Site] = win,
 ) -> tuple[Float[Array, " classes"], Float[Array, "rivals classes"]]:
     """The effect of a softmax row, as ``(slope, precision_root)``.
 
@@ -40,7 +73,7 @@ def contests(
         covariances = matmul(covariance, loading)
         margin = matmul(direction, mean + matmul(covariance, slope)) + correction
         variance = matmul(direction, covariances)
-        site = Bernoulli().site(margin, root_of(variance), jnp.ones_like(margin), weight)
+        site = site_of(margin, variance, weight)
         margin += site.slope * variance
         share = site.slope / jnp.where(weight > 0, weight, 1)
         carry = (

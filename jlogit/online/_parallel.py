@@ -10,28 +10,21 @@ updates the belief's square root, and the next one begins. Where the stretches s
 learned in turn.
 """
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
 from jlogit._core import control, devices
-from jlogit._core.arrays import accumulate, matmul, root_of, standard_deviation
-from jlogit._core.derivatives import custom_jvp_except
+from jlogit._core.arrays import matmul, root_of, standard_deviation
 from jlogit._data import Rows
 from jlogit._gaussian.belief import Belief, whiten
 from jlogit.online import _filter, _stream
-from jlogit.online._filter import Filtered
-
-_Result = tuple[Filtered, tuple[Array, Array]]
-_Filter = Callable[[Filtered, Rows], _Result]
+from jlogit.online._filter import Filtered, Learned
 
 # A stretch may add this multiple of the belief's precision, on average over the directions,
 # and may leave this share of a score's variance.
@@ -86,9 +79,8 @@ def suits(belief: Belief) -> bool:
     return is_faster and not belief.likelihood.score_shape
 
 
-@custom_jvp_except(0)
-def filter_rows(in_turn: _Filter, state: Filtered, rows: Rows) -> _Result:
-    """What the sequential filter `in_turn` gives, except for the moments of rows of weight 0."""
+def filter_rows(state: Filtered, rows: Rows) -> Learned:
+    """What `_filter.step` gives on each row in turn."""
     count, size = len(rows.y), len(state.belief.loc)
     if devices.is_cpu() or size > _MOST_CHUNKED:
         num_blocks = -(-count // (_CPU_BLOCK if devices.is_cpu() else _ACCELERATOR_BLOCK))
@@ -100,20 +92,7 @@ def filter_rows(in_turn: _Filter, state: Filtered, rows: Rows) -> _Result:
     return state, (means[:count], sds[:count])
 
 
-@partial(filter_rows.defjvp, symbolic_zeros=True)
-@control.default_promotion
-def _filter_rows_jvp(in_turn: _Filter, primals: Any, tangents: Any) -> tuple[_Result, _Result]:
-    """Derivatives are the sequential filter's, since a loop of unknown length has no transpose."""
-    leaves, structure = jax.tree.flatten(primals)
-    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
-
-    def of_moving(values: dict[int, Array]) -> _Result:
-        return in_turn(*structure.unflatten([values.get(i, v) for i, v in enumerate(leaves)]))
-
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
-
-
-def _filter_block(num_chunks: int, state: Filtered, rows: Rows) -> _Result:
+def _filter_block(num_chunks: int, state: Filtered, rows: Rows) -> Learned:
     count = len(rows.y)
 
     def begin(belief: Belief, start: Array) -> _Stretch:
@@ -127,7 +106,7 @@ def _filter_block(num_chunks: int, state: Filtered, rows: Rows) -> _Result:
         zeros, bounds = jnp.zeros_like(norms), (start, start, jnp.int32(count), jnp.int32(0))
         return _Stretch(centres, norms, directions, gram, zeros, zeros, zeros, norms, *bounds)
 
-    def step(turn: Array, carry: _Result) -> _Result:
+    def step(turn: Array, carry: Learned) -> Learned:
         state, found = _filter.step(carry[0], rows.per_row(lambda values: values[turn]))
         return state, jax.tree.map(lambda every, one: every.at[turn].set(one), carry[1], found)
 
@@ -147,19 +126,42 @@ def _filter_block(num_chunks: int, state: Filtered, rows: Rows) -> _Result:
             jnp.where(end > stretch.settled, 2 * fewest_rows, fewest_rows),
         )
 
-    def advance(progress: _Progress) -> _Progress:
-        stretch = _swept(progress.stretch, state.belief, rows, num_chunks)
-        progress = progress._replace(stretch=stretch)
-        is_over = (stretch.settled == stretch.stop) | (stretch.num_sweeps == _MOST_SWEEPS)
-        return control.replace_where(is_over, lambda: finish(progress), progress)
-
     first = begin(state.belief, jnp.int32(0))
-    last = control.while_loop(
-        lambda progress: progress.stretch.start < count,
-        advance,
-        _Progress(state, (first.centres, first.sds), first, jnp.int32(_FEWEST_ROWS)),
+    start = _Progress(state, (first.centres, first.sds), first, jnp.int32(_FEWEST_ROWS))
+    pack, unpack = _packing(start)
+
+    def advance(packed: list[Array]) -> list[Array]:
+        progress = unpack(packed)
+        stretch = _swept(progress.stretch, state.belief, rows, num_chunks)
+        swept = pack(progress._replace(stretch=stretch))
+        is_over = (stretch.settled == stretch.stop) | (stretch.num_sweeps == _MOST_SWEEPS)
+        return control.replace_where(is_over, lambda: pack(finish(unpack(swept))), swept)
+
+    last = unpack(
+        control.while_loop(
+            lambda packed: unpack(packed).stretch.start < count, advance, pack(start)
+        )
     )
     return last.state, last.moments
+
+
+def _packing(like: _Progress) -> tuple[Callable[..., list[Array]], Callable[..., _Progress]]:
+    """To and from stacks of equal shapes. A skipped branch takes a kernel to copy each array."""
+    leaves, structure = jax.tree.flatten(like)
+    groups: dict[object, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        groups.setdefault(i if leaf.ndim > 1 else leaf.shape, []).append(i)
+
+    def pack(progress: _Progress) -> list[Array]:
+        leaves = jax.tree.leaves(progress)
+        return [jnp.stack([leaves[i] for i in group]) for group in groups.values()]
+
+    def unpack(packed: list[Array]) -> _Progress:
+        stacks = zip(groups.values(), packed, strict=True)
+        found = {i: stack[place] for group, stack in stacks for place, i in enumerate(group)}
+        return structure.unflatten(found[i] for i in range(len(found)))
+
+    return pack, unpack
 
 
 def _swept(stretch: _Stretch, like: Belief, rows: Rows, num_chunks: int) -> _Stretch:
@@ -208,7 +210,7 @@ def _implied(stretch: _Stretch, num_chunks: int) -> tuple[Array, Array]:
 
     def of_chunk(before: Array, directions: Array, *sites: Array) -> tuple[Array, Array]:
         both = jnp.column_stack([directions.T, before[:, -1]])
-        both = solve_triangular(_factor(before[:, :-1]), both, lower=True)
+        both = solve_triangular(_filter.factor(before[:, :-1]), both, lower=True)
         products = matmul(both[:, :-1].T, both)
         return _within(products[:, :-1], products[:, -1], *sites)
 
@@ -221,7 +223,7 @@ def _implied(stretch: _Stretch, num_chunks: int) -> tuple[Array, Array]:
 def _within(gram: Array, means: Array, precisions: Array, pulls: Array) -> tuple[Array, Array]:
     """`_implied` for jointly normal scores. A Cholesky factor conditions each on those before."""
     roots = _roots(precisions)
-    lower = _factor(roots[:, None] * gram * roots)
+    lower = _filter.factor(roots[:, None] * gram * roots)
     innovations = solve_triangular(lower, pulls / roots - roots * means, lower=True)
     gains = jnp.tril(lower, -1) / roots[:, None]
     return means + (gains * innovations).sum(1), jnp.diag(gram) - (gains**2).sum(1)
@@ -233,25 +235,15 @@ def _learned(state: Filtered, stretch: _Stretch) -> Filtered:
     is_settled = jnp.arange(len(directions)) < stretch.settled
     precisions, pulls = (jnp.where(is_settled, v, 0) for v in (stretch.precisions, stretch.pulls))
     if stretch.gram is None:
-        information = _information(directions, precisions, pulls)
-        both = jnp.column_stack([root.T, information[:, -1]])
-        both = solve_triangular(_factor(information[:, :-1]), both, lower=True)
-        root = both[:, :-1].T
-        change = matmul(root, both[:, -1])
-    else:
-        # Andrews' form, which solves in the number of rows and not that of weights.
-        roots = _roots(precisions)
-        lower = _factor(roots[:, None] * stretch.gram * roots)
-        identity = jnp.eye(len(lower), dtype=lower.dtype)
-        left, right = solve_triangular(
-            jnp.stack([lower, lower + identity]), jnp.stack([jnp.diag(roots)] * 2), lower=True
-        )
-        slopes = matmul(matmul(left, pulls / roots / roots), left)
-        change = matmul(root, matmul(slopes, directions))
-        shrink = matmul(matmul(left.T, right), directions)
-        root = root - matmul(matmul(root, directions.T), shrink)
-    loc, compensation = accumulate((state.belief.loc, state.compensation), change)
-    return Filtered(dataclasses.replace(state.belief, loc=loc, root=root), compensation)
+        return _filter.informed(state, _information(directions, precisions, pulls))
+    # Andrews' form, which solves in the number of rows and not that of weights.
+    roots = _roots(precisions)
+    lower = _filter.factor(roots[:, None] * stretch.gram * roots)
+    both = jnp.stack([lower, lower + jnp.eye(len(lower), dtype=lower.dtype)])
+    left, right = solve_triangular(both, jnp.stack([jnp.diag(roots)] * 2), lower=True)
+    slopes = matmul(matmul(left, pulls / roots / roots), left)
+    columns, shrink = matmul(root, directions.T), matmul(matmul(left.T, right), directions)
+    return _filter.moved(state, matmul(columns, slopes), root - matmul(columns, shrink))
 
 
 def _information(directions: Array, precisions: Array, pulls: Array) -> Array:
@@ -262,8 +254,3 @@ def _information(directions: Array, precisions: Array, pulls: Array) -> Array:
 def _roots(precisions: Array) -> Array:
     """A site may pull and have no precision, so it is given one far below the rounding of 1."""
     return jnp.sqrt(jnp.maximum(precisions, jnp.finfo(precisions.dtype).eps ** 2))
-
-
-def _factor(gain: Array) -> Array:
-    identity = jnp.eye(len(gain), dtype=gain.dtype)
-    return lax.linalg.cholesky(identity + gain, symmetrize_input=False)

@@ -1,46 +1,74 @@
-"""The filter's fast path: plain logit rows whose scores are already narrow, as most are.
+"""The full filter's choice of route, and its fast path for plain logit rows with narrow scores.
 
-On a CPU a loop's time is set by the number of kernels in its body. This one has a sixth as many as
+On a CPU a loop's time is set by the number of kernels in its body. That path has a sixth as many as
 the general step, and gives the same result to within rounding.
 """
 
-import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jlogit import likelihoods
 from jlogit._core import control
-from jlogit._core.arrays import accumulate, root_of
+from jlogit._core.arrays import root_of
 from jlogit._core.control import anywhere
+from jlogit._core.derivatives import custom_jvp_except
 from jlogit._data import Rows
 from jlogit._gaussian.belief import whiten
 from jlogit._quadrature import line
-from jlogit.online import _filter, _parallel, _stream
-from jlogit.online._filter import Filtered
+from jlogit.online import _filter, _many_classes, _parallel, _stream
+from jlogit.online._filter import Filtered, Learned
 
 _BATCH = 32
 # Below this margin, the logit's slope and curvature have reached their limits.
 _LOWEST = -20.0
 
 
-def filter_rows(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, Array]]:
-    """What `_filter.step` gives on each row in turn, by the fastest route."""
+def filter_rows(state: Filtered, rows: Rows) -> Learned:
+    """What `_filter.step` gives on each row in turn, by the fastest route.
+
+    The moments of a row of weight 0 are finite, and mean nothing. Softmax means may all be shifted.
+    """
     if len(rows.y) >= _BATCH and _parallel.suits(state.belief):
-        return _parallel.filter_rows(_in_turn, state, rows)
+        return _by_stretches(_parallel.filter_rows, state, rows)
+    if _many_classes.suits(state.belief, len(rows.y)):
+        return _by_stretches(_many_classes.filter_rows, state, rows)
     return _in_turn(state, rows)
 
 
-def _in_turn(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, Array]]:
+@custom_jvp_except(0)
+def _by_stretches(route: Callable[..., Learned], state: Filtered, rows: Rows) -> Learned:
+    """`route`, with the derivatives of `_in_turn`. Its own loops and trials have none."""
+    return route(state, rows)
+
+
+@partial(_by_stretches.defjvp, symbolic_zeros=True)
+@control.default_promotion
+def _by_stretches_jvp(_: Callable[..., Learned], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+
+    def of_moving(values: dict[int, Array]) -> Learned:
+        return _in_turn(*structure.unflatten([values.get(i, v) for i, v in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+
+def _in_turn(state: Filtered, rows: Rows) -> Learned:
     belief = state.belief
     if belief.likelihood != likelihoods.Bernoulli() or len(rows.y) < _BATCH:
         return _stream.scan(_filter.step, state, rows)
     return _stream.in_batches(_filter_batch, state, rows, _BATCH)
 
 
-def _filter_batch(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, Array]]:
+def _filter_batch(state: Filtered, rows: Rows) -> Learned:
     means, loadings = whiten(state.belief, rows.x, rows.offset)
     is_plain = (rows.weight == 1) & ((rows.y == 0) | (rows.y == 1))
     # Variances only fall, so a row that is narrow now is narrow in its turn.
@@ -53,9 +81,7 @@ def _filter_batch(state: Filtered, rows: Rows) -> tuple[Filtered, tuple[Array, A
     )
 
 
-def _filter_settled(
-    state: Filtered, signs: Array, scores: Array
-) -> tuple[Filtered, tuple[Array, Array]]:
+def _filter_settled(state: Filtered, signs: Array, scores: Array) -> Learned:
     # Each column of the table is the loadings and the mean of a normal variable: first the rows'
     # margins, then the weights' changes. One update serves them all. A row's column stops changing
     # at its turn, and so records its forecast.
@@ -90,8 +116,5 @@ def _filter_settled(
         )
 
     forecasts, changes = jnp.split(control.fori_loop(0, count, step, table), [count], 1)
-    loc, compensation = accumulate((belief.loc, state.compensation), changes[-1])
-    learned = Filtered(
-        dataclasses.replace(belief, loc=loc, root=belief.root + changes[:-1].T), compensation
-    )
+    learned = _filter.moved(state, changes[-1], belief.root + changes[:-1].T)
     return learned, (signs * forecasts[-1], root_of((forecasts[:-1] ** 2).sum(0)))

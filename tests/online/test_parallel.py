@@ -125,6 +125,7 @@ def test_no_bit_of_a_loss_depends_on_later_labels():
     assert_array_equal(losses(Y)[1][:600], losses(np.r_[Y[:600], 1 - Y[600:]])[1][:600])
 
 
+@pytest.mark.slow
 def test_rows_that_widen_the_belief_are_learned_in_turn():
     flipped = np.where(np.arange(1000) % 10, X[:, 0] > 0, X[:, 0] < 0)
     assert_is_sequential(bayes.normal_prior(3, link=links.cauchit), X, 1.0 * flipped)
