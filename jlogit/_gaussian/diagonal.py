@@ -18,7 +18,14 @@ from jlogit._matrix import map_rows, times, transposed_times
 from jlogit._quadrature import cubature
 from jlogit.likelihoods import Curvature
 
-_MAX_PRODUCTS = 300
+_MAX_PRODUCTS, _FEW_PRODUCTS = 300, 30
+# Far from the optimum an exact Newton step is no better than a rough one (inexact Newton). A point
+# is far if a plain gradient step promises this many nats, beyond this share of the objective.
+_FAR, _FAR_SHARE, _ROUGH_TOL = 10.0, 1e-3, 0.1
+# Centring leaves a column at least this share of its curvature, which keeps the digits of the rest.
+_LEAST_SHARE = 1e-2
+
+_Linear = Callable[[Array], Array]
 
 
 class RowTerms(NamedTuple):
@@ -142,27 +149,58 @@ def point_of(
 
     diagonal = stop_gradient(xp.maximum(precision + memory, ridge))
     eps = float(xp.finfo(gradient.dtype).eps)
-    step = _solve(multiply, gradient, diagonal, eps**0.5)
+    plain, value = gradient / diagonal, value + weighted(evidence.weight, terms.values).sum()
+    is_far = (plain * gradient).sum() / 2 > _FAR + _FAR_SHARE * xp.abs(value)
+    tol = xp.where(is_far, _ROUGH_TOL, eps**0.5).astype(gradient.dtype)
+    precondition = _preconditioner(evidence, units, terms.hessians, diagonal, ridge)
+    step = _solve(
+        multiply, gradient, precondition, tol, xp.where(is_far, _FEW_PRODUCTS, _MAX_PRODUCTS)
+    )
     # Away from the optimum a link with heavy tails can curve the wrong way. After an overflow the
     # solver returns zero, which must not pass for convergence.
-    plain = gradient / diagonal
     step = xp.where((step * gradient).sum() >= eps * (plain * gradient).sum(), step, plain)
     if shifts is not None:
         step = step - _projected(shifts[0], guide.loc + sds * step) / sds
-    value = value + weighted(evidence.weight, terms.values).sum()
     return Point(guide, value, gradient, precision, (1 + memory) * step)
 
 
-def _solve(multiply: Callable[[Array], Array], rhs: Array, diagonal: Array, tol: float) -> Array:
-    """Conjugate gradients, preconditioned by the matrix's `diagonal`."""
+def _preconditioner(
+    evidence: Evidence, units: Array, hessians: Array, diagonal: Array, ridge: Array
+) -> _Linear:
+    """The inverse of a Hessian with this `diagonal`, if its columns were independent once centred.
+
+    For each score that is a diagonal matrix plus one of rank one, from the columns' means.
+    """
+    likelihood = evidence.likelihood
+    if likelihood.has_thresholds:
+        return lambda vector: vector / diagonal
+    curvatures = xp.maximum(-hessians, 0)
+    totals = control.vmap(weighted)(evidence.weight, curvatures).sum(0)
+    sums, diagonal, ridge = (
+        layout.by_score(likelihood, v)
+        for v in (pull_back(evidence, units, curvatures), diagonal, ridge)
+    )
+    means = sums * rsqrt(xp.where(totals > 0, totals, 1))
+    centred = xp.maximum(diagonal - means**2, xp.maximum(ridge, _LEAST_SHARE * diagonal))
+    along = means / centred * rsqrt(1 + (means**2 / centred).sum(0))
+    centred, along = stop_gradient((centred, along))
+
+    def solve(vector: Array) -> Array:
+        table = vector.reshape(centred.shape)
+        return (table / centred - along * (along * table).sum(0)).ravel()
+
+    return solve
+
+
+def _solve(multiply: _Linear, rhs: Array, precondition: _Linear, tol: Any, most: Any) -> Array:
     if not is_host():
-        return control.cg(multiply, rhs, tol=tol, maxiter=_MAX_PRODUCTS, M=lambda v: v / diagonal)
+        return control.cg(multiply, rhs, tol=tol, maxiter=most, M=precondition)
     linalg: Any = scipy.sparse.linalg
     matrix, inverse = (
         linalg.LinearOperator(2 * rhs.shape, function, dtype=rhs.dtype)
-        for function in (multiply, lambda v: v / diagonal)
+        for function in (multiply, precondition)
     )
-    return linalg.cg(matrix, rhs, rtol=tol, maxiter=_MAX_PRODUCTS, M=inverse)[0]
+    return linalg.cg(matrix, rhs, rtol=tol, maxiter=int(most), M=inverse)[0]
 
 
 def natural_step(point: Point, rate: Array | float) -> Change:

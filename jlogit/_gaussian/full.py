@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jlogit._core import backend, control, devices
@@ -21,7 +21,7 @@ from jlogit._matrix.blocks import Once
 from jlogit._quadrature import cubature
 from jlogit._solvers import packing
 
-_NUMBERS_AT_ONCE = 1 << 21
+_NUMBERS_AT_ONCE, _ON_AN_ACCELERATOR = 1 << 21, 1 << 24
 # NumPy takes this many rows times weights at a time, which stay in cache.
 _IN_CACHE = 1 << 14
 
@@ -84,7 +84,7 @@ def _sums_of_several(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Ar
     """The rows' log-likelihood, gradient and Hessian, for a likelihood of several scores."""
     assert evidence.root is not None
     root = matmul(evidence.root, guide.root)
-    _, contrasts, size = root.shape
+    (_, contrasts, size), is_cpu = root.shape, is_host() or devices.is_cpu()
 
     def sums(block: Evidence) -> list[Array]:
         loadings = _contrast_loadings(block.loadings, root)
@@ -101,7 +101,8 @@ def _sums_of_several(evidence: Evidence, guide: Guide, at_mean: bool) -> list[Ar
         block = dataclasses.replace(evidence, **rows | {"weight": once(rows["weight"])})
         return None, jax.checkpoint(sums)(block)  # pyright: ignore[reportPrivateImportUsage]
 
-    most = max(_NUMBERS_AT_ONCE // (contrasts * max(size, evidence.num_nodes)), 64)
+    cost = contrasts * (size if at_mean and not is_cpu else max(size, evidence.num_nodes))
+    most = max((_NUMBERS_AT_ONCE if is_cpu else _ON_AN_ACCELERATOR) // cost, 64)
 
     def in_blocks(rows: dict[str, Array]) -> list[Array]:
         if not is_host():
@@ -160,8 +161,8 @@ def natural_step(point: Point, rate: Array | float) -> Change:
     """A natural-gradient step, which at rate 1 is Newton's."""
     identity = unit_like(point.precision)
     lower = backend.cholesky(identity + rate * (point.precision - identity))
-    shift = rate * backend.cho_solve(lower, point.gradient)
-    return shift, backend.solve_lower(lower, identity).T
+    inverse = backend.solve_lower(lower, identity)
+    return rate * matmul(matmul(inverse, point.gradient), inverse), inverse.T
 
 
 def absorb(evidence: Evidence, guide: Guide) -> Guide:
@@ -174,8 +175,8 @@ def absorb(evidence: Evidence, guide: Guide) -> Guide:
 
     gradient, upper = evidence.fold(add, (-matmul(guide.loc, guide.root), guide.root))
     upper *= jnp.sign(packing.diagonal(upper))[:, None]
-    shift = cho_solve((upper, False), gradient)
-    return guide.moved(shift, solve_triangular(upper, unit_like(upper)))
+    inverse = solve_triangular(upper, unit_like(upper))
+    return guide.moved(matmul(inverse, matmul(gradient, inverse)), inverse)
 
 
 def _sites(evidence: Evidence, guide: Guide) -> tuple[Array, Array]:

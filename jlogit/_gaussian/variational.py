@@ -5,6 +5,7 @@ taken at the mean and not averaged, the mode and its curvature.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -18,7 +19,7 @@ from jaxtyping import Array
 
 from jlogit._core import control, devices
 from jlogit._core.arrays import AnyArray
-from jlogit._core.backend import stop_gradient, xp
+from jlogit._core.backend import is_host, stop_gradient, xp
 from jlogit._core.control import select
 from jlogit._core.records import record
 from jlogit._gaussian import Belief, diagonal, full, newton
@@ -36,6 +37,7 @@ NATURAL_STEPS = 150
 # Factors on the step size: after a good step on the ELBO or toward the mode, and after a poor one.
 _GROWTH, _AFTER_OVERSHOOT, _AFTER_REJECTION = {False: 1.25, True: 2}, 0.8, 0.4
 _LEAST_STEP = 1e-30
+_MOST_JOINED = 4096
 
 
 def _family(evidence: Evidence) -> ModuleType:
@@ -88,7 +90,8 @@ def find_mode(
     )
     # The curvature there is a function of the rows and of the mode.
     last = family.evaluate(evidence, dataclasses.replace(point.guide, loc=mode), True)
-    shift, factor = family.natural_step(last, 1.0)
+    # The climb has already solved for the direction.
+    shift, factor = family.natural_step(dataclasses.replace(last, direction=point.direction), 1.0)
     found = last.guide.moved(stop_gradient(shift), factor), last.value
     guide, value = select(converged, found, (point.guide, point.value))
     return guide, value + guide.log_det, converged, steps
@@ -141,12 +144,15 @@ def minibatch_guess(key: Array, evidence: Evidence, batch_size: int) -> Guide:
 
 @record
 class _Climb:
-    """The best point so far, the `last` step to it, and how many in a row were accepted."""
+    """The best point so far, the `last` step to it, and how many in a row were accepted.
+
+    Without a `last` step there is no momentum, and without a `search` no Newton's method.
+    """
 
     point: Point
     step_size: Array
     count: Array
-    last: Change
+    last: Change | None
     streak: Array
     search: newton.Search | None
 
@@ -190,10 +196,11 @@ def climb(
 
     def step(state: _Climb) -> _Climb:
         point, rate, count = state.point, state.step_size, state.count
-        shift, factor = family.natural_step(point, rate)
-        # On separable rows the mean and the width must grow together, which takes momentum.
-        momentum = state.streak / (state.streak + 2)
-        change = shift + momentum * state.last[0], factor + momentum * (state.last[1] - unit)
+        change, last = family.natural_step(point, rate), state.last
+        if last is not None:
+            # On separable rows the mean and the width must grow together, which takes momentum.
+            momentum = state.streak / (state.streak + 2)
+            change = change[0] + momentum * last[0], change[1] + momentum * (last[1] - unit)
         search, is_step = state.search, True
         if search is not None:
             is_turn = is_newtons_turn(state, search)
@@ -215,19 +222,19 @@ def climb(
         goes_forward = at_mean | ((trial.gradient * point.direction).sum() >= 0)
         is_steady = (count < 0) | (is_accepted & goes_forward)
         faster = xp.minimum(_GROWTH[at_mean] * rate, 1)
-        has_momentum = is_accepted & (count >= _PLAIN_STEPS) & (not at_mean)
+        has_momentum = is_accepted & (count >= _PLAIN_STEPS)
         return _Climb(
             select(is_accepted, trial, point),
             xp.where(
                 is_steady, faster, xp.where(is_accepted, _AFTER_OVERSHOOT, _AFTER_REJECTION) * rate
             ),
             count + is_step,
-            select(has_momentum, change, at_rest),
+            last and select(has_momentum, change, at_rest),
             xp.where(has_momentum, state.streak + 1, 0),
             search,
         )
 
-    def goes_on(state: _Climb) -> Array:
+    def goes_on(state: _Climb, max_steps: AnyArray | int = max_steps) -> Array:
         value, search, is_stuck = state.point.value, state.search, state.step_size < _LEAST_STEP
         if search is not None:
             cannot_begin = is_newtons_turn(state, search) & ~xp.isfinite(value)
@@ -238,10 +245,48 @@ def climb(
     # The first trips evaluate the starts, which saves compiling the evaluation again.
     zero, far = xp.zeros((), dtype), xp.full_like(start.loc, xp.inf)
     at_rest = xp.zeros_like(start.loc), unit
-    point, search = Point(start, zero, far, unit, far), newton.waiting(start) if thorough else None
-    state = _Climb(point, zero + 1, xp.int32(-len(starts)), at_rest, zero, search)
-    state = packing.while_loop(goes_on, step, state)
-    return state.point, is_converged(state), state.count.clip(0)
+    point = Point(start, zero, far, unit, far)
+    state = _Climb(point, zero + 1, xp.int32(-len(starts)), None, zero, None)
+
+    def result(state: _Climb) -> tuple[Point, Array, Array]:
+        return state.point, is_converged(state), state.count.clip(0)
+
+    def finished() -> tuple[Point, Array, Array]:
+        search = newton.waiting(start) if thorough else None
+        whole = dataclasses.replace(state, last=None if at_mean else at_rest, search=search)
+        return result(_while_loop(goes_on, step, whole))
+
+    if not thorough or devices.is_cpu():
+        return finished()
+    # The plain steps get a loop of their own, which need not wait for the host to pick a method.
+    is_plain = partial(goes_on, max_steps=jnp.minimum(max_steps, _PLAIN_STEPS))
+    state = _while_loop(is_plain, step, state)
+    is_unfinished = ~is_converged(state) & (state.count < max_steps)
+    return control.replace_where(is_unfinished, finished, result(state))
+
+
+def _while_loop(goes_on: Callable[[_Climb], Array], step: Callable, start: _Climb) -> _Climb:
+    """`packing.while_loop`, with a small state's vectors and matrices side by side."""
+    leaves, structure = jax.tree.flatten(start)
+    if is_host() or start.point.precision.size > _MOST_JOINED:
+        return packing.while_loop(goes_on, step, start)
+
+    def joined(state: _Climb) -> tuple[Array, list]:
+        leaves = jax.tree.leaves(state)
+        return jnp.column_stack([v for v in leaves if v.ndim]), [v for v in leaves if not v.ndim]
+
+    def apart(both: tuple[Array, list]) -> _Climb:
+        widths = [math.prod(v.shape[1:]) for v in leaves if v.ndim]
+        arrays, scalars = iter(lax.split(both[0], widths, 1)), iter(both[1])
+        return structure.unflatten(
+            [next(arrays if v.ndim else scalars).reshape(v.shape) for v in leaves]
+        )
+
+    return apart(
+        packing.while_loop(
+            lambda both: goes_on(apart(both)), lambda both: joined(step(apart(both))), joined(start)
+        )
+    )
 
 
 def _triangle(factor: Array) -> Array:

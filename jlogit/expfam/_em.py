@@ -1,6 +1,7 @@
 """The EM loop that mixtures and HMMs share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._core import checks, control
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import (
     AnyArray,
     ArrayLike,
@@ -29,6 +30,7 @@ from jlogit.expfam._special import share
 _MAX_STEPS = 1_000_000
 # How many roundings of the objective may pass for no change.
 _ROUNDINGS = 64
+_STEPS_PER_ROUND = 16
 
 
 @record
@@ -130,8 +132,14 @@ def climb(
     # A scan of skipped steps, unlike a while loop, has a reverse-mode derivative.
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def step(state: _EMState, _: None) -> tuple[_EMState, Array]:
-        state = replace_where(state.is_running, lambda: advance(state), state)
+        is_due = state.is_running & (state.num_steps < max_steps)
+        state = replace_where(is_due, lambda: advance(state), state)
         return state, state.objective
+
+    def round_of_steps(state: _EMState, _: None) -> tuple[_EMState, Array]:
+        skipped = state, jnp.full(_STEPS_PER_ROUND, state.objective)
+        steps = partial(control.scan, step, state, length=_STEPS_PER_ROUND)
+        return replace_where(state.is_running, steps, skipped)
 
     model, diagnosis = jax.tree.map(jnp.zeros_like, jax.eval_shape(maximise, expected))
     first = _EMState(
@@ -143,7 +151,12 @@ def climb(
         is_running=jnp.bool_(True),
         converged=jnp.bool_(False),
     )
-    last, history = control.scan(step, first, length=max_steps + 1)
+    if devices.is_cpu():
+        last, history = control.scan(step, first, length=max_steps + 1)
+    else:
+        # Each skip waits for the host, so whole rounds are skipped.
+        last, rounds = control.scan(round_of_steps, first, length=max_steps // _STEPS_PER_ROUND + 1)
+        history = rounds.ravel()[: max_steps + 1]
     status = outcome(last.converged, jnp.isnan(last.objective), last.num_steps == max_steps)
     return EMFit(last.model, history, last.num_steps, status), last.diagnosis
 

@@ -20,6 +20,10 @@ Table = Array | Sparse
 
 _BLOCK_ENTRIES = 1 << 17
 _BLOCK_ROWS = (512, 1 << 13)
+# An accelerator takes as many blocks at once as have this many entries.
+_GROUP_ENTRIES = 1 << 24
+# While it is made, a block's summary takes about this many times its own size.
+_PARTS = 8
 
 
 @record
@@ -76,6 +80,13 @@ def _block_rows(width: int) -> int:
     return int(np.clip(_BLOCK_ENTRIES // max(width, 1), *_BLOCK_ROWS))
 
 
+def _group_rows(width: int, more_per_block: int = 0) -> int:
+    """How many rows to visit at once: a block on a CPU, and several on an accelerator."""
+    rows = _block_rows(width)
+    count = 1 if devices.is_cpu() else _GROUP_ENTRIES // (rows * max(width, 1) + more_per_block)
+    return rows << max(count.bit_length() - 1, 0)
+
+
 def map_blocks(function: Callable[[Table, Any], T], x: Table, y: ArrayLike, width: int) -> T:
     """``function(x, y)`` for a function of each row whose temporaries are `width` wide."""
 
@@ -83,7 +94,7 @@ def map_blocks(function: Callable[[Table, Any], T], x: Table, y: ArrayLike, widt
         return jax.tree.map(jnp.transpose, function(*block)), None
 
     def of_shard(*rows: Any) -> T:
-        return jax.tree.map(jnp.transpose, over_blocks(visit, rows, None, _block_rows(width))[0])
+        return jax.tree.map(jnp.transpose, over_blocks(visit, rows, None, _group_rows(width))[0])
 
     return function(x, y) if isinstance(x, Sparse) else devices.over_shards(of_shard, x, y)
 
@@ -99,10 +110,22 @@ def fold_blocks(
 
     def visit(block: tuple[Array, Assignment], _: None, once: Callable) -> tuple[None, T]:
         rows, part = block
-        return None, summarise(rows, dataclasses.replace(part, weights=once(part.weights.T).T))
+        group = rows, dataclasses.replace(part, weights=once(part.weights.T).T)
+        levels = (max(len(rows) - 1, 0) // _block_rows(width)).bit_length()
+        if not levels:
+            return None, summarise(*group)
+        spare = (0, -len(rows) % 2**levels)
+        group = jax.tree.map(lambda v: jnp.pad(v, [spare, (0, 0)][: v.ndim]), group)
+        parts = jax.vmap(summarise)(*devices.split_rows(group, 2**levels))
+        for _level in range(levels):
+            parts = jax.vmap(merge)(member_of(parts, np.s_[::2]), member_of(parts, np.s_[1::2]))
+        return None, member_of(parts, 0)
 
     def of_shard(*rows: Any) -> T:
-        return over_blocks(visit, rows, None, _block_rows(width), merge)[1]
+        is_grouped = not devices.is_cpu()
+        summary = jax.eval_shape(summarise, *member_of(rows, np.s_[:1])) if is_grouped else ()
+        entries = _PARTS * sum(leaf.size for leaf in jax.tree.leaves(summary))
+        return over_blocks(visit, rows, None, _group_rows(width, entries), merge)[1]
 
     if isinstance(x, Sparse):
         return summarise(x, assignment)

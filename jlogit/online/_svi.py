@@ -1,6 +1,7 @@
 """Sequential variational inference with a window of recent rows."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jlogit._core import checks, control
+from jlogit._core import checks, control, devices
 from jlogit._core.arrays import AnyArray
-from jlogit._core.control import select
+from jlogit._core.control import replace_where, select
 from jlogit._core.records import record, static
 from jlogit._data import Rows
 from jlogit._gaussian import Belief, full, variational
@@ -54,7 +55,7 @@ class SVIState(LearnerState):
 class _Refitting(NamedTuple):
     state: SVIState
     is_due: Array
-    is_rebuild: Array
+    is_rebuild: Array | bool
     converged: Array
 
 
@@ -115,20 +116,28 @@ class SVI(Learner[SVIState]):
             state, converged, is_stale = self._refit(
                 due.state, due.is_rebuild, num_leaving, most_leaving
             )
-            is_due = is_stale & ~due.is_rebuild
+            is_due = jnp.where(due.is_rebuild, False, is_stale)
             return _Refitting(state, is_due, jnp.bool_(True), due.converged & converged)
 
-        # The first trip refits and a second may rebuild, which saves compiling the fit twice. A
-        # conditional would also copy the sample at each row.
         num_new = jnp.where(is_due, 0, num_new)
         state = dataclasses.replace(state, belief=filtered.belief, window=joined, num_new=num_new)
         start = _Refitting(state, is_due, jnp.bool_(False), jnp.bool_(True))
-        state, *_, converged = control.while_loop(lambda due: due.is_due, refitted, start)
+        if devices.is_cpu():
+            # The first trip refits and a second may rebuild, which saves compiling the fit twice. A
+            # conditional would also copy the sample at each row.
+            end = control.while_loop(lambda due: due.is_due, refitted, start)
+        else:
+            # Compiled apart, each fit takes its rows at once. A long batch is nearly always due.
+            refit = partial(refitted, start._replace(is_rebuild=False))
+            is_long = len(order) >= size
+            end = select(is_due, refit(), start) if is_long else replace_where(is_due, refit, start)
+            end = replace_where(end.is_due, partial(refitted, end._replace(is_rebuild=True)), end)
+        state, *_, converged = end
         window = state.window.per_row(lambda v: lax.dynamic_slice_in_dim(v, count, size))
         return dataclasses.replace(state, window=window), (moments, jnp.full(len(order), converged))
 
     def _refit(
-        self, state: SVIState, is_rebuild: Array, num_leaving: Array, most_leaving: int
+        self, state: SVIState, is_rebuild: Array | bool, num_leaving: Array, most_leaving: int
     ) -> tuple[SVIState, Array, Array]:
         """The state after a fit, whether that converged, and whether the base is now stale.
 
@@ -138,13 +147,15 @@ class SVI(Learner[SVIState]):
         rows, sample = state.window, state.sample
         prior, evidence, num_absorbed = _problem(state, is_rebuild, num_leaving)
         guide, converged = _refit.fit(prior, evidence, state.belief, self.tol, self.max_steps)
-        leaving = evidence.first(num_absorbed, most_leaving)
+        leaving = evidence.first(
+            num_absorbed, most_leaving if devices.is_cpu() else len(evidence.y)
+        )
         absorbed = full.absorb(leaving, guide).belief(prior)
         fitted = guide.belief(prior), select(leaving.weight.sum() > 0, absorbed, prior)
         # Without a refit only the filter knows the leaving rows, so it takes over all of them.
         fallback = state.belief, select(is_rebuild, state.base, state.belief)
         (belief, base), is_sound = _refit.if_sound(fitted, jnp.bool_(True), fallback)
-        is_gone = ((jnp.arange(len(rows.y)) < num_leaving) | ~is_sound) & ~is_rebuild
+        is_gone = jnp.where(is_rebuild, False, (jnp.arange(len(rows.y)) < num_leaving) | ~is_sound)
         window, gone = (
             dataclasses.replace(rows, weight=jnp.where(is_in, rows.weight, 0))
             for is_in in (~is_gone, is_gone)
@@ -162,12 +173,15 @@ class SVI(Learner[SVIState]):
 
 
 def _problem(
-    state: SVIState, is_rebuild: Array, num_leaving: Array
+    state: SVIState, is_rebuild: Array | bool, num_leaving: Array
 ) -> tuple[Belief, Evidence, Array]:
     """The prior and the evidence of a refit or a rebuild, and how many first rows to absorb."""
     window, sample = state.window, state.sample
-    if state.prior is None or sample is None:
+    if state.prior is None or sample is None or is_rebuild is False:
         return state.base, evidence_of(state.base, window), num_leaving
+    if is_rebuild is True:
+        rows = jax.tree.map(lambda *v: jnp.concatenate(v), sample, window)
+        return state.prior, evidence_of(state.prior, rows), jnp.int32(len(sample.y))
     prior, size = select(is_rebuild, state.prior, state.base), len(window.y)
     length = size + -(-len(sample.y) // size) * size
 

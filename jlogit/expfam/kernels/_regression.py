@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jlogit import _data, links, regression
 from jlogit._core import checks, control, devices
-from jlogit._core.arrays import AnyArray, ArrayLike, is_traced, matmul, owned
+from jlogit._core.arrays import FULL, AnyArray, ArrayLike, is_traced, matmul, owned
 from jlogit._core.records import annotation, record
 from jlogit._core.status import BAD_VALUE, Result, warn_unless_converged
 from jlogit._data import frames
@@ -253,7 +253,8 @@ def _duals(linear: Fit, design: Array, y: Array, weight: Array | None) -> Array:
         return regression.objective(linear.model, design, y, sample_weight=weight, offset=offset)
 
     zeros = jnp.zeros((len(design), *linear.model.intercept.shape), design.dtype)
-    return -jax.grad(loss)(zeros) / linear.l2[0]
+    with jax.default_matmul_precision(FULL):
+        return -jax.grad(loss)(zeros) / linear.l2[0]
 
 
 def _on_landmarks(features: Nystrom, coef: Array) -> Array:
