@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy  # Its subpackages are slow to load, and this way load on first use.
 
-_NUMBERS_AT_ONCE, _PAIRS_AT_ONCE = 1 << 17, 1 << 19
+_NUMBERS_AT_ONCE, _PAIRS_AT_ONCE = 1 << 17, 1 << 16
 # More pairs than this are listed again at each use, since each takes 16 bytes.
 _MOST_KEPT = 1 << 25
 # Nanoseconds for a pair that is listed, and for an entry and a pair in the BLAS.
-_PER_PAIR, _PER_DENSE_ENTRY, _PER_DENSE_PAIR = 6, 4, 0.05
+_PER_PAIR, _PER_DENSE_ENTRY, _PER_DENSE_PAIR = 5, 4, 0.05
 
 
 class _Pairs(NamedTuple):

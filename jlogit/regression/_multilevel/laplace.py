@@ -29,7 +29,7 @@ _MAX_STEPS, _HALVINGS = 200, 50
 # The mode is found after a step this short, or one below the second size that no longer shrinks.
 _TOLERANCE, _ROUNDING = 1e-9, 1e-6
 # An old factor serves while each step is at most this share of the last (the chord method).
-_CONTRACTION = 0.03
+_CONTRACTION = 0.25
 # The quadratic model holds over so small a change of scores.
 _SAFE_CHANGE = 0.02
 _ARMIJO = 1e-4
