@@ -83,4 +83,4 @@ def likelihood() -> list[Row]:
     )
 
 
-CASES = [partial(binary, 0.0, 1.5), partial(binary, 0.9, 3), softmax, likelihood]
+CASES = [partial(binary, 0.0, 2.5), partial(binary, 0.9, 3), softmax, likelihood]

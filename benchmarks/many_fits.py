@@ -40,7 +40,7 @@ def bootstrap() -> list[Row]:
 
     harness.require(fits.converged.all() and gap(models) <= tuning.GAP, "a bootstrap fit missed")
     loops = [(f"a loop of {name}", loop(i)) for i, (name, _) in enumerate(each[0])]
-    peers = tuning.fastest([pair for pair in loops if "glum" not in pair[0]], gap, 10)
+    peers = tuning.fastest([pair for pair in loops if "glum" not in pair[0]], gap, 15)
     peers += tuning.fastest([pair for pair in loops if "glum" in pair[0]], gap, None)
     size[0] = len(each)
     return harness.compare(

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 import jlogit
 from jlogit import crf
 from jlogit._core import devices
+from jlogit._matrix import dense
 from tests.cases import gaussian, newton
 from tests.crf.enumeration import Enumeration, random_chain, stack
 from tests.test_transformations import CALLS, UNDIFFERENTIABLE, X
@@ -63,3 +64,29 @@ def test_fits_match_float64(num_classes):
     assert_allclose(
         coef if num_classes is None else coef @ np.array([-1, 1]), newton(x, y)[0], 1e-4
     )
+
+
+@pytest.mark.parametrize("num_classes", [None, 2])
+def test_a_table_past_one_block_matches_float64_whatever_its_padding(num_classes, monkeypatch):
+    monkeypatch.setattr(dense, "_ACCELERATOR_BLOCK", (1 << 15, 256, 1 << 24))
+    x, y = gaussian(40_001)
+    x, weight = (x + 100).astype(np.float32), np.arange(len(x)) % 3
+    padded = jnp.where(weight[:, None] > 0, x, np.nan)
+    result = jlogit.fit(padded, y, num_classes=num_classes, sample_weight=weight, backend="jax")
+    coef = result.model.coef if num_classes is None else result.model.coef @ np.array([-1, 1])
+    assert result.converged
+    assert_allclose(coef, newton(x, y, weight=weight)[0], 1e-4)
+
+
+@pytest.mark.parametrize("num_classes", [None, 2])
+def test_gradients_of_many_models_on_many_rows_match_float64(num_classes):
+    x, y = gaussian(20_001)
+    coefs = np.random.default_rng(0).normal(size=(4, 3))
+
+    def loss(coef):
+        if num_classes is None:
+            return jlogit.objective(jlogit.Logistic(coef, 0.0), x, y)
+        return jlogit.objective(jlogit.Logistic(jnp.outer(coef, jnp.arange(2)), np.zeros(2)), x, y)
+
+    right = (1 / (1 + np.exp(-coefs @ x.T)) - y) @ x
+    assert_allclose(jax.jit(jax.vmap(jax.grad(loss)))(coefs), right, rtol=1e-5, atol=1e-2)

@@ -19,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _NUMBERS_AT_ONCE, _ON_AN_ACCELERATOR = 1 << 18, 1 << 24
 # On an accelerator, groups only bound the memory, and each launches a whole program's kernels.
 _GROUP_ON_AN_ACCELERATOR = 1 << 26
+# A CPU kernel is several times as slow if whole vectors do not make up its length.
+_VECTOR = 16
 
 # Zeroes, along the last axis, the rows that an earlier block has had.
 Once = Callable[[Array], Array]
@@ -43,8 +45,9 @@ def over_blocks(
     rows = len(jax.tree.leaves(leading)[0])
     if rows <= most:
         return visit(leading, trailing, lambda values: values)
-    count = -(-rows // most)
-    size = -(-rows // count)
+    grain = _VECTOR if most >= _VECTOR**2 else 1
+    count = -(-rows // (most // grain * grain))
+    size = -(-rows // (count * grain)) * grain
 
     def visit_block(index: Array) -> tuple[Any, Any]:
         start = jnp.minimum(index * size, rows - size)
@@ -80,7 +83,7 @@ def in_groups(function: F, cost: int) -> F:
     """`function`, for which a `vmap` runs a few members at a time, if each needs `cost` numbers.
 
     Their scratch then stays in cache, and a slow member holds up only its own group. The arguments
-    must have no derivatives.
+    must have no derivatives, and `function` must close over no tracer.
     """
     # A loop over a batch that is sharded would gather it.
     if jax.device_count() > 1:

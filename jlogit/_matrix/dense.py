@@ -66,6 +66,8 @@ class Dense:
         return self._pass(lambda z, _, __: (self._times(z, params), None), None, params.ndim)[0]
 
     def rmatvec(self, values: Array) -> Array:
+        if values.ndim == 1 and (transposed := self._transposed()) is not None:
+            return matmul(transposed, values)
         return self._pass(lambda z, v, once: (None, self._sum(z, once(v))), values, values.ndim)[1]
 
     def sweep(
@@ -92,7 +94,7 @@ class Dense:
 
         def block_gram(z: Array, part: tuple, once: Once) -> tuple[None, Array]:
             w, z = once(to_weights(part[0])), self._completed(z)
-            across = z.T if part[1] is None else part[1]
+            z, across = (z, z.T) if part[1] is None else (part[1].T, part[1])
             if by_pairs:
                 return None, sum_over_rows(w, (across[first] * across[second]).T)
             if is_host():

@@ -12,10 +12,11 @@ from jaxtyping import Array
 from jlogit._core import control, devices
 from jlogit._core.arrays import AnyArray
 from jlogit._core.backend import barrier, is_host, stop_gradient, xp
+from jlogit._core.derivatives import custom_jvp_except
 from jlogit._core.records import record, static
 from jlogit._core.status import Status
 from jlogit._data import Rows
-from jlogit._matrix import WithShared, in_groups, is_sparse, standardise
+from jlogit._matrix import Design, WithShared, in_groups, is_sparse, standardise
 from jlogit._solvers import collinearity, implicit, outliers, strategy
 from jlogit._solvers.loss import RowLoss
 from jlogit._solvers.problem import Problem
@@ -110,10 +111,21 @@ def spreads(task: Task) -> Array:
     weight = None if weight is None else xp.asarray(weight, dtype)
     design, _, scale = standardise(task.rows.x, weight, xp.zeros((), dtype), intercept=True)
     share = xp.ones(design.shape[0], dtype) if weight is None else weight
-    design, share = design.for_autodiff(), share / xp.where(share.sum() > 0, share.sum(), 1)
-    mean, square = design.rmatvec(share)[:-1], design.gram_diagonal(share)[:-1]
+    mean, square = _moments(design, share / xp.where(share.sum() > 0, share.sum(), 1))
     varies = square - mean**2 > _ROUNDINGS * xp.finfo(dtype).eps * square
     return xp.where(varies, scale * xp.sqrt(xp.where(varies, square - mean**2, 1)), 1)
+
+
+@custom_jvp_except()
+def _moments(design: Design, share: Array) -> tuple[Array, Array]:
+    """Each feature's mean and mean square. Only their derivative needs a copy of the rows."""
+    return design.rmatvec(share)[:-1], design.gram_diagonal(share)[:-1]
+
+
+@_moments.defjvp
+@control.default_promotion
+def _moments_jvp(primals: tuple, tangents: tuple) -> tuple:
+    return jax.jvp(lambda z, share: _moments.fun(z.for_autodiff(), share), primals, tangents)
 
 
 def on_raw_columns(
@@ -165,7 +177,8 @@ def solve_task(
         task, l2, l1 = on_raw_columns(task, l2, l1)
     posed = _pose(task, l2, l1)
     full = strategy.can_factor(posed.problem) if solver == "auto" else solver == "newton"
-    if is_host() or task.firth or is_sparse(x):
+    # A user's function may close over a value that is being mapped, which a group cannot slice.
+    if is_host() or task.firth or is_sparse(x) or not task.likelihood.is_built_in:
         found = _search(task, posed, init, tol, max_steps, full=full)
     else:
         # Each group poses its own problems, so `posed` is computed only for a derivative.

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jlogit
-from jlogit import Status
+from jlogit import Status, likelihoods
 from tests.cases import gaussian, newton
 
 X, Y = gaussian(3000)
@@ -42,3 +42,14 @@ def test_gradients_pass_through_the_groups():
         for strength, weight in zip(l2, weights, strict=True)
     ]
     assert_allclose(got, np.array(right) / 0.02, rtol=1e-3)
+
+
+def test_a_likelihood_may_close_over_the_mapped_value():
+    x, y, precisions = X[:50, :1], X[:50, 1], np.float32([0.5, 2])
+
+    def slope(precision):
+        normal = likelihoods.from_log_prob(lambda score, y: -precision / 2 * (score - y) ** 2)
+        return jlogit.fit(x, y, likelihood=normal, l2=10.0, fit_intercept=False).model.coef[0]
+
+    right = x[:, 0] @ y / ((x**2).sum() + 10 / precisions)
+    assert_allclose(jax.vmap(slope)(precisions), right, rtol=1e-4)
