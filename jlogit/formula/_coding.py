@@ -284,7 +284,7 @@ def matrix(terms: Terms, values: Values, count: int) -> Matrix:
             return C(pd.Categorical.from_codes(value.astype(np.int8), pd.Index([False, True])))
         return value.astype(float) if type(value) is np.ndarray else value
 
-    formula = SimpleFormula([Term(map(factor, term)) for term in terms], _ordering="none")
+    formula: Any = SimpleFormula([Term(map(factor, term)) for term in terms], _ordering="none")
     context = {key(source): given(values[source]) for source in sources_of(terms)}
     spec = ModelSpec(formula, output="numpy", na_action=NAAction.IGNORE)
     try:

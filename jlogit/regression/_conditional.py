@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jlogit import _data
 from jlogit._core import checks, dispatch, status
 from jlogit._core.arrays import ArrayLike, float_dtype, is_traced, resolution
-from jlogit._core.backend import HostArray, on_host
+from jlogit._core.backend import HostArray, on_host, xp
 from jlogit._core.records import record
 from jlogit._core.status import Status
 from jlogit._data import frames
@@ -40,9 +40,9 @@ class ConditionalFit(Fit):
             from the likelihood, and are 0.
     """
 
-    num_sets: Int[Array, ""]
-    num_uninformative: Int[Array, ""]
-    constant_features: Bool[Array, " features"]
+    num_sets: Int[Array, ""] = dataclasses.field(kw_only=True)
+    num_uninformative: Int[Array, ""] = dataclasses.field(kw_only=True)
+    constant_features: Bool[Array, " features"] = dataclasses.field(kw_only=True)
 
     def _explain(self, status: Status, feature_names: Sequence[str] | None = None) -> str:
         text = super()._explain(status, feature_names)
@@ -196,7 +196,7 @@ def _solve(
             "nothing to fit."
         )
     l2 = np.broadcast_to(l2, varies.shape)
-    weight = sample.weight * sets.is_informative[sets.index]
+    weight: HostArray = sample.weight * sets.is_informative[sets.index]
     least_scale = np.sqrt(l2[varies] / weight.sum())
     design, _, scale = standardise(sample.x[:, varies], weight, least_scale, intercept=False)
     loss, ridge = SetLoss.of(sets, sample.y, weight), l2[varies] / scale / scale
@@ -204,7 +204,7 @@ def _solve(
     tol = strategy.default_tol(problem) if tol is None else tol
     solution = _restricted.descend(problem, np.zeros_like(ridge), tol, max_steps)
 
-    has_stopped = np.isin(solution.status, (Status.CONVERGED, Status.STALLED))
+    has_stopped = (solution.status == Status.CONVERGED) | (solution.status == Status.STALLED)
     missed, falls_short = collinearity.missed_direction(
         problem, solution, tol, has_stopped, loss.gradient
     )
@@ -212,9 +212,9 @@ def _solve(
     is_hidden, is_coded = outliers.are_hiding_rows(problem, diagonal, separating(missed))
     code = final_status(
         solution.status,
-        lacks_class=np.False_,
+        lacks_class=xp.zeros((), bool),
         has_outliers=is_hidden,
-        rounding=np.zeros(1),
+        rounding=xp.zeros(1),
         falls_short=falls_short | is_coded,
     )
     coef, moves = np.zeros((2, len(varies)))
@@ -226,13 +226,13 @@ def _solve(
         objective=solution.value,
         status=code,
         num_steps=solution.num_steps,
-        separating_features=separating(moves),
-        empty_classes=np.zeros(2, bool),
+        separating_features=separating(xp.asarray(moves)),
+        empty_classes=xp.zeros(2, bool),
         l2=l2,
         l1=None,
         fit_intercept=False,
         firth=False,
-        num_sets=np.array(len(sets.sizes)),
+        num_sets=xp.asarray(len(sets.sizes)),
         num_uninformative=(~sets.is_informative).sum(),
         constant_features=~varies,
     )

@@ -84,7 +84,7 @@ class Fitted:
 
         self.display = Display(fit, reference_class)
         params = self.display.params
-        self.offsets = self.likelihood.lift(sample.offset.T).reshape(len(params), -1).T
+        self.offsets = np.reshape(self.likelihood.lift(sample.offset.T), (len(params), -1)).T
         self.scores = sample.x @ params[:, 1:].T + params[:, 0] + self.offsets
         self.diverges = int(fit.status) in (Status.SEPARATED, Status.EMPTY_CLASS)
         # Short of the optimum, curvature says nothing about the estimate's spread.

@@ -26,7 +26,7 @@ def on_plane(problem: Problem, origin: HostArray, basis: np.ndarray, l2: HostArr
     """`problem` for the parameters ``origin + basis @ u``, as one in ``u`` with the ridge `l2`."""
     loss = problem.loss
     design: Any = _Plane(problem.design, basis, origin.shape)
-    restricted = _PlaneLoss(loss.y, loss.weight, loss.likelihood, loss)
+    restricted = _PlaneLoss(loss.y, loss.weight, loss.likelihood, inner=loss)
     return Problem(design, restricted, problem.scores(origin), l2 * np.ones_like(basis[0]))
 
 
@@ -55,7 +55,7 @@ class _Plane:
 
 @record
 class _PlaneLoss(RowLoss):
-    inner: RowLoss
+    inner: RowLoss = dataclasses.field(kw_only=True)
 
     def inside_loop(self, carried: HostArray) -> "_PlaneLoss":
         return self

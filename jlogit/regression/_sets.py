@@ -34,7 +34,7 @@ class _Batch(NamedTuple):
     """
 
     rows: np.ndarray
-    count: np.ndarray
+    num_drawn: np.ndarray
     sign: np.ndarray
 
 
@@ -97,9 +97,9 @@ class _Draws:
     """
 
     def __init__(self, batch: _Batch, scores: np.ndarray, floor: float = 0.0) -> None:
-        self.rows, self.count, self.sign = batch
+        self.rows, self.num_drawn, self.sign = batch
         own = np.where(self.rows < 0, -np.inf, self.sign * scores[self.rows])
-        log_sums = np.full((self.count.max() + 1, len(self.count)), -np.inf)
+        log_sums = np.full((self.num_drawn.max() + 1, len(self.num_drawn)), -np.inf)
         log_sums[0] = 0
         self.log_odds = np.full((len(own), *log_sums.shape), -np.inf)
         for j in reversed(range(len(own))):
@@ -118,7 +118,7 @@ class _Draws:
     def log_probs(self, y: np.ndarray) -> np.ndarray:
         """That of each row's label, given the labels before it."""
         are_drawn = self.are_drawn(y)
-        to_draw = self.count - are_drawn.cumsum(0) + are_drawn
+        to_draw = self.num_drawn - are_drawn.cumsum(0) + are_drawn
         log_odds = np.take_along_axis(self.log_odds, to_draw[:, None], 1)[:, 0]
         return -np.logaddexp(0, np.where(are_drawn, -log_odds, log_odds))
 
@@ -126,7 +126,7 @@ class _Draws:
         """Each row's of being drawn and of being left. The products below need this pass first."""
         self._draw, self._leave = (1 / (1 + np.exp(side * self.log_odds)) for side in (-1, 1))
         visits = np.zeros_like(self.log_odds)
-        visits[0, self.count, np.arange(len(self.count))] = 1
+        visits[0, self.num_drawn, np.arange(len(self.num_drawn))] = 1
         for j in range(len(visits) - 1):
             visits[j + 1] = visits[j] * self._leave[j]
             visits[j + 1, :-1] += visits[j, 1:] * self._draw[j, 1:]

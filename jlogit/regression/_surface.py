@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jlogit import links
-from jlogit._core.backend import HostArray
+from jlogit._core.backend import HostArray, xp
 from jlogit._matrix import Dense, WithShared
 from jlogit._solvers.loss import RowLoss
 from jlogit._solvers.problem import Problem
@@ -82,7 +82,7 @@ class Surface:
         """The `directions` of the model that has only the columns with these `coordinates`."""
         likelihood, basis = self._fitted.likelihood, np.linalg.qr(coordinates)[0]
         if likelihood.ignores_shift:
-            differences = likelihood.contrasts(np.eye(likelihood.num_classes), 1)
+            differences = likelihood.contrasts(xp.eye(likelihood.num_classes), 1)
             return np.kron(np.linalg.qr(differences)[0], basis)
         shared = likelihood.num_shared
         result = np.pad(basis, ((shared, 0), (shared, 0)))
