@@ -13,7 +13,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
 nav:
   - Choosing a method: index.md
-  - Regression: [regression.md, formulas.md, likelihoods.md, selection.md, inference.md, derivatives.md]
+  - Regression: [regression.md, formulas.md, multilevel.md, likelihoods.md, selection.md, inference.md, derivatives.md]
   - Sequences: [crf.md, segments.md, tag-schemes.md, tagger.md]
   - Bayesian and online: [bayes.md, hierarchical.md, numpyro.md, online.md, bounds.md, bandits.md]
   - Exponential families: [expfam.md, hmm.md, kernels.md, experiments.md, theorems.md]
@@ -22,6 +22,7 @@ nav:
   - Moving to jlogit: [from-scikit-learn.md, from-r.md, from-statsmodels.md, from-pytorch-crf.md, from-crfsuite.md, from-numpyro.md]
   - Reference:
       - numerics.md
+      - limits.md
       - architecture.md
       - api/jlogit.md
       - api/links.md
