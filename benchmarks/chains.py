@@ -108,7 +108,7 @@ def loss_and_gradient(shape: tuple[int, int, int], *, bio: bool = False) -> list
         peers = [Peer("textbook scan", lambda: textbook(*args), target)]
     if peer:
         harness.require(np.isclose(peer[0](), right_value, rtol=1e-4), "pytorch-crf disagrees")
-        peers.insert(0, Peer("pytorch-crf", peer[0], 20 if harness.is_gpu() else 12))
+        peers.insert(0, Peer("pytorch-crf", peer[0], 100 if harness.is_gpu() else 12))
     return harness.compare(
         f"CRF loss and gradient {shape}{', BIO' if bio else ''}",
         lambda: ours(*args),
@@ -131,7 +131,7 @@ def viterbi(shape: tuple[int, int, int]) -> list[Row]:
     return harness.compare(
         f"Viterbi {shape}",
         lambda: crf.viterbi(chain),
-        [Peer("pytorch-crf", peer[1], 6)] if peer else [],
+        [Peer("pytorch-crf", peer[1], 80 if harness.is_gpu() else 13)] if peer else [],
         cold_seconds=cold,
         memory=harness.temporary_bytes(crf.viterbi, chain),
         accuracy=accuracy,

@@ -116,8 +116,20 @@ class Lattice:
         flags = self.mask, self.is_linked, self.is_followed, self.is_reset
         return Position(self.emissions, self.edges, *flags)
 
+    def following(self) -> Position:
+        """The position after each. The end of the row counts as the start of another sequence."""
+        after = jax.tree.map(lambda leaf: jnp.roll(leaf, -1, 0), self.positions())
+        is_last = (jnp.arange(len(self.mask)) == len(self.mask) - 1) & self.mask.any()
+        is_reset = is_last if after.is_reset is None else is_last | after.is_reset
+        return replace(after, is_reset=is_reset)
+
     def pair_scores(self, here: Position) -> Array:
         return self.transitions if here.edges is None else self.transitions + here.edges
+
+    def entering(self, leaving: Float[Array, "time tags"]) -> Float[Array, "time+1 tags"]:
+        """What enters each position and then the end, given what leaves the unmasked ones."""
+        latest = jnp.where(self.mask, jnp.arange(len(leaving)), self.previous)
+        return jnp.pad(leaving, ((1, 0), (0, 0)))[jnp.pad(latest + 1, (1, 0))]
 
     def map_scores(self, function: Callable[[Array], Array]) -> "Lattice":
         scores = {key: getattr(self, key) for key in _SCORES}

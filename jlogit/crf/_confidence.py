@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlogit._core import control
 from jlogit._core.arrays import ArrayLike
-from jlogit.crf import _calls, _exact, _paths
+from jlogit.crf import _calls, _logs, _paths
 from jlogit.crf._arguments import STARTS, STOPS, TAGS
-from jlogit.crf._chain import Chain, Lattice, Position
-from jlogit.crf._information import _log_softmax
+from jlogit.crf._chain import Chain, Lattice
+from jlogit.crf._exact import log_softmax
 
 
 def log_marginals(chain: Chain) -> Float[Array, "*batch time tags"]:
@@ -52,23 +51,7 @@ def span_log_prob(
 
 
 def _log_marginals(lattice: Lattice) -> Array:
-    lattice = lattice.centred()
-    return _from_messages(lattice, _exact.forward(lattice)[0])
-
-
-def _from_messages(lattice: Lattice, messages: Array) -> Array:
-    # Recomputing a step in reverse mode keeps tags² numbers per position out of memory.
-    @jax.checkpoint
-    def step(later: Array, given: tuple[Array, Position]) -> tuple[Array, Array]:
-        # earlier[i] = logsumexp_j(log P(previous tag i | this tag j) + later[j])
-        message, here = given
-        later = _log_softmax(later)
-        pairs = _log_softmax(_exact.backward_scores(lattice, message, here)) + later
-        return jnp.where(here.is_preceded, _exact.normalise(pairs)[1], later), later
-
-    steps = messages[:-1], lattice.positions()
-    _, log_probs = control.scan(step, messages[-1], steps, reverse=True)
-    return jnp.where(lattice.mask[:, None], log_probs, -jnp.inf)
+    return _logs.posterior(lattice.centred())[1]
 
 
 def _span_log_prob(lattice: Lattice, tags: Array, starts: Array, stops: Array) -> Array:
@@ -76,10 +59,10 @@ def _span_log_prob(lattice: Lattice, tags: Array, starts: Array, stops: Array) -
     if not time:
         return jnp.zeros(starts.shape, lattice.start.dtype)
     lattice = lattice.centred()
-    messages, incoming = _exact.forward(lattice)[0], lattice.transitions.T
-    alone = _paths.at_tags(_from_messages(lattice, messages), tags)
+    (messages, log_probs), incoming = _logs.posterior(lattice), lattice.transitions.T
+    alone = _paths.at_tags(log_probs, tags)
     into = jax.vmap(_paths.scores_into, (None, 0, 0))(incoming, lattice.positions(), tags)
-    given_next = _log_softmax((messages[:-1] + into).T).T
+    given_next = log_softmax((messages[:-1] + into).T).T
     # Entry t is the log-probability of the tag before position t, given the tag at t.
     terms = _paths.at_tags(given_next, _paths.previous_tags(lattice, tags))
 

@@ -16,7 +16,16 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jlogit._core import buckets, checks, control, devices
-from jlogit.crf import _calls, _chain, _padding, _paths, _posterior, _ranking, _segment_calls
+from jlogit.crf import (
+    _calls,
+    _chain,
+    _padding,
+    _paths,
+    _posterior,
+    _ranking,
+    _segment_calls,
+    _walks,
+)
 from jlogit.crf._chain import Chain, Lattice
 from jlogit.crf._segments import Segmentation, Segments
 
@@ -120,7 +129,7 @@ def _check_size(chain: Chain, paths: int) -> None:
 
 
 def _viterbi(lattice: Lattice) -> tuple[Array, Array]:
-    tags = _paths.best_path(lattice)
+    tags = _walks.best_path(lattice)
     is_legal = ((tags >= 0) == lattice.mask).all()
     return tags, jnp.where(is_legal, _paths.path_score(lattice, tags), -jnp.inf)
 
@@ -137,7 +146,7 @@ def _marginal_decode(lattice: Lattice) -> Array:
     lattice = lax.stop_gradient(lattice)
     rules = lattice.map_scores(lambda scores: jnp.where(scores > -jnp.inf, 0, scores))
     gains = rules.emissions + _posterior.posterior(lattice).marginals
-    return _paths.best_path(replace(rules, emissions=gains))
+    return _walks.best_path(replace(rules, emissions=gains))
 
 
 @partial(control.jit, static_argnums=2)
@@ -152,7 +161,7 @@ def _sample(
 @devices.maps_rows
 def _draw(key: PRNGKeyArray, chain: Chain, count: int, time: Array) -> _calls.Outcome:
     def one(lattice: Lattice, index: Array) -> Array:
-        return _paths.random_paths(jax.random.fold_in(key, index[0]), lattice, count, time)
+        return _walks.random_paths(jax.random.fold_in(key, index[0]), lattice, count, time)
 
     batch = _chain.batch_shape(chain)
     indices = jnp.arange(math.prod(batch)).reshape(*batch, 1)

@@ -9,6 +9,7 @@ from jlogit._core import control
 from jlogit._core.arrays import accumulate
 from jlogit._core.records import record
 from jlogit.crf._chain import Lattice, Position
+from jlogit.crf._maxima import largest
 
 
 @record
@@ -30,8 +31,19 @@ class Posterior:
 
 def finite_max(values: Array, axis: int | None = -1) -> Array:
     """A shift for exponentials: the maximum, or zero if all is forbidden. It has no derivative."""
-    top = lax.stop_gradient(values).max(axis, keepdims=True)
+    values = lax.stop_gradient(values)
+    if axis is None:
+        top = values.max(keepdims=True)
+    else:
+        top = jnp.expand_dims(largest(values, axis), axis)
     return jnp.where(top > -jnp.inf, top, 0)
+
+
+def scores_at(lattice: Lattice, here: Position, arriving: Array) -> tuple[Array, Array]:
+    """A position's emissions and, apart, its other scores, given what arrives by transitions."""
+    others = jnp.where(here.is_linked, arriving, lattice.start)
+    others = others + jnp.where(here.is_followed, 0, lattice.end)
+    return jnp.where(here.is_used, here.emissions, 0), others
 
 
 def arrive(lattice: Lattice, here: Position, arriving: Array) -> tuple[Array, Array]:
@@ -39,9 +51,7 @@ def arrive(lattice: Lattice, here: Position, arriving: Array) -> tuple[Array, Ar
 
     The peak comes off the emissions first: adding the other scores to large ones would round them.
     """
-    others = jnp.where(here.is_linked, arriving, lattice.start)
-    others = others + jnp.where(here.is_followed, 0, lattice.end)
-    emissions = jnp.where(here.is_used, here.emissions, 0)
+    emissions, others = scores_at(lattice, here, arriving)
     peak = finite_max(emissions + others, 0)
     return (emissions - peak) + others, peak[0]
 
@@ -53,6 +63,17 @@ def normalise(scores: Array, axis: int = -1) -> tuple[Array, Array]:
     total = odds.sum(axis, keepdims=True)
     safe = jnp.where(total > 0, total, 1)
     return odds / safe, jnp.where(total > 0, jnp.log(safe) + top, -jnp.inf).squeeze(axis)
+
+
+def log_softmax(scores: Array) -> Array:
+    """Log-probabilities down each column, accurate near zero; ``-inf`` if all is forbidden.
+
+    It has no custom derivative, which JAX would drop inside a scan after one reverse pass.
+    """
+    shifted = scores - finite_max(scores, 0)
+    is_top = (shifted == 0).astype(scores.dtype)
+    rest = (jnp.exp(shifted) - is_top).sum(0) + jnp.maximum(is_top.sum(0) - 1, 0)
+    return shifted - jnp.log1p(rest)
 
 
 def advance(lattice: Lattice, message: Array, here: Position) -> tuple[Array, Array, Array]:

@@ -7,12 +7,23 @@ Each costs O(time x tags²) per sequence. A NaN or ``+inf`` score, or an unknown
 import math
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from jlogit._core.arrays import ArrayLike
-from jlogit.crf import _calls, _chain, _exact, _information, _paths, _posterior, _segment_calls
+from jlogit.crf import (
+    _calls,
+    _chain,
+    _exact,
+    _information,
+    _logs,
+    _paths,
+    _posterior,
+    _segment_calls,
+    _sweeps,
+)
 from jlogit.crf._arguments import ALLOWED, TAGS
 from jlogit.crf._chain import Chain, Lattice
 from jlogit.crf._segments import Segmentation, Segments
@@ -155,6 +166,13 @@ def _marginals(lattice: Lattice) -> Array:
 
 def _pair_marginals(lattice: Lattice) -> Array:
     lattice = lattice.centred()
+    if _sweeps.is_fused(lattice):
+        messages, log_probs = _logs.posterior(lattice)
+        back = jax.vmap(_exact.predecessors, (None, 0, 0))(
+            lattice, messages[:-1], lattice.positions()
+        )
+        pairs = back * jnp.exp(log_probs)[:, None]
+        return jnp.where(lattice.is_linked[:, None, None], pairs, 0)[1:]
     if lattice.edges is None:
         # With edges, a posterior keeps the pairs of each step apart.
         shape = lattice.mask.shape + lattice.transitions.shape

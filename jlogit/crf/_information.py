@@ -14,8 +14,9 @@ from jaxtyping import Array, Float
 
 from jlogit._core import control
 from jlogit._core.control import select
-from jlogit.crf import _exact
+from jlogit.crf import _exact, _logs, _sweeps
 from jlogit.crf._chain import Lattice, Position
+from jlogit.crf._exact import log_softmax
 
 
 def entropy(lattice: Lattice) -> Float[Array, ""]:
@@ -47,7 +48,12 @@ def _expected(cost: Callable[..., Array], *lattices: Lattice) -> Array:
     `cost` maps each lattice's ``log P(tag | next tag)`` to terms that are summed over the tag.
     """
     lattices = tuple(lattice.centred() for lattice in lattices)
-    messages = [_exact.forward(lattice)[0] for lattice in lattices]
+    first, log_marginals = lattices[0], None
+    if _sweeps.is_fused(first):
+        own, log_marginals = _logs.posterior(first)
+    else:
+        own = _logs.messages(first)
+    messages = [own, *map(_logs.messages, lattices[1:])]
 
     def retreat(later: tuple[Array, Array], log_probs: list[Array]) -> tuple[tuple, Array]:
         # A marginal can underflow, so what is possible, and can make the sum infinite, is kept too.
@@ -65,7 +71,7 @@ def _expected(cost: Callable[..., Array], *lattices: Lattice) -> Array:
     @jax.checkpoint
     def step(later: tuple, given: list[tuple[Array, Position]]) -> tuple[tuple, Array]:
         log_probs = [
-            _log_softmax(_exact.backward_scores(lattice, message, here))
+            log_softmax(_exact.backward_scores(lattice, message, here))
             for lattice, (message, here) in zip(lattices, given, strict=True)
         ]
         earlier, term = retreat(later, log_probs)
@@ -74,19 +80,12 @@ def _expected(cost: Callable[..., Array], *lattices: Lattice) -> Array:
 
     # The last tag is followed by the end of the sequence, one certain outcome.
     end = jnp.ones(1, messages[0].dtype), jnp.ones(1, bool)
-    last, last_term = retreat(end, [_log_softmax(message[-1, :, None]) for message in messages])
+    last, last_term = retreat(end, [log_softmax(message[-1, :, None]) for message in messages])
     steps = [(m[:-1], lattice.positions()) for m, lattice in zip(messages, lattices, strict=True)]
-    _, terms = control.scan(step, last, steps, reverse=True)
-    total = terms.sum() + jnp.where(lattices[0].mask.any(), last_term, 0)
+    if log_marginals is None:
+        _, terms = control.scan(step, last, steps, reverse=True)
+    else:
+        laters = jnp.exp(log_marginals), log_marginals > -jnp.inf
+        terms = _sweeps.map_steps(lambda x: step(*x)[1], (laters, steps), first.transitions.size)
+    total = terms.sum() + jnp.where(first.mask.any(), last_term, 0)
     return jnp.where(total < jnp.inf, total, lax.stop_gradient(total))
-
-
-def _log_softmax(scores: Array) -> Array:
-    """Log-probabilities down each column, accurate near zero; ``-inf`` if all is forbidden.
-
-    It has no custom derivative, which JAX would drop inside a scan after one reverse pass.
-    """
-    shifted = scores - _exact.finite_max(scores, 0)
-    is_top = (shifted == 0).astype(scores.dtype)
-    rest = (jnp.exp(shifted) - is_top).sum(0) + jnp.maximum(is_top.sum(0) - 1, 0)
-    return shifted - jnp.log1p(rest)

@@ -7,6 +7,7 @@ every segmentation's score by one total, and leaves no large score on the best o
 A potential is the unevaluated sum of two floats, which holds any multiple of a large score exactly.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -44,41 +45,45 @@ class Levels(NamedTuple):
 
 
 def level(
-    scores: Float[Array, "time longest tags"],
+    given: Float[Array, "time longest tags"],
+    scores_at: Callable[[Array, Array], Array],
     transitions: Float[Array, "tags tags"],
     length: Int[Array, ""],
 ) -> tuple[Array, Array, Levels]:
-    """The reweighted scores, the small transitions, and what those lack."""
-    given = lax.stop_gradient((scores, transitions))
-    large, pairs = (jnp.where(is_large(part) & (part > -jnp.inf), part, 0) for part in given)
-    skeleton = [jnp.where(is_large(part), part, 0) for part in given]
-    gains, *potentials = _potentials(skeleton[0], skeleton[1], length)
-    return (scores - large) + gains, transitions - pairs, Levels(pairs, *potentials)
+    """The reweighted scores, the small transitions, and what those lack.
 
-
-def is_large(values: Array) -> Array:
-    """Whether each is too large to hold a fraction, as ``-inf`` is."""
-    return jnp.abs(values) >= 1 / jnp.finfo(values.dtype).eps
-
-
-def _potentials(scores: Array, transitions: Array, length: Array) -> tuple[Array, ...]:
-    """The reweighted `scores`, and the last three fields of `Levels`."""
+    ``scores_at(position, given[position])`` gives the scores of one position.
+    """
+    pairs, skeleton = _large_part(transitions)
 
     def step(window: tuple[Array, Array], here: tuple[Array, Array]) -> tuple[tuple, tuple]:
-        position, scores = here
-        gains, (high, low) = _below_best(*_add(*window, scores))
+        position, scores = here[0], scores_at(*here)
+        large, own = _large_part(scores)
+        gains, (high, low) = _below_best(*_add(*window, own))
         is_alive = gains.max(0) > -jnp.inf
         begun, best = _below_best(jnp.where(is_alive, high, -jnp.inf), low)
-        ended = (jnp.where(position > 0, transitions, 0) + begun).max(1)
+        ended = (jnp.where(position > 0, skeleton, 0) + begun).max(1)
         ended = jnp.where(position < length, ended, 0)
         window = jax.tree.map(
             lambda new, old: jnp.vstack([new, old[:-1]]), _add(*best, ended), window
         )
-        return window, (gains, begun, jnp.where(ended > -jnp.inf, ended, 0))
+        return window, ((scores - large) + gains, begun, jnp.where(ended > -jnp.inf, ended, 0))
 
-    zeros, steps = jnp.zeros(scores.shape[1:], scores.dtype), (jnp.arange(len(scores)), scores)
-    (high, low), found = control.scan(step, (zeros, zeros), steps, reverse=True)
-    return *found, high[0, 0] + low[0, 0]
+    zeros, steps = jnp.zeros(given.shape[1:], given.dtype), (jnp.arange(len(given)), given)
+    (high, low), (scores, begun, ended) = control.scan(step, (zeros, zeros), steps, reverse=True)
+    return scores, transitions - pairs, Levels(pairs, begun, ended, high[0, 0] + low[0, 0])
+
+
+def is_large(values: Array) -> Array:
+    """Whether each is too large to hold a fraction, and yet not ``-inf``."""
+    return (jnp.abs(values) >= 1 / jnp.finfo(values.dtype).eps) & (values > -jnp.inf)
+
+
+def _large_part(values: Array) -> tuple[Array, Array]:
+    """The large values and zero elsewhere, first without those that are ``-inf`` and then with."""
+    values = lax.stop_gradient(values)
+    large = jnp.where(is_large(values), values, 0)
+    return large, jnp.where(values > -jnp.inf, large, values)
 
 
 def _add(high: Array, low: Array, scores: Array) -> tuple[Array, Array]:

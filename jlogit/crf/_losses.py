@@ -8,14 +8,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlogit._core import control
 from jlogit._core.arrays import ArrayLike, as_array, is_traced
-from jlogit.crf import _calls, _chain, _paths
+from jlogit.crf import _calls, _chain, _logs, _paths
 from jlogit.crf._arguments import COSTS, TAG_WEIGHTS, TAGS, TOKEN_WEIGHTS
 from jlogit.crf._chain import Chain, Lattice, Position
-from jlogit.crf._exact import finite_max, normalise
+from jlogit.crf._exact import log_softmax
 from jlogit.crf._inference import path_log_prob
-from jlogit.crf._information import _log_softmax
 
 
 def weighted_loss(
@@ -100,20 +98,10 @@ def _weighted_loss(
 def _conditionals(lattice: Lattice, tags: Array) -> Float[Array, " time"]:
     """``log P(tags[t] | the tags before t)``, where the position is not masked."""
 
-    def with_emissions(here: Position, others: Array) -> Array:
-        emissions = jnp.where(here.is_used, here.emissions, 0)
-        return (emissions - finite_max(emissions + others)) + others
+    def scores(here: Position, previous: Array, onward: Array) -> Array:
+        pairs = lattice.transitions[previous]
+        pairs = pairs if here.edges is None else pairs + here.edges[previous]
+        return _logs.with_emissions(here, jnp.where(here.is_linked, pairs, lattice.start) + onward)
 
-    # Recomputing a step in reverse mode keeps tags² numbers per position out of memory.
-    @jax.checkpoint
-    def step(future: Array, given: tuple[Array, Position]) -> tuple[Array, Array]:
-        # future'[i] = logsumexp_j(pair[i, j] + emission[j] + future[j]) - peak
-        previous, here = given
-        onward, pairs = jnp.where(here.is_followed, future, lattice.end), lattice.pair_scores(here)
-        earlier = normalise(pairs + with_emissions(here, onward))[1]
-        entering = jnp.where(here.is_linked, pairs[previous], lattice.start)
-        return jnp.where(here.is_used, earlier, future), with_emissions(here, entering + onward)
-
-    steps = _paths.previous_tags(lattice, tags), lattice.positions()
-    _, scores = control.scan(step, jnp.zeros_like(lattice.end), steps, reverse=True)
-    return _paths.at_tags(_log_softmax(scores.T).T, tags)
+    steps = lattice.positions(), _paths.previous_tags(lattice, tags), _logs.futures(lattice)
+    return _paths.at_tags(log_softmax(jax.vmap(scores)(*steps).T).T, tags)

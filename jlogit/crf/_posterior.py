@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,40 +18,40 @@ from jlogit.crf import _exact, _parallel, _paths, _scaled
 from jlogit.crf._chain import Lattice
 from jlogit.crf._exact import Posterior
 
-
-def _fast_form(lattice: Lattice) -> Callable[[Lattice], tuple[Posterior, Array]] | None:
-    """An algorithm that also says whether its result can be trusted, if one applies."""
-    if lattice.is_parallel and len(lattice.mask) > 1:
-        return _parallel.posterior
-    return _scaled.posterior if lattice.edges is None else None
+# An algorithm that also says whether its result can be trusted.
+Fast = Callable[[Lattice], tuple[Any, Array]]
 
 
-# With `jit`, the value and the derivative of `normaliser` share one trace.
-@jax.custom_jvp
-@control.jit
 def posterior(lattice: Lattice) -> Posterior:
-    fast = _fast_form(lattice)
-    if fast is None:
-        return _exact.posterior(lattice)
+    if lattice.is_parallel and len(lattice.mask) > 1:
+        return guarded(_parallel.posterior, _exact.posterior, lattice)
+    if lattice.edges is None:
+        return guarded(_scaled.posterior, _exact.posterior, lattice)
+    return _exact_posterior(lattice)
+
+
+# With `jit`, here and below, the value and the derivative of `normaliser` share one trace.
+_exact_posterior = control.jit(_exact.posterior)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@partial(control.jit, static_argnums=(0, 1))
+def guarded(fast: Fast, exact: Callable[[Lattice], Any], lattice: Lattice) -> Any:
+    """The result of `fast` where it can be trusted, and that of `exact` elsewhere."""
     result, is_safe = fast(lattice)
-    return replace_where(~is_safe, lambda: _exact.posterior(lattice), result)
+    return replace_where(~is_safe, lambda: exact(lattice), result)
 
 
-@posterior.defjvp
+@guarded.defjvp
 @control.default_promotion
-def _posterior_jvp(
-    primals: tuple[Lattice], tangents: tuple[Lattice]
-) -> tuple[Posterior, Posterior]:
+def _guarded_jvp(
+    fast: Fast, exact: Callable[[Lattice], Any], primals: tuple[Lattice], tangents: tuple[Lattice]
+) -> tuple[Any, Any]:
     # A failed fast pass holds infinities, which a select would leak into derivatives as NaN. So
     # differentiate only the algorithm that serves the whole batch.
-    def either(lattice: Lattice) -> Posterior:
-        fast = _fast_form(lattice)
-        if fast is None:
-            return _exact.posterior(lattice)
+    def either(lattice: Lattice) -> Any:
         is_safe = fast(lax.stop_gradient(lattice))[1]
-        return control.cond(
-            anywhere(~is_safe), _exact.posterior, lambda given: fast(given)[0], lattice
-        )
+        return control.cond(anywhere(~is_safe), exact, lambda given: fast(given)[0], lattice)
 
     return jax.jvp(either, primals, tangents)
 

@@ -14,12 +14,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jlogit._core import control
+from jlogit._core import control, devices
 from jlogit._core.control import anywhere
 from jlogit._core.records import record
+from jlogit.crf import _maxima
 from jlogit.crf._chain import Lattice, Position
 from jlogit.crf._exact import finite_max
-from jlogit.crf._paths import best_messages, scores_into
+from jlogit.crf._paths import scores_into
+from jlogit.crf._walks import best_messages, tabulate, walk_back
+
+# The message that leaves a position, and the position after it.
+Step = tuple[Array, Position]
 
 
 @record
@@ -54,8 +59,10 @@ def best_paths(lattice: Lattice, k: int) -> tuple[Int[Array, "k time"], Bool[Arr
     lattice = lax.stop_gradient(lattice)
     time, tags = lattice.emissions.shape
     entering, last = best_messages(lattice)
-    leaving = jnp.concatenate([entering, last[None]])[1:]
-    follow = jax.vmap(partial(_follow, lattice, leaving), (None, 0))
+    steps = jnp.concatenate([entering, last[None]])[1:], lattice.following()
+    # An accelerator's walks choose for every later tag, and all of them share those choices.
+    best = None if devices.is_cpu() else tabulate(partial(_best_before, lattice), steps, tags)
+    follow = jax.vmap(partial(_follow, lattice, steps, best), (None, 0))
 
     def take_next(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
         rank, found = state
@@ -88,23 +95,35 @@ def best_paths(lattice: Lattice, k: int) -> tuple[Int[Array, "k time"], Bool[Arr
     return jnp.where(exists[:, None] & lattice.mask, found.paths, -1), exists
 
 
+def _options(lattice: Lattice, tag: Array, step: Step) -> Float[Array, " tags"]:
+    """The best score with each tag just before `tag`."""
+    message, after = step
+    return message + scores_into(lattice.transitions.T, after, tag)
+
+
+def _best_before(lattice: Lattice, tag: Array, step: Step) -> Array:
+    return _maxima.argmax(_options(lattice, tag, step))
+
+
 def _follow(
-    lattice: Lattice, leaving: Array, parent: Array, departure: Array
+    lattice: Lattice, steps: Step, best: Array | None, parent: Array, departure: Array
 ) -> tuple[Int[Array, " time"], Float[Array, " departures"]]:
-    """The path that departs from `parent`, and the change of score by each departure from it."""
-    (time, tags), incoming = leaving.shape, lattice.transitions.T
+    """The path that departs from `parent`, and the change of score by each departure from it.
+
+    A tag is chosen at the last of the masked positions that follow it, and they all hold it.
+    """
+    time, tags = lattice.emissions.shape
     position, (turn, turn_tag) = jnp.arange(time), jnp.divmod(departure, tags)
     fixed = jnp.where(position == turn, turn_tag, parent)
+    is_free = steps[1].is_preceded & (position < turn)
 
-    def step(onward: Array, given: tuple[Array, Array, Array, Position]) -> tuple[Array, tuple]:
-        message, tag, is_free, here = given
-        options = message + onward
-        tag = jnp.where(is_free, lax.argmax(options, 0, jnp.int32), tag)
-        return jnp.where(here.is_used, scores_into(incoming, here, tag), onward), (tag, options)
+    def choose(later: Array, given: tuple[Step, Array | None, Array, Array]) -> Array:
+        step, best, fixed, is_free = given
+        tag = _best_before(lattice, later, step) if best is None else best[later]
+        return jnp.where(is_free, tag, jnp.where(step[1].is_preceded, fixed, later))
 
-    is_free = lattice.mask & (position < turn)
-    steps = leaving, fixed, is_free, lattice.positions()
-    _, (path, options) = control.scan(step, jnp.zeros_like(lattice.end), steps, reverse=True)
+    walked = walk_back(choose, jnp.int32(0), (steps, best, fixed, is_free), tags)
+    path, options = walked[:-1], jax.vmap(partial(_options, lattice))(walked[1:], steps)
     is_child = is_free[:, None] & (path[:, None] != jnp.arange(tags))
     changes = jnp.where(is_child, options - finite_max(options), -jnp.inf)
     # The last entry is the departure beyond the end.

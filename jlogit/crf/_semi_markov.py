@@ -14,6 +14,7 @@ large scores and long sequences cancel before anything is rounded. Where a whole
 the dtype's digits, the pass is redone on the scores that `_levelling` gives.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -25,9 +26,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jlogit._core import control
 from jlogit._core.arrays import accumulate
+from jlogit.crf import _sweeps
 from jlogit.crf._chain import any_of
-from jlogit.crf._exact import finite_max, normalise
-from jlogit.crf._information import _log_softmax, _surprise
+from jlogit.crf._exact import finite_max, log_softmax, normalise
+from jlogit.crf._information import _surprise
 from jlogit.crf._levelling import Levels, is_large, level
 
 T = TypeVar("T")
@@ -56,6 +58,11 @@ class Row(NamedTuple):
     def scores(self) -> Float[Array, "time longest tags"]:
         """`given`, and ``-inf`` where unused. As a field it would be copied for `_guarded`."""
         return jnp.where(self.is_used, self.given, -jnp.inf)
+
+    def scores_at(self, position: Array, given: Float[Array, "longest tags"]) -> Array:
+        """One position of `scores`, from that of `given`. A scan that uses it spares a copy."""
+        is_inside = (position + jnp.arange(len(given)) < self.length)[:, None]
+        return jnp.where(is_inside & (given <= self.largest), given, -jnp.inf)
 
     def joining(self, position: Array, earlier: Any, later: Any) -> Array:
         """The transitions at `position` between the indexed tags. The first segment takes none."""
@@ -123,16 +130,16 @@ def _messages(row: Row, reduce: Callable[[Array], Array] = _logsumexp) -> Messag
     # Recomputing a step in reverse mode keeps tags² numbers per position out of memory.
     @jax.checkpoint
     def step(window: Message, here: tuple[Array, Array]) -> tuple[Message, Messages]:
-        position, scores = here
-        begun, logits = merge(scores, window)
+        position, given = here
+        begun, logits = merge(row.scores_at(position, given), window)
         ended = merge(row.incoming(position), begun.at(jnp.s_[:, None]))[0]
         ended = Message(ended.whole, jnp.where(position < row.length, ended.rest, 0))
         window = jax.tree.map(lambda new, old: jnp.vstack([new, old[:-1]]), ended, window)
         return window, Messages(begun, ended, logits)
 
     zeros = jnp.zeros((longest, tags), row.given.dtype)
-    steps = jnp.arange(time), row.scores
-    found = control.scan(step, Message(zeros, zeros), steps, reverse=True)[1]
+    steps = jnp.arange(time), row.given
+    found = _sweeps.scan(step, Message(zeros, zeros), steps, reverse=True)[1]
     return found._replace(ended=Message(*(jnp.pad(part, ((0, 1), (0, 0))) for part in found.ended)))
 
 
@@ -142,7 +149,7 @@ def _guarded(
     """``function(row, messages)``, on the levelled row if a message may have lost digits."""
 
     def levelled() -> T:
-        scores, transitions, levels = level(row.scores, row.transitions, row.length)
+        scores, transitions, levels = level(row.given, row.scores_at, row.transitions, row.length)
         flat = Row(scores, row.largest, transitions, row.length, levels)
         return function(flat, _messages(flat, reduce))
 
@@ -150,7 +157,8 @@ def _guarded(
     if not len(row.given):
         return function(row, messages)
     is_rounded = any_of(is_large(messages.begun.whole) | is_large(messages.ended.whole[:-1]))
-    return control.replace_where(is_rounded, levelled, function(row, messages))
+    # One branch serves the whole batch. A select between them would keep two results in memory.
+    return control.cond(control.anywhere(is_rounded), levelled, lambda: function(row, messages))
 
 
 def _tag_logits(row: Row, position: Array, begun: Message, ended: Message) -> Array:
@@ -177,25 +185,36 @@ class Posterior(NamedTuple):
 
 
 def _posterior(row: Row, messages: Messages) -> Posterior:
-    """Probability flows from the front. `covering[l]` is that of segments with `l` more to go."""
+    """Probability flows from the front. `covering[l]` is that of segments with `l` more to go.
+
+    It forms the logits of lengths again, since keeping them would be one more copy of the scores.
+    """
+    longest = row.given.shape[1]
 
     @jax.checkpoint
     def step(carry: tuple, here: tuple) -> tuple[tuple, tuple[Array, Array]]:
-        (covering, counts), (position, begun, ended, logits) = carry, here
+        (covering, counts, window), (position, begun, given, farthest) = carry, here
+        ended = window.at(0)
+        window = jax.tree.map(lambda old, new: jnp.vstack([old[1:], new]), window, farthest)
+        logits = window.plus(row.scores_at(position, given), begun.whole)
         stopping = covering[0]
         pairs = jnp.exp(ended.share(_tag_logits(row, position, begun, ended))) * stopping
-        marginals = jnp.exp(begun.share(logits)) * pairs.sum(1)
+        # On a CPU the select keeps the sum out of the next kernel, and flat counts vectorise.
+        starting = jnp.where(begun.rest > -jnp.inf, pairs.sum(1), 0)
+        marginals = jnp.exp(begun.share(logits)) * starting
         covering = jnp.pad(covering[1:], ((0, 1), (0, 0))) + marginals
         # One segment covers each position. Dividing keeps rounding from building up.
         total = covering.sum()
-        counts = accumulate(counts, jnp.where(position > 0, pairs, 0))
-        return (covering / jnp.where(total > 0, total, 1), counts), (marginals, stopping)
+        counts = accumulate(counts, jnp.where(position > 0, pairs, 0).ravel())
+        return (covering / jnp.where(total > 0, total, 1), counts, window), (marginals, stopping)
 
     # An imagined segment stops before the first position.
     covering = jnp.zeros(row.given.shape[1:], row.given.dtype).at[0, 0].set(1)
-    start = covering, (jnp.zeros_like(row.transitions),) * 2
-    (_, (counts, _)), (marginals, stopping) = control.scan(step, start, _steps(messages))
-    return Posterior(marginals, stopping, counts.T)
+    ended = Message(*(jnp.pad(part, ((0, longest - 1), (0, 0))) for part in messages.ended))
+    start = covering, (jnp.zeros_like(row.transitions).ravel(),) * 2, ended.at(jnp.s_[:longest])
+    steps = jnp.arange(len(row.given)), messages.begun, row.given, ended.at(jnp.s_[longest:])
+    (_, (counts, _), _), (marginals, stopping) = _sweeps.scan(step, start, steps)
+    return Posterior(marginals, stopping, counts.reshape(row.transitions.shape).T)
 
 
 def marginals(row: Row) -> Float[Array, "time longest tags"]:
@@ -226,9 +245,8 @@ def _log_total_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     change = jnp.sum(d_scores * found.marginals) + jnp.sum(tangent.transitions * found.pairs)
     if path is None:
         return value, change
-    return value, _path_total(
-        row._replace(transitions=tangent.transitions), d_scores, path
-    ) - change
+    moved = row._replace(transitions=tangent.transitions)
+    return value, _path_total(moved, tangent.given, path) - change
 
 
 def _value(row: Row, messages: Messages, path: Path | None) -> Array:
@@ -276,11 +294,12 @@ def _entropy(row: Row, messages: Messages) -> Float[Array, ""]:
     @jax.checkpoint
     def term(given: tuple) -> Array:
         (position, begun, ended, logits), stopping, starting = given
-        of_tag = _surprise(_log_softmax(_tag_logits(row, position, begun, ended)))
-        return (of_tag * stopping).sum() + (_surprise(_log_softmax(logits)) * starting).sum()
+        of_tag = _surprise(log_softmax(_tag_logits(row, position, begun, ended)))
+        return (of_tag * stopping).sum() + (_surprise(log_softmax(logits)) * starting).sum()
 
     steps = _steps(messages), found.stopping, found.marginals.sum(1)
-    return control.map_over(term, steps).sum()
+    width = row.transitions.size + math.prod(row.given.shape[1:])
+    return _sweeps.map_steps(term, steps, width).sum()
 
 
 def best_path(row: Row) -> Path:
@@ -317,6 +336,6 @@ def _walk(
         tags = jnp.where(to_go == 0, new_tags, tags)
         return (tags, to_go + sizes - 1), Path(tags, sizes)
 
-    tags, sizes = control.scan(step, (jnp.zeros(count, jnp.int32),) * 2, _steps(messages))[1]
+    tags, sizes = _sweeps.scan(step, (jnp.zeros(count, jnp.int32),) * 2, _steps(messages))[1]
     is_used = (jnp.arange(len(tags)) < row.length) & (messages.ended.rest[0, 0] > -jnp.inf)
     return Path(jnp.where(is_used, tags.T, -1), jnp.where(is_used, sizes.T, 0))
