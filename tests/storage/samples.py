@@ -167,13 +167,6 @@ SAMPLES = {
         lambda: jlogit.fit_conditional(X, Y, CLASSES),
         lambda fit: jlogit.predict_conditional(fit.model, X, CLASSES, y=Y),
     ),
-    "multilevel_fit": (
-        lambda: (fit := jlogit.fit_multilevel(X, Y, jlogit.GroupTerm(CLASSES)), fit.summary()),
-        lambda each: [
-            jlogit.predict_multilevel(each[0].model, X, jlogit.GroupTerm(CLASSES + 1)),
-            each[1].std_err.coef,
-        ],
-    ),
     "multilevel": (
         lambda: (fit := multilevel_fit(), fit.summary()),
         lambda pair: [
