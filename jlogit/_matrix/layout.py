@@ -159,10 +159,10 @@ class Layout:
         # Most sums would be those of unwanted rows with one entry, so that bucket is made anew.
         first = self.buckets[0]
         pieces = jnp.pad(positions - 1, (0, -count % LANES)).reshape(-1, 1, LANES)
-        parts = (
+        indices, values = (
             jnp.take(part.ravel(), pieces, mode="clip") for part in (first.indices, first.values)
         )
-        first = Bucket.of_tiles(*parts, count, is_unit=first.tails is not None)
+        first = Bucket.of_tiles(indices, values, count, is_unit=first.tails is not None)
         own = jnp.where(positions > 0, 1 + jnp.arange(count, dtype=positions.dtype), 0)
         positions = jnp.where(positions > single, positions - single + count, own)
         return dataclasses.replace(self, buckets=(first, *self.buckets[1:]), positions=positions)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jlogit._core import control
+from jlogit._core import control, devices
 from jlogit._core.status import Status
 from jlogit._matrix import SparseDesign
 from jlogit._solvers import packing
@@ -43,7 +43,8 @@ def advance(
     design, l1 = problem.design, problem.l1
     capacity = design.shape[1] // _SHARE
     is_wide = capacity >= _MIN_CAPACITY and state.preconditioner.factor is None
-    if not (is_wide and isinstance(design, SparseDesign)):
+    # An accelerator's time goes to launches and waits, and the rounds would only add to those.
+    if not (is_wide and isinstance(design, SparseDesign) and devices.is_cpu()):
         return state
     assert l1 is not None
     num_features, num_columns = design.x.shape[1], design.shape[1]

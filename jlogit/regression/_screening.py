@@ -128,16 +128,16 @@ class Screen:
 
     def mean_score(self, coef: HostArray) -> HostArray:
         """The mean of ``x @ coef`` over the rows, where few coefficients are not zero."""
-        used = np.unique(coef.nonzero()[0]) if coef.ndim > 1 else coef.nonzero()[0]
+        used = _used(coef)
         return (self._x[:, used] @ coef[used]).sum(0) / len(self._x)
 
     def _begin(self, start: Logistic | None) -> None:
         """Take the columns that `start` uses, and at least one."""
-        is_used = np.arange(len(self._slopes)) == 0
+        used = np.zeros(1, int)
         if start is not None and start.coef.any():
-            is_used = np.reshape(start.coef, (len(is_used), -1)).any(1)
-            self._measure(self._residuals(start, is_used.nonzero()[0]))
-        self._add((is_used & self._is_outside).nonzero()[0])
+            used = _used(start.coef)
+            self._measure(self._residuals(start, used))
+        self._add(used[self._is_outside[used]])
 
     def _measure(self, residuals: HostArray) -> None:
         """Find the size of the loss's gradient for each feature; infinite with a bad value."""
@@ -164,8 +164,8 @@ class Screen:
     def _residuals(self, model: Logistic, features: np.ndarray) -> HostArray:
         likelihood = model.likelihood
         constants = likelihood.constants(model.intercept, model.thresholds)
-        linear = self._x[:, features] @ model.coef[features] + likelihood.lower(constants)
-        scores = likelihood.scores(linear + self._offset, constants)
+        linear: HostArray = self._x[:, features] @ model.coef[features] + self._offset
+        scores = likelihood.scores(linear + likelihood.lower(constants), constants)
         return likelihood.lower(self._loss.gradient(scores))
 
     def _solved(self, l2: HostArray, l1: HostArray, start: Logistic | None, steps: int) -> _Outcome:
@@ -213,13 +213,20 @@ class Screen:
             return None
         intercept = first * found.params[0] - own @ centre
         model = Logistic(coef, intercept, likelihood=task.likelihood)
-        summary: HostArray = (
-            found.value,
-            np.int32(Status.CONVERGED),
-            np.int32(steps + found.num_steps),
-        )
-        flags: HostArray = np.zeros(len(l1), bool), np.zeros(2, bool)
-        return Fit(model, *summary, *flags, l2, l1, task.fit_intercept, False), found.residuals
+        arrays: dict[str, HostArray] = {
+            "objective": found.value,
+            "status": np.int32(Status.CONVERGED),
+            "num_steps": np.int32(steps + found.num_steps),
+            "separating_features": np.zeros(len(l1), bool),
+            "empty_classes": np.zeros(2, bool),
+        }
+        fit = Fit(model, **arrays, l2=l2, l1=l1, fit_intercept=task.fit_intercept, firth=False)
+        return fit, found.residuals
+
+
+def _used(coef: HostArray) -> np.ndarray:
+    """The features that have a coefficient other than zero."""
+    return (coef if coef.ndim == 1 else coef.any(1)).nonzero()[0]
 
 
 class _Standardised:

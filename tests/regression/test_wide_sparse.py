@@ -8,6 +8,7 @@ from scipy import sparse, special
 
 import jlogit
 from jlogit import Status
+from jlogit._core import devices
 from jlogit._solvers import merging
 
 pytestmark = pytest.mark.usefixtures("compiled")
@@ -85,7 +86,10 @@ def test_a_lone_row_without_an_intercept(merges):
     assert_allclose(coef, special.expit(-row @ coef) * row[0], atol=1e-6)
 
 
-def test_a_lasso_path_on_working_sets_is_optimal_in_every_column():
+@pytest.mark.parametrize("is_cpu", [True, False], ids=["working sets", "accelerator"])
+def test_a_lasso_path_is_optimal_in_every_column(is_cpu, monkeypatch):
+    monkeypatch.setattr(devices, "is_cpu", lambda: is_cpu)
+    jax.clear_caches()
     l1 = np.array([[50], [1], [0.3], [0.02]]) * L2**0.2
     path = jlogit.fit_path(CONVERTED, Y, l1=l1, sample_weight=WEIGHT, fit_intercept=False)
     for i, coef in enumerate(np.asarray(path.model.coef)):
