@@ -63,7 +63,7 @@ def read_term(term: GroupTerm, k: int, rows: int, sample: Sample) -> Term:
     raw, share = np.asarray(given[sample.kept], float), np.sqrt(sample.weight / sample.weight.sum())
     reach = abs(raw).max(0)
     unit = raw / np.where(reach > 0, reach, 1)
-    upper = np.linalg.qr(share[:, None] * unit, "r")
+    upper = np.asarray(np.linalg.qr(share[:, None] * unit, "r"))
     new = np.append(abs(upper.diagonal()), np.zeros(len(reach) - len(upper)))
     is_old = new <= max(4 * resolution(given), LEAST_ROUNDING) * np.linalg.norm(upper, axis=0)
     if is_old.any():

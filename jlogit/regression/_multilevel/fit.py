@@ -11,7 +11,7 @@ import scipy  # Its subpackages are slow to load, and this way load on first use
 from jlogit import likelihoods, links
 from jlogit._core import checks, dispatch, status
 from jlogit._core.arrays import ArrayLike, is_traced
-from jlogit._core.backend import on_host
+from jlogit._core.backend import on_host, xp
 from jlogit._core.status import Status
 from jlogit._data import frames
 from jlogit._matrix import MatrixLike
@@ -121,6 +121,7 @@ def _posed(
     for term, block in zip(terms, blocks, strict=True):
         z[block] = term.z[:, rows]
     per_row = sample.y[rows], sample.weight[rows], start.scores[rows, 0]
+    assert isinstance(start.likelihood, likelihoods.Bernoulli)
     return Problem(start.likelihood, x, z, *per_row, pattern, blocks)
 
 
@@ -156,8 +157,8 @@ def _result(start: Fitted, terms: list[Term], solution: Solution) -> MultilevelF
         log_likelihood=(_log_choices(sample) if are_trials else 0) - point.value,
         num_parameters=round(start.structure.degrees_of_freedom) + len(problem.basis),
         num_observations=float(len(sample.y) if are_trials else sample.weight.sum()),
-        status=np.int32(code),
-        num_steps=np.int32(solution.num_steps),
+        status=xp.asarray(int(code), np.int32),
+        num_steps=xp.asarray(solution.num_steps, np.int32),
         marks=tuple(marks[shown].tolist()),
         separating_terms=separating,
         notes=_notes(table, code == Status.CONVERGED, is_poor, sample.weight),
@@ -209,13 +210,12 @@ def _group_effects(terms: list[Term], solution: Solution) -> list[GroupEffects]:
         axes = solution.axes[np.ix_(own, own)]
         root = term.to_raw @ axes * solution.sizes[own]
         loadings = root @ axes.T
-        mode = point.mode[pattern.starts[own.start] : pattern.starts[own.stop]].reshape(
-            len(own), -1
-        )
+        mode = point.mode[pattern.starts[own.start] : pattern.starts[own.stop]]
+        estimate = (loadings @ mode.reshape(len(own), -1)).T
         within = np.array([[covariances[i, j] for j in own] for i in own])
         std_err = np.sqrt(np.einsum("ai,ijg,aj->ga", loadings, within, loadings))
         names = term.levels, term.name, term.column_names
-        found.append(GroupEffects(mode.T @ loadings.T, std_err, root, *names))
+        found.append(GroupEffects(xp.asarray(estimate), std_err, xp.asarray(root), *names))
     return found
 
 

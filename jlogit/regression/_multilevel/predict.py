@@ -100,8 +100,8 @@ def _probability(likelihood: Likelihood, averages: bool, mean: Array, sd: Array)
         each = jax.vmap(likelihood.log_predictive, out_axes=1)
         logs = each(xp.where(is_spread, mean, 0).ravel(), sd.ravel())[1]
         return xp.where(is_spread, xp.exp(logs).reshape(mean.shape), typical)
-    result, rows = xp.array(typical), np.flatnonzero(is_spread)
+    result, rows = np.array(typical), np.flatnonzero(is_spread)
     for first in range(0, len(rows), _HOST_ROWS):
         part = rows[first : first + _HOST_ROWS]
         np.put(result, part, np.exp(likelihood.log_predictive(mean.take(part), sd.take(part))[1]))
-    return result
+    return xp.asarray(result)

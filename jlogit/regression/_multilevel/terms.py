@@ -74,7 +74,7 @@ def labels(groups: Any, name: str, rows: tuple[int, ...] | None = None) -> np.nd
     else:
         array = np.asarray(groups)
         if array.dtype == object and hasattr(groups, "isna"):
-            array = np.where(groups.isna(), None, array)
+            array = np.where(groups.isna(), np.array(None), array)
     if rows is not None and array.shape != rows:
         raise ValueError(
             f"{name} has shape {array.shape}, expected {rows}; give one label per row."
