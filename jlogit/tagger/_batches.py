@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jlogit._core import devices
 from jlogit._core.buckets import bucket
 
 # Rows are at least this long where they are compiled, so that short sentences share a program.
 PACKED_TIME, _PADDED_TIME = 128, 32
 _POSITIONS = 1024
+# An accelerator's time goes to launching each batch's kernels, so it takes fewer and larger ones.
+_ACCELERATOR_FACTOR, _ACCELERATOR_NUMBERS = 16, 1 << 24
 _MANY_ROWS, _EXTRA_ROWS = 128, 8
 
 
@@ -34,13 +37,20 @@ class Packed(NamedTuple):
     resets: np.ndarray
 
 
-def batches(lengths: np.ndarray) -> Iterator[Batch]:
+def at_once(on_a_cpu: int, width: int) -> int:
+    """The positions in a batch on the default device, if each holds `width` numbers."""
+    if devices.is_cpu():
+        return on_a_cpu
+    return max(on_a_cpu, min(_ACCELERATOR_FACTOR * on_a_cpu, _ACCELERATOR_NUMBERS // width))
+
+
+def batches(lengths: np.ndarray, width: int) -> Iterator[Batch]:
     """A sentence to a row, with one shape for each bucket of lengths. Empty ones are in none."""
     starts, shortest = lengths.cumsum() - lengths, 1
     while shortest <= lengths.max(initial=0):
         time = bucket(max(int(lengths[lengths >= shortest].min()), _PADDED_TIME))
         waiting = np.flatnonzero((lengths >= shortest) & (lengths <= time))
-        rows, shortest = max(_POSITIONS // time, 1), time + 1
+        rows, shortest = max(at_once(_POSITIONS, width) // time, 1), time + 1
         for first in range(0, len(waiting), rows):
             chosen = waiting[first : first + rows]
             extra = 0, rows - len(chosen)

@@ -74,7 +74,7 @@ class CorpusLoss:
         allowed, weights = self.targets.allowed(), self.targets.weights.astype(self.dtype)
         return [
             (self.places[tokens], mask, jax.device_put((allowed[tokens], weights[tokens[:, 0]])))
-            for _, tokens, mask in batches(self.lengths)
+            for _, tokens, mask in batches(self.lengths, self.width)
         ]
 
     def transitions(self, weights: np.ndarray) -> np.ndarray:

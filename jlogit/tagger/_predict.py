@@ -15,7 +15,7 @@ from scipy import sparse
 from jlogit import crf
 from jlogit._core import checks, control
 from jlogit.tagger import _items
-from jlogit.tagger._batches import Packed, batches, packed
+from jlogit.tagger._batches import Packed, at_once, batches, packed
 from jlogit.tagger._items import Sentences, Vocabulary
 from jlogit.tagger._model import Label, Tagger
 
@@ -60,7 +60,7 @@ def top_k(model: Tagger, sentences: Sentences, k: int) -> list[list[tuple[list[L
     scores, lengths = token_scores(model, sentences)
     names = np.array(model.labels, object)
     best: list[list[tuple[list[Label], float]]] = [[([], 0.0)] for _ in lengths]
-    for chosen, tokens, mask in batches(lengths):
+    for chosen, tokens, mask in batches(lengths, k + len(names)):
         chain = crf.Chain(scores[tokens], model.transitions, model.start, model.end, mask)
         found = jax.device_get(_top_k(chain, k))
         for sentence, paths, log_probs in zip(chosen, *found, strict=False):
@@ -111,7 +111,7 @@ def _per_token(
     lengths: np.ndarray,
     out: np.ndarray,
 ) -> np.ndarray:
-    for batch in packed(lengths, _POSITIONS_AT_ONCE):
+    for batch in packed(lengths, at_once(_POSITIONS_AT_ONCE, len(model.labels))):
         result = np.asarray(function(chain_of(model, scores, batch)))
         out[batch.tokens[batch.mask]] = result[batch.mask]
     return out

@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
 from jlogit import crf, tagger
+from jlogit._core import devices
 from jlogit.crf import _host
 from jlogit.tagger import _batches, _entities, _items, _predict
 from tests.tagger.corpora import corpus, log_probs, with_values
@@ -33,6 +35,15 @@ def test_all_three_answers_agree_with_enumeration(model):
             for path, log_prob in right.items():
                 sums[path[position]] += np.exp(log_prob)
             assert probs == pytest.approx(sums, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_an_accelerators_larger_batches_give_the_same_answers(model, monkeypatch, request):
+    monkeypatch.setattr(devices, "is_cpu", lambda: False)
+    monkeypatch.setattr(_predict, "_MAX_HOST_COST", -1)
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    test_all_three_answers_agree_with_enumeration(model)
 
 
 @pytest.mark.parametrize("scheme", [None, "BIOES"])
