@@ -39,8 +39,8 @@ _FEWEST_ROWS = 8
 _MOST_CHUNKED, _LEAST_CHUNK = 256, 32
 # The rows of a block that is one chunk.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 64, 1024
-# With fewer weights, a CPU is faster row by row.
-_LEAST_CPU_WEIGHTS = 200
+# With fewer weights, a CPU is about as fast row by row, and compiles that in half the time.
+_LEAST_CPU_WEIGHTS = 256
 
 
 class _Stretch(NamedTuple):

@@ -164,9 +164,9 @@ class SVI(Learner[SVIState]):
         if sample is None or state.anchors is None or state.num_left is None:
             return state, converged & is_sound, jnp.bool_(False)
 
-        sample, anchors, num_left = _reservoir.added(
-            sample, state.anchors, state.num_left, gone, belief
-        )
+        anchors, num_left = state.anchors, state.num_left
+        if is_rebuild is not True:
+            sample, anchors, num_left = _reservoir.added(sample, anchors, num_left, gone, belief)
         anchors = jnp.where(is_rebuild & is_sound, _reservoir.scores(belief, sample), anchors)
         state = dataclasses.replace(state, sample=sample, anchors=anchors, num_left=num_left)
         return state, converged & is_sound, _reservoir.is_stale(sample, anchors, num_left, belief)

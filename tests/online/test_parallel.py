@@ -143,8 +143,8 @@ def test_rows_that_do_not_settle_are_learned_in_turn(monkeypatch):
 @pytest.mark.optimised
 def test_wide_rows_on_a_cpu(monkeypatch):
     monkeypatch.setattr(devices, "is_cpu", lambda: True)
-    x = np.c_[X[:300] * [1, 1, 100], np.random.default_rng(2).normal(size=(300, 200)) / 10]
-    prior = bayes.normal_prior(203)
+    x = np.c_[X[:300] * [1, 1, 100], np.random.default_rng(2).normal(size=(300, 253)) / 10]
+    prior = bayes.normal_prior(256)
     assert _parallel.suits(prior)
     belief, losses = run(prior, x, Y[:300])
     mean, covariance, right = plain_filter(x, Y[:300])
