@@ -240,7 +240,7 @@ def test_bad_input_names_the_cause_and_opens_no_figure(draw, message):
 
 def test_a_missing_matplotlib_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r'pip install "jlogit\[plot\]"'):
+    with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
         plot.links()
 
 

@@ -10,6 +10,7 @@ def require(module_name: str, extra: str) -> ModuleType:
         return importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f'this needs {module_name}: {error}. Install it with: pip install "jlogit[{extra}]"',
+            f"this needs {module_name}: {error}. In the clone of jlogit, run: "
+            f'pip install ".[{extra}]"',
             name=error.name,
         ) from error

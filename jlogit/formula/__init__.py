@@ -1,4 +1,4 @@
-"""Fits from a formula and a pandas or polars frame: ``pip install "jlogit[formula]"``."""
+"""Fits from a formula and a pandas or polars frame: in the clone, ``pip install ".[formula]"``."""
 
 # ruff: noqa: E402
 from jlogit._core.extras import require

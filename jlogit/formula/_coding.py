@@ -103,15 +103,11 @@ class Design(NamedTuple):
 
 
 def sources_of(terms: Terms) -> list[str]:
-    return _distinct(source for term in terms for source in term if not _is_number(source))
+    return _distinct(source for term in terms for source in term if (source,) != INTERCEPT)
 
 
 def _distinct(items: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(items))
-
-
-def _is_number(source: str) -> bool:
-    return source.replace(".", "", 1).isdecimal()
 
 
 def is_flag(value: Any) -> bool:
@@ -148,6 +144,10 @@ def _holds_alone(
         return True
     count = min(_PROBE_ROWS, (len(columns) + 1) // 2)
     rows = np.random.default_rng(0).choice(len(columns), count, replace=False)
+    if source in coding.factors:
+        # A flag such as ``x.rank() > 990`` is true in so few rows that a sample would miss them.
+        first = _numbers(values[source]).reshape(len(columns), -1)[:, 0]
+        rows = np.union1d(rows, [first.argmin(), first.argmax()])
     evaluate = coding.evaluator(columns.iloc[rows].reset_index(drop=True), scope)
     try:
         if source not in coding.factors:
@@ -274,7 +274,7 @@ def matrix(terms: Terms, values: Values, count: int) -> Matrix:
         return source if label(source) in ("1", "Intercept") else label(source)
 
     def factor(source: str) -> Factor:
-        return Factor(key(source), eval_method="literal" if _is_number(source) else "lookup")
+        return Factor(key(source), eval_method="literal" if (source,) == INTERCEPT else "lookup")
 
     def given(value: Any) -> Any:
         if isinstance(value, Categories):

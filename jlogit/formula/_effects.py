@@ -96,15 +96,37 @@ class Population:
         if not choices:
             yield self._slope(name, at)
             return
-        (first, base), *others = ((text, self.mean({**at, name: v})) for text, v in choices)
-        is_flag = [text for text, _ in choices] in (["False", "True"], ["0", "1"], ["0.0", "1.0"])
+        means = self._means(name, list(choices.values()), at, fitted)
+        (first, base), *others = zip(choices, means, strict=True)
+        is_flag = list(choices) in (["False", "True"], ["0", "1"], ["0.0", "1.0"])
         is_flag &= self._coding.columns[name][0] == "number" and f"`{name}`" in self._values
         for text, (values, jacobian) in others:
             shown = name if is_flag else f"{name}[T.{text}]"
             yield Effect(shown, values - base[0], jacobian - base[1], f"{text} against {first}")
 
-    def choices(self, name: str) -> list[tuple[str, Any]]:
-        """A label and a value for each level, the reference first; none if it has a slope."""
+    def _means(
+        self, name: str, values: Sequence[Any], at: Mapping[str, Any], fitted: "Population"
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """`mean` at each of these values, which the variable has in some fitted row."""
+        coding, sources = self._coding, {*self._readers([name])}
+        terms = [term for term in coding.terms if sources & {*term}]
+        others = [coding.offset, *(term for own, _, _ in coding.group_terms for term in own)]
+        is_alone = not any(sources & {*term} for term in others)
+        if len(values) < 3 or not is_alone or any(coding.variables(t) != [name] for t in terms):
+            yield from (self.mean({**at, name: value}) for value in values)
+            return
+        # Its columns depend on nothing else, so a fitted row has them, and no matrix is made again.
+        coded = _coding.matrix(coding.terms, fitted._values, len(fitted._share))
+        moved = np.concatenate([coded.places[term] for term in terms])
+        x, offset = self._arrays(self._changed(at)[1])
+        x, last = np.array(x, order="F"), np.nan
+        for value in values:
+            row = coded.x[(fitted._columns[name] == value).to_numpy().argmax(), moved]
+            x[:, moved[row != last]], last = row[row != last], row
+            yield regression.mean_probabilities(self._summary, x, offset, self._share)
+
+    def choices(self, name: str) -> dict[str, Any]:
+        """A value for each level's label, the reference first; none if it has a slope."""
         column, sources = self._columns[name], self._readers([name])
         own = [text for text in sources if self._coding.variables([text]) == [name]]
         steps = [text for text in own if _is_discrete(self._values[text])]
@@ -115,11 +137,11 @@ class Population:
             if isinstance(value, Categories) and set(value.values.categories) == set(found):
                 base = getattr(value.contrasts, "base", None)
                 levels = sorted(value.values.categories.tolist(), key=lambda level: level != base)
-                return [(str(level), level) for level in levels]
+                return {str(level): level for level in levels}
         if is_discrete:
-            return [(str(level), level) for level in _frames.plain_levels(found)]
+            return {str(level): level for level in _frames.plain_levels(found)}
         if steps != sources:
-            return []
+            return {}
         # The variable acts only through bands or thresholds, so any value stands for its band.
         choices = {}
         for row in rows:
@@ -127,7 +149,7 @@ class Population:
             if len(steps) > 1 or not isinstance(self._values[steps[0]], Categories):
                 shown = [f"{label(text)} {level}" for text, level in zip(steps, shown, strict=True)]
             choices.setdefault(", ".join(shown), column.iloc[row])
-        return list(choices.items())
+        return choices
 
     def _slope(self, name: str, at: Mapping[str, Any]) -> Effect:
         columns, values = self._changed(at)

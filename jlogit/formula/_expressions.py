@@ -27,6 +27,11 @@ from jlogit.formula._functions import BUILT_IN, MODULES
 
 QUOTED = re.compile(r"""`[^`]*`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
 
+_ROW_BY_ROW = (
+    "Python's and, or, not, in, if, min and max do not work row by row; write (a > 1) & (b > 1), "
+    "|, ~a, np.isin(a, c(1, 2)), ifelse, pmin or pmax."
+)
+
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -164,7 +169,8 @@ class Evaluator:
             with np.errstate(all="ignore"):
                 return self._remembered(tree(source, self.columns))
         except Exception as error:
-            raise ValueError(f"cannot compute {label(source)}: {error}") from error
+            cause = _ROW_BY_ROW if "truth value of a" in str(error) else error
+            raise ValueError(f"cannot compute {label(source)}: {cause}") from error
 
     def _remembered(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Constant):
@@ -219,6 +225,9 @@ class Evaluator:
     ) -> Any:
         function = self._value(called) if self._is_built_in(called) else self._code(called)
         options = {str(keyword.arg): self._remembered(keyword.value) for keyword in keywords}
+        if isinstance(function, np.ufunc) and (len(args) > function.nin or "out" in options):
+            # NumPy would take the extra one as the place for its result, and overwrite a column.
+            raise ValueError(f"{ast.unparse(called)} takes {function.nin} of these arguments.")
         if getattr(function, "__is_stateful_transform__", False):
             key = ast.unparse(node)
             options["_state"] = self.states.setdefault(key, {}) if self.learns else self.states[key]

@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import numbers
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -93,6 +94,11 @@ def fit(
     if weight_kind is not None and weights is None:
         raise ValueError("weight_kind says what weights holds; pass weights too.")
     weight_kind = weight_kind or ("trials" if response.are_trials else None)
+    if covariance == "robust" and weight_kind == "frequency" and response.are_counts:
+        raise ValueError(
+            "robust errors take one residual from each row of cbind(successes, failures), and "
+            "cannot count it several times; repeat the rows, or leave out weight_kind."
+        )
     ridge, lasso = _by_column(l2, read), _by_column(l1, read)
     given = {
         "l2": np.any(ridge),
@@ -111,6 +117,7 @@ def fit(
     if design.group_terms:
         given |= {"strata": design.strata is not None, "groups": rows.groups is not None}
         given |= {"covariance": covariance not in (None, "model"), "tol": tol is not None}
+        given[f"information={information!r}"] = information != "observed"
         is_fractional = rows.weight is not None and (rows.weight % 1).any()
         given["sampling weights"] = weight_kind == "sampling" or (is_fractional and not weight_kind)
         _refuse("a formula with group terms", given)
@@ -182,13 +189,16 @@ def cross_validate(
     """`jlogit.cross_validate` on the complete rows, to choose the penalties of `fit`.
 
     Args:
-        folds: A number of folds; or each row's fold, as a column's name or an array.
+        folds: A number of folds; or each row's fold, as a column's name or an array. Any labels
+            will do, and a row of -1 is never held out.
         groups: With a number of folds, what is never split between folds.
         l1: The grid, as in `jlogit.cross_validate`, like `l2` and any further `options`.
 
     The other arguments are those of `fit`. Transforms learn their knots and centres from all rows.
     """
-    is_count = not isinstance(folds, str) and np.ndim(folds) == 0
+    is_count = isinstance(folds, numbers.Number)
+    if isinstance(folds, Iterator) or (isinstance(folds, list) and isinstance(folds[0], tuple)):
+        raise ValueError("folds holds pairs of positions; give a number, or each row's fold.")
     columns = {"weights": weights, "offset": offset, "groups": groups}
     kinds = {"likelihood": likelihood, "link": link, "ordered": ordered, "event": None}
     columns["folds"] = None if is_count else folds
@@ -197,7 +207,10 @@ def cross_validate(
     given = {"group terms": bool(design.group_terms), "strata": design.strata is not None}
     _refuse("cross_validate", given)
     if not is_count:
-        folds = np.asarray(read.source.aligned("folds", folds)[read.rows.is_used].tolist())
+        labels = np.asarray(read.source.aligned("folds", folds)[read.rows.is_used].tolist())
+        folds = np.full(len(labels), -1)
+        is_held_out = labels != -1
+        folds[is_held_out] = np.unique(labels[is_held_out], return_inverse=True)[1]
     return regression.cross_validate(
         *(_named(read), read.rows.y, folds),
         groups=read.rows.groups,
@@ -238,6 +251,8 @@ def _backend(read: Reading, has_l1: bool, firth: bool) -> str:
 
 
 def _by_column(penalty: Any, read: Reading) -> Any:
+    if isinstance(penalty, str):
+        raise ValueError(f"a penalty is {penalty!r}; give a number. cross_validate chooses one.")
     if not isinstance(penalty, Mapping):
         return penalty
     fixed = read.design.fixed

@@ -4,6 +4,7 @@ A result that came from a file may call these and nothing else. So none may run 
 arguments name, or touch a file.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,10 @@ def _factor(values: Any, levels: Any = None, *, ordered: bool = False) -> Catego
 
 def _relevel(values: Any, ref: Any) -> Categories:
     return (values if isinstance(values, Categories) else Categories(values))._replace(first=ref)
+
+
+def _log(x: Any, base: Any = None) -> Any:
+    return np.log(x) if base is None else np.log(x) / np.log(base)
 
 
 @stateful_transform
@@ -68,7 +73,7 @@ _CONTRASTS = "treatment SAS sum helmert diff poly custom"
 _NUMPY = {name: value for name, value in vars(np).items() if isinstance(value, np.ufunc)}
 _NUMPY |= {"where": np.where, "clip": np.clip, "isin": np.isin, "round": np.round}
 _NUMPY |= {"pi": np.pi, "inf": np.inf}
-_PLAIN = "abs sqrt exp exp2 expm1 log log1p log2 log10 sin cos floor round pi"
+_PLAIN = "abs sqrt exp exp2 expm1 log1p log2 log10 sin cos floor round pi"
 
 BUILT_IN: dict[str, Any] = {
     **{name: TRANSFORMS[name] for name in _FORMULAIC.split()},
@@ -85,8 +90,9 @@ BUILT_IN: dict[str, Any] = {
     "cut": _cut,
     "c": lambda *values: list(values),
     "ifelse": np.where,
-    "pmin": np.minimum,
-    "pmax": np.maximum,
+    "log": _log,
+    "pmin": lambda *values: functools.reduce(np.minimum, values),
+    "pmax": lambda *values: functools.reduce(np.maximum, values),
     "mean": np.mean,
     "median": np.median,
     "sd": lambda x: np.std(x, ddof=1),

@@ -1,5 +1,6 @@
 """From the names and equations that an analyst types to places among the coefficients."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -77,6 +78,12 @@ def _equation(text: str, names: Sequence[str]) -> tuple[np.ndarray, Any]:
         lambda found: f" _{squeezed.index(found[0])}_ ",
         _squeezed(text).replace("==", "=") if "==" not in pattern else _squeezed(text),
     )
+    # formulaic reads no exponent in a number, and would take a = b = c for a - b - c = 0.
+    plain = re.sub(r"[\d.]+e[-+]?\d+", lambda n: np.format_float_positional(float(n[0])), plain)
+    chains = (
+        itertools.pairwise(p.split("=")) if "=" in p else [(p, "0")] for p in plain.split(",")
+    )
+    plain = ",".join(map("=".join, itertools.chain(*chains)))
     try:
         found = LinearConstraints.from_spec(plain, [f"_{j}_" for j in range(len(names))])
     except (FormulaicError, KeyError, RuntimeError, SyntaxError, TypeError, ZeroDivisionError):

@@ -19,7 +19,11 @@ _BINARY = ("failure", "success")
 
 
 class Response(NamedTuple):
-    """Labels as `jlogit.fit` takes them. `are_trials` says that `weight` counts trials."""
+    """Labels as `jlogit.fit` takes them.
+
+    `are_trials` says that `weight` counts trials, and `are_counts` that the formula gave the
+    successes and the failures.
+    """
 
     y: np.ndarray
     weight: np.ndarray | None
@@ -27,6 +31,7 @@ class Response(NamedTuple):
     classes: tuple[Any, ...]
     title: str
     are_trials: bool = False
+    are_counts: bool = False
 
 
 def counts(evaluate: Evaluator, sources: tuple[str, ...]) -> np.ndarray:
@@ -64,7 +69,9 @@ def read(
         trials = successes + failures
         title = f"{name} (successes) against {label(sources[1])} (failures)"
         total = trials if weight is None else trials * weight
-        return Response(successes / trials, total, binary, _BINARY, title, weight is None)
+        return Response(
+            successes / trials, total, binary, _BINARY, title, weight is None, are_counts=True
+        )
     value = _coding.marked(evaluate, sources[0])
     if not isinstance(value, Categories):
         if type(value) is not np.ndarray or value.ndim != 1 or not np.isfinite(value).all():

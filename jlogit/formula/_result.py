@@ -386,9 +386,11 @@ class Result(status.Result):
             self.coding.refuse_row_bound(self.coding.factors + self.coding.labels)
             is_chosen = _reading.chosen(where, rows.is_used, self._index)
             columns, weight = columns.loc[is_chosen].reset_index(drop=True), weight[is_chosen]
-        return _effects.Population(
-            self.coding, self._scope, self.table, self.model, columns, weight
-        )
+        coding = self.coding
+        if (name := dict(self.named).get("offset")) in coding.columns:
+            # An offset that was given by a variable's name moves with that variable.
+            coding = dataclasses.replace(coding, offset=(*coding.offset[:-1], f"`{name}`"))
+        return _effects.Population(coding, self._scope, self.table, self.model, columns, weight)
 
     def effects(
         self,

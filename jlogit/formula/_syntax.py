@@ -15,7 +15,7 @@ from formulaic import Formula
 from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor
 
-from jlogit.formula._expressions import QUOTED, label, names_in
+from jlogit.formula._expressions import QUOTED, label, names_in, unknown
 
 # The sources of a term's factors. The intercept's one factor is "1".
 Term = tuple[str, ...]
@@ -65,8 +65,49 @@ def parse(formula: str, columns: Sequence[str], reserved: Sequence[str] = ()) ->
     others = [*response, *(s for part in roles.values() for s in part)]
     others += [source for _, by, _ in group_terms for source in by]
     taken = {*reserved, *(name for source in others for name in names_in(source, columns))}
-    terms = expand(" ".join(fixed), [name for name in columns if name not in taken])
+    free = [name for name in columns if name not in taken]
+    terms = expand(" ".join(fixed), free)
+    _check_removals(fixed, free, columns)
     return Parts(response, terms, tuple(group_terms), *(tuple(roles[role]) for role in _ROLES))
+
+
+def _check_removals(pieces: Sequence[str], free: Sequence[str], columns: Sequence[str]) -> None:
+    """formulaic ignores the removal of what is not there, be it a misspelling or a subtraction."""
+    added, removed = (
+        [piece[2:] for piece in pieces if piece[0] == sign and piece[2:] not in ("", "0", "1")]
+        for sign in "+-"
+    )
+    known = {"1", *columns}
+    if removed and added:
+        known |= {label(source) for term in expand(" + ".join(added), free) for source in term}
+    for name in (label(s) for piece in removed for term in expand(piece, free) for s in term):
+        if name not in known:
+            raise ValueError(
+                f"a minus takes a term out of the formula, but {name} is not among its terms and "
+                f"{unknown(name, columns)}. To subtract, write I(a - b)."
+            )
+
+
+def _refuse_arithmetic(text: str, bare: str, columns: Sequence[str]) -> None:
+    """Raise for what is meant as a calculation. In `bare`, calls and quotes are blanked out."""
+    depths = [depth for _, depth, _ in _scan(text)]
+    for power in re.finditer(r"([^\W\d][\w.]*|\))\s*\*\*\s*(\d+)", bare):
+        start, stop = power.span(1)
+        if power[1] == ")":
+            opened = (i for i in range(start) if bare[i] == "(" and depths[i] == depths[start])
+            start = max(opened, default=0)
+        base = text[start:stop]
+        if len({source for term in expand(base, columns) for source in term} - {"1"}) < 2:
+            raise ValueError(
+                f"in a formula a power crosses terms, so that of {base} would not be its power as "
+                f"a number; write I({base}^{power[2]})."
+            )
+    rest = re.sub(r"\*\*\s*\d+", "", bare)
+    if odd := re.search(r"[<>=!&]+|(?<![\w.])(?![01](?![\w.]))\.?\d[\d.]*(?![\w.])", rest):
+        raise ValueError(
+            f"{odd[0]!r} has no meaning among the terms {text.strip('+ ')!r}; put arithmetic and "
+            "comparisons inside I(), as in I(income / 1000), I((age - 50)^2) or I(dose > 3)."
+        )
 
 
 def expand(text: str, columns: Sequence[str] = ()) -> tuple[Term, ...]:
@@ -79,12 +120,7 @@ def expand(text: str, columns: Sequence[str] = ()) -> tuple[Term, ...]:
             f"{shown!r} has a misplaced '|'; add a group term in brackets, as in "
             "'y ~ x + (1 + x | ward)'."
         )
-    if idle := re.search(r"([^\W\d][\w.]*)\s*\*\*\s*(\d+)", bare):
-        name = text[slice(*idle.span(1))]
-        raise ValueError(
-            f"in a formula a power crosses terms, so that of {name} would be {name} itself; write "
-            f"I({name}^{idle[2]})."
-        )
+    _refuse_arithmetic(text, bare, columns)
 
     # Within a call, formulaic trips over quoted brackets and keywords, so it sees no quotes.
     def hidden(found: re.Match[str]) -> str:
@@ -107,10 +143,11 @@ def expand(text: str, columns: Sequence[str] = ()) -> tuple[Term, ...]:
             context={"__formulaic_variables_available__": names},
         )
     except (FormulaicError, SyntaxError) as error:
-        cause = str(error).split("\n")[0].rstrip(".")
+        cause = str(error).split("\n")[0].rstrip(".").removesuffix(" (<unknown>, line 1)")
         raise ValueError(
-            f"cannot read the terms {shown!r}: {cause}. A name with spaces or signs, or one that "
-            "Python reserves, goes in backticks."
+            f"cannot read the terms {shown!r}: {cause}. A call is Python, so write include_lowest "
+            "for R's include.lowest, and x.astype(float) for as.numeric(x). A name with spaces or "
+            "signs, or one that Python reserves, goes in backticks."
         ) from None
     terms = tuple(tuple(map(source_of, term.factors)) for term in found)  # pyright: ignore
     for source in (source for term in terms for source in term):

@@ -1,4 +1,4 @@
-"""Plots of models and their results. They need matplotlib: ``pip install "jlogit[plot]"``.
+"""Plots of models and their results. For matplotlib, run ``pip install ".[plot]"`` in the clone.
 
 Each function draws on the matplotlib axes `ax`, or on a new figure sized for its content, and
 returns the axes.

@@ -205,9 +205,9 @@ class Information:
         meat = self.design.gram(products, self._terms)
         return self._whitened(meat, lambda vectors: self.design.gram_times(products, vectors))
 
-    def cluster_meat(self, groups: np.ndarray) -> np.ndarray:
-        """The same for the sums over each group, with the usual small-sample factor."""
-        count, total = groups.max() + 1, self._weight.sum()
+    def cluster_meat(self, groups: np.ndarray, total: float) -> np.ndarray:
+        """The same for each group's sum, with the small-sample factor for `total` observations."""
+        count = groups.max() + 1
         index = (groups, np.arange(len(groups)))
         sums = [
             scipy.sparse.csr_matrix((self._weight * gradient, index)) @ self.design.z

@@ -106,7 +106,7 @@ def summary(
     info, structure, has_errors = fitted.information, fitted.structure, fitted.is_at_optimum
     meat = info.row_meat(fitted.are_single) if kind == "robust" else None
     if sample.groups is not None:
-        meat = info.cluster_meat(sample.groups)
+        meat = info.cluster_meat(sample.groups, fitted.num_observations)
 
     is_free = display.depends_on(parameters.free)
     jacobian, flat_jacobian = (display.jacobian(i.design.to_raw()) for i in (info, structure))

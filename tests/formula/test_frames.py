@@ -116,6 +116,12 @@ def test_a_term_that_depends_on_other_rows_refuses_new_ones():
             call()
 
 
+def test_a_rare_flag_that_depends_on_other_rows_refuses_new_ones():
+    result = formula.fit("y ~ I(time.rank() > 296)", TRIAL, l2=1.0)
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        result.predict(TRIAL.nlargest(2, "time"))
+
+
 def test_the_callers_variables_are_read_once_and_aligned():
     def capped(values):
         return np.minimum(values, 6)
@@ -148,6 +154,9 @@ def test_the_callers_variables_are_read_once_and_aligned():
         ("y ~ I(odd == 'a) | ~ ^')", "y ~ I(site == 'west')"),
         ("y ~ log(dose_\N{MICRO SIGN}g)", "y ~ log(dose)"),
         ("y ~ dose.map(lambda d: d / 2)", "y ~ I(dose / 2)"),
+        ("y ~ pmax(dose, 2, time) + time", "y ~ pmax(pmax(dose, 2), time) + time"),
+        ("y ~ log(dose, 10) + log(age, base=2)", "y ~ log10(dose) + log2(age)"),
+        ("y ~ site * log(dose) - site:log(dose) - age", "y ~ site + log(dose)"),
     ],
 )
 def test_other_spellings(typed, plain):
@@ -237,6 +246,14 @@ def test_frames_without_a_complete_row_give_nan_and_the_frame_is_not_shared():
         ),
         ("y ~ cut(age, c(30, 50, 90))", {}, "is missing in"),
         ("y ~ dose + log(dose)^2", {}, r"write I\(log\(dose\)\^2\)"),
+        ("y ~ dose + (dose - age)^2", {}, r"write I\(\(dose - age\)\^2\)"),
+        ("y ~ age + (age - 50)^2", {}, r"'50' has no meaning .* inside I\(\)"),
+        ("y ~ age / 10", {}, "'10' has no meaning"),
+        ("y ~ (age >= 50)", {}, "'>=' has no meaning"),
+        ("y ~ age - mean(age)", {}, "To subtract, write I"),
+        ("y ~ . - wards", {}, r"no column 'wards' \(it has 'ward'\)"),
+        ("y ~ np.maximum(dose, age, time)", {}, "np.maximum takes 2"),
+        ("y ~ I(male and age > 50)", {}, "do not work row by row"),
         ("y ~ I(male & age > 50)", {}, "bind more tightly"),
         ("y ~ dose + 1 | ward", {}, "misplaced"),
         ("y ~ dose * offset(time)", {}, "term of its own"),
@@ -256,6 +273,13 @@ def test_frames_without_a_complete_row_give_nan_and_the_frame_is_not_shared():
         ("y ~ dose", {"weights": 7 - TRIAL.index.to_numpy()}, "weight of row 8 is -1"),
         ("y ~ dose", {"offset": TRIAL.time[::-1]}, "index is not the frame's"),
         ("y ~ dose + (1 | ward)", {"l2": 1.0}, "group terms does not take l2"),
+        ("y ~ dose + (1 | ward)", {"information": "expected"}, "not take information"),
+        ("y ~ dose", {"l1": "auto"}, "cross_validate chooses one"),
+        (
+            "cbind(y, count) ~ dose",
+            {"weights": "count", "weight_kind": "frequency", "covariance": "robust"},
+            "repeat the rows",
+        ),
         ("grade ~ dose + (1 | ward)", {}, "more than two classes"),
         ("y ~ dose", {"strata": "ward", "firth": True}, "strata does not take firth"),
     ],

@@ -77,6 +77,14 @@ def test_binomial_counts_are_as_in_statsmodels():
     )
 
 
+def test_clusters_of_binomial_counts_are_as_in_statsmodels():
+    frame = TRIAL.assign(s=TRIAL.grade, f=TRIAL["count"])[:60]
+    model = smf.glm("s + f ~ site + dose", frame, family=sm.families.Binomial())
+    right = model.fit(cov_type="cluster", cov_kwds={"groups": frame.ward})
+    result = formula.fit("s + f ~ site + dose", frame, groups="ward")
+    assert_allclose(result.summary()["std_err"], right.bse, rtol=1e-5)
+
+
 def test_wald_tests_with_clusters_are_as_in_statsmodels():
     text, options = "y ~ site * dose + I(age ** 2)", {"cov_kwds": {"groups": TRIAL.ward}}
     right = smf.logit(text, TRIAL).fit(disp=0, cov_type="cluster", **options)
@@ -84,6 +92,7 @@ def test_wald_tests_with_clusters_are_as_in_statsmodels():
     for ours, theirs in [
         ("dose : site", "site[T.north]:dose = 0, site[T.west]:dose = 0"),
         (["I(age^2)", "Intercept"], "I(age ** 2) = 0, Intercept = 0"),
+        ("site[T.north] = site[T.west] = 1e-2",) * 2,
         ("2 * site[T.west] - site[T.west]:dose = 1, dose = 0.1",) * 2,
     ]:
         test = right.wald_test(theirs, scalar=True)
@@ -260,6 +269,22 @@ def test_effects_follow_a_groups_own_slope_and_a_choice_of_rows():
     assert_allclose(found, (high - low)[is_west].mean() / 2e-4, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "text", ["grade ~ C(count, Sum) + site * dose", "y ~ C(count) + dose + site + (1 | ward)"]
+)
+def test_the_effects_of_a_factors_levels_are_their_contrasts(text):
+    result, where = formula.fit(text, TRIAL), TRIAL["count"] != 3
+    found = numbers(result.effects("count", at={"dose": 2}, where=where)).reshape(-1, 3, 2)
+    for k, count in enumerate([2, 3, 4]):
+        right = result.contrast({"count": count, "dose": 2}, {"count": 1, "dose": 2}, where=where)
+        assert_allclose(found[:, k], numbers(right)[2::3], rtol=1e-9)
+
+
+def test_an_offset_that_is_named_moves_with_its_variable():
+    named, term = formula.fit("y ~ time", TRIAL, offset="time"), "y ~ time + offset(time)"
+    assert_allclose(numbers(named.effects()), numbers(formula.fit(term, TRIAL).effects()))
+
+
 def test_penalties_and_grouped_folds_reach_the_array_calls():
     frame, grid = TRIAL.assign(age=TRIAL.age.mask(TRIAL.index < 9)), [10.0, 1.0]
     x, y = np.c_[TRIAL.age, TRIAL.site == "north", TRIAL.site == "west"][9:], TRIAL.y[9:]
@@ -269,6 +294,7 @@ def test_penalties_and_grouped_folds_reach_the_array_calls():
     for ours, theirs in [
         ({"groups": "ward"}, {"groups": TRIAL.ward[9:]}),
         ({"folds": "count"}, {"folds": TRIAL["count"][9:].to_numpy()}),
+        ({"folds": "site"}, {"folds": pd.factorize(TRIAL.site[9:], sort=True)[0]}),
     ]:
         search = formula.cross_validate("y ~ age + site", frame, l1=grid, **ours)
         assert_allclose(search.log_loss, jlogit.cross_validate(x, y, l1=grid, **theirs).log_loss)

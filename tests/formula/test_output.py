@@ -129,5 +129,5 @@ def test_a_forest_of_classes_and_of_an_interval_without_an_end(pyplot):
 def test_without_formulaic_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "formulaic", None)
     monkeypatch.delitem(sys.modules, "jlogit.formula")
-    with pytest.raises(ModuleNotFoundError, match=r"jlogit\[formula\]"):
+    with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[formula\]"'):
         __import__("jlogit.formula")

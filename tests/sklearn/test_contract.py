@@ -40,5 +40,5 @@ def test_check_estimator(estimator, expected_failures):
 def test_a_missing_package_gives_the_install_command(monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, "jlogit.sklearn")
-    with pytest.raises(ModuleNotFoundError, match=r'pip install "jlogit\[sklearn\]"'):
+    with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[sklearn\]"'):
         importlib.import_module("jlogit.sklearn")
