@@ -153,7 +153,7 @@ class SVI(Learner[SVIState]):
         absorbed = full.absorb(leaving, guide).belief(prior)
         fitted = guide.belief(prior), select(leaving.weight.sum() > 0, absorbed, prior)
         # Without a refit only the filter knows the leaving rows, so it takes over all of them.
-        fallback = state.belief, select(is_rebuild, state.base, state.belief)
+        fallback = state.belief, select(jnp.asarray(is_rebuild), state.base, state.belief)
         (belief, base), is_sound = _refit.if_sound(fitted, jnp.bool_(True), fallback)
         is_gone = jnp.where(is_rebuild, False, (jnp.arange(len(rows.y)) < num_leaving) | ~is_sound)
         window, gone = (
