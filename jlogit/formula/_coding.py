@@ -139,25 +139,31 @@ def learned(blank: Coding, columns: pd.DataFrame, scope: Scope) -> tuple[Coding,
 def _holds_alone(
     coding: Coding, columns: pd.DataFrame, scope: Scope, source: str, values: Values
 ) -> bool:
-    """Whether a few rows by themselves get the values that they have among all."""
+    """Whether a few rows, and one row, by themselves get the values that they have among all."""
     if label(source) in columns:
         return True
-    count = min(_PROBE_ROWS, (len(columns) + 1) // 2)
-    rows = np.random.default_rng(0).choice(len(columns), count, replace=False)
-    if source in coding.factors:
-        # A flag such as ``x.rank() > 990`` is true in so few rows that a sample would miss them.
-        first = _numbers(values[source]).reshape(len(columns), -1)[:, 0]
-        rows = np.union1d(rows, [first.argmin(), first.argmax()])
-    evaluate = coding.evaluator(columns.iloc[rows].reset_index(drop=True), scope)
-    try:
-        if source not in coding.factors:
-            key = label_key(source)
-            return np.array_equal(labelled(evaluate, [source])[key], values[key][rows])
+    is_factor, key = source in coding.factors, label_key(source)
+    among = _numbers(values[source]) if is_factor else values[key]
+
+    def holds(rows: np.ndarray) -> bool:
+        evaluate = coding.evaluator(columns.iloc[rows].reset_index(drop=True), scope)
+        if not is_factor:
+            return np.array_equal(labelled(evaluate, [source])[key], among[rows])
         alone = _numbers(evaluated(coding, evaluate, [source])[source])
+        is_alike = alone.shape == among[rows].shape
+        return is_alike and np.allclose(alone, among[rows], 1e-6, 1e-9 * abs(among).max())
+
+    count = min(_PROBE_ROWS, (len(columns) + 1) // 2)
+    probes = [np.random.default_rng(0).choice(len(columns), count, replace=False)]
+    if is_factor:
+        # A sample would miss the few rows of ``x.rank() > 990``, and has all the levels that
+        # ``x.cat.codes`` numbers.
+        first = among.reshape(len(columns), -1)[:, 0]
+        probes += [np.array([row]) for row in (first.argmin(), first.argmax())]
+    try:
+        return all(map(holds, probes))
     except ValueError:
         return False
-    among = _numbers(values[source])
-    return np.allclose(alone, among[rows], 1e-6, 1e-9 * abs(among).max())
 
 
 def _numbers(value: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jlogit.formula._syntax import INTERCEPT
 
 # Python's own names that a formula may use as values, as in ``x.astype(float)``.
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
+_FILLS = re.compile(r"\.(fillna|isna|isnull|notna|notnull|isnan|nan_to_num)\(")
 
 
 @record
@@ -83,6 +85,7 @@ def read(
     constants, scope = _gather(sources, source, variables, raw)
 
     gaps = {name: _frames.is_missing(column) for name, column in raw.items()}
+    _refuse_fills(sources, gaps)
     is_used = ~np.any([np.zeros(source.size, bool), *gaps.values()], 0)
     shown = {column_for(k): v if isinstance(v, str) else k for k, v in options.items()}
     missing = {shown.get(name, name): int(gap.sum()) for name, gap in gaps.items() if gap.any()}
@@ -125,6 +128,17 @@ def read(
     return Reading(source, scope, coding, rows, response, design, missing, num_missing)
 
 
+def _refuse_fills(sources: list[str], gaps: Mapping[str, np.ndarray]) -> None:
+    """Raise for a term that means to deal with missing values, which it would never see."""
+    for text in filter(_FILLS.search, sources):
+        for name in names_in(text, gaps):
+            if name in gaps and gaps[name].any():
+                raise ValueError(
+                    f"rows that lack {name} are dropped before {label(text)} is computed; make "
+                    "that a column of the frame."
+                )
+
+
 def counted(missing: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} in {name}" for name, count in missing.items())
 
@@ -161,6 +175,11 @@ def _gather(
                 shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
                 if shape == (source.size,):
                     raw[name] = source.aligned(name, value)
+                elif isinstance(value, pd.DataFrame) and len(value) == source.size:
+                    # Its columns would not follow the rows that are dropped, sorted or new.
+                    raise ValueError(
+                        f"{label(text)} reads the frame {name}; name its columns without it."
+                    )
                 elif is_plain(value) and len(shape) < 2:
                     constants[name] = copy.deepcopy(value)
                 else:

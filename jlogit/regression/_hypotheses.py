@@ -90,15 +90,15 @@ def wald_test(
                 f"{names[j]!r} has no standard error ({summary.marks[j] or 'no convergence'}), so "
                 "it has no Wald test. Under separation, use likelihood_ratio_test."
             )
-    return wald_from(summary.parameters, summary.covariance, matrix, value, summary.notes)
+    return _wald(summary.parameters, summary.covariance, matrix, value, summary.notes)
 
 
-def wald_from(
+def _wald(
     estimate: np.ndarray,
     covariance: np.ndarray,
     matrix: np.ndarray,
-    value: ArrayLike = 0.0,
-    notes: tuple[str, ...] = (),
+    value: ArrayLike,
+    notes: tuple[str, ...],
 ) -> HypothesisTest:
     """The test of ``matrix @ parameters == value``. Repeated restrictions count once."""
     target = np.asarray(checks.real("value", value), float)

@@ -98,8 +98,8 @@ def _leverage_and_distance(fitted: Fitted) -> tuple[np.ndarray, np.ndarray]:
     rest = np.eye(width) - hat
     is_alone = abs(np.linalg.det(rest)) < _ALONE
     rest[is_alone] = np.eye(width)
-    pull = np.linalg.solve(rest, (weight * terms.gradient)[..., None])
-    distance = (pull.mT @ covariance @ pull)[:, 0, 0] / info.degrees_of_freedom
+    gradient = np.linalg.solve(rest, (weight * terms.gradient)[..., None])
+    distance = (gradient.mT @ covariance @ gradient)[:, 0, 0] / info.degrees_of_freedom
     return np.einsum("nkk->n", hat), np.where(is_alone, np.nan, distance)
 
 

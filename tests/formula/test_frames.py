@@ -116,8 +116,11 @@ def test_a_term_that_depends_on_other_rows_refuses_new_ones():
             call()
 
 
-def test_a_rare_flag_that_depends_on_other_rows_refuses_new_ones():
-    result = formula.fit("y ~ I(time.rank() > 296)", TRIAL, l2=1.0)
+@pytest.mark.parametrize(
+    "term", ["I(time.rank() > 296)", "I(site.astype('category').cat.codes)", "pd.get_dummies(site)"]
+)
+def test_a_dependence_on_other_rows_that_a_sample_hides_refuses_new_ones(term):
+    result = formula.fit(f"y ~ {term}", TRIAL, l2=1.0)
     with pytest.raises(ValueError, match="depends on the other rows"):
         result.predict(TRIAL.nlargest(2, "time"))
 
@@ -262,6 +265,8 @@ def test_frames_without_a_complete_row_give_nan_and_the_frame_is_not_shared():
         ("y ~ mixed", {}, "mixes values of the types 'float', 'str'"),
         ("y ~ relevel(site, 'south')", {}, "no fitted row has the level 'south'"),
         ("y ~ empty", {}, "300 in empty"),
+        ("y ~ empty.fillna(0)", {}, "rows that lack empty are dropped before"),
+        ("y ~ I(TRIAL.dose * age)", {}, "reads the frame TRIAL"),
         ("same ~ dose", {}, "at least two classes"),
         ("dose ~ age", {}, "holds fractions"),
         ("age ~ dose", {}, "different numbers"),
