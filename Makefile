@@ -58,7 +58,7 @@ benchmarks: $(VENV)/.benchmarks
 
 # Installs nothing, so it needs no network. PYTHON has jlogit's dependencies, pytest and its plugins.
 gpu:
-	$(PYTHON) -m benchmarks --tests --only chains segments large devices $(ARGS)
+	$(PYTHON) -m benchmarks --tests --only chains segments large filters devices $(ARGS)
 
 # Compiles for a GPU without one. The CUDA compiler stays out of the other environments.
 census:

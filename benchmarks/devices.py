@@ -111,7 +111,7 @@ CASES = [
     _case(tagging, 4000),
     _case(paths, 256),
     _case(posterior, 50_000, 500, target=10),
-    _case(stream, "adf", 20_000, 500, 1, target=10),
+    _case(stream, "adf", 100_000, 30, 1),
     _case(stream, "svi", 100_000, 30, 1000),
     _case(discriminant, 1_000_000),
 ]

@@ -145,7 +145,7 @@ class Population:
         # The variable acts only through bands or thresholds, so any value stands for its band.
         choices = {}
         for row in rows:
-            shown = [_level(self._values[text], row) for text in steps]
+            shown = [_level(self._values[text], int(row)) for text in steps]
             if len(steps) > 1 or not isinstance(self._values[steps[0]], Categories):
                 shown = [f"{label(text)} {level}" for text, level in zip(steps, shown, strict=True)]
             choices.setdefault(", ".join(shown), column.iloc[row])

@@ -233,6 +233,6 @@ def _solve(
         fit_intercept=False,
         firth=False,
         num_sets=xp.asarray(len(sets.sizes)),
-        num_uninformative=(~sets.is_informative).sum(),
+        num_uninformative=xp.sum(~sets.is_informative),
         constant_features=~varies,
     )

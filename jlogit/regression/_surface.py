@@ -155,7 +155,9 @@ class Surface:
             gradient = problem.pull_back(_firth.row_gradient(problem, scores), params)
         gradient = np.ravel(gradient)
         reach = 1 + self._fitted.diverges * np.linalg.norm(flat)
-        error = float(reach * np.linalg.norm(gradient @ basis)) if np.isfinite(value) else np.inf
+        error = (
+            float(reach * np.linalg.norm(np.dot(gradient, basis))) if np.isfinite(value) else np.inf
+        )
         return Point(flat, float(value), gradient, error)
 
 

@@ -219,7 +219,8 @@ class Summary:
             others = list(self.class_names)
             reference = others.pop(self.reference_class)
             labels = [f"{label} vs {reference}" for label in others]
-        rows = ([*cells(row), mark] for row, mark in zip(np.transpose(numbers), marks, strict=True))
+        table = np.array(numbers).T
+        rows = ([*cells(table[i]), mark] for i, mark in enumerate(marks))
         return [
             [[label, *titles, ""], *([name, *next(rows)] for name in self._row_names())]
             for label in labels
