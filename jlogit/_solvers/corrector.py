@@ -72,10 +72,10 @@ def correct(
         orthant = np.sign(params - is_zero * smooth) * l1
         gradient = (smooth + orthant)[free]
         error = np.abs(gradient / allowed[free]).max(initial=0)
+        if not error + value < np.inf:
+            return None
         if error <= 1:
             return Optimum(params, value, residuals, count)
-        if not error < np.inf:
-            return None
 
         is_slow = hessian is not None and hessian.has_factored(free) and error > _SLOW * last_error
         if hessian is None or is_slow or not hessian.covered[free].all():

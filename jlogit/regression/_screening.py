@@ -99,7 +99,8 @@ class Screen:
         is_valid = not is_bad.any() and self._rarer > 0
         self._may_correct = is_valid and _has_corrector(task.likelihood, solver)
         default = _TOLERANCES[jax.dtypes.canonicalize_dtype(float).itemsize]
-        self._share = default if tol is None else float(tol)
+        # `tol` bounds a gain in nats, which a loose share of a large penalty would exceed.
+        self._share = default if tol is None else min(float(tol), default)
 
     def solve(self, l2: HostArray, l1: HostArray, start: Logistic | None) -> Fit:
         """What `solve_task` gives. `num_steps` and its limit count the steps of all rounds.
@@ -202,7 +203,8 @@ class Screen:
             own = start.coef[kept]
             params[first:], params[:first] = own * scale, start.intercept + own @ centre
         allowed = self._share * np.minimum(lasso, self._rarer)
-        allowed[0] = allowed[first:].min()
+        # The intercept has no penalty to take a share of.
+        allowed[:first] = allowed[first:].min()
         given = ridge, lasso, params, allowed, self._max_steps - steps
         if (found := corrector.correct(columns, self._loss, self._offset, *given)) is None:
             return None

@@ -99,6 +99,16 @@ def test_raw_and_repeated_columns_cost_no_more_steps():
     assert np.sum(path.num_steps) < 1.5 * np.sum(jlogit.fit_path(X, Y, l1=L1).num_steps)
 
 
+def test_a_loose_tolerance_is_not_taken_for_a_share_of_the_penalty():
+    loose, tight = (jlogit.fit(X, Y, l1=3.0, tol=tol) for tol in (0.9, None))
+    assert_allclose(loose.objective, tight.objective, atol=0.01)
+
+
+def test_a_column_whose_scaled_penalty_overflows_leaves_the_objective_finite():
+    x = np.column_stack([1e-320 * X[:, 0], X])
+    assert_optimal(jlogit.fit_path(x, Y, l1=L1[:4]), x, Y)
+
+
 def test_a_search_scores_each_fold_by_an_optimal_path():
     folds = np.arange(80) % 2
     search = jlogit.cross_validate(X, Y, folds, l1=L1[:6])
@@ -174,3 +184,9 @@ def test_a_bad_value_outside_the_working_set_is_reported(bad):
         jlogit.fit(X, Y, l1=1e3, l2=penalties)
     with pytest.raises(ValueError, match="l1"):
         jlogit.fit(X, Y, l1=penalties)
+
+
+def test_an_offset_that_overflows_the_general_solver_is_reported():
+    offset = np.where(np.arange(80) == np.argmin(Y), -1e300, 0)
+    with pytest.raises(ValueError, match="offset"):
+        jlogit.fit(X[:, :3], Y, offset=offset)
