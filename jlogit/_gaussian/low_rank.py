@@ -52,11 +52,18 @@ def log_det(basis: Basis) -> Array:
 
 
 def colour(basis: Basis, noise: Float[Array, "*draws weights"]) -> Array:
-    """Standard normal `noise` times a square root of the covariance (Andrews' form)."""
+    """Standard normal `noise` times a square root of the covariance (Andrews' form).
+
+    A draw with its coefficients below it is orthogonal to the basis. On raw columns nearly all of
+    the noise cancels, so projecting it again removes rounding that would exceed the draw.
+    """
     top, bottom = blocks(basis)
     identity = unit(len(bottom), basis)
     inverse = backend.solve_lower(identity + bottom.T, identity)
-    return noise - matmul(matmul(matmul(noise, top), inverse.T), top.T)
+    coefficients = matmul(matmul(noise, top), inverse.T)
+    draw = noise - matmul(coefficients, top.T)
+    below = -coefficients - matmul(coefficients, bottom.T)
+    return draw - matmul(matmul(draw, top) + matmul(below, bottom), top.T)
 
 
 def residual(basis: Basis, columns: Float[Array, "weights count"]) -> Array:

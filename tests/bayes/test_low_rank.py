@@ -76,6 +76,15 @@ def test_predictions_and_draws_are_those_of_the_inverted_precision(options):
     assert_allclose(np.cov(coef.T), full.covariance[: len(coef.T), : len(coef.T)], atol=0.012)
 
 
+def test_draws_keep_their_digits_on_a_column_in_the_millions():
+    x = RAW * [1, 1000, 1]
+    belief, rows = bayes.laplace(low(3), x, BOUGHT).posterior, np.c_[x, np.ones(len(x))]
+    p = expit(rows @ np.asarray(belief.loc, float))
+    lower = np.linalg.cholesky(np.eye(4) + rows.T * (p * (1 - p)) @ rows)
+    draws = bayes.sample(KEY, belief, 20_000)
+    assert_allclose(np.cov((np.c_[draws.coef, draws.intercept] @ lower).T), np.eye(4), atol=0.05)
+
+
 @pytest.mark.optimised
 @pytest.mark.parametrize("y, options", [(BOUGHT, {}), (LEVELS, {"num_classes": 3})])
 def test_on_raw_columns_a_whole_rank_is_the_full_form(y, options):
