@@ -13,7 +13,7 @@ _BARS = (
     ("Viterbi, against pytorch-crf", "Viterbi (64", "pytorch-crf"),
     ("posterior by SVI, against NumPyro", "bayes.svi", "NumPyro"),
     ("Bayesian pass over a stream, against river", "online.run with adf", "river"),
-    ("crossed multilevel fit, against R's glmer", "multilevel", "glmer"),
+    ("crossed multilevel fit, against R's glmer", "crossed VerbAgg", "glmer"),
     ("1,000 bootstrap fits, against scikit-learn", "1,000 bootstrap", "a loop of scikit-learn"),
     ("dense fit, against scikit-learn", "binary fit, 500,000", "scikit-learn"),
     ("sparse fit, against scikit-learn", "sparse fit, polarity, l2", "scikit-learn"),
@@ -37,7 +37,7 @@ def main() -> None:
     bars = axes.barh(labels, [ratios[label] - 1 for label in labels], left=1)
     axes.bar_label(bars, [f"{ratios[label]:.2g}x" for label in labels], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.25, 80), xlabel="times as fast, warm, on two CPU cores")
+    axes.set(xscale="log", xlim=(0.18, 100), xlabel="times as fast, warm, on two CPU cores")
     axes.set_xticks([1, 3, 10, 30], ["1", "3", "10", "30"])
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(_FIGURE, dpi=110)
