@@ -27,6 +27,8 @@ T = TypeVar("T")
 MAX_WEIGHTS = 20_000
 # If terms of this size cancel in a score, float32 changes its probability by about 1e-4.
 _LARGE_INTERCEPT = 3000.0
+# A draw keeps a shift of all classes if they differ by at least this many of its rounding errors.
+_LEAST_GAP = 1024
 # What NumPy takes for one number of a root, and for one term of a matrix product.
 SECONDS_PER_NUMBER, SECONDS_PER_TERM = 5e-9, 1e-10
 
@@ -304,10 +306,23 @@ def colour(belief: Belief, noise: Array) -> Array:
     if not is_full(belief):
         change = noise * xp.broadcast_to(belief.root, noise.shape)
     else:
-        change = matmul(noise, belief.root.T)
+        change = matmul(noise, _without_swamping_shifts(belief).T)
     if belief.origin is not None:
         change = layout.uncentred(belief.likelihood, change, belief.origin)
     return xp.broadcast_to(belief.loc, change.shape) + change
+
+
+def _without_swamping_shifts(belief: Belief) -> Array:
+    """A full root, less each feature's shift of all classes if that would round away the rest."""
+    if not belief.likelihood.ignores_shift:
+        return belief.root
+    table = layout.by_score(belief.likelihood, belief.root)
+    gaps, sizes = ((table[:, 1:] - table[:, :-1]) ** 2).sum(2), (table[:, 1:] ** 2).sum(2)
+    is_swamped = (gaps > 0) & (gaps < (_LEAST_GAP * xp.finfo(table.dtype).eps) ** 2 * sizes)
+    # Taking the first class away is exact, and taking the mean away at once is not.
+    rest = table - table[:, :1]
+    rest = rest - rest.mean(1, keepdims=True)
+    return xp.where(is_swamped.any(1)[:, None, None], rest, table).reshape(belief.root.shape)
 
 
 def log_density(belief: Belief, weights: Array) -> Array:

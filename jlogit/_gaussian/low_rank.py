@@ -116,6 +116,16 @@ def without_rounded_shift(factor: Factor, sds: Float[Array, "columns classes"]) 
     return (table - shares * xp.abs(table)).reshape(factor.shape)
 
 
+def with_floor(diagonal: Array, squares: Array) -> Array:
+    """A precision's `diagonal` part, kept from vanishing beside the low-rank part's `squares`.
+
+    A basis cannot hold a factor whose rounding reaches the identity below it: it is no longer
+    orthonormal, and a softmax's wide shift of all classes leaks into their differences. The floor
+    is far below the rounding of `squares`, so it narrows only that shift.
+    """
+    return xp.maximum(diagonal, xp.finfo(squares.dtype).eps ** 1.25 * squares)
+
+
 def leading(
     multiply: Callable[[Factor], Factor], start: Factor, num_passes: int
 ) -> Float[Array, "weights rank"]:

@@ -60,7 +60,7 @@ def laplace(
 ) -> Fitted:
     guide, value, converged, steps = variational.find_mode(evidence, tol=tol, max_steps=max_steps)
     curvature = diagonal.row_terms(evidence, guide, True).curvature
-    posterior, _, log_det = _projected(prior, evidence, _Guess(guide.loc, curvature))
+    posterior, _, log_det, _ = _projected(prior, evidence, _Guess(guide.loc, curvature))
     return Fitted(posterior, value - guide.log_det + log_det, converged, steps)
 
 
@@ -101,8 +101,13 @@ def svi(prior: Belief, evidence: Evidence, *, tol: AnyArray | None, max_steps: A
     return Fitted(*found, is_converged(point, rate), count)
 
 
-def _projected(prior: Belief, evidence: Evidence, guess: _Guess) -> tuple[Belief, Array, Array]:
-    """The Gaussian of a guess, and its root and the log-determinant of that over the prior's."""
+def _projected(
+    prior: Belief, evidence: Evidence, guess: _Guess
+) -> tuple[Belief, Array, Array, Any]:
+    """The Gaussian of a guess, and its root and the log-determinant of that over the prior's.
+
+    The last result is what `low_rank.with_floor` took from its variances, in the prior's units.
+    """
     likelihood, factor = evidence.likelihood, evidence.factor
     assert factor is not None and prior.basis is not None
     hessians = control.vmap(likelihood.hessian_diagonal)(guess.curvature)
@@ -125,18 +130,32 @@ def _projected(prior: Belief, evidence: Evidence, guess: _Guess) -> tuple[Belief
     kept = low_rank.leading(multiply, start, _NUM_PASSES) / units[:, None]
     # What is left of the diagonal below its rounding is not information.
     folded = added - (kept**2).sum(1)
-    sds = lax.rsqrt(1 + jnp.where(folded > 64 * jnp.finfo(added.dtype).eps * added, folded, 0))
+    exact = 1 + jnp.where(folded > 64 * jnp.finfo(added.dtype).eps * added, folded, 0)
+    held = low_rank.with_floor(exact, added)
+    sds, lost = lax.rsqrt(held), (0, 0)
     if likelihood.ignores_shift:
-        kept = low_rank.without_rounded_shift(kept, prior.root.reshape(-1, likelihood.num_classes))
+        table = prior.root.reshape(-1, likelihood.num_classes)
+        kept = low_rank.without_rounded_shift(kept, table)
+        lost = _lost_by_shifts(table, exact, held)
     basis = low_rank.basis_of(sds[:, None] * kept)
     loc, root = prior.loc + prior.root * guess.loc, prior.root * sds
     log_det = jnp.log(sds).sum() + low_rank.log_det(basis) - low_rank.log_det(prior.basis)
-    return dataclasses.replace(prior, loc=loc, root=root, basis=basis), sds, log_det
+    posterior = dataclasses.replace(prior, loc=loc, root=root, basis=basis)
+    return posterior, sds, log_det + lost[0], lost[1]
+
+
+def _lost_by_shifts(prior_sds: Array, exact: Array, held: Array) -> tuple[Array, Array]:
+    """What the floor's narrowing of each shift takes from a root's log-determinant and a trace."""
+    # A class whose weight is fixed leaves its feature no shift.
+    is_free = (prior_sds != 0).all(1, keepdims=True)
+    shares = is_free * jax.nn.softmax(-2 * jnp.log(jnp.abs(jnp.where(is_free, prior_sds, 1))), 1)
+    before, after = (1 + (shares * (v.reshape(shares.shape) - 1)).sum(1) for v in (exact, held))
+    return jnp.log(after / before).sum() / 2, (1 / before - 1 / after).sum()
 
 
 def _evaluate(prior: Belief, evidence: Evidence, guess: _Guess) -> _Point:
     likelihood, factor, means = evidence.likelihood, evidence.factor, evidence.scores(guess.loc)
-    posterior, sds, log_det = _projected(prior, evidence, guess)
+    posterior, sds, log_det, lost = _projected(prior, evidence, guess)
     assert factor is not None and posterior.basis is not None
 
     def of_row(scale: Array, mean: Array, y: Array) -> tuple[Array, ...]:
@@ -158,7 +177,7 @@ def _evaluate(prior: Belief, evidence: Evidence, guess: _Guess) -> _Point:
     newton = diagonal.point_of(evidence, Guide(guess.loc, sds, log_det), terms, True)
 
     # The trace of the prior's precision times the covariance, less the number of weights.
-    spread = (sds**2 * low_rank.variances(posterior.basis) - 1).sum()
+    spread = (sds**2 * low_rank.variances(posterior.basis) - 1).sum() + lost
     spread = spread + (low_rank.residual(posterior.basis, sds[:, None] * factor) ** 2).sum()
     # The precision's relative error, summed over all directions.
     error = control.vmap(weighted)(evidence.weight, jnp.abs(hessians - before) * variances).sum()

@@ -33,6 +33,10 @@ def sample(key: Array, posterior: Posterior, shape: int | tuple[int, ...] = ()) 
     """Models drawn from `posterior`, stacked along `shape`. Apply them with `vmap`.
 
     `Draws` are picked with replacement, and give the weights that all groups share.
+
+    On a column as large as an income, float32 cannot hold the differences between a softmax's
+    classes beside the shift of them all. Draws then narrow or leave out that column's shift,
+    which changes no probability.
     """
     checks.key(key)
     shape = checks.shape("shape", shape)

@@ -157,7 +157,11 @@ class _Target:
         energy = -(self.fit(scores) + log_density(self.priors, (), {}, sites)[0] + log_jacobian)
 
         # The draw and the sites are for the columns as given.
-        weights = belief.colour(base, scaled)
+        if factors is None and self.pilot.posterior is not None:
+            # On a large column, the whitened weights have rounded away the classes' differences.
+            weights = belief.colour(self.pilot.posterior, position["whitened"])
+        else:
+            weights = belief.colour(base, scaled)
         if self.origin is not None:
             weights = layout.uncentred(base.likelihood, weights, self.origin)
         if hierarchy.is_centred:

@@ -32,11 +32,13 @@ class Pilot:
 
     Attributes:
         rotation: Turns those coordinates into the whitened weights, if they differ.
+        posterior: The fit as a belief, if there is a `rotation`.
     """
 
     evidence: Evidence
     guide: Guide
     rotation: Float[Array, "weights weights"] | None
+    posterior: Belief | None
 
     def place(self, position: Array) -> tuple[Array, Array]:
         """The whitened weights at a standard normal `position`, and the rows' scores."""
@@ -63,7 +65,8 @@ def pilot_of(prior: Belief, rows: Rows, tails: ShrinkagePrior | None = None) -> 
     if tails is not None:
         heavy = _priors.with_tails(evidence, dataclasses.replace(tails, base=prior))
         guide = _modes.better_start(heavy, prior, rows, guide)
-    return Pilot(evidence, guide, rotation_of(prior))
+    rotation = rotation_of(prior)
+    return Pilot(evidence, guide, rotation, None if rotation is None else guide.belief(prior))
 
 
 @record

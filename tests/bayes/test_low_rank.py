@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 
 import jlogit
 from jlogit import bayes, likelihoods, online
@@ -21,6 +21,7 @@ BOUGHT = RNG.random(2000) < expit((AGE - 45) / 12 + (INCOME - 5e4) / 4e4)
 LEVELS = BOUGHT + (RNG.random(2000) < 0.4).astype(int)
 X = RNG.normal(size=(60, 1)) + RNG.normal(size=(60, 6))
 Y = RNG.random(60) < expit(X[:, 0] - X[:, 1])
+CONTRASTS = np.array([[1, 1], [-1, 1], [0, -2]]) / np.sqrt([2, 6])
 
 
 def low(d, rank=None, **options):
@@ -83,6 +84,71 @@ def test_draws_keep_their_digits_on_a_column_in_the_millions():
     lower = np.linalg.cholesky(np.eye(4) + rows.T * (p * (1 - p)) @ rows)
     draws = bayes.sample(KEY, belief, 20_000)
     assert_allclose(np.cov((np.c_[draws.coef, draws.intercept] @ lower).T), np.eye(4), atol=0.05)
+
+
+def dense_laplace(x, loc):
+    """For three classes and a unit prior: the precision's root, and the log-evidence."""
+    rows, loc = np.c_[x, np.ones(len(x))], np.asarray(loc, float)
+    p = softmax(rows @ loc.reshape(-1, 3), 1)
+    curvature = CONTRASTS.T @ (p[:, :, None] * (np.eye(3) - p[:, None])) @ CONTRASTS
+    hessian = np.einsum("ni,nj,nkl->ikjl", rows, rows, curvature).reshape(8, 8)
+    lower = np.linalg.cholesky(np.eye(8) + hessian)
+    fit = np.log(p[np.arange(len(x)), LEVELS]).sum() - loc @ loc / 2
+    return lower, fit - np.log(np.diag(lower)).sum()
+
+
+def assert_spread(models, lower, atol):
+    """The differences between the classes of `models` have the precision ``lower @ lower.T``."""
+    coef, intercept = np.reshape(models.coef, (-1, 3, 3)), np.reshape(models.intercept, (-1, 1, 3))
+    contrasts = np.concatenate([coef, intercept], 1).astype(float) @ CONTRASTS
+    assert_allclose(np.cov((contrasts.reshape(-1, 8) @ lower).T), np.eye(8), atol=atol)
+
+
+@pytest.mark.parametrize("covariance", ["full", "low_rank"])
+@pytest.mark.parametrize("factor", [100, 20_000])
+def test_a_softmax_keeps_its_class_differences_on_a_huge_column(covariance, factor):
+    x, prior = RAW * [1, factor, 1], bayes.normal_prior(3, num_classes=3, covariance=covariance)
+    result = bayes.laplace(prior, x, LEVELS)
+    lower, log_evidence = dense_laplace(x, result.posterior.loc)
+    assert_allclose(result.log_evidence, log_evidence, atol=0.02)
+    assert_spread(bayes.sample(KEY, result.posterior, 20_000), lower, 0.05)
+    root = np.kron(np.eye(4), CONTRASTS) @ np.linalg.inv(lower).T
+    right = dataclasses.replace(
+        result.posterior, root=np.pad(root, [(0, 0), (0, 4)]).astype(np.float32), basis=None
+    )
+    right = bayes.uncertainty(right, x[:9], backend="numpy").ignorance
+    for backend in "numpy", "jax":
+        found = bayes.uncertainty(result.posterior, x[:9], backend=backend).ignorance
+        assert_allclose(found, right, rtol=0.02)
+
+
+def test_softmax_draws_keep_the_shift_of_an_ordinary_column():
+    x = RAW * [1, 100, 1]
+    belief = bayes.laplace(bayes.normal_prior(3, num_classes=3), x, LEVELS).posterior
+    plain = belief.loc + np.asarray(jax.random.normal(KEY, (50, 12))) @ np.asarray(belief.root).T
+    assert_allclose(bayes.sample(KEY, belief, 50).coef[:, 0], plain[:, :3], atol=1e-6)
+
+
+def test_a_softmax_chain_keeps_its_class_differences_on_a_huge_column():
+    x, prior = RAW * [1, 20_000, 1], bayes.normal_prior(3, num_classes=3)
+    lower, _ = dense_laplace(x, bayes.laplace(prior, x, LEVELS).posterior.loc)
+    assert_spread(bayes.nuts(KEY, prior, x, LEVELS, num_warmup=100).posterior.models, lower, 0.2)
+
+
+def test_a_low_rank_elbo_counts_the_whole_shift_of_a_huge_column():
+    x = RAW * [1, 20_000, 1]
+    result = bayes.svi(KEY, low(3, num_classes=3), x, LEVELS)
+    assert_allclose(result.log_evidence, dense_laplace(x, result.posterior.loc)[1], atol=0.1)
+
+
+def test_a_binary_belief_keeps_its_variances_on_a_column_in_the_billions():
+    x = RAW * [1, 200_000, 1]
+    belief, rows = bayes.laplace(low(3), x, BOUGHT).posterior, np.c_[x, np.ones(len(x))]
+    p = expit(rows @ np.asarray(belief.loc, float))
+    lower = np.linalg.cholesky(np.eye(4) + rows.T * (p * (1 - p)) @ rows)
+    ends = logit(np.asarray(bayes.credible_interval(belief, x[:9]), float))
+    sds = np.linalg.norm(np.linalg.solve(lower, rows[:9].T), axis=0)
+    assert_allclose(ends[1] - ends[0], 2 * 1.96 * sds, rtol=0.01)
 
 
 @pytest.mark.optimised
