@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from evaluation.data import UnavailableError
-from jlogit._core import dispatch
+from jlogit._core import devices, dispatch
 
 settings.register_profile(
     "seeded",
@@ -51,6 +51,15 @@ def pytest_runtest_call(item):
 def _free_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def accelerator_forms():
+    """Makes a module's calls take the forms that a GPU would."""
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "is_cpu", lambda: False)
+        yield
 
 
 @pytest.fixture(params=["numpy", "jax"])

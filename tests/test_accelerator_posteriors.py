@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 from jlogit import ConvergenceWarning, bayes, expfam, links, online
-from jlogit._core import devices
 from jlogit.expfam import _rows
 from tests.bayes.test_separable import best_of_two_rows
 from tests.cases import gaussian, newton
@@ -15,13 +14,7 @@ from tests.online import test_exactness
 
 KEY, SVI = jax.random.key(0), online.svi(window=32, tol=1e-6)
 
-
-@pytest.fixture(autouse=True, scope="module")
-def _accelerator_forms():
-    jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "is_cpu", lambda: False)
-        yield
+pytestmark = pytest.mark.usefixtures("accelerator_forms")
 
 
 @pytest.mark.parametrize("batch_size", [40, pytest.param(7, marks=pytest.mark.slow)])

@@ -10,19 +10,12 @@ from numpy.testing import assert_allclose
 
 import jlogit
 from jlogit import crf
-from jlogit._core import devices
 from jlogit._matrix import dense
 from tests.cases import gaussian, newton
 from tests.crf.enumeration import Enumeration, random_chain, stack
 from tests.test_transformations import CALLS, UNDIFFERENTIABLE, X
 
-
-@pytest.fixture(autouse=True, scope="module")
-def _accelerator_forms():
-    jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "is_cpu", lambda: False)
-        yield
+pytestmark = pytest.mark.usefixtures("accelerator_forms")
 
 
 @pytest.mark.parametrize("name", sorted(CALLS))

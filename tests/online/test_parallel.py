@@ -20,14 +20,7 @@ X = RNG.normal(size=(1000, 3))
 Y = 1.0 * (RNG.random(1000) < special.expit(X @ [1, -1, 0.5]))
 ONES, ZEROS = np.ones(1000), np.zeros(1000)
 
-
-@pytest.fixture(autouse=True, scope="module")
-def _accelerator_forms():
-    jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "is_cpu", lambda: False)
-        yield
-    jax.clear_caches()
+pytestmark = pytest.mark.usefixtures("accelerator_forms")
 
 
 def run(prior, x, y, **options):
