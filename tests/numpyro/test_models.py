@@ -49,7 +49,9 @@ def test_loo_of_a_gaussian_matches_refitting_without_each_row(arviz):
         bayes.log_likelihood(bayes.svi(KEY, prior, X, Y, sample_weight=w).posterior, X, Y)[i]
         for i, w in enumerate(1 - np.eye(60))
     ]
-    assert arviz.loo(data).iloc[0] == pytest.approx(np.sum(left_out), abs=0.3)
+    loo = arviz.loo(data)
+    elpd = loo.elpd_loo if arviz.__version__.startswith("0.") else loo.elpd
+    assert elpd == pytest.approx(np.sum(left_out), abs=0.3)
     assert_array_equal(data.observed_data["y"], Y)
     blind = bayes.to_arviz(bayes.laplace(prior, 0 * X, Y).posterior, x=0 * X, y=Y)
     assert list(arviz.compare({"blind": blind, "full": data}).index) == ["full", "blind"]
