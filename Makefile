@@ -37,8 +37,9 @@ test-quick: lint
 test-all: $(VENV)/.test
 	$(PYTEST) --optimise
 
+# Old NumPy and SciPy have poorer annotations, which says nothing about how jlogit runs on them.
 test-oldest:
-	$(MAKE) test PYTHON=python3.11 VENV=.venv-oldest PINS="$(OLDEST)"
+	$(MAKE) -o lint test PYTHON=python3.11 VENV=.venv-oldest PINS="$(OLDEST)"
 
 test-newest:
 	rm -rf .venv-newest
