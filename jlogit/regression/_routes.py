@@ -108,9 +108,10 @@ def judged(fit: Fit, task: Task) -> Fit:
     """A fit, or a stack. One from NumPy is invalid if its objective overflows the task's dtype."""
     if not isinstance(fit.status, np.ndarray):
         return fit
-    overflows = np.abs(fit.objective) > np.finfo(task.origin.dtype).max
+    objective = np.asarray(fit.objective)
+    overflows = np.abs(objective) > np.finfo(task.origin.dtype).max
     # Parameters that overflow leave a NaN, and no step then seems to gain anything.
-    overflows |= np.isnan(fit.objective) & (fit.status == Status.CONVERGED)
+    overflows |= np.isnan(objective) & (fit.status == Status.CONVERGED)
     status = np.where(overflows, Status.INVALID_INPUT, fit.status).astype(np.int32)
     return dataclasses.replace(fit, status=status)
 

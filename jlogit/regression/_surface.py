@@ -155,9 +155,8 @@ class Surface:
             gradient = problem.pull_back(_firth.row_gradient(problem, scores), params)
         gradient = np.ravel(gradient)
         reach = 1 + self._fitted.diverges * np.linalg.norm(flat)
-        error = (
-            float(reach * np.linalg.norm(np.dot(gradient, basis))) if np.isfinite(value) else np.inf
-        )
+        is_finite = np.isfinite(float(value))
+        error = float(reach * np.linalg.norm(gradient @ basis)) if is_finite else np.inf
         return Point(flat, float(value), gradient, error)
 
 
