@@ -70,6 +70,11 @@ def key(value: Any) -> None:
         raise ValueError(f"key is a {type(value).__name__}; pass a key such as jax.random.key(0).")
 
 
+def untraced(call: str, *arguments: Any) -> None:
+    if is_traced(arguments):
+        raise ValueError(f"{call} runs on the host; call it outside jit, vmap and grad.")
+
+
 def per_feature(name: str, value: Any, num_features: int) -> AnyArray:
     array = real(name, value)
     if array.shape not in ((), (num_features,)):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-import scipy
 
 from jlogit import regression
 from jlogit.formula import _hypotheses
@@ -133,12 +132,10 @@ def _laplace_test(large: Summary, small: Summary, *, on_boundary: bool = False) 
         raise ValueError("a likelihood-ratio test needs both fits to have converged.")
     size = round(large.degrees_of_freedom - small.degrees_of_freedom)
     statistic = max(2 * (large.log_likelihood - small.log_likelihood), 0.0)
-    p_value = float(scipy.special.chdtrc(size, statistic)) if size else np.nan
     note = "a variance cannot fall below zero, so this p-value is too large, about twice for one."
-    measures = small.log_likelihood, small.deviance, small.aic, small.bic
-    return HypothesisTest(
-        statistic, size, p_value, "likelihood-ratio", (note,) * on_boundary, *measures
-    )
+    measures = {key: getattr(small, key) for key in ("log_likelihood", "deviance", "aic", "bic")}
+    notes = (note,) * on_boundary
+    return regression.chi_squared_test(statistic, size, "likelihood-ratio", notes, **measures)
 
 
 def _check_nested(small: Summary, inner: "Arrays", large: Summary, outer: "Arrays") -> None:

@@ -89,4 +89,4 @@ def _cell(column: str, value: Any) -> str:
     if column == "p_value":
         return "<0.0001" if value < 1e-4 else f"{value:.4f}"
     is_fixed = column in ("z", "statistic", "log_likelihood", "deviance", "aic", "bic")
-    return f"{value:.2f}" if is_fixed else f"{value:#.4g}".rstrip(".")
+    return f"{value:.2f}" if is_fixed else regression.cell(value)

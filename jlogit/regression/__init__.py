@@ -7,7 +7,12 @@ from jlogit.regression._conditional import ConditionalFit, fit_conditional, pred
 from jlogit.regression._cross_validate import CrossValidation, cross_validate
 from jlogit.regression._effects import delta_variance, mean_probabilities, mean_slopes
 from jlogit.regression._fit import attempt, fit, make_task
-from jlogit.regression._hypotheses import HypothesisTest, likelihood_ratio_test, wald_test
+from jlogit.regression._hypotheses import (
+    HypothesisTest,
+    chi_squared_test,
+    likelihood_ratio_test,
+    wald_test,
+)
 from jlogit.regression._influence import Influence, influence
 from jlogit.regression._model import (
     Logistic,
@@ -51,11 +56,9 @@ from jlogit.regression._table import (
     SEPARATED,
     MarginalEffects,
     Summary,
-    as_frame,
     as_html,
     as_text,
-    cells,
-    headings,
+    cell,
 )
 
 __all__ = [

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jlogit import _data
 from jlogit._core import checks, dispatch, status
-from jlogit._core.arrays import ArrayLike, float_dtype, is_traced, resolution
+from jlogit._core.arrays import ArrayLike, float_dtype, resolution
 from jlogit._core.backend import HostArray, on_host, xp
 from jlogit._core.records import record
 from jlogit._core.status import Status
@@ -90,7 +90,7 @@ def fit_conditional(
         >>> round(float(np.exp(result.model.coef)[0]), 4)
         3.0
     """
-    _refuse_trace("fit_conditional", x, y, strata, sample_weight, offset, l2)
+    checks.untraced("fit_conditional", x, y, strata, sample_weight, offset, l2)
     names, x = frames.names(x), x if is_sparse(x) else _data.table(x)
     dtype = float_dtype(x)
     l2 = np.asarray(checks.per_feature("l2", l2, x.shape[1]), float)
@@ -138,7 +138,7 @@ def predict_conditional(
         >>> predict_conditional(model, [[1], [0], [0], [0]], ["a", "a", "b", "b"]).round(2)
         array([0.75, 0.25, 0.5 , 0.5 ])
     """
-    _refuse_trace("predict_conditional", model, x, strata, y, offset)
+    checks.untraced("predict_conditional", model, x, strata, y, offset)
     given, x = x, to_scipy(x) if is_sparse(x) else _data.table(x)
     model, count = checked_model("model", model, x.shape[1]), x.shape[0]
     frames.agreed(model.feature_names, given, "the model")
@@ -179,11 +179,6 @@ def _cases(sample: Sample, index: np.ndarray) -> np.ndarray:
             "so give each trial a row of its own."
         )
     return np.bincount(index, sample.y).astype(int)
-
-
-def _refuse_trace(call: str, *arguments: object) -> None:
-    if is_traced(arguments):
-        raise ValueError(f"{call} runs on the host; call it outside jit, vmap and grad.")
 
 
 def _solve(

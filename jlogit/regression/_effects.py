@@ -119,7 +119,7 @@ def _outcomes(likelihood: Likelihood) -> list[int]:
     return np.ravel(likelihood.reported(xp.arange(likelihood.num_outcomes or 0))).tolist()
 
 
-def _scores(summary: Summary, x: HostArray, offset: HostArray) -> HostArray:
+def estimated_scores(summary: Summary, x: HostArray, offset: HostArray) -> HostArray:
     model, likelihood = summary.estimate, summary.estimate.likelihood
     constants = likelihood.constants(model.intercept, model.thresholds)
     return likelihood.scores(x @ model.coef + likelihood.lower(constants) + offset, constants)
@@ -131,7 +131,7 @@ def mean_probabilities(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each reported outcome's mean probability, with weights `share`, and its Jacobian."""
     likelihood = summary.estimate.likelihood
-    probs, gradient = likelihood.response(_scores(summary, x, offset))
+    probs, gradient = likelihood.response(estimated_scores(summary, x, offset))
     outcomes = _outcomes(likelihood)
     by_score = np.stack([share * gradient(k).reshape(-1, len(x)) for k in outcomes])
     jacobian = in_parameters(summary, by_score.sum(-1), by_score @ x)
@@ -150,7 +150,7 @@ def mean_slopes(
     """The derivative of `mean_probabilities`, where `x` and `offset` move at these rates."""
     model, likelihood = summary.estimate, summary.estimate.likelihood
     labels = likelihood.encode(np.zeros(len(x), int), np.dtype(np.float64))
-    terms = Terms(likelihood, _scores(summary, x, offset).reshape(-1, len(x)).T, labels)
+    terms = Terms(likelihood, estimated_scores(summary, x, offset).reshape(-1, len(x)).T, labels)
     rates: HostArray = x_slope @ model.coef + offset_slope
     rates = (share * likelihood.lift(rates.T)).reshape(-1, len(x)).T
     effects, by_constant, by_coef = [], [], []

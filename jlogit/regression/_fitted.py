@@ -9,7 +9,7 @@ import scipy  # Its subpackages are slow to load, and this way load on first use
 
 from jlogit import _data
 from jlogit._core import checks
-from jlogit._core.arrays import ArrayLike, is_traced
+from jlogit._core.arrays import ArrayLike
 from jlogit._core.backend import xp
 from jlogit._core.status import Status
 from jlogit._data import frames
@@ -152,8 +152,7 @@ class Fitted:
 def check_fit(call: str, fit: Fit, *data: Any) -> None:
     if not isinstance(fit, Fit):
         raise ValueError(f"fit is a {type(fit).__name__}; pass the whole result of jlogit.fit.")
-    if is_traced(fit, data):
-        raise ValueError(f"{call} runs on the host; call it outside jit, vmap and grad.")
+    checks.untraced(call, fit, data)
     if np.ndim(fit.status):
         raise ValueError(
             "fit is a stack of fits; pick one with jax.tree.map(lambda leaf: leaf[i], fit)."

@@ -131,7 +131,7 @@ def _wald(
             "the covariance of these restrictions is singular, as with fewer clusters than "
             "restrictions or with nearly collinear columns. Test fewer, or centre the columns."
         )
-    return _judged(((distance @ vectors) ** 2 / values).sum(), len(values), "Wald", notes)
+    return chi_squared_test(((distance @ vectors) ** 2 / values).sum(), len(values), "Wald", notes)
 
 
 @on_host()
@@ -201,7 +201,7 @@ def likelihood_ratio_test(
         "the data is separated, and the chi-squared distribution is then only a rough guide; "
         "Firth's test is the safer one.": fitted.diverges,
     }
-    return _judged(
+    return chi_squared_test(
         max(2 * (restricted.value - best.value), 0) if size else 0,
         size,
         "penalised " * fit.firth + "likelihood-ratio",
@@ -210,7 +210,7 @@ def likelihood_ratio_test(
     )
 
 
-def _judged(
+def chi_squared_test(
     statistic: float, size: int, kind: str, notes: tuple[str, ...], **measures: float
 ) -> HypothesisTest:
     p_value = float(scipy.special.chdtrc(size, statistic)) if size else np.nan

@@ -8,13 +8,13 @@ from jaxtyping import Float
 
 from jlogit import _data, links
 from jlogit._core import checks
-from jlogit._core.arrays import ArrayLike, is_traced
+from jlogit._core.arrays import ArrayLike
 from jlogit._core.backend import HostArray, on_host
 from jlogit._core.records import record
 from jlogit._data import frames
 from jlogit._matrix import MatrixLike, is_sparse, to_scipy
 from jlogit.regression._covariance import dense
-from jlogit.regression._effects import delta_variance, in_parameters
+from jlogit.regression._effects import delta_variance, estimated_scores, in_parameters
 from jlogit.regression._model import checked_model
 from jlogit.regression._table import Summary, check_summary
 
@@ -54,8 +54,7 @@ def predict_interval(
         (array([0.238]), array([0.966]))
     """
     check_summary(summary)
-    if is_traced(summary, x, offset):
-        raise ValueError("predict_interval runs on the host; call it outside jit, vmap and grad.")
+    checks.untraced("predict_interval", summary, x, offset)
     if summary.num_sets is not None:
         raise ValueError("a conditional fit has no probability for a row alone; see its summary.")
     level = float(
@@ -85,10 +84,7 @@ def predict_interval(
 def _block(
     summary: Summary, x: HostArray, offset: HostArray, margin: float
 ) -> ProbabilityIntervals:
-    model = summary.estimate
-    likelihood = model.likelihood
-    constants = likelihood.constants(model.intercept, model.thresholds)
-    scores = likelihood.scores(x @ model.coef + likelihood.lower(constants) + offset, constants)
+    likelihood, scores = summary.estimate.likelihood, estimated_scores(summary, x, offset)
     if not likelihood.score_shape:
         link, spread = likelihood.link, _spread(summary, x, np.ones((1, len(x))))
         probs = link.inverse(scores)

@@ -10,7 +10,7 @@ import scipy  # Its subpackages are slow to load, and this way load on first use
 
 from jlogit import likelihoods, links
 from jlogit._core import checks, dispatch, status
-from jlogit._core.arrays import ArrayLike, is_traced
+from jlogit._core.arrays import ArrayLike
 from jlogit._core.backend import on_host, xp
 from jlogit._core.status import Status
 from jlogit._data import frames
@@ -81,8 +81,8 @@ def fit_multilevel(
         array([1.28])
     """
     likelihood, given = likelihoods.resolve(None, link), listed(terms)
-    if is_traced(x, y, sample_weight, offset, [(term.groups, term.slopes) for term in given]):
-        raise ValueError("fit_multilevel runs on the host; call it outside jit, vmap and grad.")
+    by_term = [(term.groups, term.slopes) for term in given]
+    checks.untraced("fit_multilevel", x, y, sample_weight, offset, by_term)
     limit = _MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps)
     task = make_task(likelihood, x, y, sample_weight, offset, fit_intercept)
     rows, features = task.rows.x.shape
