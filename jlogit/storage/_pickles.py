@@ -33,8 +33,11 @@ def install() -> None:
         _lend_moved(sys.modules[name])
 
 
-def restore(name: str, version: int, fields: Fields) -> Any:
-    """The object of a pickle. Pickles name this function and its module, so neither may move."""
+def restore(name: str, version: int, fields: Fields, keys: dict[str, str] | None = None) -> Any:
+    """The object of a pickle. Pickles name this function and its module, so neither may move.
+
+    The fields in `keys` hold the bits of random keys, and `keys` names their generators.
+    """
     if version > FORMAT_VERSION or name not in _names.RECORDS + _names.PICKLED_ONLY:
         raise pickle.UnpicklingError(
             f"this {name} of format version {version} needs a newer jlogit; upgrade it."
@@ -42,7 +45,8 @@ def restore(name: str, version: int, fields: Fields) -> Any:
     if name == "Status":
         return Status(fields["code"])
     value = object.__new__(_names.type_named(name))
-    _fill(value, name, version, fields)
+    typed = {k: jax.random.wrap_key_data(fields[k], impl=impl) for k, impl in (keys or {}).items()}
+    _fill(value, name, version, fields | typed)
     return value
 
 
@@ -61,7 +65,10 @@ def _reduce(value: Any, protocol: int = pickle.DEFAULT_PROTOCOL) -> Any:
     if name == "Status":
         return restore, (name, FORMAT_VERSION, {"code": int(value)})
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return restore, (name, FORMAT_VERSION, fields)
+    # A key would name private modules of JAX, and those have moved even between patch releases.
+    keys = {k: str(jax.random.key_impl(item)) for k, item in fields.items() if _is_key(item)}
+    bits = {k: jax.random.key_data(fields[k]) for k in keys}
+    return restore, (name, FORMAT_VERSION, fields | bits, keys)
 
 
 def _set_state(value: Any, state: Fields) -> None:
@@ -82,9 +89,13 @@ def _fill(value: Any, name: str, version: int, fields: Fields) -> None:
     vars(value).update(given | {field: _current(item) for field, item in fields.items()})
 
 
+def _is_key(item: Any) -> bool:
+    return isinstance(item, jax.Array) and jax.numpy.issubdtype(item.dtype, jax.dtypes.prng_key)
+
+
 def _current(item: Any) -> Any:
-    """A pickled key carries the generator of the JAX that wrote it, which a later one may lack."""
-    if isinstance(item, jax.Array) and jax.numpy.issubdtype(item.dtype, jax.dtypes.prng_key):
+    """A key of format 1 carries the generator of its JAX, which a later one may lack."""
+    if _is_key(item):
         return jax.random.wrap_key_data(jax.random.key_data(item), impl=jax.random.key_impl(item))
     return item
 

@@ -29,12 +29,18 @@ FOLDERS = sorted(samples.FOLDER.glob("pickles_*"))
 each_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
+def skip_if_newer(folder):
+    if folder.name == "pickles_1" and jax.__version_info__ < (0, 10, 2):
+        pytest.skip("these records' keys name modules of JAX 0.10.2, which wrote them")
+
+
 def opened(folder, name):
     return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
 @each_format
 def test_pickled_records_equal_the_saved_ones(folder):
+    skip_if_newer(folder)
     files = folder.with_name(folder.name.replace("pickles", "version")).glob("*.safetensors")
     right = {path.stem: load(path) for path in sorted(files)}
     assert_same(opened(folder, "records"), right)
@@ -56,6 +62,7 @@ def test_a_pickled_estimator_has_every_argument(folder):
 
 
 def test_a_fresh_process_needs_no_import_and_loads_only_what_it_opens(request):
+    skip_if_newer(FOLDERS[0])
     code = """
 import pickle, sys
 from pathlib import Path
@@ -77,6 +84,8 @@ def test_a_new_pickle_names_no_module_that_may_move():
     texts = {arg for _, arg, _ in pickletools.genops(pickle.dumps(values)) if isinstance(arg, str)}
     modules = {text for text in texts if text.startswith("jlogit")}
     assert modules == {"jlogit.links", "jlogit.storage._pickles"}
+    # JAX keeps this one in place for the sake of pickles.
+    assert {text for text in texts if text.startswith("jax")} == {"jax._src.array"}
 
 
 def gaussian(score, y):
