@@ -1,5 +1,6 @@
 """The left-hand side of a formula: its labels, and the likelihood that they call for."""
 
+import ast
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 
 from jlogit import likelihoods, links
 from jlogit.formula import _coding, _frames
-from jlogit.formula._expressions import Evaluator, label
+from jlogit.formula._expressions import Evaluator, label, tree
 from jlogit.formula._functions import Categories
 from jlogit.likelihoods import Likelihood
 
@@ -78,11 +79,21 @@ def read(
             raise ValueError(f"the response {name} must have one finite value for each row.")
         if binary.num_outcomes is None:
             return Response(value.astype(float), weight, binary, (), name)
-        if value.dtype.kind == "f" and (value != value.round()).any():
+        # Proportions may all happen to be 0 or 1, and their weights still count trials.
+        is_quotient = _is_quotient(tree(sources[0], evaluate.columns))
+        are_shares = is_quotient and weight is not None and np.isin(value, (0, 1)).all()
+        if are_shares or (value.dtype.kind == "f" and (value != value.round()).any()):
             _refuse_class_options(name, binary, ordered, event)
             return _proportions(name, value, weight, binary)
         value = _as_classes(name, value, likelihood is not None or ordered is not None)
     return _classes(name, value, weight, likelihood, link, ordered, event)
+
+
+def _is_quotient(node: ast.expr) -> bool:
+    match node:
+        case ast.Call(ast.Name("I"), [inside]):
+            return _is_quotient(inside)
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div)
 
 
 def _refuse_class_options(name: str, likelihood: Likelihood, ordered: Any, event: Any) -> None:

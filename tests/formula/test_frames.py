@@ -214,6 +214,15 @@ def test_rows_without_weight_or_trials_are_ignored_whatever_they_hold():
         assert "1 dropped for having no weight" in repr(result)
 
 
+@pytest.mark.parametrize("left", ["s / n", "I(s / n)"])
+def test_proportions_that_are_all_0_or_1_still_have_trials(left):
+    frame = TRIAL.assign(s=TRIAL.y * (TRIAL["count"] + 1), n=TRIAL["count"] + 1)
+    right = formula.fit("cbind(s, n - s) ~ dose", frame, covariance="robust")
+    result = formula.fit(f"{left} ~ dose", frame, weights="n", covariance="robust")
+    assert_allclose(result.summary()["std_err"], right.summary()["std_err"])
+    assert_allclose(result.bic, right.bic)
+
+
 def test_a_prediction_in_an_empty_cell_warns():
     frame = TRIAL[~((TRIAL.site == "east") & TRIAL.male)]
     result = formula.fit("y ~ site * male + dose", frame)
