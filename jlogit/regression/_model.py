@@ -94,9 +94,9 @@ def refuse_rounding(name: str) -> NoReturn:
 def checked_model(name: str, value: Any, num_features: int) -> Logistic:
     """`value` as one model of arrays that fits rows of `num_features`."""
     if not isinstance(value, Logistic):
-        raise ValueError(
-            f"{name} is a {type(value).__name__}, not a Logistic; from a fit, pass fit.model."
-        )
+        has_groups = hasattr(value, "fixed")
+        remedy = "use predict_multilevel" if has_groups else "from a fit, pass fit.model"
+        raise ValueError(f"{name} is a {type(value).__name__}, not a Logistic; {remedy}.")
     coef, intercept = as_array("coef", value.coef), as_array("intercept", value.intercept)
     if value.needs_float64 and coef.dtype != np.float64:
         refuse_rounding(name)

@@ -125,4 +125,16 @@ def numbered(array: np.ndarray, name: str) -> tuple[tuple[Any, ...], np.ndarray]
 
 def positions(found: list[Any], levels: tuple[Any, ...]) -> np.ndarray:
     places = {level: place for place, level in enumerate(levels)}
-    return np.array([places.get(label, -1) for label in found], np.intp)
+    known = (label if label in places else _in_other_precision(label) for label in found)
+    return np.array([places.get(label, -1) for label in known], np.intp)
+
+
+def _in_other_precision(label: Any) -> Any:
+    """The float32 0.1 for the float64 0.1, and the reverse: different numbers, but one label."""
+    if isinstance(label, tuple):
+        return tuple(map(_in_other_precision, label))
+    if not isinstance(label, float) or label.is_integer():
+        return label
+    single = np.float32(label)
+    typed, stored = float(np.format_float_scientific(single)), float(single)
+    return {typed: stored, stored: typed}.get(label, label)
