@@ -3,6 +3,7 @@
 from jlogit.crf._chain import Chain, batch_shape, batched_fields, checked, sizes
 from jlogit.crf._confidence import log_marginals, span_log_prob
 from jlogit.crf._decoding import MAX_PATHS, marginal_decode, sample, top_k, viterbi
+from jlogit.crf._entities import Entity, Grammar, entities
 from jlogit.crf._forbidden import check_path
 from jlogit.crf._host import viterbi_on_host
 from jlogit.crf._inference import (
@@ -34,6 +35,7 @@ from jlogit.crf._spelling import (
 __all__ = [
     "Chain",
     "Constraints",
+    "Entity",
     "IllegalTag",
     "Segmentation",
     "Segments",
@@ -41,6 +43,7 @@ __all__ = [
     "check_path",
     "constrain",
     "convert_tags",
+    "entities",
     "entropy",
     "find_illegal_tags",
     "kl",

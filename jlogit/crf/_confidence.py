@@ -32,8 +32,9 @@ def span_log_prob(
 ) -> Float[Array, "*batch spans"]:
     """``log P(path[start:stop] == tags[start:stop])`` for each span, whatever lies outside it.
 
-    Spans may overlap and cross resets. Masked positions are skipped, and a span without another
-    has 0, so ``start == stop`` pads a list of spans. After one pass each takes O(log time).
+    Spans may overlap and cross resets. Masked positions are skipped. An empty span has the
+    log-probability 0, so ``start == stop`` pads a list of spans. After one pass each takes
+    O(log time). For the probability that a span is a whole chunk, see `entities`.
 
     Args:
         chain: The scores.

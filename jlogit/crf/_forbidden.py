@@ -10,7 +10,7 @@ from jlogit._core.arrays import ArrayLike, first_index, is_traced
 from jlogit.crf import _calls, _chain, _paths
 from jlogit.crf._arguments import TAGS
 from jlogit.crf._chain import Chain, Lattice
-from jlogit.crf._schemes import listed
+from jlogit.crf._schemes import names_for
 
 
 def check_path(chain: Chain, tags: ArrayLike, tag_names: Iterable[str] | None = None) -> None:
@@ -23,10 +23,10 @@ def check_path(chain: Chain, tags: ArrayLike, tag_names: Iterable[str] | None = 
         raise ValueError("the chain or the tags are traced; call check_path outside jit and grad.")
     found = _calls.run(_steps, chain, {TAGS: tags}, returns="time, time, time, time")
     emissions, others, previous, is_cut = map(np.asarray, found)
-    count = _chain.sizes(_chain.checked(chain))[1]
-    names = range(count) if tag_names is None else list(map(str, listed(tag_names)))
-    if len(names) != count:
-        raise ValueError(f"tag_names has {len(names)} names, but the chain has {count} tags.")
+    chain = _chain.checked(chain)
+    names = range(_chain.sizes(chain)[1])
+    if tag_names is not None:
+        names = list(map(str, names_for(chain, tag_names)))
     if not (is_forbidden := (emissions == -np.inf) | (others == -np.inf)).any():
         return
     at = first_index(is_forbidden)

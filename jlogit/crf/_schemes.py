@@ -127,6 +127,13 @@ def listed(tag_names: Iterable[str]) -> list[str]:
     return names
 
 
+def names_for(chain: Chain, tag_names: Iterable[str]) -> list[str]:
+    names, count = listed(tag_names), _chain.sizes(chain)[1]
+    if len(names) != count:
+        raise ValueError(f"tag_names has {len(names)} names, but the chain has {count} tags.")
+    return names
+
+
 def constrain(chain: Chain, constraints: Constraints) -> Chain:
     """`chain` with ``-inf`` for every step that `constraints` forbids.
 

@@ -220,7 +220,7 @@ def _flattened(item: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(item, str | bytes) or not isinstance(item, Iterable):
         raise TypeError(
             f"the item is {item!r}, not a list of strings or a dict; "
-            "tagger.word_features turns a sentence's words into items"
+            "give a list of sentences, each a list of items, as [tagger.word_features(words)] is"
         )
     for key, value in item.items() if isinstance(item, Mapping) else ((key, 1) for key in item):
         name, value = _decoded(key), _decoded(value)

@@ -30,17 +30,19 @@ _TABLES: weakref.WeakKeyDictionary[Tagger, tuple[Vocabulary, Any]] = weakref.Wea
 
 def predict(model: Tagger, sentences: Sentences) -> list[list[Label]]:
     """The most probable labels of each sentence. Attributes that the model lacks are ignored."""
-    return best_labels(model, *token_scores(model, sentences))
+    scores, lengths = token_scores(model, sentences)
+    labels = np.array(model.labels, object)[best_tags(model, scores, lengths)]
+    return _split(labels.tolist(), lengths)
 
 
-def best_labels(model: Tagger, scores: np.ndarray, lengths: np.ndarray) -> list[list[Label]]:
+def best_tags(model: Tagger, scores: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     pairs, longest = len(model.labels) ** 2, int(lengths.max(initial=0))
     if len(scores) * pairs + _STEP_COST * longest <= _MAX_HOST_COST:
         tags = _viterbi_on_host(model, scores, lengths)
     else:
         tags = _per_token(_viterbi, model, scores, lengths, np.empty(len(scores), np.int32))
     _require_paths(model, tags >= 0, lengths)
-    return _split(np.array(model.labels, object)[tags].tolist(), lengths)
+    return tags
 
 
 def marginals(model: Tagger, sentences: Sentences) -> list[list[dict[Label, float]]]:
