@@ -92,17 +92,20 @@ class Mixture(Learner[MixtureState]):
         return self.members[0]._belief_at_hand(state.members[0])
 
     def _posterior(self, state: MixtureState) -> Belief:
-        # Gradient descent claims no uncertainty, which would make the whole look surer than it is.
-        pairs = self._pairs(state)
-        kept = [i for i, member in enumerate(self.members) if type(member) is not GradientDescent]
-        kept = kept or list(range(len(pairs)))
-        beliefs = [pairs[i][0]._posterior(pairs[i][1]) for i in kept]
+        beliefs = [member._posterior(own) for member, own in self._pairs(state)]
         if len(beliefs) == 1:
             return beliefs[0]
         like = min(beliefs, key=lambda belief: belief.is_diagonal)
-        roots = [b.root if b.is_diagonal == like.is_diagonal else jnp.diag(b.root) for b in beliefs]
         locs = jnp.stack([belief.loc for belief in beliefs])
-        return _merged(like, locs, jnp.stack(roots), state.log_weights[np.array(kept)])
+        roots = jnp.stack(
+            [b.root if b.is_diagonal == like.is_diagonal else jnp.diag(b.root) for b in beliefs]
+        )
+        # Gradient descent claims no uncertainty, which would make the whole look surer than it is.
+        is_point = np.array([type(member) is GradientDescent for member in self.members])
+        if is_point.any() and not is_point.all():
+            others = _merged(like, locs[~is_point], roots[~is_point], state.log_weights[~is_point])
+            roots = roots.at[is_point].set(others.root)
+        return _merged(like, locs, roots, state.log_weights)
 
     def _log_probs(self, state: MixtureState, rows: Rows) -> Array:
         each = jnp.stack([member._log_probs(own, rows) for member, own in self._pairs(state)], 1)
@@ -251,7 +254,8 @@ def mixture(learners: Iterable[Learner], *, weights: ArrayLike | None = None) ->
 
     On any stream it loses at most ``-log(weight)`` nats more than each member, where `weights`
     are the members' prior probabilities, equal by default. Its `posterior` is the Gaussian with
-    the moments of the weighted members, leaving out `gradient_descent`.
+    the moments of the weighted members. `gradient_descent` has no covariance, and borrows that of
+    the others.
     """
     members = (learners,) if isinstance(learners, Learner) else tuple(learners)
     if not members:

@@ -56,6 +56,16 @@ def test_a_mixtures_posterior_has_its_moments():
     assert_allclose(belief.covariance, 5 * np.eye(4), atol=1e-5)
 
 
+def test_a_mixtures_posterior_follows_gradient_descent_where_that_makes_the_predictions():
+    members, prior = [online.adf(), online.gradient_descent()], bayes.normal_prior(3, scale=0.01)
+    learner = online.mixture(members)
+    state, _ = online.run(learner, learner.init(KEY, prior), X, Y)
+    assert state.log_weights[0] < -10
+    belief, filtered = learner.posterior(state), members[0].posterior(state.members[0])
+    assert_allclose(bayes.predict_proba(belief, X), learner.predict_proba(state, X), atol=1e-3)
+    assert_allclose(belief.std.coef, filtered.std.coef, rtol=0.02)
+
+
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_adaptive_follows_elec2():
