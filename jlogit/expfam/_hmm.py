@@ -254,7 +254,7 @@ def sequences(read: Callable[..., Any], x: Any, mask: Any) -> tuple[Any, AnyArra
     if mask.shape != x.shape[:-1]:
         raise ValueError(
             f"mask has shape {mask.shape}, expected {x.shape[:-1]} for x of shape {x.shape}, whose "
-            "last two axes must be time and columns."
+            "last two axes must be time and columns; for one column pass x[..., None]."
         )
     if mask.dtype != bool and not is_traced(mask) and (is_bad := ~np.isin(mask, (0, 1))).any():
         raise ValueError(f"{describe_first('mask', mask, is_bad)}; a mask is bool or 0/1.")

@@ -33,8 +33,14 @@ class Product(Family):
     columns: Sequence[Any] = static()
 
     def __post_init__(self) -> None:
-        groups = (tuple(map(operator.index, np.atleast_1d(group))) for group in self.columns)
-        object.__setattr__(self, "columns", tuple(groups))
+        try:
+            groups = tuple(tuple(map(operator.index, np.atleast_1d(own))) for own in self.columns)
+        except TypeError:
+            raise ValueError(
+                f"columns is {self.columns!r}; give each family's positions, such as [[0, 2], 1]. "
+                "frame.columns.get_indexer(names) finds those of names."
+            ) from None
+        object.__setattr__(self, "columns", groups)
         if isinstance(self.families, list):
             object.__setattr__(self, "families", tuple(self.families))
 

@@ -209,6 +209,7 @@ LINE = np.where((Y == 1)[:, None], X[:, :1] * [1, 0.3, -1.7] + 5, X)
         (lambda: fit(expfam.Gaussian("full"), X), "per_class"),
         (lambda: fit(expfam.Gaussian, X), "pass an instance"),
         (lambda: fit(expfam.Product([LDA], [[0, 1]]), X), "each of 0 to 2 once"),
+        (lambda: expfam.Product([LDA], [["age", "dose"]]), "each family's positions"),
         (lambda: fit(QDA, np.zeros((3, 20_000)), [0, 1, 2]), "past the limit"),
     ],
 )
