@@ -80,7 +80,7 @@ class Fitted:
         # the estimate at the optimum.
         unit = sample.weight.mean() if self.is_sampled else 1.0
         self.weight = sample.weight / unit
-        self._constant = _log_choices(sample) if weights == "trials" else 0.0
+        self._constant = log_choices(_whole_counts(sample)) if weights == "trials" else 0.0
 
         self.display = Display(fit, reference_class)
         params = self.display.params
@@ -183,10 +183,18 @@ def _weight_kind(weight: np.ndarray) -> str | None:
     return "frequency" if (weight == weight.round()).all() else "sampling"
 
 
-def _log_choices(sample: _sample.Sample) -> float:
+def binomial_counts(sample: _sample.Sample) -> np.ndarray:
+    """Each row's trials, successes and failures, as ``(3, rows)``."""
+    return sample.weight * np.stack([np.ones_like(sample.y), sample.y, 1 - sample.y])
+
+
+def log_choices(counts: np.ndarray) -> float:
     """The sum of the logs of the binomial coefficients."""
-    trials = sample.weight
-    counts = np.stack([trials, trials * sample.y, trials * (1 - sample.y)])
+    return float(scipy.special.gammaln(counts + 1).sum(1) @ [1, -1, -1])
+
+
+def _whole_counts(sample: _sample.Sample) -> np.ndarray:
+    trials, counts = sample.weight, binomial_counts(sample)
     if (
         odd := np.flatnonzero((abs(counts - counts.round()) > _COUNT_ROUNDING * trials).any(0))
     ).size:
@@ -194,7 +202,7 @@ def _log_choices(sample: _sample.Sample) -> float:
             f"row {sample.kept[odd[0]]} has {counts[1, odd[0]]:g} successes in {trials[odd[0]]:g} "
             "trials; weights='trials' needs whole numbers, with y as successes / trials."
         )
-    return float(scipy.special.gammaln(counts.round() + 1).sum(1) @ [1, -1, -1])
+    return counts.round()
 
 
 def _parameters(fit: Fit, params: np.ndarray, eps: float, unit: float) -> Parameters:

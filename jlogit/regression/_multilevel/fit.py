@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-import scipy  # Its subpackages are slow to load, and this way load on first use.
 
 from jlogit import likelihoods, links
 from jlogit._core import checks, dispatch, status
@@ -18,7 +17,7 @@ from jlogit._matrix import MatrixLike
 from jlogit.regression import _precision, _routes, _sample
 from jlogit.regression._estimate import Task
 from jlogit.regression._fit import attempt, make_task, raise_cause
-from jlogit.regression._fitted import Fitted
+from jlogit.regression._fitted import Fitted, binomial_counts, log_choices
 from jlogit.regression._model import Logistic
 from jlogit.regression._multilevel import design, variances
 from jlogit.regression._multilevel.design import Term
@@ -154,7 +153,7 @@ def _result(start: Fitted, terms: list[Term], solution: Solution) -> MultilevelF
         table,
         values[shown],
         covariance[shown, shown],
-        log_likelihood=(_log_choices(sample) if are_trials else 0) - point.value,
+        log_likelihood=(log_choices(binomial_counts(sample)) if are_trials else 0) - point.value,
         num_parameters=round(start.structure.degrees_of_freedom) + len(problem.basis),
         num_observations=float(len(sample.y) if are_trials else sample.weight.sum()),
         status=xp.asarray(int(code), np.int32),
@@ -217,11 +216,6 @@ def _group_effects(terms: list[Term], solution: Solution) -> list[GroupEffects]:
         names = term.levels, term.name, term.column_names
         found.append(GroupEffects(xp.asarray(estimate), std_err, xp.asarray(root), *names))
     return found
-
-
-def _log_choices(sample: _sample.Sample) -> float:
-    counts = sample.weight * np.stack([np.ones_like(sample.y), sample.y, 1 - sample.y])
-    return float(np.dot([1, -1, -1], scipy.special.gammaln(counts + 1)).sum())
 
 
 def _notes(
