@@ -15,10 +15,10 @@ nav:
   - Choosing a method: index.md
   - Regression: [regression.md, formulas.md, multilevel.md, likelihoods.md, selection.md, inference.md, derivatives.md]
   - Sequences: [crf.md, segments.md, tag-schemes.md, tagger.md]
-  - Bayesian and online: [bayes.md, hierarchical.md, numpyro.md, online.md, bounds.md, bandits.md]
+  - Bayesian and online: [bayes.md, numpyro.md, online.md, bounds.md, bandits.md]
   - Exponential families: [expfam.md, hmm.md, kernels.md, experiments.md, theorems.md]
   - Around the core: [estimators.md, saving.md, plots.md, data.md]
-  - Scale: [scaling.md, out-of-core.md, accelerators.md, benchmarks.md]
+  - Scale: [scaling.md, accelerators.md, benchmarks.md]
   - Moving to jlogit: [from-scikit-learn.md, from-r.md, from-statsmodels.md, from-pytorch-crf.md, from-crfsuite.md, from-numpyro.md]
   - Reference:
       - numerics.md

@@ -166,7 +166,7 @@ def test_wide_fits_go_on_while_correlated_columns_gain():
 def test_the_manuals_parquet_example(tmp_path, monkeypatch):
     arrow, parquet = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
     pytest.importorskip("pandas")
-    page = (Path(__file__).parent.parent / "docs/out-of-core.md").read_text()
+    page = (Path(__file__).parent.parent / "docs/scaling.md").read_text()
     monkeypatch.chdir(tmp_path)
     order = np.argsort(Y)
     table = arrow.table([*X[order].T, Y[order]], ["a", "b", "c", "label"])
