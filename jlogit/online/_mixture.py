@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -100,12 +101,17 @@ class Mixture(Learner[MixtureState]):
         roots = jnp.stack(
             [b.root if b.is_diagonal == like.is_diagonal else jnp.diag(b.root) for b in beliefs]
         )
-        # Gradient descent claims no uncertainty, which would make the whole look surer than it is.
         is_point = np.array([type(member) is GradientDescent for member in self.members])
-        if is_point.any() and not is_point.all():
-            others = _merged(like, locs[~is_point], roots[~is_point], state.log_weights[~is_point])
-            roots = roots.at[is_point].set(others.root)
-        return _merged(like, locs, roots, state.log_weights)
+        if is_point.all() or not is_point.any():
+            return _merged(like, locs, roots, state.log_weights)
+        # Gradient descent claims no uncertainty, so it gets the others' covariance plus the square
+        # of its gap to their mean. Half at that mean and half two gaps from it have those moments.
+        own, rest = state.log_weights[is_point] - math.log(2), state.log_weights[~is_point]
+        others = _merged(like, locs[~is_point], roots[~is_point], rest)
+        gaps = locs[is_point] - others.loc
+        locs = others.loc + jnp.pad(2 * gaps, ((1 + len(gaps), 0), (0, 0)))
+        log_weights = jnp.concatenate([jax.nn.logsumexp(rest, keepdims=True), own, own])
+        return _merged(like, locs, jnp.stack([others.root] * len(locs)), log_weights)
 
     def _log_probs(self, state: MixtureState, rows: Rows) -> Array:
         each = jnp.stack([member._log_probs(own, rows) for member, own in self._pairs(state)], 1)
@@ -254,8 +260,8 @@ def mixture(learners: Iterable[Learner], *, weights: ArrayLike | None = None) ->
 
     On any stream it loses at most ``-log(weight)`` nats more than each member, where `weights`
     are the members' prior probabilities, equal by default. Its `posterior` is the Gaussian with
-    the moments of the weighted members. `gradient_descent` has no covariance, and borrows that of
-    the others.
+    the moments of the weighted members. `gradient_descent` has no covariance, so it gets that of
+    the others, widened by how far it lies from their mean.
     """
     members = (learners,) if isinstance(learners, Learner) else tuple(learners)
     if not members:

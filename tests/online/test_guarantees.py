@@ -62,8 +62,10 @@ def test_a_mixtures_posterior_follows_gradient_descent_where_that_makes_the_pred
     state, _ = online.run(learner, learner.init(KEY, prior), X, Y)
     assert state.log_weights[0] < -10
     belief, filtered = learner.posterior(state), members[0].posterior(state.members[0])
-    assert_allclose(bayes.predict_proba(belief, X), learner.predict_proba(state, X), atol=1e-3)
-    assert_allclose(belief.std.coef, filtered.std.coef, rtol=0.02)
+    assert_allclose(special.expit(scores(belief.mean, X)), learner.predict_proba(state, X), 1e-3)
+    gap = np.asarray(belief.loc - filtered.loc)
+    assert_allclose(belief.covariance, filtered.covariance + np.outer(gap, gap), atol=1e-4)
+    assert (abs(belief.mean.coef - newton(X, Y)[0]) < belief.std.coef).all()
 
 
 @pytest.mark.slow
