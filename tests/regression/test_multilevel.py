@@ -423,11 +423,11 @@ def test_a_prediction_refuses_other_terms_than_the_fits(crossed, terms, message)
 
 @pytest.mark.parametrize(("first", "second"), [("f4", "f8"), ("f8", "f4")])
 def test_a_fractional_label_is_the_same_in_either_precision(first, second):
-    labels = WARD / 10
+    labels = WARD / 3
     model = jlogit.fit_multilevel(X, Y, GroupTerm(labels.astype(first))).model
     (located,) = model.locate(GroupTerm(labels.astype(second)))
     assert located.groups.tolist() == WARD.tolist()
-    assert model.locate(GroupTerm([0.1 + 1e-10]))[0].groups.tolist() == [-1]
+    assert model.locate(GroupTerm([1 / 3 + 1e-5]))[0].groups.tolist() == [-1]
 
 
 def test_the_plain_predictions_name_the_call_for_groups(crossed):

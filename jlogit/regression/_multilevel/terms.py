@@ -1,5 +1,6 @@
 """A term of group effects as the caller gives it, and reading its labels and columns."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -125,16 +126,20 @@ def numbered(array: np.ndarray, name: str) -> tuple[tuple[Any, ...], np.ndarray]
 
 def positions(found: list[Any], levels: tuple[Any, ...]) -> np.ndarray:
     places = {level: place for place, level in enumerate(levels)}
-    known = (label if label in places else _in_other_precision(label) for label in found)
-    return np.array([places.get(label, -1) for label in known], np.intp)
+    if not all(label in places for label in found):
+        # 0.1 in float32 and in float64 are different numbers, but one label.
+        rounded = list(map(_in_float32, levels))
+        counts = Counter(rounded)
+        twins = {label: places.get(_in_float32(label), -1) for label in found}
+        twins |= {single: place for place, single in enumerate(rounded) if counts[single] == 1}
+        places = twins | places
+    return np.array([places.get(label, -1) for label in found], np.intp)
 
 
-def _in_other_precision(label: Any) -> Any:
-    """The float32 0.1 for the float64 0.1, and the reverse: different numbers, but one label."""
+def _in_float32(label: Any) -> Any:
+    """The label with each fraction rounded, unless that would leave a whole number."""
     if isinstance(label, tuple):
-        return tuple(map(_in_other_precision, label))
+        return tuple(map(_in_float32, label))
     if not isinstance(label, float) or label.is_integer():
         return label
-    single = np.float32(label)
-    typed, stored = float(np.format_float_scientific(single)), float(single)
-    return {typed: stored, stored: typed}.get(label, label)
+    return label if (single := float(np.float32(label))).is_integer() else single
