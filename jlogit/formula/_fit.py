@@ -67,7 +67,7 @@ def fit(
         strata: The matched sets or choice sets of a conditional logit.
         groups: The clusters, for clustered errors.
         covariance: As in `jlogit.summary`, like `information`.
-        weight_kind: "frequency" or "sampling": the `weights` of `jlogit.summary`.
+        weight_kind: "frequency", "sampling" or "trials": the `weights` of `jlogit.summary`.
         link: As in `jlogit.fit`, like `likelihood`, `standardise`, `firth`, `tol` and `max_steps`.
         ordered: Whether three or more classes are ordered. By default they are if the column is an
             ordered Categorical or an Enum.

@@ -91,7 +91,7 @@ def read(
 
 def _is_quotient(node: ast.expr) -> bool:
     match node:
-        case ast.Call(ast.Name("I"), [inside]):
+        case ast.Call(ast.Name("I"), [inside]) | ast.BinOp(ast.Constant(1), ast.Sub(), inside):
             return _is_quotient(inside)
     return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div)
 

@@ -214,7 +214,7 @@ def test_rows_without_weight_or_trials_are_ignored_whatever_they_hold():
         assert "1 dropped for having no weight" in repr(result)
 
 
-@pytest.mark.parametrize("left", ["s / n", "I(s / n)"])
+@pytest.mark.parametrize("left", ["s / n", "I(s / n)", "1 - s / n"])
 def test_proportions_that_are_all_0_or_1_still_have_trials(left):
     frame = TRIAL.assign(s=TRIAL.y * (TRIAL["count"] + 1), n=TRIAL["count"] + 1)
     right = formula.fit("cbind(s, n - s) ~ dose", frame, covariance="robust")
