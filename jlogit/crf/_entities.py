@@ -18,6 +18,7 @@ from jlogit.crf._chain import Chain
 from jlogit.crf._decoding import viterbi
 from jlogit.crf._inference import marginals, pair_marginals
 from jlogit.crf._schemes import names_for, split_tag
+from jlogit.crf._segments import Segments
 from jlogit.crf._spelling import read_chunks
 
 
@@ -47,6 +48,8 @@ def entities(chain: Chain, tag_names: Iterable[str]) -> list[Any]:
         (0, 2, 'PER', 0.63)
     """
     checks.untraced("crf.entities", chain)
+    if isinstance(chain, Segments):
+        raise ValueError("for Segments, to_spans lists the best ones, and marginals scores them.")
     chain = _chain.checked(chain)
     grammar = Grammar(names_for(chain, tag_names))
     paths = np.asarray(viterbi(chain)[0])

@@ -55,5 +55,7 @@ def test_bad_input():
     chain = crf.Chain(np.zeros((2, 3)), np.zeros((3, 3)))
     with pytest.raises(ValueError, match="2 names, but the chain has 3 tags"):
         crf.entities(chain, BIO[:2])
+    with pytest.raises(ValueError, match="to_spans"):
+        crf.entities(crf.Segments(np.zeros((2, 1, 3)), np.zeros((3, 3))), BIO)
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(lambda chain: crf.entities(chain, BIO))(chain)
