@@ -4,13 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
-import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse
+from scipy import sparse, stats
 from sklearn import discriminant_analysis, naive_bayes
 from sklearn.datasets import load_digits, load_iris
 from sklearn.model_selection import cross_val_score
-from sklearn.utils.fixes import parse_version
 
 from jlogit import expfam
 from jlogit.sklearn import GenerativeClassifier
@@ -24,7 +22,6 @@ COUNTS = np.round(X).astype(int)
     ("family", "peer", "x"),
     [
         ("lda", discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr"), X),
-        ("qda", discriminant_analysis.QuadraticDiscriminantAnalysis(), X),
         ("gaussian", naive_bayes.GaussianNB(var_smoothing=0), X + 1e9),
         ("multinomial", naive_bayes.MultinomialNB(), COUNTS),
         ("bernoulli", naive_bayes.BernoulliNB(), COUNTS > 2),
@@ -33,12 +30,19 @@ COUNTS = np.round(X).astype(int)
 )
 def test_probabilities_equal_scikit_learns(family, peer, x):
     model = pickle.loads(pickle.dumps(GenerativeClassifier(family).fit(x, Y)))
-    # The QDA of scikit-learn 1.8 differs from that of later versions by 0.007 here.
-    is_old_qda = family == "qda" and parse_version(sklearn.__version__) < parse_version("1.9")
     right = peer.fit(x, Y).predict_proba(x)
-    assert_allclose(model.predict_proba(x), right, atol=0.01 if is_old_qda else 1e-5)
+    assert_allclose(model.predict_proba(x), right, atol=1e-5)
     assert_array_equal(model.predict(x), peer.predict(x))
     assert_allclose(model.priors_, [40 / 140, 50 / 140, 50 / 140])
+
+
+def test_qda_is_bayes_rule_on_each_classs_own_normal():
+    # The default QDA of scikit-learn divides by the rows less one before version 1.9.1.
+    classes = [X[name == Y] for name in IRIS.target_names]
+    normals = [stats.multivariate_normal(own.mean(0), np.cov(own.T, ddof=0)) for own in classes]
+    joint = np.column_stack([normal.pdf(X) for normal in normals]) * list(map(len, classes))
+    model = pickle.loads(pickle.dumps(GenerativeClassifier("qda").fit(X, Y)))
+    assert_allclose(model.predict_proba(X), joint / joint.sum(1, keepdims=True), atol=1e-5)
 
 
 def test_sparse_counts_equal_scikit_learns():
