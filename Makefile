@@ -6,10 +6,10 @@ QUICK := jlogit tests/test_interface.py tests/regression/test_fit.py tests/crf/t
 	tests/online/test_filter.py
 # Each release of JAX soon drops an old Python, so the newest needs a recent one.
 NEWEST_PYTHON ?= python3.13
-# The minimums in pyproject.toml.
+# The minimums in pyproject.toml, and a pyparsing that has not deprecated that Matplotlib's calls.
 OLDEST := jax==0.10.0 jaxlib==0.10.0 jaxtyping==0.3.0 numpy==2.0.* numpyro==0.21.0 optax==0.2.5 \
 	safetensors==0.8.0 scipy==1.15.* arviz==0.22.0 matplotlib==3.9.* narwhals==2.0.1 \
-	scikit-learn==1.9.0 tqdm==4.66.0 formulaic==1.2.0 pandas==2.2.2
+	scikit-learn==1.9.0 tqdm==4.66.0 formulaic==1.2.0 pandas==2.2.2 pyparsing==3.2.*
 
 # Packages are installed without bytecode, so Python has to keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
