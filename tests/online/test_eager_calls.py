@@ -115,7 +115,7 @@ def test_a_state_from_the_host_is_an_ordinary_one():
 
 
 @pytest.mark.optimised
-@pytest.mark.skipif(jax.__version_info__[:2] != (0, 10), reason="counts JAX 0.10's kernels")
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="each compiler has its own count")
 def test_the_size_of_the_program_of_svi():
     if jax.default_backend() != "cpu":
         pytest.skip("reads the CPU's compiled program")

@@ -151,7 +151,7 @@ def test_rows_without_weight_change_no_step():
 
 
 @pytest.mark.optimised
-@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="the count is that of JAX 0.10")
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="each compiler has its own count")
 def test_a_small_fit_compiles_to_few_kernels():
     x, y = np.zeros((512, 8), np.float32), np.zeros(512, np.float32)
     program = jax.jit(lambda x, y: jlogit.fit(x, y, l2=1.0)).lower(x, y).compile()
